@@ -1,0 +1,3 @@
+"""Post-training of language models on Megatron-Core."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,1 @@
+"""Packed attention, fused log-probs and other tensor operations."""

@@ -1,0 +1,1 @@
+"""Logs, terminal output and reports."""
