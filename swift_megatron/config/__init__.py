@@ -1,1 +1,6 @@
-"""Flags."""
+"""The flags of a training run. Nothing here imports torch, so a mistake is reported at once."""
+
+from swift_megatron.config.tasks import register_task
+from swift_megatron.config.train_config import TrainConfig
+
+__all__ = ["TrainConfig", "register_task"]

@@ -1,0 +1,200 @@
+"""Combinations of flags that cannot work, whatever the model."""
+
+import re
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from swift_megatron.config.groups.objectives import LOSS_TYPES
+from swift_megatron.config.tasks import ONLINE, RLHF, flag_task, is_known_task
+from swift_megatron.config.wording import did_you_mean
+
+if TYPE_CHECKING:
+    from swift_megatron.config.train_config import TrainConfig
+
+LOSS_SCALES = ("default", "last_round", "all")
+LOSS_SCALE_MODIFIERS = ("ignore_empty_think",)
+STATE_DTYPES = ("main_grads_dtype", "main_params_dtype", "exp_avg_dtype", "exp_avg_sq_dtype")
+
+
+def conflicts(config: "TrainConfig") -> Iterator[str]:
+    """A message for each combination that cannot work. A later check may rely on the earlier ones passing."""
+    for check in (_model, _data, _schedule, _optimizer, _layout, _objective, _reference):
+        yield from check(config)
+    if config.task in ONLINE:
+        for check in (_rollout, _rewards, _vllm):
+            yield from check(config)
+
+
+def _model(c: "TrainConfig") -> Iterator[str]:
+    if not is_known_task(c.task) and not c.external_plugins:
+        yield (
+            f"--rlhf_type {c.task} is unknown.{did_you_mean(c.task, RLHF)} Choose from {', '.join(RLHF)}, "
+            "or name the file that registers it with --external_plugins."
+        )
+    if not c.model:
+        yield "--model is missing. Give a Hugging Face model folder or hub id."
+    if c.fp8_format and c.transformer_impl != "transformer_engine":
+        yield "--fp8_format cannot work with --transformer_impl local. Use --transformer_impl transformer_engine."
+    if c.fp8_param_gather and not c.fp8_format:
+        yield "--fp8_param_gather needs --fp8_format. Add --fp8_format e4m3 or drop it."
+    if c.adapters and c.mcore_adapter:
+        yield "--adapters and --mcore_adapter both name the starting adapter. Keep one."
+    if c.target_regex is not None:
+        try:
+            re.compile(c.target_regex)
+        except re.error as error:
+            yield f"--target_regex {c.target_regex} is not a regular expression: {error}."
+    if not c.finetune and c.resume_from_checkpoint not in (None, "auto") and (c.mcore_model or c.mcore_adapter):
+        yield "--finetune false and --resume_from_checkpoint each name a run to resume. Keep one."
+
+
+def _data(c: "TrainConfig") -> Iterator[str]:
+    parts = c.loss_scale.split("+")
+    bases = [part for part in parts if part not in LOSS_SCALE_MODIFIERS]
+    if len(bases) > 1 or not set(bases) <= set(LOSS_SCALES):
+        yield (
+            f"--loss_scale {c.loss_scale} is not supported. Choose one of {', '.join(LOSS_SCALES)}, optionally with "
+            f"+{', +'.join(LOSS_SCALE_MODIFIERS)}; a message's own loss_scale key weights a single turn."
+        )
+    if c.truncation_strategy == "split" and c.task != "pt":
+        yield "--truncation_strategy split would part answers from their prompts. Use it with `megatron pt` only."
+    if c.packing and c.task in ONLINE:
+        yield (
+            f"--packing cannot work with --rlhf_type {c.task}, whose lengths are known only after sampling. "
+            "Use --max_tokens_per_microbatch."
+        )
+    if c.packing and c.packing_length and c.max_length and c.packing_length < c.max_length:
+        yield (
+            f"--packing_length {c.packing_length} cannot hold a row of --max_length {c.max_length}. "
+            "Raise the first or lower the second."
+        )
+    if c.streaming and not c.train_iters:
+        yield "--streaming needs --train_iters, because a stream's length is unknown."
+
+
+def _schedule(c: "TrainConfig") -> Iterator[str]:
+    if c.min_lr > c.lr:
+        yield f"--min_lr {c.min_lr:g} is above --lr {c.lr:g}. Lower --min_lr."
+    if c.lr_warmup_fraction and c.lr_warmup_iters:
+        yield "--lr_warmup_fraction and --lr_warmup_iters both set the warm-up. Keep one."
+    if c.lr_decay_iters is not None and c.lr_warmup_iters >= c.lr_decay_iters:
+        yield f"--lr_warmup_iters {c.lr_warmup_iters} must be below --lr_decay_iters {c.lr_decay_iters}."
+    if c.metric_for_best_model and not (c.eval_iters and (c.val_dataset or c.split_dataset_ratio)):
+        yield "--metric_for_best_model needs evaluations: --val_dataset or --split_dataset_ratio, and no --eval_iters 0."
+
+
+def _optimizer(c: "TrainConfig") -> Iterator[str]:
+    for name in STATE_DTYPES:
+        if getattr(c, name) != "fp32" and not c.use_precision_aware_optimizer:
+            yield f"--{name} {getattr(c, name)} needs --use_precision_aware_optimizer true."
+    if c.use_precision_aware_optimizer and c.optimizer != "adam":
+        yield f"--use_precision_aware_optimizer cannot work with --optimizer {c.optimizer}. Use adam."
+    for name in ("use_precision_aware_optimizer", "overlap_param_gather", "fp8_param_gather"):
+        if getattr(c, name) and not c.use_distributed_optimizer:
+            yield f"--{name} needs --use_distributed_optimizer true."
+    if c.overlap_param_gather and not c.overlap_grad_reduce:
+        yield "--overlap_param_gather needs --overlap_grad_reduce true."
+
+
+def _layout(c: "TrainConfig") -> Iterator[str]:
+    for name in (
+        "virtual_pipeline_model_parallel_size",
+        "decoder_first_pipeline_num_layers",
+        "decoder_last_pipeline_num_layers",
+    ):
+        if getattr(c, name) and c.pipeline_model_parallel_size == 1:
+            yield f"--{name} {getattr(c, name)} needs a --pipeline_model_parallel_size above 1."
+    if c.recompute_method and c.recompute_granularity == "selective":
+        yield (
+            f"--recompute_method {c.recompute_method} cannot work with --recompute_granularity selective. "
+            "Use --recompute_granularity full or drop the method."
+        )
+
+
+def _objective(c: "TrainConfig") -> Iterator[str]:
+    task = flag_task(c.task)
+    if task in LOSS_TYPES:
+        known = LOSS_TYPES[task]
+        for name in c.loss_type:
+            if name not in known:
+                yield (
+                    f"--loss_type {name} is not a loss of --rlhf_type {c.task}.{did_you_mean(name, known)} "
+                    f"Choose from {', '.join(known)}."
+                )
+        if not c.loss_type or (len(c.loss_type) > 1 and task != "dpo"):
+            yield f"--rlhf_type {c.task} takes one --loss_type, not {len(c.loss_type)}."
+    if len(c.loss_weights) != len(c.loss_type):
+        yield f"--loss_weights has {len(c.loss_weights)} values for {len(c.loss_type)} of --loss_type. Give one each."
+    if c.beta == 0 and task in ("dpo", "kto", "simpo", "cpo"):
+        yield f"--beta 0 leaves --rlhf_type {c.task} no preference to learn. Give a positive value, such as 0.1."
+    if "exo_pair" in c.loss_type and c.label_smoothing == 0:
+        yield "--loss_type exo_pair takes the logarithm of --label_smoothing. Set it above 0, such as 1e-3."
+    if task == "kto" and c.calculate_KL and c.global_batch_size == 1:
+        yield (
+            "--calculate_KL pairs each prompt with another row's answer, and --global_batch_size 1 has no other row. "
+            "Raise --global_batch_size or pass --calculate_KL false."
+        )
+
+
+def _reference(c: "TrainConfig") -> Iterator[str]:
+    if c.ref_adapters and c.mcore_ref_adapter:
+        yield "--ref_adapters and --mcore_ref_adapter both name the reference's adapter. Keep one."
+    for name in ("ref_model", "ref_adapters", "mcore_ref_model", "mcore_ref_adapter", "precompute_ref_log_probs"):
+        if c.reference_free and getattr(c, name):
+            yield f"--reference_free uses no reference, so --{name} cannot apply. Drop one of them."
+    if c.reference_pass != "inline":
+        return
+    if c.task in ONLINE:
+        yield f"--reference_pass inline cannot work with --rlhf_type {c.task}; only dpo and kto have it. Use sweep."
+    if c.precompute_ref_log_probs:
+        yield "--precompute_ref_log_probs frees the model that --reference_pass inline runs. Drop one of them."
+    for name in ("aot", "aot_unpaired"):
+        if name in c.loss_type:
+            yield (
+                f"--loss_type {name} sorts the whole step's pairs, which --reference_pass inline has not scored "
+                "when the backward pass starts. Use sweep."
+            )
+
+
+def _rollout(c: "TrainConfig") -> Iterator[str]:
+    if c.task == "grpo" and c.num_generations == 1:
+        yield "--rlhf_type grpo compares the answers to a prompt, so --num_generations must be at least 2."
+    if c.generation_batch_size % c.global_batch_size:
+        yield (
+            f"--generation_batch_size {c.generation_batch_size} must be a multiple of "
+            f"--global_batch_size {c.global_batch_size}."
+        )
+    if c.generation_batch_size != c.global_batch_size * c.steps_per_generation:
+        yield (
+            f"--generation_batch_size {c.generation_batch_size} is not --global_batch_size {c.global_batch_size} "
+            f"times --steps_per_generation {c.steps_per_generation}. Give only one of the first and the last."
+        )
+    if c.generation_batch_size % c.num_generations:
+        yield (
+            f"A rollout's {c.generation_batch_size} completions (--generation_batch_size, or --global_batch_size "
+            f"times --steps_per_generation) must be a multiple of --num_generations {c.num_generations}."
+        )
+
+
+def _rewards(c: "TrainConfig") -> Iterator[str]:
+    sources = len(c.reward_funcs) + len(c.reward_model)
+    if not sources:
+        yield f"--rlhf_type {c.task} needs a reward. Give --reward_funcs, --reward_model or both."
+    if len(c.reward_weights) != sources:
+        yield (
+            f"--reward_weights has {len(c.reward_weights)} values for {sources} rewards. "
+            "Give one for each of --reward_funcs, then one for each --reward_model."
+        )
+    if "soft_overlong" in c.reward_funcs and not 0 < (c.soft_cache_length or 0) <= c.soft_max_length:
+        yield f"--reward_funcs soft_overlong needs a --soft_cache_length of at most {c.soft_max_length}."
+
+
+def _vllm(c: "TrainConfig") -> Iterator[str]:
+    if not c.use_vllm or c.vllm_mode != "server":
+        return
+    if bool(c.vllm_server_base_url) == bool(c.vllm_server_host):
+        yield "--vllm_mode server needs either --vllm_server_base_url or --vllm_server_host."
+    if not all(0 < port < 65536 for port in c.vllm_server_port):
+        yield "--vllm_server_port must be between 1 and 65535."
+    if c.vllm_server_host and len(c.vllm_server_port) not in (1, len(c.vllm_server_host)):
+        yield "--vllm_server_port takes one port, or one for each --vllm_server_host."

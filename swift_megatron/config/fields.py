@@ -1,0 +1,47 @@
+"""How a flag is declared: its default, its help text and the tasks that it applies to."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict, Field
+from pydantic.fields import FieldInfo
+
+from swift_megatron.config.tasks import ALL_TASKS
+
+# The flags declared before this one, already validated.
+Earlier = dict[str, Any]
+
+
+class FlagGroup(BaseModel):
+    """One section of `--help`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+    title: ClassVar[str]
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """What a flag declares besides its type. `rule` describes a default that follows from other flags."""
+
+    tasks: tuple[str, ...]
+    rule: str | None = None
+
+
+def flag(default: Any, help: str, *, tasks: tuple[str, ...] = ALL_TASKS, **limits: Any) -> Any:
+    info = Field(default, description=help, **limits)
+    info.metadata.append(Declaration(tasks))
+    return info
+
+
+def derived(
+    default: Callable[[Earlier], Any], rule: str, help: str, *, tasks: tuple[str, ...] = ALL_TASKS, **limits: Any
+) -> Any:
+    """A flag whose default follows from flags declared before it. Giving it None leaves it unset."""
+    info = Field(default_factory=default, description=help, **limits)
+    info.metadata.append(Declaration(tasks, rule))
+    return info
+
+
+def declaration(info: FieldInfo) -> Declaration:
+    return next(item for item in info.metadata if isinstance(item, Declaration))

@@ -1,0 +1,1 @@
+"""The flags, one small model for each section of `--help`."""

@@ -1,0 +1,42 @@
+"""Flags for reading and tokenising datasets."""
+
+from typing import Literal
+
+from swift_megatron.config.fields import Earlier, FlagGroup, derived, flag
+from swift_megatron.config.tasks import ONLINE
+
+
+def _loss_scale(earlier: Earlier) -> str:
+    return {"pt": "all", "sft": "default"}.get(earlier["task"], "last_round")
+
+
+class DataFlags(FlagGroup):
+    title = "Data"
+
+    dataset: list[str] = flag([], "Training files, folders or hub ids, each as name[:subset][#rows].")
+    val_dataset: list[str] = flag([], "Validation data, written the same way.")
+    split_dataset_ratio: float = flag(0.0, "Share of --dataset held out when there is no --val_dataset.", ge=0, lt=1)
+    columns: dict[str, str] = flag({}, "Renames columns, from the file's name to ours.")
+    max_length: int | None = flag(None, "Most tokens in a row; unset means the model's limit.", ge=2)
+    truncation_strategy: Literal["delete", "left", "right", "split"] = derived(
+        lambda c: "left" if c["task"] in ONLINE else "delete",
+        "delete; left for grpo and ppo",
+        "What happens to a longer row: dropped, cut on one side, or (pt only) split into several.",
+    )
+    packing: bool = flag(False, "Pack rows up to --packing_length; batch sizes then count packs.")
+    packing_length: int | None = derived(lambda c: c["max_length"], "--max_length", "Most tokens in a pack.", ge=2)
+    use_chat_template: bool = flag(True, "Render rows with the chat template; false joins the strings and adds EOS.")
+    system: str | None = flag(None, "System prompt for rows that have none, or a .txt file that holds it.")
+    loss_scale: str = derived(
+        _loss_scale,
+        "default for sft; all for pt; else last_round",
+        "Tokens to train: default (every answer), last_round or all. Add +ignore_empty_think to skip empty thinking.",
+    )
+    enable_thinking: bool | None = flag(None, "The chat template's reasoning switch; unset leaves it alone.")
+    data_seed: int = flag(42, "Seed for sampling, splitting and shuffling rows.", ge=0, lt=2**32)
+    dataset_shuffle: bool = flag(True, "Shuffle rows when sampling and splitting a dataset.")
+    train_dataloader_shuffle: bool = flag(True, "Serve the rows in a new order every epoch.")
+    streaming: bool = flag(False, "Read only as many rows as --train_iters needs.")
+    strict: bool = flag(False, "Stop at the first bad row instead of dropping it.")
+    dataset_num_proc: int = flag(1, "Processes that tokenise.", ge=1)
+    load_from_cache_file: bool = flag(False, "Reuse the tokenised rows of an earlier run.")

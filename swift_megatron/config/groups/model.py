@@ -1,0 +1,64 @@
+"""Flags for the run as a whole, the model and LoRA."""
+
+from typing import Literal
+
+from swift_megatron.config.fields import FlagGroup, derived, flag
+
+Dtype = Literal["float32", "bfloat16", "float16"]
+
+
+class RunFlags(FlagGroup):
+    title = "Run"
+
+    task: str = flag(..., "What to train. The command and --rlhf_type set it.")
+    external_plugins: list[str] = flag([], "Python files to import first; they may register rewards and trainers.")
+    seed: int = flag(42, "Seed for new weights, dropout and sampling.", ge=0, lt=2**32)
+    ddp_timeout: int = flag(1800, "Seconds that a rank waits for the others before the run stops.", gt=0)
+    max_nonfinite_steps: int = flag(10, "Stop after this many steps in a row with a non-finite gradient.", ge=1)
+    print_config: bool = flag(False, "Print the resolved configuration and each flag's fate, then exit.")
+    ignore_args_error: bool = flag(False, "Skip unknown flags, with a note, instead of stopping.")
+
+
+class ModelFlags(FlagGroup):
+    title = "Model"
+
+    mcore_model: str | None = flag(None, "Megatron checkpoint to take the weights from; see --finetune.")
+    model: str = derived(
+        lambda c: c["mcore_model"] or "", "--mcore_model", "Hugging Face model folder or hub id.", min_length=1
+    )
+    torch_dtype: Dtype | None = flag(None, "Precision of the weights; unset means the model's own.")
+    trust_remote_code: bool = flag(False, "Allow code that ships with the model or tokenizer to run.")
+    new_special_tokens: list[str] = flag([], "Tokens to add to the vocabulary, or a .txt file of them.")
+    moe_aux_loss_coeff: float = flag(0.0, "Weight of the MoE load-balancing loss.", ge=0)
+    moe_z_loss_coeff: float = flag(0.0, "Weight of the MoE router's z-loss.", ge=0)
+    fp8_format: Literal["e4m3", "hybrid"] | None = flag(None, "Run matrix products in FP8, in this format.")
+    fp8_recipe: Literal["delayed", "tensorwise", "blockwise", "mxfp8"] = flag("delayed", "How FP8 scales are chosen.")
+    fp8_param_gather: bool = flag(False, "Keep and gather the weights in FP8.")
+    fp8_amax_history_len: int = flag(1024, "Steps of history behind a delayed FP8 scale.", ge=1)
+    fp8_amax_compute_algo: Literal["max", "most_recent"] = flag("max", "How that history becomes a scale.")
+    transformer_impl: Literal["local", "transformer_engine"] = derived(
+        lambda c: "transformer_engine" if c["fp8_format"] else "local",
+        "local; transformer_engine with --fp8_format",
+        "Whose layers to build: plain PyTorch, or NVIDIA's Transformer Engine.",
+    )
+
+
+class LoraFlags(FlagGroup):
+    title = "LoRA"
+
+    tuner_type: Literal["full", "lora"] = flag("full", "Train every weight or only adapters. An adapter implies lora.")
+    adapters: list[str] = flag(
+        [], "PEFT adapter folder to start from; its config sets rank, alpha and dropout.", max_length=1
+    )
+    mcore_adapter: str | None = flag(None, "LoRA checkpoint to take the adapter from; see --finetune.")
+    lora_rank: int = flag(8, "Rank of each adapter.", ge=1)
+    lora_alpha: float = flag(32.0, "An adapter's output is scaled by alpha / rank.", gt=0)
+    lora_dropout: float = flag(0.05, "Dropout on an adapter's input.", ge=0, lt=1)
+    lora_bias: Literal["none", "all"] = flag("none", "Which biases to train as well.")
+    lora_dtype: Dtype | None = flag(None, "Precision of the adapters; unset means that of the weights.")
+    use_rslora: bool = flag(False, "Scale by alpha / sqrt(rank) instead.")
+    target_modules: list[str] = flag(
+        ["all-linear"], "Where adapters go: all-linear, all-router, or module names such as linear_qkv.", min_length=1
+    )
+    target_regex: str | None = flag(None, "Regular expression over module names; replaces --target_modules.")
+    modules_to_save: list[str] = flag([], "Modules to train in full, such as word_embeddings and output_layer.")

@@ -1,0 +1,157 @@
+"""Flags for the tasks that sample their own answers: GRPO and PPO."""
+
+from functools import partial
+from typing import Any, Literal
+
+from swift_megatron.config.fields import FlagGroup, derived, flag
+from swift_megatron.config.tasks import ONLINE
+
+online = partial(flag, tasks=ONLINE)
+grpo = partial(flag, tasks=("grpo",))
+ppo = partial(flag, tasks=("ppo",))
+
+
+class SamplingFlags(FlagGroup):
+    title = "Sampling"
+
+    num_generations: int = derived(
+        lambda c: 1 if c["task"] == "ppo" else 8, "8; 1 for ppo", "Completions for each prompt.", tasks=ONLINE, ge=1
+    )
+    num_generations_eval: int = derived(
+        lambda c: c["num_generations"], "--num_generations", "The same, in evaluation.", tasks=ONLINE, ge=1
+    )
+    steps_per_generation: int = online(1, "Optimizer steps that one rollout is split into.", ge=1)
+    generation_batch_size: int = derived(
+        lambda c: c["global_batch_size"] * c["steps_per_generation"],
+        "--global_batch_size x --steps_per_generation",
+        "Completions in one rollout; another way to give --steps_per_generation.",
+        tasks=ONLINE,
+        ge=1,
+    )
+    max_completion_length: int = online(512, "Most tokens in a completion.", ge=1)
+    temperature: float = online(0.9, "Divides the logits, in sampling and in training.", gt=0)
+    top_p: float = online(1.0, "Sample from the likeliest tokens that hold this much probability.", gt=0, le=1)
+    top_k: int = online(-1, "Sample from this many tokens; -1 or 0 means all.", ge=-1)
+    repetition_penalty: float = online(1.0, "Above 1, makes tokens already seen less likely.", gt=0)
+    sampler_max_sequences: int = online(64, "Sequences that the built-in sampler decodes at once.", ge=1)
+    log_completions: bool = online(False, "Write prompts, completions and rewards to completions.jsonl.")
+
+
+class RewardFlags(FlagGroup):
+    title = "Rewards"
+
+    reward_funcs: list[str] = online(
+        [], "accuracy, format, cosine, repetition, soft_overlong, or names from --external_plugins."
+    )
+    reward_model: list[str] = online([], "Reward model folders or hub ids.")
+    reward_weights: list[float] = derived(
+        lambda c: [1.0] * (len(c["reward_funcs"]) + len(c["reward_model"])),
+        "1 each",
+        "Weight of each reward function, then of each reward model.",
+        tasks=ONLINE,
+    )
+    cosine_min_len_value_correct: float = online(1.0, "cosine: reward of a right answer of length 0.")
+    cosine_max_len_value_correct: float = online(0.5, "cosine: reward of a right answer of --cosine_max_len.")
+    cosine_min_len_value_wrong: float = online(-0.5, "cosine: reward of a wrong answer of length 0.")
+    cosine_max_len_value_wrong: float = online(0.0, "cosine: reward of a wrong answer of --cosine_max_len.")
+    cosine_max_len: int = derived(
+        lambda c: c["max_completion_length"],
+        "--max_completion_length",
+        "cosine: length at which the curve ends.",
+        tasks=ONLINE,
+        ge=1,
+    )
+    repetition_n_grams: int = online(3, "repetition: words in an n-gram.", ge=1)
+    repetition_max_penalty: float = online(-1.0, "repetition: reward of an answer that only repeats.", le=0)
+    soft_max_length: int = derived(
+        lambda c: c["max_completion_length"],
+        "--max_completion_length",
+        "soft_overlong: length at which the reward reaches -1.",
+        tasks=ONLINE,
+        ge=1,
+    )
+    soft_cache_length: int | None = online(None, "soft_overlong: tokens over which it falls from 0; required.", ge=1)
+
+
+class PolicyFlags(FlagGroup):
+    title = "Policy update"
+
+    epsilon: float = online(0.2, "The probability ratio is clipped below at 1 - epsilon.", ge=0)
+    epsilon_high: float = derived(
+        lambda c: c["epsilon"],
+        "--epsilon",
+        "The ratio is clipped above at 1 + this; for cispo, at this value itself.",
+        tasks=ONLINE,
+        ge=0,
+    )
+    entropy_coef: float = online(0.0, "Weight of an entropy bonus.")
+    log_entropy: bool = online(False, "Log the policy's entropy.")
+    log_kl: bool = online(False, "Log the KL to the reference even when its weight is 0.")
+    overlong_filter: bool = online(False, "Leave completions that hit the length limit out of the loss.")
+    rollout_importance_sampling_mode: (
+        Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"] | None
+    ) = online(None, "Reweight tokens for the gap between the sampler's and the trainer's probabilities.")
+    rollout_importance_sampling_threshold: float = online(2.0, "Weight at which that mode truncates or masks.", gt=0)
+    log_rollout_offpolicy_metrics: bool = online(False, "Log that gap under rollout_correction/.")
+    off_policy_sequence_mask_delta: float | None = online(
+        None, "Mask completions of negative advantage whose mean log-prob fell by more than this.", ge=0
+    )
+
+
+class GrpoFlags(FlagGroup):
+    title = "GRPO"
+
+    num_iterations: int = grpo(1, "Passes over each rollout.", ge=1)
+    advantage_estimator: Literal["grpo", "rloo", "reinforce_plus_plus"] = grpo("grpo", "How rewards become advantages.")
+    scale_rewards: Literal["group", "batch", "none", "gdpo"] = grpo("group", "Whose deviation divides the advantages.")
+    kl_in_reward: bool = grpo(False, "Subtract the KL from the reward instead of adding it to the loss.")
+    importance_sampling_level: Literal["token", "sequence", "sequence_token"] = grpo(
+        "token", "Take the probability ratio for each token, or for the whole completion (GSPO)."
+    )
+    delta: float | None = grpo(None, "Cap on the unclipped ratio.", gt=0)
+    tau_pos: float = grpo(1.0, "sapo: sharpness of the gate for positive advantages.", gt=0)
+    tau_neg: float = grpo(1.05, "sapo: sharpness of the gate for the others.", gt=0)
+    dynamic_sample: bool = grpo(False, "Replace groups whose rewards are all equal with fresh prompts.")
+    max_resample_times: int = grpo(3, "Most rounds of such replacement.", ge=1)
+    top_entropy_quantile: float = grpo(1.0, "Train only this share of tokens, those of highest entropy.", gt=0, le=1)
+
+
+class PpoFlags(FlagGroup):
+    title = "PPO"
+
+    kl_coef: float = ppo(0.05, "Weight of the KL penalty in each token's reward.", ge=0)
+    cliprange_value: float = ppo(0.2, "How far a value may move from its rollout estimate before clipping.", gt=0)
+    vf_coef: float = ppo(0.1, "Weight of the value loss.", ge=0)
+    gamma: float = ppo(1.0, "Discount for each token.", ge=0, le=1)
+    lam: float = ppo(0.95, "The lambda of generalised advantage estimation.", ge=0, le=1)
+    num_ppo_epochs: int = ppo(4, "Passes over each rollout.", ge=1)
+    whiten_advantages: bool = ppo(True, "Standardise the advantages over the whole rollout.")
+    critic_model: str | None = ppo(None, "Model or reward model that the critic starts from; unset means the policy.")
+    critic_lr: float = derived(lambda c: c["lr"], "--lr", "Peak learning rate of the critic.", tasks=("ppo",), ge=0)
+    critic_warmup_steps: int = ppo(0, "First steps in which only the critic learns.", ge=0)
+
+
+class VllmFlags(FlagGroup):
+    title = "vLLM"
+
+    use_vllm: bool = online(False, "Sample with vLLM instead of the built-in sampler.")
+    vllm_server_base_url: list[str] = online([], "server: address of each running `vllm serve`.")
+    vllm_server_host: list[str] = online([], "server: host of each, instead of an address.")
+    vllm_server_port: list[int] = online([8000], "server: port of each host.", min_length=1)
+    vllm_server_timeout: float = online(240.0, "server: seconds to wait for an answer.", gt=0)
+    vllm_mode: Literal["colocate", "server"] = derived(
+        lambda c: "server" if c["vllm_server_base_url"] or c["vllm_server_host"] else "colocate",
+        "server when one is named; else colocate",
+        "Run the engine inside the training ranks, or talk to a server.",
+        tasks=ONLINE,
+    )
+    vllm_gpu_memory_utilization: float = online(0.9, "colocate: share of each GPU that the engine takes.", gt=0, le=1)
+    vllm_max_model_len: int | None = online(None, "colocate: most tokens in prompt plus completion.", ge=2)
+    vllm_tensor_parallel_size: int = online(1, "colocate: ranks that share one engine.", ge=1)
+    vllm_enable_prefix_caching: bool = online(True, "colocate: reuse the keys and values of shared prompts.")
+    vllm_enforce_eager: bool = online(False, "colocate: use no CUDA graphs.")
+    vllm_max_num_seqs: int | None = online(None, "colocate: sequences that the engine decodes at once.", ge=1)
+    vllm_engine_kwargs: dict[str, Any] = online({}, "colocate: further arguments for the engine.")
+    sleep_level: int = online(
+        0, "colocate: during updates, keep the engine (0), offload its weights (1) or drop them (2).", ge=0, le=2
+    )

@@ -1,0 +1,29 @@
+"""The tasks, and the families of tasks that share flags."""
+
+SUPERVISED = ("pt", "sft")
+REFERENCE_FREE = ("orpo", "simpo", "cpo")
+ONLINE = ("grpo", "ppo")
+WITH_REFERENCE = ("dpo", "kto", *ONLINE)
+RLHF = ("dpo", "kto", *REFERENCE_FREE, "rm", *ONLINE)
+ALL_TASKS = (*SUPERVISED, *RLHF)
+
+_registered: set[str] = set()
+
+
+def register_task(name: str) -> None:
+    """Let `--rlhf_type <name>` through. Such a task takes the flags of DPO."""
+    _registered.add(name)
+
+
+def is_known_task(name: str) -> bool:
+    return name in ALL_TASKS or name in _registered
+
+
+def flag_task(task: str) -> str:
+    """The built-in task whose flags and defaults `task` takes."""
+    return task if task in ALL_TASKS else "dpo"
+
+
+def command_of(task: str) -> str:
+    """How a user asks for `task`."""
+    return f"megatron {task}" if task in SUPERVISED else f"megatron rlhf --rlhf_type {task}"

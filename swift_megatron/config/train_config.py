@@ -1,0 +1,134 @@
+"""The one flat configuration of a training run."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+from pydantic import ValidationError, model_validator
+
+from swift_megatron.config.conflicts import conflicts
+from swift_megatron.config.fields import FlagGroup, declaration
+from swift_megatron.config.groups.data import DataFlags
+from swift_megatron.config.groups.model import LoraFlags, ModelFlags, RunFlags
+from swift_megatron.config.groups.objectives import KtoFlags, ObjectiveFlags, PreferenceFlags
+from swift_megatron.config.groups.online import GrpoFlags, PolicyFlags, PpoFlags, RewardFlags, SamplingFlags, VllmFlags
+from swift_megatron.config.groups.training import (
+    CheckpointFlags,
+    LayoutFlags,
+    LoggingFlags,
+    OptimizerFlags,
+    ScheduleFlags,
+)
+from swift_megatron.config.tasks import command_of, flag_task
+from swift_megatron.config.wording import as_typed, did_you_mean
+from swift_megatron.errors import ConfigError
+
+# Each pair says one thing in two ways, so changing one of them unsets the other.
+_ALTERNATIVES = ({"num_train_epochs", "train_iters"}, {"generation_batch_size", "steps_per_generation"})
+
+
+class TrainConfig(
+    # pydantic collects fields from the last base to the first, and a default may use only earlier fields.
+    VllmFlags,
+    PpoFlags,
+    GrpoFlags,
+    PolicyFlags,
+    RewardFlags,
+    SamplingFlags,
+    KtoFlags,
+    PreferenceFlags,
+    ObjectiveFlags,
+    LoggingFlags,
+    LayoutFlags,
+    OptimizerFlags,
+    ScheduleFlags,
+    CheckpointFlags,
+    DataFlags,
+    LoraFlags,
+    ModelFlags,
+    RunFlags,
+):
+    """Every flag of a run, with the defaults of its task filled in. Bad values raise `ConfigError`.
+
+    Exactly one of `num_train_epochs` and `train_iters` is set.
+    """
+
+    def replace(self, **changes: Any) -> Self:
+        """A validated copy with `changes`. Defaults that follow from a changed flag are worked out again."""
+        given = self.model_dump(exclude_unset=True)
+        for pair in _ALTERNATIVES:
+            if pair & changes.keys():
+                given = {name: value for name, value in given.items() if name not in pair}
+        return self.model_validate(given | changes)
+
+    def is_default(self, name: str) -> bool:
+        """Whether a flag has the value that it would have if left out."""
+        default = type(self).model_fields[name].get_default(call_default_factory=True, validated_data=dict(self))
+        return bool(getattr(self, name) == default)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _resolve(cls, given: Any, validate: Callable[[Any], Self]) -> Self:
+        if not isinstance(given, Mapping):
+            return validate(given)
+        values = {name: value for name, value in given.items() if value is not None or not _is_derived(name)}
+        try:
+            config = validate(values)
+        except ValidationError as error:
+            raise ConfigError(_describe(error)) from None
+        implied = _implied(config)
+        if implied:
+            # Validation fills the instance under construction, so the second pass replaces the first.
+            config = validate(values | implied)
+        for name in cls.model_fields:
+            if not applies(name, config.task) and not config.is_default(name):
+                raise ConfigError(foreign_flag_message(name, config.task))
+        for message in conflicts(config):
+            raise ConfigError(message)
+        return config
+
+
+GROUPS = tuple(base for base in reversed(TrainConfig.__bases__) if issubclass(base, FlagGroup))
+
+
+def applies(name: str, task: str) -> bool:
+    return flag_task(task) in declaration(TrainConfig.model_fields[name]).tasks
+
+
+def foreign_flag_message(name: str, task: str) -> str:
+    tasks = ", ".join(declaration(TrainConfig.model_fields[name]).tasks)
+    return f"--{name} does not apply to `{command_of(task)}`; it is a flag of {tasks}. Remove it."
+
+
+def _is_derived(name: str) -> bool:
+    return name in TrainConfig.model_fields and declaration(TrainConfig.model_fields[name]).rule is not None
+
+
+def _implied(c: TrainConfig) -> dict[str, Any]:
+    """The flags that other flags overrule."""
+    implied: dict[str, Any] = {}
+    if c.tuner_type == "full" and (c.adapters or c.mcore_adapter or c.ref_adapters or c.mcore_ref_adapter):
+        implied["tuner_type"] = "lora"
+    if c.sequence_parallel and c.tensor_model_parallel_size == 1:
+        implied["sequence_parallel"] = False
+    if c.virtual_pipeline_model_parallel_size == 1:
+        implied["virtual_pipeline_model_parallel_size"] = None
+    if c.recompute_granularity == "none" and (c.recompute_method or c.recompute_num_layers):
+        implied |= {"recompute_method": None, "recompute_num_layers": None}
+    if c.recompute_granularity == "selective" and c.recompute_num_layers:
+        implied["recompute_num_layers"] = None
+    if c.train_iters and c.num_train_epochs:
+        implied["num_train_epochs" if c.streaming else "train_iters"] = None
+    if "generation_batch_size" in c.model_fields_set and "steps_per_generation" not in c.model_fields_set:
+        implied["steps_per_generation"] = max(1, c.generation_batch_size // c.global_batch_size)
+    return implied
+
+
+def _describe(error: ValidationError) -> str:
+    first = error.errors()[0]
+    name = str(first["loc"][0])
+    if first["type"] == "extra_forbidden":
+        return f"--{name} is not a flag.{did_you_mean(name, TrainConfig.model_fields, '--')}"
+    if first["type"] == "missing":
+        return f"--{name} is missing."
+    reason = first["msg"].replace("Input should", "it should").replace(" after validation", "")
+    return f"--{name} {as_typed(first['input'])} is not valid: {reason[0].lower()}{reason[1:]}."

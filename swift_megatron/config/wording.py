@@ -1,0 +1,23 @@
+"""Pieces of the messages about flags."""
+
+import difflib
+import json
+import shlex
+from collections.abc import Iterable
+from typing import Any
+
+
+def did_you_mean(name: str, known: Iterable[str], prefix: str = "") -> str:
+    """A sentence, with its leading space, that offers the nearest known name; empty when none is near."""
+    by_lower_case = {candidate.lower(): candidate for candidate in known}
+    nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
+    return f" Did you mean {prefix}{by_lower_case[nearest[0]]}?" if nearest else ""
+
+
+def as_typed(value: Any) -> str:
+    """A value as a user would type it in a shell."""
+    if isinstance(value, list):
+        return " ".join(as_typed(item) for item in value)
+    if value is None:
+        return "none"
+    return shlex.quote(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
