@@ -1,0 +1,71 @@
+"""What a run writes down: `logging.jsonl`, `completions.jsonl` and the dashboards."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from swift_megatron.config import TrainConfig
+from swift_megatron.errors import RunError
+from swift_megatron.reporting.clock import RunClock
+from swift_megatron.reporting.dashboards import check_dashboards, dashboard_tag, open_dashboards
+from swift_megatron.reporting.formatting import format_duration
+from swift_megatron.reporting.jsonl import COMPLETIONS_FILE, LOG_FILE, append_records, keep_through
+
+__all__ = ["RunLog", "check_dashboards"]
+
+
+class RunLog:
+    """The logs in `folder`, written by one rank.
+
+    Args:
+        first_step: Steps already taken. Lines after it are dropped, since the run takes those steps again.
+    """
+
+    def __init__(self, config: TrainConfig, folder: Path, *, total_steps: int, first_step: int = 0) -> None:
+        self._folder = folder
+        with self._writing():
+            folder.mkdir(parents=True, exist_ok=True)
+            for name in (LOG_FILE, COMPLETIONS_FILE):
+                if first_step:
+                    keep_through(folder / name, first_step)
+                else:
+                    (folder / name).unlink(missing_ok=True)
+        self._dashboards = open_dashboards(config, folder, first_step)
+        self._clock = RunClock(total_steps, first_step)
+
+    def write(self, step: int, values: Mapping[str, float]) -> None:
+        """Add the one line of `step`, with its training and `eval_` keys."""
+        numbers = dict(values)
+        if "step_time" in numbers:
+            numbers["train_speed(s/it)"] = numbers["step_time"]
+        line = {
+            "step": step,
+            **numbers,
+            "iteration": f"{step}/{self._clock.total_steps}",
+            "elapsed_time": format_duration(self._clock.elapsed()),
+            "remaining_time": format_duration(self._clock.remaining(step)),
+        }
+        with self._writing():
+            append_records(self._folder / LOG_FILE, [line])
+            for dashboard in self._dashboards:
+                dashboard.log({dashboard_tag(key): value for key, value in numbers.items()}, step=step)
+
+    def write_completions(self, step: int, rows: Sequence[Mapping[str, Any]]) -> None:
+        """Add a line for each row: `prompt`, `completion`, `reward`, `advantage` and `rewards` by name."""
+        with self._writing():
+            append_records(self._folder / COMPLETIONS_FILE, ({"step": step, **row} for row in rows))
+
+    def close(self) -> None:
+        with self._writing():
+            while self._dashboards:
+                self._dashboards.pop().finish()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise RunError(
+                f"Could not write the logs in {self._folder}: {error}. Check the folder's free space and permissions."
+            ) from error

@@ -1,0 +1,99 @@
+"""What a run shows while it trains: a summary, then a progress bar, or plain lines when the output is a file."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from rich.console import Console
+from rich.padding import Padding
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.table import Column, Table
+from rich.text import Text
+
+from swift_megatron.reporting.clock import RunClock
+from swift_megatron.reporting.formatting import format_duration, format_number
+
+_BAR_KEYS = ("loss", "reward")
+_LINE_KEYS = (*_BAR_KEYS, "rewards/accuracies", "rewards/margins", "kl", "grad_norm", "learning_rate")
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class Terminal:
+    """The screen of one rank. No text that it is given is read as markup or as an escape sequence."""
+
+    def __init__(self) -> None:
+        self._console = Console()
+        self._clock = RunClock(0, 0)
+        self._bar: Progress | None = None
+
+    def summary(self, title: str, rows: Mapping[str, str], notes: Sequence[str]) -> None:
+        self._line(title, "bold")
+        if self._console.is_interactive:
+            table = Table.grid(Column(style="cyan", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
+            for name, value in rows.items():
+                table.add_row(_literal(name), _literal(value))
+            self._console.print(Padding(table, (0, 2), expand=False))
+        else:
+            width = max(map(len, rows), default=0)
+            for name, value in rows.items():
+                self._line(f"  {name:<{width}}  {value}")
+        for note in notes:
+            self._line(f"  Note: {note}", "dim")
+
+    def start(self, total_steps: int, first_step: int) -> None:
+        self._clock = RunClock(total_steps, first_step)
+        if self._console.is_interactive:
+            self._bar = Progress(
+                MofNCompleteColumn(),
+                BarColumn(bar_width=30),
+                TextColumn("{task.description}", markup=False),
+                TextColumn("{task.fields[time]}", style="cyan", markup=False),
+                console=self._console,
+                refresh_per_second=2,
+            )
+            self._task = self._bar.add_task("", total=total_steps, completed=first_step, time="")
+            self._bar.start()
+
+    def advance(self, step: int) -> None:
+        if self._bar is not None:
+            self._bar.update(self._task, completed=step, time=self._time(step))
+
+    def show(self, step: int, values: Mapping[str, float]) -> None:
+        """Show the values of a log line."""
+        place = f"step {step}/{self._clock.total_steps}"
+        figures = [f"{key} {format_number(values[key])}" for key in self._shown_keys() if key in values]
+        if "tokens_per_second" in values:
+            figures.append(f"{values['tokens_per_second']:,.0f} tokens/s")
+        if figures and self._bar is not None:
+            self._bar.update(self._task, completed=step, description="  ".join(figures), time=self._time(step))
+        elif figures:
+            self._line("  ".join([place, *figures, self._time(step)]))
+        results = [f"{key} {format_number(value)}" for key, value in values.items() if key.startswith("eval_")]
+        if results:
+            self._line("  ".join([place, *results]), "green")
+
+    def say(self, text: str) -> None:
+        self._line(text)
+
+    def warn(self, text: str) -> None:
+        self._line(f"Warning: {text}", "yellow")
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+            self._bar = None
+
+    def _shown_keys(self) -> tuple[str, ...]:
+        return _LINE_KEYS if self._bar is None else _BAR_KEYS
+
+    def _time(self, step: int) -> str:
+        if step >= self._clock.total_steps:
+            return f"took {format_duration(self._clock.elapsed())}"
+        return f"{format_duration(self._clock.remaining(step))} left"
+
+    def _line(self, text: str, style: str = "") -> None:
+        # Never wrapped, so that a path or a command can be copied and searched for.
+        self._console.print(_literal(text, style), soft_wrap=True)
+
+
+def _literal(text: str, style: str = "") -> Text:
+    return Text(_CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text), style=style)

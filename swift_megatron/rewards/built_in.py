@@ -1,0 +1,125 @@
+"""The rewards that `--reward_funcs` knows without a plugin. Their class names are their names in the logs."""
+
+import importlib.util
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from swift_megatron.config import TrainConfig
+from swift_megatron.errors import ConfigError
+from swift_megatron.rewards.math_grader import MathGrader
+from swift_megatron.rewards.orm import ORM
+
+_GRADER = MathGrader()
+
+
+def final_answer(text: str) -> str:
+    """The inside of the last `<answer>` tags, else a last line's `#### 72` result, else the whole text."""
+    before, closed, _ = text.rpartition("</answer>")
+    if closed and "<answer>" in before:
+        return before.rpartition("<answer>")[2].strip()
+    # Only on the last line: elsewhere, #### starts a Markdown heading.
+    _, marked, result = text.strip().rpartition("\n")[2].rpartition("####")
+    return (result if marked else text).strip()
+
+
+class MathAccuracy(ORM):
+    """1 when the answer equals `solution`, else 0. A row without a solution is not scored."""
+
+    def __init__(self, args: TrainConfig | None = None) -> None:
+        super().__init__(args)
+        if importlib.util.find_spec("math_verify") is None:
+            raise ConfigError(
+                "The accuracy and cosine rewards need math-verify, which is not installed. "
+                "Run `pip install math-verify`."
+            )
+
+    def __call__(self, completions: Sequence[str], solution: Sequence[Any], **kwargs: Any) -> list[float | None]:
+        return [
+            None if gold is None else float(_GRADER.equal(final_answer(str(gold)), final_answer(text)))
+            for text, gold in zip(completions, solution, strict=True)
+        ]
+
+
+class Format(ORM):
+    """1 when the whole text is `<think>...</think>`, optional whitespace and `<answer>...</answer>`."""
+
+    def __call__(self, completions: Sequence[str], **kwargs: Any) -> list[float]:
+        pattern = r"<think>(?>.*?</think>\s*<answer>).*</answer>"
+        return [float(re.fullmatch(pattern, text, re.DOTALL) is not None) for text in completions]
+
+
+class CosineReward(ORM):
+    """Moves along half a cosine with the length, so that short right answers and long wrong ones do better."""
+
+    def __init__(self, args: TrainConfig) -> None:
+        super().__init__(args)
+        self._accuracy = MathAccuracy(args)
+        self._max_length = args.cosine_max_len or args.max_completion_length
+        self._correct = (args.cosine_min_len_value_correct, args.cosine_max_len_value_correct)
+        self._wrong = (args.cosine_min_len_value_wrong, args.cosine_max_len_value_wrong)
+
+    def __call__(
+        self,
+        completions: Sequence[str],
+        solution: Sequence[Any],
+        response_token_ids: Sequence[Sequence[int]],
+        **kwargs: Any,
+    ) -> list[float | None]:
+        return [
+            None if correct is None else self._value(bool(correct), len(tokens))
+            for correct, tokens in zip(self._accuracy(completions, solution), response_token_ids, strict=True)
+        ]
+
+    def _value(self, correct: bool, length: int) -> float:
+        shortest, longest = self._correct if correct else self._wrong
+        # Past the limit the cosine would turn back and pay for ever longer answers.
+        progress = min(length / self._max_length, 1.0)
+        return shortest + (longest - shortest) * (1 - math.cos(math.pi * progress)) / 2
+
+
+class RepetitionPenalty(ORM):
+    """The largest penalty times the share of lower-cased word n-grams that are repeats."""
+
+    def __init__(self, args: TrainConfig) -> None:
+        super().__init__(args)
+        self._size = args.repetition_n_grams
+        self._max_penalty = args.repetition_max_penalty
+
+    def __call__(self, completions: Sequence[str], **kwargs: Any) -> list[float]:
+        return [self._value(text.lower().split()) for text in completions]
+
+    def _value(self, words: list[str]) -> float:
+        grams = [tuple(words[start : start + self._size]) for start in range(len(words) - self._size + 1)]
+        repeats = len(grams) - len(set(grams))
+        return self._max_penalty * repeats / len(grams) if repeats else 0.0
+
+
+class SoftOverlong(ORM):
+    """Falls from 0 to -1 over the last `soft_cache_length` tokens before the limit (DAPO, Yu et al., 2025)."""
+
+    def __init__(self, args: TrainConfig) -> None:
+        super().__init__(args)
+        limit = args.soft_max_length or args.max_completion_length
+        if not args.soft_cache_length or args.soft_cache_length > limit:
+            raise ConfigError(
+                f"The soft_overlong reward needs --soft_cache_length, the number of tokens before the limit of "
+                f"{limit} at which its penalty starts. Give a value from 1 to {limit}."
+            )
+        self._ramp = args.soft_cache_length
+        self._free_length = limit - self._ramp
+
+    def __call__(
+        self, completions: Sequence[str], response_token_ids: Sequence[Sequence[int]], **kwargs: Any
+    ) -> list[float]:
+        return [min(0.0, (self._free_length - len(tokens)) / self._ramp) for tokens in response_token_ids]
+
+
+BUILT_IN: dict[str, type[ORM]] = {
+    "accuracy": MathAccuracy,
+    "format": Format,
+    "cosine": CosineReward,
+    "repetition": RepetitionPenalty,
+    "soft_overlong": SoftOverlong,
+}

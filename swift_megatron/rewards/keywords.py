@@ -1,0 +1,72 @@
+"""The keywords that rewards are called with: ms-swift's for its classes, TRL's for plain functions."""
+
+import copy
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from swift_megatron.rewards.registry import Convention
+from swift_megatron.types import Completion, Sample
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+@dataclass(frozen=True)
+class TrainerState:
+    """The run's progress, under the names that transformers gives it."""
+
+    global_step: int
+    max_steps: int
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A completion and the row that it answers."""
+
+    sample: Sample
+    completion: Completion
+
+
+class Keywords:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
+        self._tokenizer = tokenizer
+        self._special_ids = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+
+    def build(self, convention: Convention, answers: Sequence[Answer], state: TrainerState) -> dict[str, Any]:
+        """A list for each keyword, aligned with `answers`, holding None where a row lacks the column."""
+        rows = [self._swift_row(answer) if convention == "swift" else self._trl_row(answer) for answer in answers]
+        names = dict.fromkeys(name for row in rows for name in row)
+        return {name: [row.get(name) for row in rows] for name in names} | {"trainer_state": state}
+
+    def _swift_row(self, answer: Answer) -> dict[str, Any]:
+        columns, tokens, truncated = _columns(answer), answer.completion.tokens.tolist(), answer.completion.truncated
+        # Only the end token is left out: tags such as <answer> may be special tokens too.
+        ended = not truncated and tokens and tokens[-1] in self._special_ids
+        text = self._tokenizer.decode(tokens[:-1] if ended else tokens)
+        return columns | {
+            "completions": text,
+            "messages": [*columns.get("messages", ()), {"role": "assistant", "content": text}],
+            "response_token_ids": tokens,
+            "finish_reason": "length" if truncated else "stop",
+            "is_truncated": truncated,
+            "prompt_id": f"prompt_{answer.sample.row}",
+            "request_id": uuid.uuid4().hex,
+            "rollout_infos": {},
+        }
+
+    def _trl_row(self, answer: Answer) -> dict[str, Any]:
+        columns, tokens = _columns(answer), answer.completion.tokens.tolist()
+        prompt = columns.pop("prompt", None)
+        text = self._tokenizer.decode(tokens, skip_special_tokens=True)
+        return columns | {
+            "prompts": prompt,
+            "completions": [{"role": "assistant", "content": text}] if isinstance(prompt, list) else text,
+            "completion_ids": tokens,
+        }
+
+
+def _columns(answer: Answer) -> dict[str, Any]:
+    # A copy, so that a reward that edits its input changes nothing for the rest of the group or for other rewards.
+    return copy.deepcopy(dict(answer.sample.columns))

@@ -1,0 +1,64 @@
+"""Imports the Python files that `--external_plugins` names."""
+
+import importlib.util
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from swift_megatron.errors import ConfigError
+from swift_megatron.rewards.swift_imports import provide_swift_imports
+
+_loaded: dict[Path, ModuleType] = {}
+
+
+def load_plugins(paths: Sequence[str]) -> None:
+    """Import each file, once in a process. A file may register rewards, trainers and model families."""
+    for given in paths:
+        path = Path(given).expanduser().resolve()
+        if not path.exists():
+            raise ConfigError(f"--external_plugins: {given} does not exist (looked for {path}). Check the path.")
+        if not path.is_file() or path.suffix != ".py":
+            raise ConfigError(f"--external_plugins: {given} is not a Python file. Give the path of a .py file.")
+        if path not in _loaded:
+            _loaded[path] = _import(path)
+
+
+def plugin_functions() -> dict[str, list[tuple[Path, Callable[..., Any]]]]:
+    """The public functions at the top level of the loaded files: for each name, the files that have one."""
+    functions: dict[str, list[tuple[Path, Callable[..., Any]]]] = {}
+    for path, module in _loaded.items():
+        for name, value in vars(module).items():
+            if callable(value) and not isinstance(value, type) and not name.startswith("_"):
+                functions.setdefault(name, []).append((path, value))
+    return functions
+
+
+def _import(path: Path) -> ModuleType:
+    provide_swift_imports()
+    # A plugin may import the files beside it. Coming last, they hide no installed package.
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    spec = importlib.util.spec_from_file_location(f"swift_megatron_plugin_{len(_loaded)}", path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except (Exception, SystemExit) as error:
+        del sys.modules[spec.name]
+        raise ConfigError(_describe_failure(path, error)) from error
+    return module
+
+
+def _describe_failure(path: Path, error: BaseException) -> str:
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
+    place = f"{path}, line {lines[-1]}," if lines else str(path)
+    remedy = "Fix the file, or take it out of --external_plugins."
+    if isinstance(error, ImportError) and (error.name or "").partition(".")[0] == "swift":
+        remedy = (
+            "Without ms-swift installed, a plugin can import ORM, AsyncORM, orms and the built-in reward classes "
+            "from swift.rewards or swift.plugin, and get_logger from swift.utils. Remove the other imports."
+        )
+    return f"The plugin {place} failed to load: {type(error).__name__}: {error}. {remedy}"
