@@ -56,7 +56,7 @@ class CosineReward(ORM):
     def __init__(self, args: TrainConfig) -> None:
         super().__init__(args)
         self._accuracy = MathAccuracy(args)
-        self._max_length = args.cosine_max_len or args.max_completion_length
+        self._max_length = args.cosine_max_len
         self._correct = (args.cosine_min_len_value_correct, args.cosine_max_len_value_correct)
         self._wrong = (args.cosine_min_len_value_wrong, args.cosine_max_len_value_wrong)
 
@@ -101,14 +101,10 @@ class SoftOverlong(ORM):
 
     def __init__(self, args: TrainConfig) -> None:
         super().__init__(args)
-        limit = args.soft_max_length or args.max_completion_length
-        if not args.soft_cache_length or args.soft_cache_length > limit:
-            raise ConfigError(
-                f"The soft_overlong reward needs --soft_cache_length, the number of tokens before the limit of "
-                f"{limit} at which its penalty starts. Give a value from 1 to {limit}."
-            )
+        if args.soft_cache_length is None:
+            raise ConfigError("SoftOverlong needs --soft_cache_length: the tokens over which it falls from 0 to -1.")
         self._ramp = args.soft_cache_length
-        self._free_length = limit - self._ramp
+        self._free_length = args.soft_max_length - self._ramp
 
     def __call__(
         self, completions: Sequence[str], response_token_ids: Sequence[Sequence[int]], **kwargs: Any

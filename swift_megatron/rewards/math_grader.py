@@ -15,6 +15,15 @@ import threading
 
 CPU_SECONDS_PER_ANSWER = 5.0
 
+_NOT_A_BARE_FORMULA = re.compile(
+    r"""
+    [\n$] | \\[(\[]                            # several lines, or LaTeX delimiters
+    | (?<![\\a-z{]) ([a-z]{3} | [a-z]{2}\ +\w)  # a word that is no LaTeX command
+    | [a-z]:                                   # a label, as in "A: 72"
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+
 
 class MathGrader:
     """Starts its child on first use. The child ends when its input closes, also if this process is killed."""
@@ -62,8 +71,10 @@ def _serve() -> None:
 
     def read(text: str) -> list[object]:
         # math-verify finds LaTeX only between delimiters: of a bare "2\sqrt{3}" it would read the 2.
-        if _is_bare_formula(text) and (formula := parse(f"${text}$", [LatexExtractionConfig()], parsing_timeout=None)):
-            return list(formula)
+        if not _NOT_A_BARE_FORMULA.search(text):
+            formula = parse(f"${text.rstrip('.')}$", [LatexExtractionConfig()], "no_fallback", parsing_timeout=None)
+            if formula:
+                return list(formula)
         return list(parse(text, parsing_timeout=None))
 
     for line in sys.stdin:
@@ -72,11 +83,6 @@ def _serve() -> None:
         verdict = verify(read(solution), read(answer), timeout_seconds=None)
         signal.setitimer(signal.ITIMER_PROF, 0)
         print(json.dumps(bool(verdict)), file=verdicts, flush=True)
-
-
-def _is_bare_formula(text: str) -> bool:
-    """One line without prose or delimiters."""
-    return not re.search(r"[\n$]|\\[(\[]|(?<![\\a-zA-Z{])[a-zA-Z]{3,}|[a-zA-Z]:", text)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from swift_megatron.rewards.orm import ORM, AsyncORM
 orms: dict[str, Any] = dict(BUILT_IN)
 
 _REWARD_MODULES = ("swift.rewards", "swift.rewards.orm", "swift.plugin", "swift.plugin.orm")
-_REWARD_NAMES = {"orms": orms} | {cls.__name__: cls for cls in (ORM, AsyncORM, *BUILT_IN.values())}
+_REWARD_NAMES = {"orms": orms, "ORM": ORM, "AsyncORM": AsyncORM, **{cls.__name__: cls for cls in BUILT_IN.values()}}
 _MODULES: dict[str, dict[str, Any]] = {
     "swift": {},
     "swift.utils": {"get_logger": lambda: logging.getLogger("swift")},
