@@ -1,1 +1,1 @@
-"""From users' files to planned batches."""
+"""From files to token samples, and from samples to the micro-batches of a step."""

@@ -1,0 +1,106 @@
+"""Folders of prepared data, built once for all the ranks of a machine and visible only when complete."""
+
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+import socket
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from swift_megatron.data.store import SAMPLES_FILE
+from swift_megatron.errors import DataError
+
+FORMAT_VERSION = 1
+_MANIFEST = "manifest.json"
+
+
+def cache_root() -> Path:
+    return Path(os.environ.get("SWIFT_MEGATRON_CACHE") or "~/.cache/swift_megatron").expanduser()
+
+
+@contextmanager
+def cached_folder(key: str, build: Callable[[Path], None], *, keep: bool) -> Iterator[Path]:
+    """The folder for `key`, which `build` fills unless it is there already. Open its files inside the block.
+
+    Without `keep` the folder belongs to this launch alone, and a later launch clears it once nobody reads it.
+    """
+    root = cache_root() / f"data-v{FORMAT_VERSION}"
+    launch = hashlib.sha256(_launch_id().encode()).hexdigest()[:16]
+    folder = root / (key if keep else f"{key}.{launch}")
+    partial = root / f"{key}.partial"
+    try:
+        (root / "locks").mkdir(parents=True, exist_ok=True)
+        _clear_leftovers(root, launch)
+        with _locked(_lock_file(root, key)):
+            if not _is_whole(folder):
+                try:
+                    shutil.rmtree(partial, ignore_errors=True)
+                    partial.mkdir()
+                    build(partial)
+                    _seal(partial)
+                    shutil.rmtree(folder, ignore_errors=True)
+                    partial.rename(folder)
+                finally:
+                    shutil.rmtree(partial, ignore_errors=True)
+            yield folder
+    except OSError as error:
+        raise DataError(
+            f"{root}: the prepared data cannot be stored: {error.strerror or error}. "
+            "Free some space, or set SWIFT_MEGATRON_CACHE to a folder that can be written."
+        ) from error
+
+
+def _launch_id() -> str:
+    if launch := os.environ.get("SWIFT_MEGATRON_LAUNCH_ID"):
+        return launch
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        # torchrun's own run id is often "none"; the agent process that started this machine's ranks is unique.
+        agent = psutil.Process(os.getppid())
+        return f"{socket.gethostname()}:{agent.pid}:{agent.create_time():.0f}"
+    return uuid.uuid4().hex
+
+
+def _lock_file(root: Path, key: str) -> Path:
+    """Lock files can never be deleted safely, so keys share a fixed number of them."""
+    return root / "locks" / key[:2]
+
+
+@contextmanager
+def _locked(path: Path, *, wait: bool = True) -> Iterator[None]:
+    with path.open("ab") as file:
+        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        yield
+
+
+def _clear_leftovers(root: Path, launch: str) -> None:
+    for folder in root.glob("*.*"):
+        if folder.suffix != f".{launch}":
+            # Either lock is taken if another run is writing or reading this folder.
+            with (
+                suppress(OSError),
+                _locked(_lock_file(root, folder.name), wait=False),
+                _locked(folder / SAMPLES_FILE, wait=False),
+            ):
+                shutil.rmtree(folder)
+
+
+def _seal(folder: Path) -> None:
+    sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
+    for name in sizes:
+        with (folder / name).open("rb") as file:
+            os.fsync(file.fileno())
+    (folder / _MANIFEST).write_text(json.dumps(sizes))
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        sizes = json.loads((folder / _MANIFEST).read_text())
+        return all((folder / name).stat().st_size == size for name, size in sizes.items())
+    except (OSError, ValueError):
+        return False

@@ -1,0 +1,71 @@
+"""`--streaming`: training rows that are read and tokenised only as they are needed."""
+
+import itertools
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from swift_megatron.config import TrainConfig
+from swift_megatron.data.encoder import RowEncoder
+from swift_megatron.data.readers import place
+from swift_megatron.data.report import DatasetReport
+from swift_megatron.data.sources import Source
+from swift_megatron.data.store import sample_length
+from swift_megatron.errors import ConfigError
+from swift_megatron.types import Sample
+
+_PREVIEW_ROWS = 256
+_log = logging.getLogger(__name__)
+
+
+def require_within_budget(tokens: int, where: str, budget: int | None) -> None:
+    if budget is not None and tokens > budget:
+        raise ConfigError(
+            f"{where} has {tokens} tokens, but a micro-batch holds {budget} and rows are never split. "
+            f"Raise --max_tokens_per_microbatch to {tokens} or lower --max_length."
+        )
+
+
+class LiveSamples:
+    """Each iteration is one epoch: the datasets one after another, in file order."""
+
+    def __init__(self, config: TrainConfig, encoder: RowEncoder, sources: Sequence[Source]) -> None:
+        self._config, self._encoder, self._sources = config, encoder, sources
+        self._reported: set[str] = set()
+
+    def preview(self) -> tuple[list[Sample], list[DatasetReport]]:
+        """The first samples of each dataset, which show a mistake before training starts."""
+        samples: list[Sample] = []
+        reports = [DatasetReport(source.name) for source in self._sources]
+        for source, report in zip(self._sources, reports, strict=True):
+            samples += itertools.islice(self._read(source, report, repeat=False), _PREVIEW_ROWS)
+            report.require_usable()
+            self._reported.update(report.dropped)
+        return samples, reports
+
+    def __iter__(self) -> Iterator[Sample]:
+        rows = itertools.count()
+        for source in self._sources:
+            report = DatasetReport(source.name)
+            for sample in self._read(source, report, repeat=True):
+                for reason in report.dropped.keys() - self._reported:
+                    self._reported.add(reason)
+                    _log.warning("Dropped %s", report.dropped[reason].describe(reason))
+                yield replace(sample, row=next(rows))
+
+    def _read(self, source: Source, report: DatasetReport, *, repeat: bool) -> Iterator[Sample]:
+        """`name#N` takes the first N rows, going round again if there are fewer."""
+        while True:
+            left = None if source.size is None else source.size - report.read
+            for file, line, raw in itertools.islice(source.records(self._encoder.renames), left):
+                outcome = self._encoder.encode(raw)
+                report.count(outcome, file, line, strict=self._config.strict)
+                if outcome.bad and report.read > 1000:
+                    report.require_few_bad()
+                for sample in outcome.samples:
+                    budget = self._config.max_tokens_per_microbatch
+                    require_within_budget(sample_length(sample), place(file, line), budget)
+                    yield sample
+            report.require_usable()
+            if not repeat or source.size is None or report.read >= source.size:
+                return

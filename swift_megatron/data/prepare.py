@@ -1,0 +1,133 @@
+"""From a command's data flags to samples, with a report of what became of each row."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Any
+
+from swift_megatron import __version__
+from swift_megatron.config import TrainConfig
+from swift_megatron.data.build import build_store, open_store
+from swift_megatron.data.cache import cache_root, cached_folder
+from swift_megatron.data.encoder import RowEncoder
+from swift_megatron.data.live import LiveSamples, require_within_budget
+from swift_megatron.data.readers import place
+from swift_megatron.data.report import DataReport
+from swift_megatron.data.sources import Source, resolve_source
+from swift_megatron.data.store import SampleSet, to_record
+from swift_megatron.errors import ConfigError
+from swift_megatron.types import Sample, SampleKind
+
+__all__ = ["DataReport", "PreparedData", "SampleSet", "cache_root", "prepare_data"]
+
+_FLAGS_THAT_SHAPE_ROWS = {
+    "columns",
+    "data_seed",
+    "dataset_shuffle",
+    "enable_thinking",
+    "loss_scale",
+    "split_dataset_ratio",
+    "strict",
+    "truncation_strategy",
+    "use_chat_template",
+}
+
+
+@dataclass(frozen=True)
+class PreparedData:
+    """The rows of a run.
+
+    Attributes:
+        train: None when streaming.
+        fingerprint: Changes with the training rows, not with their path. When streaming it covers each file's size
+            and the first rows.
+        live: When streaming, the training rows; each iteration reads them again from the start.
+    """
+
+    train: SampleSet | None
+    val: SampleSet | None
+    report: DataReport
+    fingerprint: str
+    max_length: int
+    live: Iterable[Sample] | None = None
+
+
+def prepare_data(config: TrainConfig, tokenizer: Any, kind: SampleKind, max_length: int) -> PreparedData:
+    """Read, check and tokenise the datasets. Of the ranks on one machine, one does the work while the others wait."""
+    if not config.dataset:
+        raise ConfigError("--dataset is missing. Give a file, a folder or a hub id.")
+    if config.streaming and config.split_dataset_ratio and not config.val_dataset:
+        raise ConfigError("--split_dataset_ratio cannot hold rows out of a --streaming dataset. Use --val_dataset.")
+    encoder = RowEncoder(config, tokenizer, kind, max_length)
+    train_sources = [resolve_source(spec, streaming=config.streaming) for spec in config.dataset]
+    val_sources = [resolve_source(spec, validation=True) for spec in config.val_dataset]
+    stored_sources = [] if config.streaming else train_sources
+
+    train, val, report = None, None, DataReport()
+    if stored_sources or val_sources:
+        with cached_folder(
+            _cache_key(config, tokenizer, encoder, stored_sources, val_sources),
+            lambda folder: build_store(folder, config, encoder, stored_sources, val_sources),
+            keep=config.load_from_cache_file,
+        ) as folder:
+            train, val, report = open_store(folder)
+    for samples in filter(None, (train, val)):
+        longest = int(samples.lengths.argmax())
+        file, line = samples.origin(longest)
+        where = place(report.files[file], line)
+        require_within_budget(int(samples.lengths[longest]), where, config.max_tokens_per_microbatch)
+
+    live = None
+    if train is None:
+        live = LiveSamples(config, encoder, train_sources)
+        first, report.datasets[:0] = live.preview()
+        report.desirable, report.undesirable = (sum(row.label is label for row in first) for label in (True, False))
+        files = [[source.size, *(part.version(quick=True) for part in source.parts)] for source in train_sources]
+        fingerprint = hashlib.sha256(json.dumps(files).encode() + b"".join(map(to_record, first))).hexdigest()
+    else:
+        report.train_rows, fingerprint = len(train), train.fingerprint
+        report.desirable, report.undesirable = train.label_counts()
+    report.val_rows = len(val or ())
+    report.warnings = _warnings(config, tokenizer, report, train_sources + val_sources)
+    return PreparedData(train, val, report, fingerprint, max_length, live)
+
+
+def _cache_key(
+    config: TrainConfig, tokenizer: Any, encoder: RowEncoder, train: Sequence[Source], val: Sequence[Source]
+) -> str:
+    described = [
+        [__version__, version("transformers"), version("tokenizers")],
+        config.model_dump(include=_FLAGS_THAT_SHAPE_ROWS),
+        [encoder.kind, encoder.max_length, encoder.system, encoder.placeholders],
+        [tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map],
+        # Names are part of the key because the stored report cites them.
+        [
+            [
+                [source.name, source.size, [(part.name, part.version(quick=False)) for part in source.parts]]
+                for source in group
+            ]
+            for group in (train, val)
+        ],
+    ]
+    return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _warnings(config: TrainConfig, tokenizer: Any, report: DataReport, sources: Sequence[Source]) -> list[str]:
+    warnings = [warning for dataset in report.datasets for warning in dataset.warnings()]
+    if bool(report.desirable) != bool(report.undesirable):
+        present = "desirable" if report.desirable else "undesirable"
+        warnings.append(f"Every training row is labelled {present}; the model learns best from both classes.")
+    for source in sources:
+        if source.left_out:
+            warnings.append(f"{source.name}: files of another split are left out: {', '.join(source.left_out[:5])}.")
+    if config.val_dataset and config.split_dataset_ratio:
+        warnings.append("--split_dataset_ratio has no effect, because --val_dataset gives the validation rows.")
+    if config.enable_thinking is not None and not (
+        config.use_chat_template and "enable_thinking" in str(tokenizer.chat_template)
+    ):
+        warnings.append("--enable_thinking has no effect, because no chat template in use has that switch.")
+    if config.streaming and config.dataset_num_proc > 1:
+        warnings.append("--dataset_num_proc has no effect on streamed rows: each rank tokenises them as it goes.")
+    return warnings

@@ -1,0 +1,308 @@
+"""Brings a row of any supported shape to one form. Each row is judged alone, so a file may mix shapes."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from swift_megatron.data import columns
+from swift_megatron.data.readers import Unreadable
+from swift_megatron.data.turns import (
+    BadRow,
+    Turn,
+    parse_boolean,
+    parse_nested,
+    parse_number,
+    parse_text,
+    parse_turns,
+    shown,
+)
+from swift_megatron.types import SampleKind
+
+_NAME_THE_COLUMNS = """name them, as in --columns '{"q": "query", "a": "response"}'"""
+_MEDIA = ("images", "image", "videos", "audios")
+Turns = tuple[Turn, ...]
+
+
+@dataclass(frozen=True)
+class Row:
+    """A prompt and its answers.
+
+    Attributes:
+        shape: The detected format, for the report.
+        prompt: Empty for plain text, which is then the one answer.
+        answers: None for a bare prompt, one answer, or (chosen, rejected).
+        train_history: False where the row itself says which turns are the prompt, as TRL's rows do.
+        columns: What rewards receive; filled for bare prompts only.
+        unused: Names of the columns that nothing reads.
+    """
+
+    shape: str
+    prompt: Turns
+    answers: tuple[Turns, ...]
+    train_history: bool
+    label: bool | None
+    margin: float
+    tools: list[dict[str, Any]]
+    template_arguments: dict[str, Any]
+    columns: dict[str, Any]
+    unused: tuple[str, ...]
+
+
+class _Fields:
+    """A row's columns under their plain names. Remembers which of them were read."""
+
+    def __init__(self, row: Mapping[str, Any]) -> None:
+        self.values: dict[str, Any] = {}
+        self.read: set[str] = set()
+        for name, value in row.items():
+            plain = columns.plain_name(name)
+            if value is not None and self.values.setdefault(plain, value) is not value and plain in columns.KNOWN:
+                raise BadRow("two columns differ only in their spelling", plain)
+
+    def filled(self, name: str) -> bool:
+        value = self.values.get(name)
+        return bool(value.strip()) if isinstance(value, str) else value is not None and value != []
+
+    def take(self, name: str) -> Any:
+        """The column's value; None if it is absent or empty."""
+        self.read.add(name)
+        return self.values[name] if self.filled(name) else None
+
+    def find(self, *groups: Sequence[str], ambiguous_ok: bool = False) -> str | None:
+        """The name of the one column that plays a part, preferring filled ones and earlier groups."""
+        empty = None
+        for group in groups:
+            present = [name for name in group if name in self.values and name not in self.read]
+            filled = [name for name in present if self.filled(name)]
+            if not ambiguous_ok and any(self.values[name] != self.values[filled[0]] for name in filled[1:]):
+                remedy = f"""choose one, as in --columns '{{"{filled[0]}": "{groups[0][0]}"}}'"""
+                raise BadRow(f"`{'` and `'.join(filled)}` could each be the {groups[0][0]}; {remedy}")
+            if filled:
+                return filled[0]
+            empty = empty or next(iter(present), None)
+        return empty
+
+
+def normalise_row(raw: Any, kind: SampleKind, renames: Mapping[str, str]) -> Row:
+    """Raises BadRow with the cause if the row does not give what `kind` needs."""
+    if isinstance(raw, Unreadable):
+        raise BadRow(raw.reason)
+    if not isinstance(raw, dict):
+        raise BadRow("the row is not an object with named columns", shown(raw))
+    original, raw = raw, columns.rename(raw, renames) if renames else raw
+    fields = _Fields(raw)
+    if media := next((name for name in _MEDIA if name in fields.values and fields.filled(name)), None):
+        raise BadRow("the row has images, video or audio, and only text is supported", f"column {media}")
+
+    shape, turns, given_prompt = _context(fields)
+    solution: Any = None
+    answers: tuple[Turns, ...]
+    if (rejected := fields.find(columns.REJECTED)) and (fields.filled(rejected) or "chosen" in fields.values):
+        shape = f"{shape} with a rejected answer" if turns else "chosen/rejected with an implicit prompt"
+        prompt, answers = _pair(fields, turns, rejected)
+    elif kind == "prompt":
+        answered = bool(turns) and turns[-1].role == "assistant"
+        prompt, answers = (turns[:-1], (turns[-1:],)) if answered else (turns, ())
+        if not answered and (name := fields.find(("chosen",), *columns.RESPONSE, ambiguous_ok=True)):
+            solution = fields.take(name)
+    else:
+        prompt, answers = _single(fields, turns)
+    if not prompt and not answers:
+        raise BadRow(f"no column holds a prompt or a text; {_NAME_THE_COLUMNS}", f"columns: {shown(list(raw))}")
+    if not prompt and kind in ("pair", "labelled", "prompt"):
+        raise BadRow(f"the row has no prompt; if columns hold one, {_NAME_THE_COLUMNS}", f"columns: {shown(list(raw))}")
+    if kind != "prompt":
+        _check_answers(answers, kind, raw)
+
+    label = _label(fields, kind, raw) if len(answers) == 1 else None
+    margin = fields.take("margin") if kind == "pair" else None
+    if prompt and prompt[0].role != "system" and (system := fields.take(fields.find(columns.SYSTEM) or "system")):
+        prompt = (Turn("system", parse_text(system, "system")), *prompt)
+    tools, template_arguments = _tools(fields), _template_arguments(fields)
+    if kind == "prompt":
+        passed = _reward_columns(original | raw, fields, answers, solution, given_prompt)
+        unused: tuple[str, ...] = ()
+    else:
+        passed = {}
+        unused = tuple(name for name in fields.values if name not in fields.read and fields.filled(name))
+    return Row(
+        shape=(shape if prompt else "plain text") + (" with a label" if label is not None else ""),
+        prompt=prompt,
+        answers=answers,
+        train_history=not shape.startswith("prompt"),
+        label=label,
+        margin=0.0 if margin is None else parse_number(margin, "margin"),
+        tools=tools,
+        template_arguments=template_arguments,
+        columns=passed,
+        unused=unused,
+    )
+
+
+def _context(fields: _Fields) -> tuple[str, Turns, str | None]:
+    """The row's format, its turns apart from any answer columns, and its prompt if that is a string."""
+    if (name := fields.find(columns.MESSAGES)) and fields.filled(name):
+        turns = parse_turns(parse_nested(fields.take(name), name), name)
+        return "messages" if name == "messages" else "ShareGPT", tuple(turns), None
+    if "instruction" in fields.values and "input" in fields.values and not fields.filled("query"):
+        parts = [
+            parse_text(value, name) for name in ("instruction", "input") if (value := fields.take(name)) is not None
+        ]
+        shape, query = "Alpaca", "\n".join(parts)
+    elif name := fields.find(*columns.QUERY):
+        shape, query = "prompt/completion" if name == "prompt" else "query/response", fields.take(name)
+        if isinstance(query, list | dict):
+            return "prompt/completion turns", tuple(parse_turns(query, name)), None
+        query = "" if query is None else parse_text(query, name)
+    else:
+        return "", (), None
+    if not query:
+        raise BadRow("the prompt is empty")
+    history = _history(fields)
+    return "query/response" if history else shape, (*history, Turn("user", query)), query
+
+
+def _history(fields: _Fields) -> list[Turn]:
+    history = parse_nested(fields.take("history") or [], "history")
+    if isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+        roles = ("user", "assistant")
+        return [
+            Turn(role, parse_text(text, "history")) for pair in history for role, text in zip(roles, pair, strict=True)
+        ]
+    return parse_turns(history, "history")
+
+
+def _answer(fields: _Fields, name: str) -> Turns:
+    value = fields.take(name)
+    if name == "rejected_messages":
+        value = parse_nested(value, name)
+    if isinstance(value, list | dict):
+        return tuple(parse_turns(value, name))
+    return (Turn("assistant", "" if value is None else parse_text(value, name)),)
+
+
+def _single(fields: _Fields, turns: Turns) -> tuple[Turns, tuple[Turns, ...]]:
+    answered = bool(turns) and turns[-1].role == "assistant"
+    if not answered and (name := fields.find(*columns.RESPONSE, ("chosen",))):
+        answer = _answer(fields, name)
+        if answer and answer[0].role == "assistant":
+            if not turns and name not in ("text", "content", "response", "completion"):
+                raise BadRow(f"`{name}` answers no prompt; if a column holds one, {_NAME_THE_COLUMNS}", _names(fields))
+            return turns, (answer,)
+        turns = answer
+    last = max((index for index, turn in enumerate(turns) if turn.role == "assistant"), default=None)
+    if last is None:
+        return turns, ()
+    start = max((index + 1 for index in range(last) if turns[index].role in ("user", "system")), default=0)
+    if start == 0 and len(turns) > 1:
+        raise BadRow("the conversation has an answer before any user turn")
+    return turns[:start], (turns[start:],)
+
+
+def _pair(fields: _Fields, turns: Turns, rejected_name: str) -> tuple[Turns, tuple[Turns, ...]]:
+    rejected = _answer(fields, rejected_name)
+    if "chosen" in fields.values:
+        chosen = _answer(fields, "chosen")
+        if not turns and isinstance(fields.values["chosen"], str) and isinstance(fields.values[rejected_name], str):
+            return _split_strings(chosen[0].content, rejected[0].content)
+        if turns[-len(chosen) :] == chosen:
+            turns = turns[: -len(chosen)]
+        prompt = turns
+    else:
+        prompt, answers = _single(fields, turns)
+        if not answers:
+            raise BadRow("the row has a rejected answer and no chosen one")
+        chosen = answers[0]
+    if chosen[0].role == "assistant" and rejected[0].role == "assistant" and prompt:
+        return prompt, (chosen, rejected)
+
+    # One side or both spell out the whole dialogue: the prompt is what they share.
+    first, second = (side if side[0].role in ("system", "user") else prompt + side for side in (chosen, rejected))
+    if first == second:
+        raise BadRow("the chosen and rejected answers are the same")
+    shared = next((n for n, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), None)
+    if shared is None or first[shared].role != "assistant" or second[shared].role != "assistant":
+        raise BadRow("the chosen and rejected dialogues do not answer the same prompt")
+    return first[:shared], (first[shared:], second[shared:])
+
+
+def _split_strings(chosen: str, rejected: str) -> tuple[Turns, tuple[Turns, ...]]:
+    if chosen == rejected:
+        raise BadRow("the chosen and rejected answers are the same")
+    shared = os.path.commonprefix([chosen, rejected]).removesuffix(" ")
+    answers = tuple((Turn("assistant", text[len(shared) :]),) for text in (chosen, rejected))
+    return (Turn("user", shared),) if shared else (), answers
+
+
+def _check_answers(answers: tuple[Turns, ...], kind: SampleKind, raw: Mapping[str, Any]) -> None:
+    if not answers:
+        raise BadRow(
+            f"the row has no answer; if a column holds one, {_NAME_THE_COLUMNS}", f"columns: {shown(list(raw))}"
+        )
+    for answer in answers:
+        if not any(turn.role == "assistant" and (turn.content.strip() or turn.calls) for turn in answer):
+            raise BadRow("an answer is empty")
+    if kind == "pair" and len(answers) == 1:
+        raise BadRow(
+            "the row has one answer, and this task needs pairs; add `rejected` or `rejected_response`, "
+            "or train labelled rows with --rlhf_type kto",
+            f"columns: {shown(list(raw))}",
+        )
+    if kind in ("pair", "labelled") and len(answers) == 2 and answers[0] == answers[1]:
+        raise BadRow("the chosen and rejected answers are the same")
+
+
+def _label(fields: _Fields, kind: SampleKind, raw: Mapping[str, Any]) -> bool | None:
+    if kind == "labelled":
+        if not any(columns.plain_name(name) == "label" for name in raw):
+            raise BadRow("the row has neither a `label` nor a rejected answer", f"columns: {shown(list(raw))}")
+        fields.read.add("label")
+        return parse_boolean(fields.values.get("label"), "label")
+    if kind != "completion" or (label := fields.take("label")) is None:
+        return None
+    try:
+        return parse_boolean(label, "label")
+    except BadRow as error:
+        remedy = """if it does not rate the answer, set it aside with --columns '{"label": "_"}'"""
+        raise BadRow(f"{error.reason}; {remedy}", error.detail) from None
+
+
+def _tools(fields: _Fields) -> list[dict[str, Any]]:
+    given = parse_nested(fields.take("tools") or [], "tools") or []
+    tools = [parse_nested(tool, "tools") for tool in (given if isinstance(given, list) else [given])]
+    if not all(isinstance(tool, dict) for tool in tools):
+        raise BadRow("`tools` is not a list of tool descriptions", shown(given))
+    return [tool if "function" in tool else {"type": "function", "function": _function(tool)} for tool in tools]
+
+
+def _function(tool: Mapping[str, Any]) -> dict[str, Any]:
+    return {"parameters" if key == "input_schema" else key: value for key, value in tool.items() if key != "type"}
+
+
+def _template_arguments(fields: _Fields) -> dict[str, Any]:
+    arguments = parse_nested(fields.take("chat_template_kwargs") or {}, "chat_template_kwargs")
+    if not isinstance(arguments, dict):
+        raise BadRow("`chat_template_kwargs` is not an object", shown(arguments))
+    return arguments
+
+
+def _reward_columns(
+    raw: Mapping[str, Any], fields: _Fields, answers: tuple[Turns, ...], solution: Any, given_prompt: str | None
+) -> dict[str, Any]:
+    """Everything but `messages`, and `prompt` where it is a list: those are added once the turns are final."""
+    passed = {name: value for name, value in raw.items() if name not in ("messages", "prompt")}
+    if given_prompt is not None:
+        passed["prompt"] = given_prompt
+    if isinstance(solution, list) and solution and isinstance(solution[-1], dict) and "content" in solution[-1]:
+        solution = solution[-1]["content"]
+    if answers and answers[0]:
+        solution = answers[0][-1].content
+    if str(fields.values.get("label")).strip().lower() in ("false", "no") or fields.values.get("label") in (0, "0"):
+        solution = None  # An undesirable answer is no solution.
+    solution = fields.values.get("solution", solution)
+    return passed if solution is None else passed | {"solution": solution}
+
+
+def _names(fields: _Fields) -> str:
+    return f"columns: {shown(list(fields.values))}"

@@ -1,0 +1,119 @@
+"""The data cursor: an endless order of rows that depends only on the data, the seed and the position."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from swift_megatron.config import TrainConfig
+from swift_megatron.data.packing import pack_in_order, pack_tightly
+from swift_megatron.data.prepare import PreparedData
+from swift_megatron.data.store import Indices, SampleSet, sample_length
+from swift_megatron.errors import ConfigError
+from swift_megatron.types import Sample
+
+# Rows that are shuffled together when streaming, and packed together always.
+WINDOW = 1000
+
+
+class SampleStream(Protocol):
+    """Serves units, epoch after epoch. A unit is one row, or with `--packing` one pack of rows."""
+
+    position: int
+    units_per_epoch: int | None
+
+    def take(self, count: int) -> list[list[Sample]]:
+        """The next `count` units, across as many ends of an epoch as it takes."""
+
+    def seek(self, position: int) -> None:
+        """Go on as if `position` units had been served."""
+
+
+def open_stream(config: TrainConfig, data: PreparedData) -> SampleStream:
+    seed = config.data_seed if config.dataset_shuffle and config.train_dataloader_shuffle else None
+    capacity = (config.packing_length or data.max_length) if config.packing else None
+    budget = config.max_tokens_per_microbatch
+    if capacity and budget and capacity > budget:
+        raise ConfigError(
+            f"A pack holds up to {capacity} tokens, but a micro-batch holds {budget} and packs are never split. "
+            f"Raise --max_tokens_per_microbatch to {capacity}, or lower --packing_length and --max_length."
+        )
+    if data.train is not None:
+        return _StoredStream(data.train, seed, capacity)
+    assert data.live is not None
+    return _LiveStream(data.live, seed, capacity)
+
+
+def _order(count: int, seed: int | None, *occasion: int) -> Indices:
+    # NumPy promises that RandomState's sequences never change, so a run resumes in the same order after an upgrade.
+    return np.arange(count) if seed is None else np.random.RandomState([seed, *occasion]).permutation(count)
+
+
+def _pack(lengths: Sequence[int], capacity: int, seed: int | None) -> list[list[int]]:
+    return (pack_in_order if seed is None else pack_tightly)(lengths, range(len(lengths)), capacity)
+
+
+class _StoredStream:
+    def __init__(self, samples: SampleSet, seed: int | None, capacity: int | None) -> None:
+        self._samples, self._seed = samples, seed
+        # Unit u is rows[bounds[u] : bounds[u + 1]]. Packs are made once, so that all epochs have the same length.
+        self._rows, self._bounds = np.arange(len(samples)), np.arange(len(samples) + 1)
+        if capacity is not None:
+            self._rows, bounds = _order(len(samples), seed), [0]
+            for start in range(0, len(samples), WINDOW):
+                window = self._rows[start : start + WINDOW]
+                packs = _pack(samples.lengths[window].tolist(), capacity, seed)
+                window[:] = window[np.concatenate(packs)]
+                bounds += [start + end for end in itertools.accumulate(map(len, packs))]
+            self._bounds = np.array(bounds)
+        self.units_per_epoch: int | None = len(self._bounds) - 1
+        self.position = 0
+        self._epoch, self._units = -1, np.arange(0)
+
+    def take(self, count: int) -> list[list[Sample]]:
+        self.position += count
+        return [self._unit(position) for position in range(self.position - count, self.position)]
+
+    def seek(self, position: int) -> None:
+        self.position = position
+
+    def _unit(self, position: int) -> list[Sample]:
+        units = len(self._bounds) - 1
+        epoch, offset = divmod(position, units)
+        if epoch != self._epoch:
+            self._epoch, self._units = epoch, _order(units, self._seed, epoch)
+        unit = self._units[offset]
+        return [self._samples[row] for row in self._rows[self._bounds[unit] : self._bounds[unit + 1]].tolist()]
+
+
+class _LiveStream:
+    def __init__(self, samples: Iterable[Sample], seed: int | None, capacity: int | None) -> None:
+        self._samples, self._seed, self._capacity = samples, seed, capacity
+        self.units_per_epoch: int | None = None
+        self.position = 0
+        self._units = self._read()
+
+    def take(self, count: int) -> list[list[Sample]]:
+        self.position += count
+        return list(itertools.islice(self._units, count))
+
+    def seek(self, position: int) -> None:
+        """Reads and tokenises every row before `position`: there is no index to jump with."""
+        if position < self.position:
+            self.position, self._units = 0, self._read()
+        for _ in itertools.islice(self._units, position - self.position):
+            pass
+        self.position = position
+
+    def _read(self) -> Iterator[list[Sample]]:
+        for epoch in itertools.count():
+            samples = iter(self._samples)
+            for number in itertools.count():
+                if not (window := list(itertools.islice(samples, WINDOW))):
+                    break
+                units = [[row] for row in range(len(window))]
+                if self._capacity is not None:
+                    units = _pack([sample_length(sample) for sample in window], self._capacity, self._seed)
+                for unit in _order(len(units), self._seed, epoch, number):
+                    yield [window[row] for row in units[unit]]

@@ -1,0 +1,219 @@
+"""Renders a conversation with the model's own chat template, and finds the answers in the text.
+
+Templates rewrite earlier turns (Qwen3 drops old reasoning, Mistral moves the system prompt), so the render of a
+conversation's start is no guide to the whole. Instead the whole is rendered a second time with marks round the turns
+that are not answers; an answer lies between the generation prompt after one mark and the end token before the next.
+"""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import date
+from functools import cached_property
+from typing import Any
+
+from swift_megatron.data.tools import tools_as_text, with_call_ids
+from swift_megatron.data.turns import BadRow, ToolCall, Turn
+from swift_megatron.errors import ConfigError
+
+# Noncharacters, which Unicode reserves for a program's own use.
+_OPEN, _CLOSE = "\ufdd0", "\ufdd1"
+_MARK = re.compile(f"([{_OPEN}{_CLOSE}])(\\d+);")
+_UNFINISHED_TAG = re.compile(r"<[^<>\s]*$")
+# Llama 3.2 prints today's date, so a run resumed tomorrow would see other tokens. This is its template's own default.
+_TODAY = date(2024, 7, 26)
+Tools = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Rendered:
+    """A conversation as text.
+
+    Attributes:
+        spans: For each assistant turn in order, the characters from its start to after its end token.
+        notes: What the user should know about this render.
+    """
+
+    text: str
+    spans: Sequence[tuple[int, int]] = ()
+    notes: tuple[str, ...] = ()
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Any, enable_thinking: bool | None) -> None:
+        self._tokenizer = tokenizer
+        self._arguments: dict[str, Any] = {"strftime_now": _TODAY.strftime}
+        if enable_thinking is not None:
+            self._arguments["enable_thinking"] = enable_thinking
+        self._headers: dict[tuple[bool, str], str] = {}
+
+    def render_prompt(self, turns: Sequence[Turn], tools: Tools, arguments: Mapping[str, Any]) -> Rendered:
+        turns, tools, notes = self._fit_tools(turns, tools)
+        (text,) = self._apply([[turn.as_message() for turn in turns]], tools, arguments, generation_prompt=True)
+        return Rendered(text, notes=notes + _left_out(turns, text))
+
+    def render(self, turns: Sequence[Turn], tools: Tools, arguments: Mapping[str, Any]) -> Rendered:
+        turns, tools, notes = self._fit_tools(turns, tools)
+        messages = [turn.as_message() for turn in turns]
+        marked_messages = _with_marks(messages)
+        text, marked = self._apply([messages, marked_messages], tools, arguments)
+        opens, closes = _find_marks(marked, text)
+        spans = []
+        limit = len(text)
+        for index in reversed(range(len(turns))):
+            if turns[index].role != "assistant":
+                limit = opens.get(index, limit)
+                continue
+            if index - 1 not in closes:
+                raise BadRow("the chat template leaves out the turn before an answer")
+            anchor = closes[index - 1]
+            header = self._header(marked_messages[:index], tools, arguments)
+            shared = os.path.commonprefix([header, text[anchor : anchor + len(header)]])
+            # The generation prompt may go on with `<think>` where this answer happens to start with `<table>`.
+            start = anchor + len(shared if shared == header else _UNFINISHED_TAG.sub("", shared))
+            end = text.rfind(self._end_token, start, limit) if self._end_token else -1
+            if end >= 0:
+                end += len(self._end_token)
+            else:  # Some templates end a tool call with another token, or have no end token.
+                (so_far,) = self._apply([messages[: index + 1]], tools, arguments)
+                end = min(limit, len(os.path.commonprefix([so_far.rstrip(), text])))
+            if end <= start:
+                raise BadRow("an answer cannot be found in what the chat template renders")
+            spans.append((start, end))
+            limit = start
+        return Rendered(text, spans[::-1], notes + _left_out(turns, text))
+
+    def _header(self, before: list[dict[str, Any]], tools: Tools, arguments: Mapping[str, Any]) -> str:
+        """What the template puts between the last turn's text and the answer that it asks for."""
+        # It is the same after every user turn, bar trailing white space; after a tool reply it may hold an id.
+        usual = before[-1]["role"] == "user" and not before[-1]["content"][-1].isspace()
+        key = (bool(tools), repr(arguments))
+        if usual and key in self._headers:
+            return self._headers[key]
+        (text,) = self._apply([before], tools, arguments, generation_prompt=True)
+        header = text.rpartition(f"{_CLOSE}{len(before) - 1};")[2]
+        if usual and len(self._headers) < 64:
+            self._headers[key] = header
+        return header
+
+    def _apply(
+        self,
+        conversations: list[list[dict[str, Any]]],
+        tools: Tools,
+        arguments: Mapping[str, Any],
+        generation_prompt: bool = False,
+    ) -> list[str]:
+        if not self._tokenizer.chat_template:
+            raise ConfigError(
+                "The model has no chat template, and these rows are conversations. Pass --use_chat_template false to "
+                "join prompt and answer as plain text, or put a chat_template.jinja in the model's folder."
+            )
+        try:
+            return self._tokenizer.apply_chat_template(
+                conversations,
+                tools=tools or None,
+                add_generation_prompt=generation_prompt,
+                tokenize=False,
+                **{**self._arguments, **arguments},
+            )
+        except Exception as error:  # A template is a program: it raises whatever its expressions raise.
+            raise BadRow("the chat template refuses the row", str(error)[:200]) from None
+
+    def _probe(self, turns: Sequence[Turn], tools: Tools) -> str:
+        try:
+            return self._apply([[turn.as_message() for turn in turns]], tools, {})[0]
+        except BadRow:
+            return ""
+
+    @cached_property
+    def _end_token(self) -> str:
+        """The first special token that the template writes after an answer, if any."""
+        after = self._probe([Turn("user", "question"), Turn("assistant", _CLOSE)], []).rpartition(_CLOSE)[2]
+        found = [token for token in self._tokenizer.get_added_vocab() if token.strip() and token in after]
+        return min(found, key=lambda token: (after.index(token), -len(token)), default="")
+
+    @cached_property
+    def _tool_support(self) -> dict[str, bool]:
+        """Which parts of tool use the template shows, found by rendering a sample."""
+        parameters = {"type": "object", "properties": {}, "required": []}
+        tools = [{"type": "function", "function": {"name": "ListedTool", "description": "d", "parameters": parameters}}]
+        turns = [
+            Turn("user", "question"),
+            Turn("assistant", "", (ToolCall("CalledTool", {"key": "value"}),)),
+            Turn("tool", "ToolReply"),
+            Turn("assistant", "answer"),
+        ]
+        without_ids = self._probe(turns, tools)
+        text = without_ids or self._probe(with_call_ids(turns), tools)
+        return {
+            "list": "ListedTool" in text,
+            "calls": "CalledTool" in text,
+            "replies": "ToolReply" in text,
+            "needs_ids": bool(text) and not without_ids,
+            "system": "SystemText" in self._probe([Turn("system", "SystemText"), turns[0], turns[-1]], []),
+        }
+
+    def _fit_tools(self, turns: Sequence[Turn], tools: Tools) -> tuple[Sequence[Turn], Tools, tuple[str, ...]]:
+        if not tools and not any(turn.calls or turn.role == "tool" for turn in turns):
+            return turns, tools, ()
+        support = self._tool_support
+        if support["needs_ids"]:
+            turns = with_call_ids(turns)
+        written = tools_as_text(
+            turns,
+            [] if support["list"] else tools,
+            calls=not support["calls"],
+            replies=not support["replies"],
+            system=support["system"],
+        )
+        note = "The chat template does not show all of tool use, so the rest is written as text in <tool_call> form"
+        return written, tools if support["list"] else [], (note,) if written != list(turns) else ()
+
+
+def render_plain(turns: Sequence[Turn], tools: Tools, eos_token: str) -> Rendered:
+    """No template: the turns are joined, and each answer ends with the end-of-text token."""
+    text, spans = "", []
+    for turn in tools_as_text(turns, tools, calls=True, replies=True, system=True):
+        start = len(text)
+        text += turn.content + ("\n\n" if turn.role == "system" else "")
+        if turn.role == "assistant":
+            text += "" if text.endswith(eos_token) else eos_token
+            spans.append((start, len(text)))
+    return Rendered(text, spans)
+
+
+def _with_marks(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    marked = []
+    for index, message in enumerate(messages):
+        content = message["content"]
+        # Marks go inside the white space, which a template may trim.
+        first, last = len(content) - len(content.lstrip()), len(content.rstrip())
+        before_answer = index + 1 < len(messages) and messages[index + 1]["role"] == "assistant"
+        if before_answer:
+            content = f"{content[:last]}{_CLOSE}{index};{content[last:]}"
+        if index and message["role"] != "assistant" and messages[index - 1]["role"] == "assistant":
+            first = min(first, last)
+            content = f"{content[:first]}{_OPEN}{index};{content[first:]}"
+        marked.append({**message, "content": content})
+    return marked
+
+
+def _find_marks(marked: str, text: str) -> tuple[dict[int, int], dict[int, int]]:
+    """Where in `text` each marked turn opens and closes."""
+    pieces = _MARK.split(marked)
+    if "".join(pieces[::3]) != text:
+        raise BadRow("the answers cannot be told from the other turns in what the chat template renders")
+    found: dict[str, dict[int, int]] = {_OPEN: {}, _CLOSE: {}}
+    position = 0
+    for piece, kind, index in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=False):
+        position += len(piece)
+        found[kind][int(index)] = position
+    return found[_OPEN], found[_CLOSE]
+
+
+def _left_out(turns: Sequence[Turn], text: str) -> tuple[str, ...]:
+    parts = [(f"{turn.role} text", turn.content) for turn in turns if turn.role != "tool"]
+    parts.append(("reasoning_content", dict(turns[-1].extras).get("reasoning_content", "")))
+    endings = ((name, content.rpartition("</think>")[2].strip()[-20:]) for name, content in parts)
+    return tuple(f"The chat template leaves out some {name}" for name, ending in endings if ending not in text)
