@@ -10,7 +10,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from swift_megatron.data.tools import tools_as_text, with_call_ids
@@ -23,6 +23,7 @@ _MARK = re.compile(f"([{_OPEN}{_CLOSE}])(\\d+);")
 _UNFINISHED_TAG = re.compile(r"<[^<>\s]*$")
 # Llama 3.2 prints today's date, so a run resumed tomorrow would see other tokens. This is its template's own default.
 _TODAY = date(2024, 7, 26)
+_DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 Tools = list[dict[str, Any]]
 
 
@@ -43,9 +44,7 @@ class Rendered:
 class ChatTemplate:
     def __init__(self, tokenizer: Any, enable_thinking: bool | None) -> None:
         self._tokenizer = tokenizer
-        self._arguments: dict[str, Any] = {"strftime_now": _TODAY.strftime}
-        if enable_thinking is not None:
-            self._arguments["enable_thinking"] = enable_thinking
+        self._arguments = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
         self._headers: dict[tuple[bool, str], str] = {}
 
     def render_prompt(self, turns: Sequence[Turn], tools: Tools, arguments: Mapping[str, Any]) -> Rendered:
@@ -77,7 +76,7 @@ class ChatTemplate:
                 end += len(self._end_token)
             else:  # Some templates end a tool call with another token, or have no end token.
                 (so_far,) = self._apply([messages[: index + 1]], tools, arguments)
-                end = min(limit, len(os.path.commonprefix([so_far.rstrip(), text])))
+                end = min(limit, len(so_far.rstrip())) if text.startswith(so_far.rstrip()) else start
             if end <= start:
                 raise BadRow("an answer cannot be found in what the chat template renders")
             spans.append((start, end))
@@ -113,6 +112,7 @@ class ChatTemplate:
             return self._tokenizer.apply_chat_template(
                 conversations,
                 tools=tools or None,
+                chat_template=_with_fixed_date(self._tokenizer.get_chat_template(tools=tools or None)),
                 add_generation_prompt=generation_prompt,
                 tokenize=False,
                 **{**self._arguments, **arguments},
@@ -181,6 +181,11 @@ def render_plain(turns: Sequence[Turn], tools: Tools, eos_token: str) -> Rendere
             text += "" if text.endswith(eos_token) else eos_token
             spans.append((start, len(text)))
     return Rendered(text, spans)
+
+
+@lru_cache(maxsize=8)
+def _with_fixed_date(template: str) -> str:
+    return _DATE_CALL.sub(lambda call: repr(_TODAY.strftime(call[2])), template)
 
 
 def _with_marks(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
