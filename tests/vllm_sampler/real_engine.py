@@ -1,5 +1,6 @@
 """A tiny Llama and the check that both modes must pass. Run as a module, it is one rank of a colocated engine."""
 
+import gc
 import sys
 from pathlib import Path
 
@@ -99,6 +100,9 @@ def run_colocated(folder, engine_ranks):
     sampler.sync()
     assert_log_probs_follow_the_weights(sampler, model, default_params(model))
     sampler.close()
+    gc.collect()
+    # The trainer's process group outlives the engine.
+    dist.barrier()
     dist.destroy_process_group()
 
 

@@ -1,6 +1,7 @@
 """When the colocated engine sleeps, wakes and loads. vLLM sleeps only on GPUs, so a model of its memory stands in."""
 
 import sys
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -22,6 +23,7 @@ class Engine:
     def start(self, **options):
         torch.manual_seed(0)
         self.options = options
+        self.llm_engine = SimpleNamespace(engine_core=SimpleNamespace(_finalizer=weakref.finalize(self, list)))
         return self
 
     def sleep(self, level):

@@ -154,6 +154,7 @@ def test_engines_colocated_in_two_ranks_follow_the_weights(padded_folder, engine
     env = {**os.environ, **VLLM_ENV, "VLLM_CPU_OMP_THREADS_BIND": "nobind", "GLOO_SOCKET_IFNAME": "lo"}
     run = subprocess.run(command, cwd=Path(__file__).parents[2], env=env, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-4000:] + run.stderr[-8000:]
+    assert "Traceback" not in run.stderr, run.stderr[-8000:]
 
 
 def test_three_training_steps_sample_from_the_current_weights(port, model_folder, tmp_path):

@@ -78,6 +78,7 @@ class ColocatedSampler:
         self._engine_ranks = config.vllm_tensor_parallel_size
         # vLLM frees only GPU memory, and refuses sleep mode elsewhere.
         self._sleep_level = config.sleep_level if on_cuda() else 0
+        self._engine: Any = None
         self._asleep: set[str] = set()
         self._synced = False
         options = {
@@ -113,7 +114,9 @@ class ColocatedSampler:
         return [by_engine[index % engines][index // engines] for index in range(len(requests))]
 
     def close(self) -> None:
-        self._engine = None
+        if self._engine is not None:
+            self._engine.collective_rpc("shutdown")
+            self._engine = None
 
     def _start(self, options: dict[str, Any]) -> None:
         # vLLM reads its place from the launcher's variables, which a run of one process lacks.
@@ -123,7 +126,9 @@ class ColocatedSampler:
         with _training_state_kept():
             from vllm import LLM
 
-            self._engine: Any = LLM(**options)
+            self._engine = LLM(**options)
+        # Once the engine is dropped, vLLM's clean-up would destroy the process groups, the trainer's included.
+        self._engine.llm_engine.engine_core._finalizer.detach()
         self._sleep()
 
     def _load_weights(self) -> None:

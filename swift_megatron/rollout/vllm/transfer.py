@@ -82,7 +82,7 @@ class NcclTransfer:
     def _connect(self) -> None:
         sizes = [each.field(each.get("/get_world_size"), "/get_world_size", "world_size") for each in self._clients]
         address, port = _free_endpoint_facing(self._clients[0].url)
-        rendezvous = {"master_address": address, "master_port": port, "world_size": 1 + sum(sizes)}
+        rendezvous: dict[str, Any] = {"master_address": address, "master_port": port, "world_size": 1 + sum(sizes)}
         group = _NcclGroup()
         jobs: list[Callable[[], Any]] = [partial(group.join, **rendezvous)]
         for index, client in enumerate(self._clients):
