@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from swift_megatron.config.groups.objectives import LOSS_TYPES
-from swift_megatron.config.tasks import ONLINE, RLHF, flag_task, is_known_task
+from swift_megatron.config.tasks import ONLINE, flag_task, is_known_task, unknown_task_message
 from swift_megatron.config.wording import did_you_mean
 
 if TYPE_CHECKING:
@@ -27,10 +27,7 @@ def conflicts(config: "TrainConfig") -> Iterator[str]:
 
 def _model(c: "TrainConfig") -> Iterator[str]:
     if not is_known_task(c.task) and not c.external_plugins:
-        yield (
-            f"--rlhf_type {c.task} is unknown.{did_you_mean(c.task, RLHF)} Choose from {', '.join(RLHF)}, "
-            "or name the file that registers it with --external_plugins."
-        )
+        yield unknown_task_message(c.task)
     if not c.model:
         yield "--model is missing. Give a Hugging Face model folder or hub id."
     if c.fp8_format and c.transformer_impl != "transformer_engine":
@@ -80,7 +77,7 @@ def _schedule(c: "TrainConfig") -> Iterator[str]:
     if c.lr_decay_iters is not None and c.lr_warmup_iters >= c.lr_decay_iters:
         yield f"--lr_warmup_iters {c.lr_warmup_iters} must be below --lr_decay_iters {c.lr_decay_iters}."
     if c.metric_for_best_model and not (c.eval_iters and (c.val_dataset or c.split_dataset_ratio)):
-        yield "--metric_for_best_model needs evaluations: --val_dataset or --split_dataset_ratio, and no --eval_iters 0."
+        yield "--metric_for_best_model needs --val_dataset or --split_dataset_ratio, and an --eval_iters other than 0."
 
 
 def _optimizer(c: "TrainConfig") -> Iterator[str]:

@@ -1,5 +1,7 @@
 """The tasks, and the families of tasks that share flags."""
 
+from swift_megatron.config.wording import did_you_mean
+
 SUPERVISED = ("pt", "sft")
 REFERENCE_FREE = ("orpo", "simpo", "cpo")
 ONLINE = ("grpo", "ppo")
@@ -27,3 +29,10 @@ def flag_task(task: str) -> str:
 def command_of(task: str) -> str:
     """How a user asks for `task`."""
     return f"megatron {task}" if task in SUPERVISED else f"megatron rlhf --rlhf_type {task}"
+
+
+def unknown_task_message(task: str) -> str:
+    return (
+        f"--rlhf_type {task} is unknown.{did_you_mean(task, RLHF)} Choose from {', '.join(RLHF)}, "
+        "or name the file that registers it with --external_plugins."
+    )

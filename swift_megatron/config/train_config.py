@@ -19,7 +19,7 @@ from swift_megatron.config.groups.training import (
     ScheduleFlags,
 )
 from swift_megatron.config.tasks import command_of, flag_task
-from swift_megatron.config.wording import as_typed, did_you_mean
+from swift_megatron.config.wording import did_you_mean, invalid_value_message
 from swift_megatron.errors import ConfigError
 
 # Each pair says one thing in two ways, so changing one of them unsets the other.
@@ -81,7 +81,7 @@ class TrainConfig(
             config = validate(values | implied)
         for name in cls.model_fields:
             if not applies(name, config.task) and not config.is_default(name):
-                raise ConfigError(foreign_flag_message(name, config.task))
+                raise ConfigError(foreign_flag_message(name, config.task, spelled=name))
         for message in conflicts(config):
             raise ConfigError(message)
         return config
@@ -94,9 +94,9 @@ def applies(name: str, task: str) -> bool:
     return flag_task(task) in declaration(TrainConfig.model_fields[name]).tasks
 
 
-def foreign_flag_message(name: str, task: str) -> str:
+def foreign_flag_message(name: str, task: str, spelled: str) -> str:
     tasks = ", ".join(declaration(TrainConfig.model_fields[name]).tasks)
-    return f"--{name} does not apply to `{command_of(task)}`; it is a flag of {tasks}. Remove it."
+    return f"--{spelled} does not apply to `{command_of(task)}`; it is a flag of {tasks}. Remove it."
 
 
 def _is_derived(name: str) -> bool:
@@ -130,5 +130,4 @@ def _describe(error: ValidationError) -> str:
         return f"--{name} is not a flag.{did_you_mean(name, TrainConfig.model_fields, '--')}"
     if first["type"] == "missing":
         return f"--{name} is missing."
-    reason = first["msg"].replace("Input should", "it should").replace(" after validation", "")
-    return f"--{name} {as_typed(first['input'])} is not valid: {reason[0].lower()}{reason[1:]}."
+    return invalid_value_message(name, error)

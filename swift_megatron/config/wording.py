@@ -6,6 +6,8 @@ import shlex
 from collections.abc import Iterable
 from typing import Any
 
+from pydantic import ValidationError
+
 
 def did_you_mean(name: str, known: Iterable[str], prefix: str = "") -> str:
     """A sentence, with its leading space, that offers the nearest known name; empty when none is near."""
@@ -21,3 +23,9 @@ def as_typed(value: Any) -> str:
     if value is None:
         return "none"
     return shlex.quote(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str))
+
+
+def invalid_value_message(name: str, error: ValidationError) -> str:
+    first = error.errors()[0]
+    reason = first["msg"].replace("Input should", "it should").replace(" after validation", "")
+    return f"--{name} {as_typed(first['input'])} is not valid: {reason[0].lower()}{reason[1:]}."

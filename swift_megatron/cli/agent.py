@@ -1,0 +1,160 @@
+"""The process between a launcher and its ranks: torchrun in one thread, and a supervisor in the other.
+
+torchrun alone would kill a saving rank 30 seconds after SIGTERM, wait as long for a stuck one after a failure, and
+leave the other nodes running. Off the main thread it installs no signal handlers, so those decisions are made here.
+
+Standard input is a pipe from the launcher. A byte on it is a signal to pass on; its end means stop everything.
+"""
+
+import contextlib
+import json
+import logging
+import os
+import select
+import shutil
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+import psutil
+from torch.distributed import DistError
+from torch.distributed import run as torchrun
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+from swift_megatron.cli.board import Board
+from swift_megatron.cli.cluster import Cluster
+from swift_megatron.cli.failures import Failure, root_cause
+from swift_megatron.cli.nodes import OtherNodes
+
+_POLL_SECONDS = 0.1
+# How long a lost connection waits for the error that explains it.
+_GRACE_SECONDS = 3.0
+
+
+class Torchrun(threading.Thread):
+    """Runs torchrun. Once it has ended, `exits` holds each failed rank's status and `failure` torchrun's own."""
+
+    def __init__(self, board: Board, cluster: Cluster, command: list[str]) -> None:
+        super().__init__(daemon=True)
+        self.cluster = cluster
+        self.arguments = [
+            f"--nproc-per-node={cluster.nproc_per_node}",
+            f"--nnodes={cluster.nnodes}",
+            f"--node-rank={cluster.node_rank}",
+            f"--master-addr={cluster.master_addr}",
+            f"--master-port={cluster.master_port}",
+            f"--log-dir={board.folder / 'torchrun'}",
+            *("--module", "swift_megatron.cli.worker", str(board.folder), str(os.getpid())),
+        ]
+        self.command = command
+        self.exits: dict[int, int] = {}
+        self.failure: Failure | None = None
+
+    def run(self) -> None:
+        arguments = torchrun.parse_args(self.arguments)
+        # Added after parsing, or argparse would take the user's flags for abbreviations of torchrun's.
+        arguments.training_script_args += self.command
+        try:
+            torchrun.run(arguments)
+        except ChildFailedError as error:
+            self.exits = {rank: failure.exitcode for rank, failure in error.failures.items()}
+        except Exception as error:
+            address = f"{self.cluster.master_addr}:{self.cluster.master_port}"
+            if "EADDRINUSE" in str(error):
+                self.failure = Failure(None, 2, f"MASTER_PORT {self.cluster.master_port} is in use. Choose another.")
+            elif isinstance(error, DistError):
+                advice = "Check MASTER_ADDR, MASTER_PORT, NNODES and each node's NODE_RANK."
+                self.failure = Failure(None, 1, f"The nodes did not meet at {address}. {advice} ({error})")
+            else:
+                self.failure = Failure(None, 1, f"torchrun could not start the ranks: {error!r}")
+
+
+class Supervisor:
+    def __init__(self, board: Board, cluster: Cluster, command: list[str], launcher_pipe: int) -> None:
+        self.board = board
+        self.cluster = cluster
+        self.launcher_pipe = launcher_pipe
+        self.torchrun = Torchrun(board, cluster, command)
+        self.other_nodes = OtherNodes(cluster)
+
+    def run(self) -> Failure | None:
+        """Run the ranks to their end, and return the failure that ended them early, if any."""
+        self.torchrun.start()
+        failure = self._watch()
+        if failure:
+            failure = self.other_nodes.agree(failure)
+        self._kill_ranks()
+        return failure
+
+    def _watch(self) -> Failure | None:
+        suspicious_since: float | None = None
+        while self.torchrun.is_alive():
+            if stopped := self._obey_launcher():
+                return stopped
+            if vanished := self.board.vanished():
+                return self._explain(vanished)
+            failures = self.board.failures()
+            if self.board.pids():
+                failures += self.other_nodes.failures()
+            if failures:
+                suspicious_since = suspicious_since or time.monotonic()
+                cause = root_cause(failures)
+                if not cause.secondary or time.monotonic() - suspicious_since > _GRACE_SECONDS:
+                    return cause
+        return self._explain(list(self.torchrun.exits)) if self.torchrun.exits else self.torchrun.failure
+
+    def _obey_launcher(self) -> Failure | None:
+        if not select.select([self.launcher_pipe], [], [], _POLL_SECONDS)[0]:
+            return None
+        message = os.read(self.launcher_pipe, 1)
+        if not message:
+            return Failure(None, 128 + signal.SIGINT, "Stopped at once, without saving.")
+        number, pids = signal.Signals(message[0]), self.board.pids()
+        if len(pids) < self.cluster.nproc_per_node:
+            return Failure(None, 128 + number, f"Stopped by {number.name} before the ranks had started.")
+        for pid in pids.values():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+        return None
+
+    def _explain(self, vanished: list[int]) -> Failure:
+        """Only torchrun, their parent, knows how ranks ended, and it tells once all of them have."""
+        reported = self.board.failures()
+        self._kill_ranks()
+        self.torchrun.join(_GRACE_SECONDS)
+        exits = [Failure.from_exit(rank, self.torchrun.exits.get(rank, 0)) for rank in vanished]
+        return root_cause([failure for failure in reported if not failure.secondary] + exits)
+
+    def _kill_ranks(self) -> None:
+        self.board.kill_ranks()
+        # A rank that has not posted its pid yet is known only as a child.
+        for child in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                child.kill()
+
+
+def main() -> None:
+    board, cluster = Board(Path(sys.argv[1])), Cluster(**json.loads(sys.argv[2]))
+    launcher = os.getppid()
+    # The ranks inherit standard input, and must not read the launcher's messages from it.
+    launcher_pipe = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    # torch has read the level that keeps this process quiet; the ranks get the user's.
+    os.environ["TORCH_CPP_LOG_LEVEL"] = sys.argv[3]
+    logging.disable()
+    # A scheduler may signal every process of the job. A handler, unlike SIG_IGN, is not inherited by the ranks.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: None)
+    failure = Supervisor(board, cluster, sys.argv[4:], launcher_pipe).run()
+    if os.getppid() != launcher:
+        shutil.rmtree(board.folder, ignore_errors=True)
+    elif failure:
+        board.post_verdict(failure)
+    # torchrun's thread may be blocked inside a rendezvous, where an orderly shutdown would abort.
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

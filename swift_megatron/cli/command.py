@@ -1,0 +1,36 @@
+"""A user's training command, as `megatron sft`, `check` and `verify` all receive it."""
+
+import os
+import re
+from pathlib import PurePath
+
+from swift_megatron.config import ParsedCommand, parse_train_args
+from swift_megatron.config.parsing import TRAINING_COMMANDS
+from swift_megatron.errors import ConfigError
+
+_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
+
+
+def parse_training_command(argv: list[str]) -> ParsedCommand:
+    """Parse `[NAME=value ...] [megatron] pt|sft|rlhf [file] flags...`.
+
+    The assignments, and the unset variables of the file's `ENV` map, go into this process's environment.
+    """
+    words = list(argv)
+    while words and (assignment := _ASSIGNMENT.fullmatch(words[0])):
+        os.environ[assignment[1]] = assignment[2]
+        del words[0]
+    if words and PurePath(words[0]).name == "megatron":
+        del words[0]
+    if not words or words[0] not in TRAINING_COMMANDS:
+        raise ConfigError(
+            f"Expected a training command, which starts with one of {', '.join(TRAINING_COMMANDS)}, "
+            "such as `megatron sft --model <model> --dataset <file>`."
+        )
+    parsed = parse_train_args(words[0], words[1:])
+    for name, value in parsed.env.items():
+        try:
+            os.environ.setdefault(name, value)
+        except (ValueError, OSError) as error:
+            raise ConfigError(f"ENV cannot set {name!r}: {error}.") from None
+    return parsed

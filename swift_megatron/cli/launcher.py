@@ -1,0 +1,77 @@
+"""Starting a module on several ranks, and reporting how that went."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from types import FrameType
+from typing import IO
+
+from swift_megatron.cli.board import Board
+from swift_megatron.cli.cluster import Cluster, rank_environment
+from swift_megatron.cli.failures import Failure
+
+
+def launch(module: str, argv: list[str], nproc: int | None = None) -> int:
+    """Call `module.main(argv)` in every rank, under torchrun. Print the first real error and return the exit status.
+
+    Args:
+        nproc: Ranks to start on this machine alone; None follows `NPROC_PER_NODE`, `NNODES` and the rest.
+    """
+    cluster = Cluster.from_environment() if nproc is None else Cluster.local(nproc)
+    log_level = os.environ.get("TORCH_CPP_LOG_LEVEL", "WARNING")
+    environment = os.environ | rank_environment(cluster.nproc_per_node) | {"TORCH_CPP_LOG_LEVEL": "ERROR"}
+    with tempfile.TemporaryDirectory(prefix="swift-megatron-", ignore_cleanup_errors=True) as folder:
+        board = Board(Path(folder))
+        agent = subprocess.Popen(
+            [sys.executable, "-m", "swift_megatron.cli.agent", folder, json.dumps(asdict(cluster)), log_level]
+            + [module, *argv],
+            stdin=subprocess.PIPE,
+            bufsize=0,
+            env=environment,
+            # Out of the terminal's reach, so that a Ctrl-C arrives once, through the pipe.
+            start_new_session=True,
+        )
+        assert agent.stdin is not None
+        with agent, _passing_signals_to(agent.stdin):
+            returncode = agent.wait()
+        failure = board.verdict()
+        if returncode:
+            board.kill_ranks()
+            failure = Failure(None, 1, f"The process that runs torchrun ended with status {returncode}.")
+    if failure is None:
+        return 0
+    if failure.message:
+        print(failure, file=sys.stderr)
+    return failure.exit_code
+
+
+@contextlib.contextmanager
+def _passing_signals_to(agent: IO[bytes]) -> Iterator[None]:
+    """The first SIGTERM or Ctrl-C is passed on. A Ctrl-C after that closes the pipe, as this process's death would."""
+    passed_on = False
+
+    def handle(number: int, _: FrameType | None) -> None:
+        nonlocal passed_on
+        if not passed_on:
+            passed_on = True
+            with contextlib.suppress(BrokenPipeError):
+                agent.write(bytes([number]))
+        elif number == signal.SIGINT:
+            agent.close()
+
+    # Python delivers signals to the main thread only.
+    numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+    earlier = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)

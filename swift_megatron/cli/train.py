@@ -1,0 +1,72 @@
+"""`megatron pt`, `megatron sft` and `megatron rlhf`."""
+
+import os
+import shutil
+import sys
+
+from swift_megatron.cli.cluster import Cluster, is_rank, rank_environment, wants_torchrun
+from swift_megatron.cli.command import parse_training_command
+from swift_megatron.cli.launcher import launch
+from swift_megatron.cli.main import COMMANDS
+from swift_megatron.config import ParsedCommand
+from swift_megatron.config.reference import help_text
+from swift_megatron.config.tasks import RLHF
+from swift_megatron.config.train_config import GROUPS, applies
+from swift_megatron.config.wording import as_typed
+
+
+def main(argv: list[str]) -> int:
+    """Run `<command> flags...`: in this process, or by starting ranks that each call this again."""
+    if "--help" in argv or "-h" in argv:
+        _show(_help(argv))
+        return 0
+    parsed = parse_training_command(argv)
+    if parsed.config.print_config:
+        if wants_torchrun():
+            Cluster.from_environment()
+        _show(_describe(parsed))
+        return 0
+    if wants_torchrun():
+        return launch(__name__, argv)
+    # torch reads its thread count on import, so the environment comes first.
+    os.environ.update(rank_environment(int(os.environ.get("LOCAL_WORLD_SIZE", 1)), siblings_started=is_rank()))
+    from swift_megatron.trainers.run import run_training
+
+    run_training(parsed.config, parsed.notes)
+    return 0
+
+
+def _show(text: str) -> None:
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:
+        # The reader, such as `head`, has seen enough. Python would try to flush again on exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _help(argv: list[str]) -> str:
+    command = argv[0]
+    tasks: tuple[str, ...] = (command,)
+    closing = "NPROC_PER_NODE=<n> starts n ranks; add NNODES, NODE_RANK and MASTER_ADDR for several machines."
+    if command == "rlhf":
+        words = [part for word in argv for part in word.split("=", 1)]
+        chosen = [value for flag, value in zip(words, words[1:], strict=False) if flag == "--rlhf_type"]
+        tasks = tuple(task for task in RLHF if task in chosen) or RLHF
+        closing += "\n`megatron rlhf --rlhf_type <type> --help` lists the flags of one type."
+    return (
+        f"usage: megatron {command} [flags.yaml] --model MODEL --dataset DATA [flags]\n\n{COMMANDS[command][1]}\n\n"
+        f"{help_text(tasks, min(shutil.get_terminal_size().columns, 120))}\n\n{closing}"
+    )
+
+
+def _describe(parsed: ParsedCommand) -> str:
+    config = parsed.config
+    lines = []
+    for group in GROUPS:
+        names = [name for name in group.model_fields if applies(name, config.task)]
+        if names:
+            lines += [f"{group.title}:", *(f"  {name:<40}{as_typed(getattr(config, name))}" for name in names), ""]
+    lines.append("Flags given:")
+    for fate in parsed.fates:
+        lines.append(f"  --{fate.flag:<38}{fate.outcome}{': ' if fate.detail else ''}{fate.detail}")
+    return "\n".join(line.rstrip() for line in lines)

@@ -1,0 +1,50 @@
+"""What each rank runs: `python -m swift_megatron.cli.worker <board> <agent pid> <module> args...`."""
+
+import contextlib
+import importlib
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+from swift_megatron.cli.board import Board
+from swift_megatron.cli.failures import Failure
+
+
+def run_rank(board: Board, agent: int, module: str, argv: list[str]) -> None:
+    """Call the module's `main(argv)` and post the outcome instead of printing it."""
+    rank = int(os.environ["RANK"])
+    threading.Thread(target=_end_with, args=(agent,), daemon=True).start()
+    try:
+        board.post_started(rank)
+        status = importlib.import_module(module).main(argv)
+        # A module that returns a status has already said why.
+        failure = Failure(rank, status, "") if status else None
+    except SystemExit as stop:
+        failure = Failure.from_exit(rank, stop.code if isinstance(stop.code, int) else 1) if stop.code else None
+        if isinstance(stop.code, str):
+            failure = Failure(rank, 1, stop.code)
+    except BaseException as error:
+        failure = Failure.from_exception(rank, error)
+    if failure is None:
+        board.post_finished(rank)
+        return
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+    board.post_failure(failure)
+    # Exiting would break the peers' collectives and bury this error under theirs. The agent ends all ranks at once.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Event().wait()
+
+
+def _end_with(agent: int) -> None:
+    """The last resort, for an agent that was killed together with the launcher."""
+    while os.getppid() == agent:
+        time.sleep(0.5)
+    os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    run_rank(Board(Path(sys.argv[1])), int(sys.argv[2]), sys.argv[3], sys.argv[4:])

@@ -1,0 +1,189 @@
+"""From a training command to its config. Each flag is honoured, translated, noted as idle, or refused."""
+
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any, Literal
+
+from pydantic import PositiveInt, TypeAdapter, ValidationError
+
+from swift_megatron.config import compat
+from swift_megatron.config.arguments import Words, one_word, read_arguments, to_value
+from swift_megatron.config.idle import idle_reason
+from swift_megatron.config.tasks import SUPERVISED, command_of, is_known_task, unknown_task_message
+from swift_megatron.config.train_config import TrainConfig, applies, foreign_flag_message
+from swift_megatron.config.wording import as_typed, did_you_mean, invalid_value_message
+from swift_megatron.errors import ConfigError
+
+TRAINING_COMMANDS = (*SUPERVISED, "rlhf")
+
+Outcome = Literal["honoured", "translated", "no effect", "ignored"]
+
+# Flags that the config may overrule, and why.
+_OVERRULED = {
+    "tuner_type": "an adapter is given",
+    "sequence_parallel": "--tensor_model_parallel_size is 1",
+    "virtual_pipeline_model_parallel_size": "one chunk is an ordinary pipeline",
+    "recompute_method": "--recompute_granularity is not full",
+    "recompute_num_layers": "--recompute_granularity is not full",
+    "train_iters": "--num_train_epochs wins",
+    "num_train_epochs": "--streaming runs for --train_iters",
+}
+
+
+@dataclass(frozen=True)
+class Fate:
+    """What became of one flag, named as the user spelled it."""
+
+    flag: str
+    outcome: Outcome
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class ParsedCommand:
+    """A config, each given flag's fate, and the variables in the `ENV` map of the command's file."""
+
+    config: TrainConfig
+    fates: list[Fate]
+    env: dict[str, str]
+
+    @property
+    def notes(self) -> list[str]:
+        """One line for each flag that was not honoured as written; flags with the same fate share a line."""
+        flags: dict[tuple[str, str], list[str]] = {}
+        for fate in self.fates:
+            if fate.detail:
+                flags.setdefault((fate.outcome, fate.detail), []).append(f"--{fate.flag}")
+        return [f"{', '.join(names)}: {outcome}: {detail}." for (outcome, detail), names in flags.items()]
+
+
+def parse_train_args(command: str, argv: list[str]) -> ParsedCommand:
+    """Resolve the arguments of `megatron <command>`, touching no model, data or network."""
+    arguments = read_arguments(argv)
+    resolver = _Resolver(command, arguments.flags)
+    config = resolver.resolve()
+    if not config.dataset:
+        raise ConfigError("--dataset is missing. Give a data file, a folder or a hub id.")
+    fates = [resolver.fates[name] for name in arguments.flags]
+    fates += [Fate(name, "ignored", "given more than once, so only the last counts") for name in arguments.repeated]
+    return ParsedCommand(config, fates, arguments.env)
+
+
+class _Resolver:
+    def __init__(self, command: str, flags: Words) -> None:
+        self.flags = flags
+        self.fates: dict[str, Fate] = {}
+        self.values: dict[str, Any] = {}
+        # For each field, the flag that set it.
+        self.spellings: dict[str, str] = {}
+        self.task = self._task(command)
+
+    def resolve(self) -> TrainConfig:
+        # Unknown flags go first: after a misspelt --rlhf_type, every flag of that task would look foreign.
+        for name, words in sorted(self.flags.items(), key=lambda flag: flag[0] in TrainConfig.model_fields):
+            if name not in self.fates:
+                self.fates[name] = self._take(name, words)
+        self._resume_old_load()
+        config = TrainConfig(task=self.task, **self.values)
+        for field, name in self.spellings.items():
+            if field in _OVERRULED and (resolved := getattr(config, field)) != _typed(field, self.values[field]):
+                self.fates[name] = Fate(name, "translated", f"--{field} {as_typed(resolved)}, as {_OVERRULED[field]}")
+            elif reason := idle_reason(field, config):
+                self.fates[name] = Fate(name, "no effect", reason)
+        return config
+
+    def _task(self, command: str) -> str:
+        task = "dpo" if command == "rlhf" else command
+        # A run's args.json says `task` where a user says `rlhf_type`.
+        for name in ("task", "rlhf_type"):
+            if name not in self.flags:
+                continue
+            task = one_word(name, self.flags[name])
+            _refuse_value("rlhf_type", task)
+            if not is_known_task(task) and "external_plugins" not in self.flags:
+                raise ConfigError(unknown_task_message(task))
+            if (task if task in SUPERVISED else "rlhf") != command:
+                raise ConfigError(f"--{name} {task} does not apply to `megatron {command}`. Use `{command_of(task)}`.")
+            self.fates[name] = Fate(name, "honoured")
+        return task
+
+    def _take(self, name: str, words: list[str]) -> Fate:
+        field = compat.RENAMED.get(name, name)
+        if field in TrainConfig.model_fields:
+            return self._set(name, field, words)
+        if name in ("bf16", "fp16"):
+            if _checked(name, words, bool):
+                return self._set(name, "torch_dtype", [name])
+            return Fate(name, "no effect", "--torch_dtype, or else the model, sets the precision")
+        if name == "distributed_timeout_minutes":
+            return self._set(name, "ddp_timeout", [str(60 * _checked(name, words, PositiveInt))])
+        if name == "use_hf":
+            if _checked(name, words, bool):
+                return Fate(name, "honoured")
+            return Fate(name, "translated", "--use_hf true, as hub ids always mean Hugging Face")
+        if self.task == "rm" and (name, words) in (("task_type", ["seq_cls"]), ("num_labels", ["1"])):
+            return Fate(name, "honoured")
+        for accepted in compat.ACCEPTED:
+            if field in accepted.flags:
+                _checked(name, words, accepted.flags[field])
+                return Fate(name, "no effect", accepted.note)
+        for feature in compat.UNSUPPORTED:
+            for pattern, off in feature.flags.items():
+                if not fnmatchcase(name, pattern):
+                    continue
+                if (" ".join(words).lower() or "true") in off:
+                    return Fate(name, "no effect", "this value leaves an unsupported feature off")
+                raise ConfigError(f"--{as_typed([name, *words])} is refused: {feature.reason}.")
+        return self._unknown(name)
+
+    def _set(self, name: str, field: str, given: list[str]) -> Fate:
+        if not applies(field, self.task):
+            raise ConfigError(foreign_flag_message(field, self.task, spelled=name))
+        words = [compat.RESPELLED.get(field, {}).get(word, word) for word in given]
+        for word in words:
+            _refuse_value(field, word)
+        value = to_value(name, words, TrainConfig.model_fields[field].annotation)
+        if field == "report_to" and value == ["none"]:
+            value = []
+        if field in self.values and self.values[field] != value:
+            raise ConfigError(f"--{self.spellings[field]} and --{name} give --{field} different values. Keep one.")
+        self.values[field], self.spellings[field] = value, name
+        if (field, words) == (name, given):
+            return Fate(name, "honoured")
+        return Fate(name, "translated", f"--{as_typed([field, *words])}")
+
+    def _unknown(self, name: str) -> Fate:
+        if _checked("ignore_args_error", self.flags.get("ignore_args_error", ["false"]), bool):
+            return Fate(name, "ignored", "unknown, and --ignore_args_error is on")
+        if name in compat.TRL_NAMES:
+            raise ConfigError(f"--{name} is a flag of TRL. The nearest here is --{compat.TRL_NAMES[name]}.")
+        known = [field for field in TrainConfig.model_fields if applies(field, self.task) and field != "task"]
+        known += [*compat.RENAMED, "bf16", "fp16", *(flag for accepted in compat.ACCEPTED for flag in accepted.flags)]
+        if self.task not in SUPERVISED:
+            known.append("rlhf_type")
+        raise ConfigError(f"--{name} is not a flag.{did_you_mean(name, known, '--') or ' See --help for the list.'}")
+
+    def _resume_old_load(self) -> None:
+        """In ms-swift 3.x --finetune was off unless given, so --load alone resumed a run."""
+        for name in ("load", "adapter_load"):
+            if name in self.flags and "finetune" not in self.flags:
+                self.values["finetune"] = False
+                detail = f"{self.fates[name].detail} --finetune false, which resumes that run, as in ms-swift 3.x"
+                self.fates[name] = Fate(name, "translated", detail)
+
+
+def _refuse_value(name: str, word: str) -> None:
+    if reason := compat.UNSUPPORTED_VALUES.get((name, word)):
+        raise ConfigError(f"--{name} {word} is refused: {reason}.")
+
+
+def _checked(name: str, words: list[str], annotation: Any) -> Any:
+    try:
+        return TypeAdapter(annotation).validate_python(to_value(name, words, annotation))
+    except ValidationError as error:
+        raise ConfigError(invalid_value_message(name, error)) from None
+
+
+def _typed(field: str, value: Any) -> Any:
+    annotation: Any = TrainConfig.model_fields[field].annotation
+    return TypeAdapter(annotation).validate_python(value)
