@@ -43,7 +43,7 @@ def read_rows(path: Path, renames: Mapping[str, str]) -> Rows:
                 yield from _read_table(path, _lines(path, file), renames)
             elif suffix == ".txt":
                 lines = enumerate(_lines(path, file), 1)
-                yield from ((number, {"text": line.rstrip("\n")}) for number, line in lines if line.strip())
+                yield from ((number, {"text": line.rstrip()}) for number, line in lines if line.strip())
             else:
                 yield from _JsonScanner(path, file).rows()
     except OSError as error:
@@ -90,7 +90,7 @@ def _require_utf8(path: Path, text: str, first_line: int) -> str:
         position = error.start
     if position >= 0:
         line = first_line + text.count("\n", 0, position)
-        raise DataError(f"{path}, line {line}: this is not UTF-8 text. Save the file as UTF-8.")
+        raise DataError(f"{path}, line {line}: this is not UTF-8 text, or it holds a NUL byte. Save the file as UTF-8.")
     return text
 
 
@@ -187,7 +187,9 @@ def _read_table(path: Path, lines: Iterator[str], renames: Mapping[str, str]) ->
     if not "".join(head).strip():
         return
     above, delimiter = _find_header(path, head, renames)
-    reader = csv.reader(itertools.chain(head[above:], lines), delimiter=delimiter, strict=True)
+    # A header typed as "a, b" shows that a space after the delimiter is not part of a cell.
+    spaced = 0 < head[above].count(delimiter) == head[above].count(delimiter + " ")
+    reader = csv.reader(itertools.chain(head[above:], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
     line = above + 1
     try:
         header = [name.strip() for name in next(reader)]
@@ -211,7 +213,7 @@ def _read_table(path: Path, lines: Iterator[str], renames: Mapping[str, str]) ->
 def _find_header(path: Path, head: list[str], renames: Mapping[str, str]) -> tuple[int, str]:
     """The line and the delimiter that give the most known column names; titles above that line are skipped."""
     splits = {
-        (number, delimiter): next(csv.reader([line], delimiter=delimiter), [])
+        (number, delimiter): next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
         for number, line in enumerate(head)
         for delimiter in ("\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|")
     }

@@ -10,6 +10,7 @@ from swift_megatron.data.readers import Unreadable
 from swift_megatron.data.turns import (
     BadRow,
     Turn,
+    as_boolean,
     parse_boolean,
     parse_nested,
     parse_number,
@@ -53,12 +54,16 @@ class _Fields:
     """A row's columns under their plain names. Remembers which of them were read."""
 
     def __init__(self, row: Mapping[str, Any]) -> None:
+        self.names = list(row)
         self.values: dict[str, Any] = {}
         self.read: set[str] = set()
         for name, value in row.items():
             plain = columns.plain_name(name)
             if value is not None and self.values.setdefault(plain, value) is not value and plain in columns.KNOWN:
                 raise BadRow("two columns differ only in their spelling", plain)
+
+    def listing(self) -> str:
+        return f"columns: {str(self.names[:20])[:300]}"
 
     def filled(self, name: str) -> bool:
         value = self.values.get(name)
@@ -107,15 +112,17 @@ def normalise_row(raw: Any, kind: SampleKind, renames: Mapping[str, str]) -> Row
         if not answered and (name := fields.find(("chosen",), *columns.RESPONSE, ambiguous_ok=True)):
             solution = fields.take(name)
     else:
-        prompt, answers = _single(fields, turns)
+        prompt, answers = _single(fields, turns, kind)
+    if prompt and not any(turn.content.strip() for turn in prompt):
+        raise BadRow("the prompt is empty")
     if not prompt and not answers:
-        raise BadRow(f"no column holds a prompt or a text; {_NAME_THE_COLUMNS}", f"columns: {shown(list(raw))}")
+        raise BadRow(f"no column holds a prompt or a text; {_NAME_THE_COLUMNS}", fields.listing())
     if not prompt and kind in ("pair", "labelled", "prompt"):
-        raise BadRow(f"the row has no prompt; if columns hold one, {_NAME_THE_COLUMNS}", f"columns: {shown(list(raw))}")
+        raise BadRow(f"the row has no prompt; if columns hold one, {_NAME_THE_COLUMNS}", fields.listing())
     if kind != "prompt":
-        _check_answers(answers, kind, raw)
+        _check_answers(answers, kind, fields)
 
-    label = _label(fields, kind, raw) if len(answers) == 1 else None
+    label = _label(fields, kind) if len(answers) == 1 else None
     margin = fields.take("margin") if kind == "pair" else None
     if prompt and prompt[0].role != "system" and (system := fields.take(fields.find(columns.SYSTEM) or "system")):
         prompt = (Turn("system", parse_text(system, "system")), *prompt)
@@ -178,17 +185,19 @@ def _answer(fields: _Fields, name: str) -> Turns:
     if name == "rejected_messages":
         value = parse_nested(value, name)
     if isinstance(value, list | dict):
-        return tuple(parse_turns(value, name))
+        return tuple(parse_turns(value, name)) or (Turn("assistant", ""),)
     return (Turn("assistant", "" if value is None else parse_text(value, name)),)
 
 
-def _single(fields: _Fields, turns: Turns) -> tuple[Turns, tuple[Turns, ...]]:
+def _single(fields: _Fields, turns: Turns, kind: SampleKind) -> tuple[Turns, tuple[Turns, ...]]:
     answered = bool(turns) and turns[-1].role == "assistant"
     if not answered and (name := fields.find(*columns.RESPONSE, ("chosen",))):
         answer = _answer(fields, name)
-        if answer and answer[0].role == "assistant":
-            if not turns and name not in ("text", "content", "response", "completion"):
-                raise BadRow(f"`{name}` answers no prompt; if a column holds one, {_NAME_THE_COLUMNS}", _names(fields))
+        if answer[0].role == "assistant":
+            if not turns and name not in ("text", "content") and kind != "text":
+                raise BadRow(
+                    f"`{name}` answers no prompt; if a column holds one, {_NAME_THE_COLUMNS}", fields.listing()
+                )
             return turns, (answer,)
         turns = answer
     last = max((index for index, turn in enumerate(turns) if turn.role == "assistant"), default=None)
@@ -204,13 +213,13 @@ def _pair(fields: _Fields, turns: Turns, rejected_name: str) -> tuple[Turns, tup
     rejected = _answer(fields, rejected_name)
     if "chosen" in fields.values:
         chosen = _answer(fields, "chosen")
-        if not turns and isinstance(fields.values["chosen"], str) and isinstance(fields.values[rejected_name], str):
+        if not turns and all(isinstance(fields.values[name], str) for name in ("chosen", rejected_name)):
             return _split_strings(chosen[0].content, rejected[0].content)
         if turns[-len(chosen) :] == chosen:
             turns = turns[: -len(chosen)]
         prompt = turns
     else:
-        prompt, answers = _single(fields, turns)
+        prompt, answers = _single(fields, turns, "pair")
         if not answers:
             raise BadRow("the row has a rejected answer and no chosen one")
         chosen = answers[0]
@@ -235,11 +244,9 @@ def _split_strings(chosen: str, rejected: str) -> tuple[Turns, tuple[Turns, ...]
     return (Turn("user", shared),) if shared else (), answers
 
 
-def _check_answers(answers: tuple[Turns, ...], kind: SampleKind, raw: Mapping[str, Any]) -> None:
+def _check_answers(answers: tuple[Turns, ...], kind: SampleKind, fields: _Fields) -> None:
     if not answers:
-        raise BadRow(
-            f"the row has no answer; if a column holds one, {_NAME_THE_COLUMNS}", f"columns: {shown(list(raw))}"
-        )
+        raise BadRow(f"the row has no answer; if a column holds one, {_NAME_THE_COLUMNS}", fields.listing())
     for answer in answers:
         if not any(turn.role == "assistant" and (turn.content.strip() or turn.calls) for turn in answer):
             raise BadRow("an answer is empty")
@@ -247,16 +254,16 @@ def _check_answers(answers: tuple[Turns, ...], kind: SampleKind, raw: Mapping[st
         raise BadRow(
             "the row has one answer, and this task needs pairs; add `rejected` or `rejected_response`, "
             "or train labelled rows with --rlhf_type kto",
-            f"columns: {shown(list(raw))}",
+            fields.listing(),
         )
     if kind in ("pair", "labelled") and len(answers) == 2 and answers[0] == answers[1]:
         raise BadRow("the chosen and rejected answers are the same")
 
 
-def _label(fields: _Fields, kind: SampleKind, raw: Mapping[str, Any]) -> bool | None:
+def _label(fields: _Fields, kind: SampleKind) -> bool | None:
     if kind == "labelled":
-        if not any(columns.plain_name(name) == "label" for name in raw):
-            raise BadRow("the row has neither a `label` nor a rejected answer", f"columns: {shown(list(raw))}")
+        if not any(columns.plain_name(name) == "label" for name in fields.names):
+            raise BadRow("the row has neither a `label` nor a rejected answer", fields.listing())
         fields.read.add("label")
         return parse_boolean(fields.values.get("label"), "label")
     if kind != "completion" or (label := fields.take("label")) is None:
@@ -296,13 +303,9 @@ def _reward_columns(
         passed["prompt"] = given_prompt
     if isinstance(solution, list) and solution and isinstance(solution[-1], dict) and "content" in solution[-1]:
         solution = solution[-1]["content"]
-    if answers and answers[0]:
+    if answers:
         solution = answers[0][-1].content
-    if str(fields.values.get("label")).strip().lower() in ("false", "no") or fields.values.get("label") in (0, "0"):
+    if as_boolean(fields.values.get("label")) is False:
         solution = None  # An undesirable answer is no solution.
     solution = fields.values.get("solution", solution)
     return passed if solution is None else passed | {"solution": solution}
-
-
-def _names(fields: _Fields) -> str:
-    return f"columns: {shown(list(fields.values))}"

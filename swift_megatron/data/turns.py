@@ -71,8 +71,12 @@ def shown(value: Any) -> str:
     return text if len(text) <= 60 else text[:57] + "..."
 
 
+def as_boolean(value: Any) -> bool | None:
+    return _BOOLEANS.get(str(value).strip().lower())
+
+
 def parse_boolean(value: Any, name: str) -> bool:
-    parsed = _BOOLEANS.get(str(value).strip().lower())
+    parsed = as_boolean(value)
     if parsed is None:
         raise BadRow(f"`{name}` is not true/false, yes/no or 1/0", shown(value))
     return parsed
