@@ -21,7 +21,7 @@ def write_rows(path: Path, count: int) -> None:
     chance, words = random.Random(0), TEXT.split()
     with path.open("w") as file:
         for index in range(count):
-            query, response = (" ".join(chance.choices(words, k=chance.randint(4, 12))) for _ in range(2))
+            query, response = (" ".join(chance.choices(words, k=chance.randint(2, 6))) for _ in range(2))
             turns = [{"role": "user", "content": f"{index}: {query}?"}, {"role": "assistant", "content": response}]
             file.write(json.dumps({"messages": turns}) + "\n")
 

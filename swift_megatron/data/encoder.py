@@ -3,6 +3,7 @@
 import re
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from swift_megatron.data.turns import BadRow, Turn
 from swift_megatron.errors import ConfigError, ModelError
 from swift_megatron.types import Floats, Sample, SampleKind, Tokens
 
+_start, _end = itemgetter(0), itemgetter(1)
 _CHINESE = re.compile("[\u4e00-\u9fff]")
 
 
@@ -191,7 +193,7 @@ class RowEncoder:
                 weights[(touching if factor else within)(start + begin, start + stop)] *= factor
                 if not factor and start + begin == first_character:
                     first_character = start + stop
-        weights[touching(0, rendered.spans[-1][1]).stop :] = 0.0
+        weights[span.stop :] = 0.0
         return _Tokenised(tokens, weights, first_character)
 
     def _render_plain(self, turns: Turns, row: Row) -> Rendered:
@@ -207,14 +209,6 @@ class RowEncoder:
             raise BadRow("the text holds half of a surrogate pair", ascii(text[error.start])) from None
         add_special_tokens = plain and not text.startswith(self._tokenizer.bos_token or ())
         return self._backend.encode(text, add_special_tokens=add_special_tokens)
-
-
-def _start(offset: tuple[int, int]) -> int:
-    return offset[0]
-
-
-def _end(offset: tuple[int, int]) -> int:
-    return offset[1]
 
 
 def _shared_length(first: Tokens, second: Tokens) -> int:

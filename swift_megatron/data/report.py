@@ -133,7 +133,7 @@ class DataReport:
             DatasetReport(**dataset | {"dropped": {why: Drop(**drop) for why, drop in dataset["dropped"].items()}})
             for dataset in stored["datasets"]
         ]
-        return cls(**stored | {"datasets": datasets})
+        return cls(datasets, **{name: value for name, value in stored.items() if name != "datasets"})
 
 
 def _rows(count: int) -> str:

@@ -45,7 +45,7 @@ def from_record(buffer: Any, offset: int, row: int) -> Sample:
 
     def read(dtype: type, count: int) -> Any:
         nonlocal offset
-        array = np.frombuffer(buffer, dtype, count, offset).copy()
+        array: NDArray[Any] = np.frombuffer(buffer, dtype, count, offset).copy()
         offset += array.nbytes
         return array
 

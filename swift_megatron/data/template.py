@@ -24,6 +24,7 @@ _UNFINISHED_TAG = re.compile(r"<[^<>\s]*$")
 # Llama 3.2 prints today's date, so a run resumed tomorrow would see other tokens. This is its template's own default.
 _TODAY = date(2024, 7, 26)
 _DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+Spans = Sequence[tuple[int, int]]
 Tools = list[dict[str, Any]]
 
 
@@ -37,7 +38,7 @@ class Rendered:
     """
 
     text: str
-    spans: Sequence[tuple[int, int]] = ()
+    spans: Spans = ()
     notes: tuple[str, ...] = ()
 
 
@@ -49,19 +50,40 @@ class ChatTemplate:
 
     def render_prompt(self, turns: Sequence[Turn], tools: Tools, arguments: Mapping[str, Any]) -> Rendered:
         turns, tools, notes = self._fit_tools(turns, tools)
-        (text,) = self._apply([[turn.as_message() for turn in turns]], tools, arguments, generation_prompt=True)
+        text = self._apply([turn.as_message() for turn in turns], tools, arguments, generation_prompt=True)
         return Rendered(text, notes=notes + _left_out(turns, text))
 
     def render(self, turns: Sequence[Turn], tools: Tools, arguments: Mapping[str, Any]) -> Rendered:
         turns, tools, notes = self._fit_tools(turns, tools)
         messages = [turn.as_message() for turn in turns]
+        text = self._apply(messages, tools, arguments)
+        spans = self._lone_answer(turns, text, tools, arguments) or self._find_answers(messages, text, tools, arguments)
+        return Rendered(text, spans, notes + _left_out(turns, text))
+
+    def _lone_answer(self, turns: Sequence[Turn], text: str, tools: Tools, arguments: Mapping[str, Any]) -> Spans:
+        """Most rows need no second render: one answer, between the only generation prompt and the last end token."""
+        header = self._headers.get((bool(tools), repr(arguments)))
+        if not header or [turn.role for turn in turns] not in (["user", "assistant"], ["system", "user", "assistant"]):
+            return []
+        if not self._end_token or text.count(header) != 1:
+            return []
+        start = text.index(header) + len(header)
+        end = text.rfind(self._end_token, start)
+        return (
+            [(start, end + len(self._end_token))]
+            if end >= 0 and text.endswith(turns[-2].content + header, 0, start)
+            else []
+        )
+
+    def _find_answers(
+        self, messages: list[dict[str, Any]], text: str, tools: Tools, arguments: Mapping[str, Any]
+    ) -> Spans:
         marked_messages = _with_marks(messages)
-        text, marked = self._apply([messages, marked_messages], tools, arguments)
-        opens, closes = _find_marks(marked, text)
+        opens, closes = _find_marks(self._apply(marked_messages, tools, arguments), text)
         spans = []
         limit = len(text)
-        for index in reversed(range(len(turns))):
-            if turns[index].role != "assistant":
+        for index in reversed(range(len(messages))):
+            if messages[index]["role"] != "assistant":
                 limit = opens.get(index, limit)
                 continue
             if index - 1 not in closes:
@@ -75,13 +97,13 @@ class ChatTemplate:
             if end >= 0:
                 end += len(self._end_token)
             else:  # Some templates end a tool call with another token, or have no end token.
-                (so_far,) = self._apply([messages[: index + 1]], tools, arguments)
-                end = min(limit, len(so_far.rstrip())) if text.startswith(so_far.rstrip()) else start
+                so_far = self._apply(messages[: index + 1], tools, arguments).rstrip()
+                end = min(limit, len(so_far)) if text.startswith(so_far) else start
             if end <= start:
                 raise BadRow("an answer cannot be found in what the chat template renders")
             spans.append((start, end))
             limit = start
-        return Rendered(text, spans[::-1], notes + _left_out(turns, text))
+        return spans[::-1]
 
     def _header(self, before: list[dict[str, Any]], tools: Tools, arguments: Mapping[str, Any]) -> str:
         """What the template puts between the last turn's text and the answer that it asks for."""
@@ -90,7 +112,7 @@ class ChatTemplate:
         key = (bool(tools), repr(arguments))
         if usual and key in self._headers:
             return self._headers[key]
-        (text,) = self._apply([before], tools, arguments, generation_prompt=True)
+        text = self._apply(before, tools, arguments, generation_prompt=True)
         header = text.rpartition(f"{_CLOSE}{len(before) - 1};")[2]
         if usual and len(self._headers) < 64:
             self._headers[key] = header
@@ -98,11 +120,11 @@ class ChatTemplate:
 
     def _apply(
         self,
-        conversations: list[list[dict[str, Any]]],
+        messages: list[dict[str, Any]],
         tools: Tools,
         arguments: Mapping[str, Any],
         generation_prompt: bool = False,
-    ) -> list[str]:
+    ) -> str:
         if not self._tokenizer.chat_template:
             raise ConfigError(
                 "The model has no chat template, and these rows are conversations. Pass --use_chat_template false to "
@@ -110,7 +132,7 @@ class ChatTemplate:
             )
         try:
             return self._tokenizer.apply_chat_template(
-                conversations,
+                messages,
                 tools=tools or None,
                 chat_template=_with_fixed_date(self._tokenizer.get_chat_template(tools=tools or None)),
                 add_generation_prompt=generation_prompt,
@@ -122,7 +144,7 @@ class ChatTemplate:
 
     def _probe(self, turns: Sequence[Turn], tools: Tools) -> str:
         try:
-            return self._apply([[turn.as_message() for turn in turns]], tools, {})[0]
+            return self._apply([turn.as_message() for turn in turns], tools, {})
         except BadRow:
             return ""
 

@@ -13,10 +13,10 @@ class Dropped(Exception):
 
 def split_at(tokens: Tokens, weights: Floats, start: int) -> Continuation:
     """The tokens from `start` to the last trained one."""
-    trained = np.flatnonzero(weights[start:])
+    trained = weights[start:].nonzero()[0]
     if not len(trained):
         raise Dropped("no token is left to train on")
-    end = start + trained[-1] + 1
+    end = start + int(trained[-1]) + 1
     return Continuation(tokens[start:end], weights[start:end])
 
 

@@ -1,9 +1,11 @@
+import itertools
 import json
 from pathlib import Path
 
 import pytest
 
 from swift_megatron.data.encoder import RowEncoder
+from swift_megatron.data.store import to_record
 from swift_megatron.errors import ConfigError, DataError
 from tests.data.conftest import make_config
 from tests.data.support import (
@@ -74,6 +76,17 @@ def test_text_that_imitates_the_template_does_not_move_the_mask(prepare, tokeniz
     messages = [user(fake), assistant(f"a{END}b"), user("a"), assistant("a"), assistant("again"), user("thanks")]
     (sample,) = prepare([{"messages": messages}]).train
     assert trained(tokenizer, sample) == [f"a{END}b{END}", f"a{END}", f"again{END}"]
+
+
+@pytest.mark.parametrize("template", [CHATML, LLAMA_LIKE, QWEN_LIKE, MISTRAL_LIKE], ids=range(4))
+def test_a_row_is_encoded_the_same_whatever_came_before_it(template):
+    tokenizer = tokenizer_with_bos(template)
+    texts = ["a", " a \n", f"a{END}", f"{END}\n<|im_start|>assistant\n", "[/INST]", "<think>r</think>a"]
+    used = RowEncoder(make_config(), tokenizer, "completion", 200)
+    for query, response in itertools.product(texts, texts):
+        fresh = RowEncoder(make_config(), tokenizer, "completion", 200)
+        first, later = (encoder.encode({"query": query, "response": response}).samples[0] for encoder in (fresh, used))
+        assert to_record(first) == to_record(later)
 
 
 def test_a_template_with_tools_trains_calls_and_masks_two_replies_in_a_row(prepare):
