@@ -36,7 +36,7 @@ _GRACE_SECONDS = 3.0
 class Torchrun(threading.Thread):
     """Runs torchrun. Once it has ended, `exits` holds each failed rank's status and `failure` torchrun's own."""
 
-    def __init__(self, board: Board, cluster: Cluster, command: list[str]) -> None:
+    def __init__(self, board: Board, cluster: Cluster) -> None:
         super().__init__(daemon=True)
         self.cluster = cluster
         self.arguments = [
@@ -48,16 +48,12 @@ class Torchrun(threading.Thread):
             f"--log-dir={board.folder / 'torchrun'}",
             *("--module", "swift_megatron.cli.worker", str(board.folder), str(os.getpid())),
         ]
-        self.command = command
         self.exits: dict[int, int] = {}
         self.failure: Failure | None = None
 
     def run(self) -> None:
-        arguments = torchrun.parse_args(self.arguments)
-        # Added after parsing, or argparse would take the user's flags for abbreviations of torchrun's.
-        arguments.training_script_args += self.command
         try:
-            torchrun.run(arguments)
+            torchrun.run(torchrun.parse_args(self.arguments))
         except ChildFailedError as error:
             self.exits = {rank: failure.exitcode for rank, failure in error.failures.items()}
         except Exception as error:
@@ -72,11 +68,11 @@ class Torchrun(threading.Thread):
 
 
 class Supervisor:
-    def __init__(self, board: Board, cluster: Cluster, command: list[str], launcher_pipe: int) -> None:
+    def __init__(self, board: Board, cluster: Cluster, launcher_pipe: int) -> None:
         self.board = board
         self.cluster = cluster
         self.launcher_pipe = launcher_pipe
-        self.torchrun = Torchrun(board, cluster, command)
+        self.torchrun = Torchrun(board, cluster)
         self.other_nodes = OtherNodes(cluster)
 
     def run(self) -> Failure | None:
@@ -147,7 +143,7 @@ def main() -> None:
     # A scheduler may signal every process of the job. A handler, unlike SIG_IGN, is not inherited by the ranks.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: None)
-    failure = Supervisor(board, cluster, sys.argv[4:], launcher_pipe).run()
+    failure = Supervisor(board, cluster, launcher_pipe).run()
     if os.getppid() != launcher:
         shutil.rmtree(board.folder, ignore_errors=True)
     elif failure:

@@ -1,6 +1,7 @@
 """The temporary folder through which a node's ranks, its agent and its launcher tell each other how things stand."""
 
 import contextlib
+import json
 import os
 import signal
 from dataclasses import dataclass
@@ -15,6 +16,10 @@ from swift_megatron.cli.failures import Failure
 class Board:
     folder: Path
 
+    def post_command(self, command: list[str]) -> None:
+        """The module and its arguments. Passed through torchrun, `$$` and `${local_rank}` in them would be expanded."""
+        self._post("command", json.dumps(command))
+
     def post_started(self, rank: int) -> None:
         self._post(f"{rank}.pid", str(os.getpid()))
 
@@ -26,6 +31,9 @@ class Board:
 
     def post_verdict(self, failure: Failure) -> None:
         self._post("verdict", failure.to_json())
+
+    def command(self) -> list[str]:
+        return list(json.loads((self.folder / "command").read_text()))
 
     def pids(self) -> dict[int, int]:
         return {int(path.stem): int(path.read_text()) for path in self.folder.glob("*.pid")}

@@ -30,9 +30,9 @@ def launch(module: str, argv: list[str], nproc: int | None = None) -> int:
     environment = os.environ | rank_environment(cluster.nproc_per_node) | {"TORCH_CPP_LOG_LEVEL": "ERROR"}
     with tempfile.TemporaryDirectory(prefix="swift-megatron-", ignore_cleanup_errors=True) as folder:
         board = Board(Path(folder))
+        board.post_command([module, *argv])
         agent = subprocess.Popen(
-            [sys.executable, "-m", "swift_megatron.cli.agent", folder, json.dumps(asdict(cluster)), log_level]
-            + [module, *argv],
+            [sys.executable, "-m", "swift_megatron.cli.agent", folder, json.dumps(asdict(cluster)), log_level],
             stdin=subprocess.PIPE,
             bufsize=0,
             env=environment,

@@ -1,4 +1,4 @@
-"""What each rank runs: `python -m swift_megatron.cli.worker <board> <agent pid> <module> args...`."""
+"""What each rank runs: `python -m swift_megatron.cli.worker <board> <agent pid>`."""
 
 import contextlib
 import importlib
@@ -13,19 +13,21 @@ from swift_megatron.cli.board import Board
 from swift_megatron.cli.failures import Failure
 
 
-def run_rank(board: Board, agent: int, module: str, argv: list[str]) -> None:
-    """Call the module's `main(argv)` and post the outcome instead of printing it."""
+def run_rank(board: Board, agent: int) -> None:
+    """Call the launched module's `main(argv)` and post the outcome instead of printing it."""
     rank = int(os.environ["RANK"])
     threading.Thread(target=_end_with, args=(agent,), daemon=True).start()
     try:
         board.post_started(rank)
+        module, *argv = board.command()
         status = importlib.import_module(module).main(argv)
         # A module that returns a status has already said why.
         failure = Failure(rank, status, "") if status else None
     except SystemExit as stop:
-        failure = Failure.from_exit(rank, stop.code if isinstance(stop.code, int) else 1) if stop.code else None
-        if isinstance(stop.code, str):
-            failure = Failure(rank, 1, stop.code)
+        if isinstance(stop.code, int | None):
+            failure = Failure.from_exit(rank, stop.code % 256) if stop.code else None
+        else:
+            failure = Failure(rank, 1, str(stop.code))
     except BaseException as error:
         failure = Failure.from_exception(rank, error)
     if failure is None:
@@ -47,4 +49,4 @@ def _end_with(agent: int) -> None:
 
 
 if __name__ == "__main__":
-    run_rank(Board(Path(sys.argv[1])), int(sys.argv[2]), sys.argv[3], sys.argv[4:])
+    run_rank(Board(Path(sys.argv[1])), int(sys.argv[2]))

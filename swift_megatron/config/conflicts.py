@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from swift_megatron.config.train_config import TrainConfig
 
 LOSS_SCALES = ("default", "last_round", "all")
-LOSS_SCALE_MODIFIERS = ("ignore_empty_think",)
+LOSS_SCALE_MODIFIERS = ("ignore_empty_think", "hermes", "react")
 STATE_DTYPES = ("main_grads_dtype", "main_params_dtype", "exp_avg_dtype", "exp_avg_sq_dtype")
 
 

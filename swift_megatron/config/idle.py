@@ -6,6 +6,9 @@ from fnmatch import fnmatchcase
 from swift_megatron.config.tasks import ONLINE, flag_task
 from swift_megatron.config.train_config import TrainConfig
 
+# Whether the rule holds, the flags that it then leaves idle (patterns, separated by spaces), and why.
+Rule = tuple[object, str, str]
+
 _SMOOTHED_LOSSES = {"sigmoid", "robust", "exo_pair", "aot", "aot_unpaired"}
 _LORA = "lora_* use_rslora target_* modules_to_save merge_lora"
 _REFERENCE = "ref_model ref_adapters mcore_ref_* reference_pass"
@@ -14,13 +17,17 @@ _COLOCATED = "vllm_gpu_* vllm_max_* vllm_tensor_* vllm_enable_* vllm_enforce_* v
 
 def idle_reason(name: str, config: TrainConfig) -> str | None:
     """Why a flag changes nothing in this run, or None when it does."""
-    for idle, patterns, reason in (*_common(config), *_objective(config), *_online(config)):
+    for idle, patterns, reason in rules(config):
         if idle and any(fnmatchcase(name, pattern) for pattern in patterns.split()):
             return reason
     return None
 
 
-def _common(c: TrainConfig) -> Iterator[tuple[object, str, str]]:
+def rules(config: TrainConfig) -> list[Rule]:
+    return [*_common(config), *_objective(config), *_online(config)]
+
+
+def _common(c: TrainConfig) -> Iterator[Rule]:
     resumes = c.resume_from_checkpoint or not c.finetune
     yield c.tuner_type == "full", _LORA, "--tuner_type is full"
     yield c.adapters, "lora_rank lora_alpha lora_dropout", "the config of --adapters decides"
@@ -49,7 +56,7 @@ def _common(c: TrainConfig) -> Iterator[tuple[object, str, str]]:
         yield dashboard not in c.report_to, f"{dashboard}_*", f"--report_to does not list {dashboard}"
 
 
-def _objective(c: TrainConfig) -> Iterator[tuple[object, str, str]]:
+def _objective(c: TrainConfig) -> Iterator[Rule]:
     unsmoothed = flag_task(c.task) == "dpo" and not _SMOOTHED_LOSSES & set(c.loss_type)
     yield unsmoothed, "label_smoothing", f"--loss_type {' '.join(c.loss_type)} is not smoothed"
     yield "discopop" not in c.loss_type, "discopop_tau", "--loss_type is not discopop"
@@ -57,7 +64,7 @@ def _objective(c: TrainConfig) -> Iterator[tuple[object, str, str]]:
     yield c.reference_free, "reference_pass", "--reference_free uses no reference"
 
 
-def _online(c: TrainConfig) -> Iterator[tuple[object, str, str]]:
+def _online(c: TrainConfig) -> Iterator[Rule]:
     if c.task not in ONLINE:
         return
     kl_weight = c.kl_coef if c.task == "ppo" else c.beta

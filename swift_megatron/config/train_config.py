@@ -55,6 +55,9 @@ class TrainConfig(
     def replace(self, **changes: Any) -> Self:
         """A validated copy with `changes`. Defaults that follow from a changed flag are worked out again."""
         given = self.model_dump(exclude_unset=True)
+        if "generation_batch_size" in given:
+            # It was worked out from the batch sizes, which may be about to change.
+            given.pop("steps_per_generation", None)
         for pair in _ALTERNATIVES:
             if pair & changes.keys():
                 given = {name: value for name, value in given.items() if name not in pair}

@@ -30,13 +30,14 @@ class DataFlags(FlagGroup):
     loss_scale: str = derived(
         _loss_scale,
         "default for sft; all for pt; else last_round",
-        "Tokens to train: default (every answer), last_round or all. Add +ignore_empty_think to skip empty thinking.",
+        "Tokens to train: default (every answer), last_round or all. Add +ignore_empty_think to skip empty thinking, "
+        "and +hermes or +react to double the weight of tool calls.",
     )
     enable_thinking: bool | None = flag(None, "The chat template's reasoning switch; unset leaves it alone.")
     data_seed: int = flag(42, "Seed for sampling, splitting and shuffling rows.", ge=0, lt=2**32)
-    dataset_shuffle: bool = flag(True, "Shuffle rows when sampling and splitting a dataset.")
+    dataset_shuffle: bool = flag(True, "Shuffle the rows; false keeps the files' order throughout.")
     train_dataloader_shuffle: bool = flag(True, "Serve the rows in a new order every epoch.")
-    streaming: bool = flag(False, "Read only as many rows as --train_iters needs.")
+    streaming: bool = flag(False, "Read and tokenise rows as they are needed; needs --train_iters.")
     strict: bool = flag(False, "Stop at the first bad row instead of dropping it.")
     dataset_num_proc: int = flag(1, "Processes that tokenise.", ge=1)
     load_from_cache_file: bool = flag(False, "Reuse the tokenised rows of an earlier run.")
