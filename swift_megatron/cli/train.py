@@ -2,12 +2,11 @@
 
 import os
 import shutil
-import sys
 
 from swift_megatron.cli.cluster import Cluster, is_rank, rank_environment, wants_torchrun
 from swift_megatron.cli.command import parse_training_command
 from swift_megatron.cli.launcher import launch
-from swift_megatron.cli.main import COMMANDS
+from swift_megatron.cli.main import COMMANDS, show
 from swift_megatron.config import ParsedCommand
 from swift_megatron.config.reference import help_text
 from swift_megatron.config.tasks import RLHF
@@ -18,13 +17,13 @@ from swift_megatron.config.wording import as_typed
 def main(argv: list[str]) -> int:
     """Run `<command> flags...`: in this process, or by starting ranks that each call this again."""
     if "--help" in argv or "-h" in argv:
-        _show(_help(argv))
+        show(_help(argv))
         return 0
     parsed = parse_training_command(argv)
     if parsed.config.print_config:
         if wants_torchrun():
             Cluster.from_environment()
-        _show(_describe(parsed))
+        show(_describe(parsed))
         return 0
     if wants_torchrun():
         return launch(__name__, argv)
@@ -34,14 +33,6 @@ def main(argv: list[str]) -> int:
 
     run_training(parsed.config, parsed.notes)
     return 0
-
-
-def _show(text: str) -> None:
-    try:
-        print(text, flush=True)
-    except BrokenPipeError:
-        # The reader, such as `head`, has seen enough. Python would try to flush again on exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _help(argv: list[str]) -> str:
