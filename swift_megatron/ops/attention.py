@@ -1,0 +1,106 @@
+"""Causal attention over a pack, at the cost of each sequence's own squared length."""
+
+from itertools import accumulate
+from typing import Protocol
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
+from torch import Tensor
+
+from swift_megatron.ops.packing import PackLayout
+
+
+class AttentionContext(Protocol):
+    """What a forward pass needs to know about its tokens: a training pack, or a sampler's cache."""
+
+    positions: Tensor
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, layer: int, window: int | None, dropout: float
+    ) -> Tensor:
+        """[t, heads, d] outputs for [t, heads, d] queries and [t, groups, d] new keys and values of one layer."""
+
+
+def uses_flash(device: torch.device, dtype: torch.dtype, dropout: float) -> bool:
+    """Whether one variable-length flash kernel can serve the whole pack. It needs Ampere and half precision."""
+    return (
+        device.type == "cuda"
+        and dtype in (torch.float16, torch.bfloat16)
+        and not dropout
+        and torch.cuda.get_device_capability(device) >= (8, 0)
+    )
+
+
+class PackedAttention:
+    def __init__(self, layout: PackLayout, device: torch.device, cp_group: dist.ProcessGroup | None = None) -> None:
+        self.layout = layout
+        self.positions = torch.from_numpy(layout.positions).to(device, non_blocking=True)
+        self._keys = None if layout.keys is None else torch.from_numpy(layout.keys).to(device, non_blocking=True)
+        self._cp_group = cp_group
+        self._bounds = torch.tensor(
+            [[0, *accumulate(lengths)] for lengths in (layout.query_lengths, layout.key_lengths)], dtype=torch.int32
+        ).to(device, non_blocking=True)
+        self._masks: dict[tuple[int, int, int | None], Tensor] = {}
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, layer: int, window: int | None, dropout: float
+    ) -> Tensor:
+        if self._keys is not None:
+            both = torch.stack([key, value], dim=1)
+            if self._cp_group is not None and self._cp_group.size() > 1:
+                # The backward pass sums each key's gradient over the ranks that read it.
+                both = gather_from_sequence_parallel_region(
+                    both, tensor_parallel_output_grad=True, group=self._cp_group
+                )
+            key, value = both.index_select(0, self._keys).unbind(1)
+        if uses_flash(query.device, query.dtype, dropout):
+            return self._flash(query, key, value, window)
+        spans = zip(
+            query.split(self.layout.query_lengths),
+            key.split(self.layout.key_lengths),
+            value.split(self.layout.key_lengths),
+            strict=True,
+        )
+        outputs = [self._span(*span, window, dropout) for span in spans]
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+    def _flash(self, query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
+        from torch.nn.attention.varlen import varlen_attn
+
+        # The kernel aligns a span's last query with its last key, as the layout does.
+        output = varlen_attn(
+            query,
+            key,
+            value,
+            self._bounds[0],
+            self._bounds[1],
+            max(self.layout.query_lengths),
+            max(self.layout.key_lengths),
+            window_size=(-1 if window is None else window - 1, 0),
+            enable_gqa=True,
+        )
+        assert isinstance(output, Tensor)
+        return output
+
+    def _span(self, query: Tensor, key: Tensor, value: Tensor, window: int | None, dropout: float) -> Tensor:
+        plain = len(query) == len(key) and (window is None or len(key) <= window)
+        output = F.scaled_dot_product_attention(
+            *(tensor.transpose(0, 1)[None] for tensor in (query, key, value)),
+            attn_mask=None if plain else self._mask(query, len(key), window),
+            is_causal=plain,
+            dropout_p=dropout,
+            enable_gqa=True,
+        )
+        return output[0].transpose(0, 1)
+
+    def _mask(self, query: Tensor, keys: int, window: int | None) -> Tensor:
+        """An additive mask, built once so that every layer saves the same tensor for backward."""
+        name = (len(query), keys, window)
+        if name not in self._masks:
+            visible = torch.ones(len(query), keys, dtype=torch.bool, device=query.device).tril(keys - len(query))
+            if window is not None:
+                visible = visible.triu(keys - len(query) - window + 1)
+            self._masks[name] = query.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)
+        return self._masks[name]

@@ -1,0 +1,93 @@
+"""Where each token of a pack sits and which keys it may see.
+
+A pack is a row of segments. A segment sees itself causally and, if it has one, the whole of its prefix segment:
+that is how several answers share one prompt. Context parallelism only changes which queries a rank holds.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Segment:
+    length: int
+    prefix: int | None = None
+
+
+@dataclass(frozen=True)
+class PackLayout:
+    """One rank's share of a pack, as spans whose last query is aligned with their last key.
+
+    Attributes:
+        tokens: [t] index in the pack of each token on this rank.
+        positions: [t] position of each in its own sequence.
+        segments: [t] segment of each.
+        query_lengths: Queries in each span; the spans cover this rank's tokens in order.
+        key_lengths: Keys in each span.
+        keys: Row of each span's keys among all ranks' tokens, rank after rank. None when they are the queries.
+    """
+
+    tokens: Indices
+    positions: Indices
+    segments: Indices
+    query_lengths: list[int]
+    key_lengths: list[int]
+    keys: Indices | None
+
+
+def _shares(total: int, ranks: int, rank: int) -> list[tuple[int, int]]:
+    if ranks == 1:
+        return [(0, total)]
+    # An early and a late piece each, because late queries see more keys.
+    size = total // (2 * ranks)
+    return [(piece * size, (piece + 1) * size) for piece in (rank, 2 * ranks - 1 - rank)]
+
+
+def _tokens_of(total: int, ranks: int, rank: int) -> Indices:
+    return np.concatenate([np.arange(start, stop) for start, stop in _shares(total, ranks, rank)])
+
+
+def lay_out(segments: Sequence[Segment], cp_size: int = 1, cp_rank: int = 0) -> PackLayout:
+    """With `cp_size` above 1 the segments must add up to a multiple of twice that."""
+    lengths = np.array([segment.length for segment in segments], dtype=np.int64)
+    stops = np.cumsum(lengths)
+    starts, total = stops - lengths, int(stops[-1])
+    offsets = np.array([0 if segment.prefix is None else lengths[segment.prefix] for segment in segments])
+    owner = np.repeat(np.arange(len(segments)), lengths)
+
+    query_lengths: list[int] = []
+    span_keys: list[Indices] = []
+    for low, high in _shares(total, cp_size, cp_rank):
+        previous = None
+        for index in np.unique(owner[low:high]):
+            prefix = segments[index].prefix
+            start, stop = max(low, starts[index]), min(high, stops[index])
+            keys = np.arange(starts[index], stop)
+            if prefix is not None:
+                keys = np.concatenate([np.arange(starts[prefix], stops[prefix]), keys])
+            if prefix is not None and prefix == previous:
+                # A prompt and the answer right behind it are one plain causal sequence.
+                query_lengths[-1] += int(stop - start)
+                span_keys[-1] = keys
+            else:
+                query_lengths.append(int(stop - start))
+                span_keys.append(keys)
+            previous = index
+
+    tokens = _tokens_of(total, cp_size, cp_rank)
+    gathered_row = np.argsort(np.concatenate([_tokens_of(total, cp_size, rank) for rank in range(cp_size)]))
+    key_lengths = [len(keys) for keys in span_keys]
+    plain = cp_size == 1 and key_lengths == query_lengths
+    return PackLayout(
+        tokens=tokens,
+        positions=(np.arange(total) - starts[owner] + offsets[owner])[tokens],
+        segments=owner[tokens],
+        query_lengths=query_lengths,
+        key_lengths=key_lengths,
+        keys=None if plain else gathered_row[np.concatenate(span_keys)],
+    )

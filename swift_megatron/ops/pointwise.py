@@ -1,0 +1,85 @@
+"""RMS norm and rotary embedding: computed in fp32, compiled on CUDA, and saving as little as backward needs."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+Kernel = TypeVar("Kernel", bound=Callable[..., Any])
+
+
+def compiled_on_cuda(function: Kernel) -> Kernel:
+    compiled = functools.cache(lambda: torch.compile(function, dynamic=True))
+
+    @functools.wraps(function)
+    def dispatch(first: Tensor, *rest: Any) -> Any:
+        return (compiled() if first.is_cuda else function)(first, *rest)
+
+    return cast(Kernel, dispatch)
+
+
+@compiled_on_cuda
+def _norm_forward(hidden: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    exact = hidden.float()
+    scale = torch.rsqrt(exact.square().mean(-1, keepdim=True) + eps)
+    return (exact * scale).to(hidden.dtype).mul_(weight), scale
+
+
+@compiled_on_cuda
+def _norm_backward(grad: Tensor, hidden: Tensor, weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    normed = hidden.float() * scale
+    product = grad * normed
+    along = (product * weight).mean(-1, keepdim=True)
+    grad_hidden = (grad.float() * weight).addcmul_(normed, along, value=-1).mul_(scale)
+    return grad_hidden.to(hidden.dtype), product.flatten(0, -2).sum(0).to(weight.dtype)
+
+
+class _RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
+        output, scale = _norm_forward(hidden, weight, eps)
+        ctx.save_for_backward(hidden, weight, scale)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, None]:
+        return *_norm_backward(grads[0], *ctx.saved_tensors), None
+
+
+def rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return _RmsNorm.apply(hidden, weight, eps)
+
+
+def rotary_tables(positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+    """[2, t, 1, d/2] cosines and sines. An elementwise product, unlike a matrix product, stays fp32 under autocast."""
+    angles = positions.float()[:, None, None] * frequencies
+    return torch.stack([angles.cos(), angles.sin()]) * scale
+
+
+@compiled_on_cuda
+def _turn(heads: Tensor, tables: Tensor, direction: int) -> Tensor:
+    cos, sin = tables.unbind()
+    first, second = heads.chunk(2, dim=-1)
+    halves = [
+        (first * cos).addcmul_(second, sin, value=-direction),
+        (second * cos).addcmul_(first, sin, value=direction),
+    ]
+    return torch.cat(halves, dim=-1).to(heads.dtype)
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, heads: Tensor, tables: Tensor) -> Tensor:
+        ctx.save_for_backward(tables)
+        return _turn(heads, tables, 1)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        return _turn(grads[0], ctx.saved_tensors[0], -1), None
+
+
+def rotate(heads: Tensor, tables: Tensor) -> Tensor:
+    """Rotary embedding of [t, heads, d], pairing each channel with the one half a head away."""
+    return _Rotate.apply(heads, tables)

@@ -1,0 +1,201 @@
+"""Every change that this package makes to Megatron-Core, each with its reason and versions.
+
+Nothing happens on import. `adapt_megatron` changes names inside Megatron's own modules only, never `torch`.
+"""
+
+import contextlib
+import functools
+import importlib
+import sys
+from collections.abc import Callable, Iterator
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+# Megatron imports these late or not at all; they must be loaded to be adapted.
+_MODULES = (
+    "megatron.core.dist_checkpointing.strategies.torch",
+    "megatron.core.distributed",
+    "megatron.core.models.gpt.gpt_layer_specs",
+    "megatron.core.models.gpt.gpt_model",
+    "megatron.core.optimizer",
+    "megatron.core.pipeline_parallel.schedules",
+)
+
+
+@functools.cache
+def adapt_megatron(device_type: str) -> None:
+    for name in _MODULES:
+        importlib.import_module(name)
+    _order_shape_exchange()
+    _define_missing_router_gemm()
+    if device_type == "cpu":
+        for name, module in list(sys.modules.items()):
+            if name.startswith("megatron.") and module is not None:
+                _run_eagerly(module)
+                if vars(module).get("torch") is torch:
+                    vars(module)["torch"] = _CPU_TORCH
+        _restore_rng_on_cpu()
+        _accumulate_weight_gradients_on_cpu()
+
+
+def _order_shape_exchange() -> None:
+    """0.16 to 0.21: with two interleaved stages the previous and next rank are one peer, and the shapes cross.
+
+    Messages between two ranks match in order, so both must post the forward direction first.
+    """
+    from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
+
+    def exchange(
+        self: Any, send_next: Tensor | None, send_prev: Tensor | None, recv_prev: bool, recv_next: bool
+    ) -> Any:
+        device = "cpu" if dist.get_backend(self.pp_group) == "gloo" else "cuda"
+        from_prev, from_next = (torch.zeros(3, dtype=torch.int64, device=device) for _ in range(2))
+        operations = []
+        for sent, target, wanted, buffer, source in (
+            (send_next, self.next_rank, recv_prev, from_prev, self.prev_rank),
+            (send_prev, self.prev_rank, recv_next, from_next, self.next_rank),
+        ):
+            if sent is not None:
+                operations.append(
+                    dist.P2POp(dist.isend, torch.tensor(sent.shape, device=device), target, self.pp_group)
+                )
+            if wanted:
+                operations.append(dist.P2POp(dist.irecv, buffer, source, self.pp_group))
+        for request in dist.batch_isend_irecv(operations) if operations else ():
+            request.wait()
+        return from_prev.tolist(), from_next.tolist()
+
+    P2PCommunicator._communicate_shapes = exchange
+
+
+def _define_missing_router_gemm() -> None:
+    """0.16: the router reads `te_general_gemm`, which is defined only when Transformer Engine imports."""
+    from megatron.core.transformer.moe import moe_utils
+
+    vars(moe_utils).setdefault("te_general_gemm", None)
+
+
+def _run_eagerly(module: ModuleType) -> None:
+    """All versions: Megatron wraps small functions in `torch.compile`, which on a CPU needs a C++ compiler."""
+    classes = [item for item in vars(module).values() if type(item) is not ModuleType and isinstance(item, type)]
+    for owner in (module, *(item for item in classes if item.__module__ == module.__name__)):
+        for name, item in list(vars(owner).items()):
+            if type(item) is type(_run_eagerly) and hasattr(item, "_torchdynamo_orig_callable"):
+                setattr(owner, name, item._torchdynamo_orig_callable)
+
+
+def _restore_rng_on_cpu() -> None:
+    """All versions: recompute and the RNG tracker save and restore the CUDA generator; use the CPU's."""
+    from megatron.core.tensor_parallel import random
+
+    random._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()
+    random._set_cuda_rng_state = lambda state, *args, **kwargs: torch.set_rng_state(state)
+
+
+def _accumulate_weight_gradients_on_cpu() -> None:
+    """All versions: adding a weight's gradient straight into its buffer needs Apex; `addmm_` does it in fp32."""
+    from megatron.core.tensor_parallel import layers
+
+    layers._grad_accum_fusion_available = True
+    layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(
+        wgrad_gemm_accum_fp32=lambda inputs, grad_output, main_grad: main_grad.addmm_(grad_output.t(), inputs)
+    )
+
+
+def can_fuse_weight_gradients(device: torch.device, dtype: torch.dtype) -> bool:
+    from megatron.core.tensor_parallel import layers
+
+    return dtype == torch.float32 if device.type == "cpu" else bool(layers._grad_accum_fusion_available)
+
+
+def cuda_tensor_methods(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """All versions: model and optimizer code calls `tensor.cuda()` and compares `tensor.type()` with CUDA's names.
+
+    Methods cannot be swapped for one module, so on a CPU this context answers them around those calls alone.
+    """
+    return _CudaMethodsOnCpu() if device.type == "cpu" else contextlib.nullcontext()
+
+
+class _CudaMethodsOnCpu(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.cuda:
+            return args[0]
+        result = func(*args, **(kwargs or {}))
+        if func is Tensor.type and isinstance(result, str):
+            return result.replace("torch.", "torch.cuda.")
+        return result
+
+
+class _StandIn(ModuleType):
+    """A module with some names replaced."""
+
+    def __init__(self, real: ModuleType, **replaced: Any) -> None:
+        super().__init__(real.__name__)
+        vars(self).update(replaced, _real=real)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+
+class _Finished:
+    """A stream or an event on a device where all work is already done."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.wait = self.wait_stream = self.wait_event = self.record = self.synchronize = _do_nothing
+
+    def record_event(self, *args: Any) -> "_Finished":
+        return self
+
+
+def _do_nothing(*args: Any, **kwargs: Any) -> None:
+    return None
+
+
+@contextlib.contextmanager
+def _no_context(*args: Any, **kwargs: Any) -> Iterator[None]:
+    yield
+
+
+def _on_cpu(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def create(*args: Any, **kwargs: Any) -> Tensor:
+        if str(kwargs.get("device")).startswith("cuda"):
+            kwargs["device"] = "cpu"
+        kwargs.pop("pin_memory", None)
+        return factory(*args, **kwargs)
+
+    return create
+
+
+def _all_to_all_single(*args: Any, **kwargs: Any) -> Any:
+    """All versions: the MoE dispatcher passes split sizes as arrays or tensors, and Gloo wants lists."""
+    for name in ("output_split_sizes", "input_split_sizes"):
+        if hasattr(kwargs.get(name), "tolist"):
+            kwargs[name] = kwargs[name].tolist()
+    return dist.all_to_all_single(*args, **kwargs)
+
+
+# All versions: Megatron names CUDA devices, streams and events outright. Its modules see this as `torch`.
+_CPU_TORCH = _StandIn(
+    torch,
+    cuda=_StandIn(
+        torch.cuda,
+        current_device=lambda: "cpu",
+        current_stream=_Finished,
+        default_stream=_Finished,
+        is_current_stream_capturing=lambda: False,
+        manual_seed=torch.default_generator.manual_seed,
+        get_rng_state=lambda *args: torch.get_rng_state(),
+        set_rng_state=lambda state, *args: torch.set_rng_state(state),
+        stream=_no_context,
+        synchronize=_do_nothing,
+        Event=_Finished,
+        Stream=_Finished,
+    ),
+    distributed=_StandIn(dist, all_to_all_single=_all_to_all_single),
+    **{name: _on_cpu(getattr(torch, name)) for name in ("arange", "empty", "full", "ones", "tensor", "zeros")},
+)

@@ -1,0 +1,56 @@
+"""The few collectives that Megatron-Core does not already offer."""
+
+import json
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from swift_megatron.errors import RunError
+from swift_megatron.metrics import MetricState, merge
+
+T = TypeVar("T")
+
+# Room for one rank's metrics, names included: about 200 of them.
+METRIC_BYTES = 16384
+
+
+def gather_rows(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """Every rank's tensor, stacked on a new first dimension, without gradient."""
+    if group.size() == 1:
+        return tensor[None]
+    gathered = tensor.new_empty(group.size() * tensor.numel())
+    dist.all_gather_into_tensor(gathered, tensor.reshape(-1), group=group)
+    return gathered.view(group.size(), *tensor.shape)
+
+
+def gather_objects(item: T) -> list[T]:
+    """Every rank's item, in rank order."""
+    items: list[Any] = [item] * dist.get_world_size()
+    if len(items) > 1:
+        dist.all_gather_object(items, item)
+    return items
+
+
+def from_main_rank(compute: Callable[[], T]) -> T:
+    """Run `compute` on rank 0 and give every rank its result."""
+    result: list[Any] = [compute() if dist.get_rank() == 0 else None]
+    if dist.get_world_size() > 1:
+        dist.broadcast_object_list(result, src=0)
+    return result[0]
+
+
+def reduce_metrics(state: MetricState, device: torch.device) -> MetricState:
+    """Combine all ranks' metrics in one collective.
+
+    Ranks hold different keys (a first stage has almost none), so names travel with the values in a buffer of fixed
+    size. JSON keeps every float64 bit.
+    """
+    packed = json.dumps(state).encode()
+    if len(packed) > METRIC_BYTES:
+        raise RunError(f"{len(state)} metrics do not fit the {METRIC_BYTES} bytes of a log line. Log fewer.")
+    buffer = torch.frombuffer(bytearray(packed.ljust(METRIC_BYTES)), dtype=torch.uint8).to(device)
+    assert dist.group.WORLD is not None
+    return merge(json.loads(row.tobytes()) for row in gather_rows(buffer, dist.group.WORLD).cpu().numpy())

@@ -1,0 +1,115 @@
+"""The sizes of the parallel dimensions. Plain arithmetic: no process groups and no Megatron."""
+
+from dataclasses import dataclass
+
+from swift_megatron.config import TrainConfig
+from swift_megatron.errors import ConfigError
+
+
+def divisors(number: int) -> list[int]:
+    return [size for size in range(1, number + 1) if number % size == 0]
+
+
+def listed(sizes: list[int]) -> str:
+    return ", ".join(map(str, sizes))
+
+
+@dataclass(frozen=True)
+class Layout:
+    world: int = 1
+    tp: int = 1
+    pp: int = 1
+    vpp: int = 1
+    cp: int = 1
+    ep: int = 1
+    etp: int = 1
+    sequence_parallel: bool = False
+    first_stage_layers: int | None = None
+    last_stage_layers: int | None = None
+
+    @classmethod
+    def of(cls, config: TrainConfig, world: int) -> "Layout":
+        """The layout that the flags ask for on `world` ranks, checked against the ranks and the batch."""
+        layout = cls(
+            world=world,
+            tp=config.tensor_model_parallel_size,
+            pp=config.pipeline_model_parallel_size,
+            vpp=config.virtual_pipeline_model_parallel_size or 1,
+            cp=config.context_parallel_size,
+            ep=config.expert_model_parallel_size,
+            etp=config.expert_tensor_parallel_size,
+            sequence_parallel=config.sequence_parallel,
+            first_stage_layers=config.decoder_first_pipeline_num_layers,
+            last_stage_layers=config.decoder_last_pipeline_num_layers,
+        )
+        layout._check_ranks(tensor_model=layout.tp, pipeline_model=layout.pp, context=layout.cp)
+        layout._check_ranks(expert_tensor=layout.etp, expert_model=layout.ep, pipeline_model=layout.pp)
+        layout._check_batch(config)
+        return layout
+
+    @property
+    def dp(self) -> int:
+        return self.world // (self.tp * self.pp * self.cp)
+
+    @property
+    def token_multiple(self) -> int:
+        """A pack's length must be a multiple of this: CP cuts it in two pieces a rank, and SP cuts those again."""
+        return (2 * self.cp if self.cp > 1 else 1) * (self.tp if self.sequence_parallel else 1)
+
+    @property
+    def micro_batch_multiple(self) -> int:
+        """The interleaved schedule takes micro-batches in groups of one per stage."""
+        return self.pp if self.vpp > 1 else 1
+
+    def chunk_layers(self, layers: int) -> list[int]:
+        """Layers in each model chunk, in the order that a token meets them: chunk k runs on stage k % pp."""
+        fixed = {0: self.first_stage_layers, self.pp - 1: self.last_stage_layers}
+        stages = {stage: count for stage, count in fixed.items() if count is not None}
+        free = [stage for stage in range(self.pp) if stage not in stages]
+        left = layers - sum(stages.values())
+        stages |= dict(zip(free, _spread(left, len(free)), strict=True))
+        if min(stages.values()) < self.vpp or sum(stages.values()) != layers:
+            flags = {
+                "pipeline_model_parallel_size": self.pp,
+                "virtual_pipeline_model_parallel_size": self.vpp if self.vpp > 1 else None,
+                "decoder_first_pipeline_num_layers": self.first_stage_layers,
+                "decoder_last_pipeline_num_layers": self.last_stage_layers,
+            }
+            given = " with ".join(f"--{flag} {value}" for flag, value in flags.items() if value is not None)
+            raise ConfigError(
+                f"{given} cannot hold the model's {layers} layers: the stages must add up to {layers}, with at least "
+                f"{self.vpp} in each. Use at most {max(1, layers // self.vpp)} stages, or let them share the layers."
+            )
+        return [_spread(stages[stage], self.vpp)[chunk] for chunk in range(self.vpp) for stage in range(self.pp)]
+
+    def __str__(self) -> str:
+        sizes = {"TP": self.tp, "PP": self.pp, "VPP": self.vpp, "CP": self.cp, "EP": self.ep, "ETP": self.etp}
+        parts = [f"{name}{size}" for name, size in (sizes | {"DP": self.dp}).items() if size > 1]
+        return " + ".join(parts + ["SP"] * self.sequence_parallel) or "one rank"
+
+    def _check_ranks(self, **sizes: int) -> None:
+        needed = 1
+        for size in sizes.values():
+            needed *= size
+        if self.world % needed:
+            given = " x ".join(f"--{name}_parallel_size {size}" for name, size in sizes.items() if size > 1)
+            raise ConfigError(
+                f"{given} needs a multiple of {needed} processes, but there are {self.world}. "
+                f"Set NPROC_PER_NODE={needed}, or choose sizes whose product is one of {listed(divisors(self.world))}."
+            )
+
+    def _check_batch(self, config: TrainConfig) -> None:
+        multiple = config.micro_batch_size * self.dp
+        if config.max_tokens_per_microbatch is None and config.global_batch_size % multiple:
+            below = config.global_batch_size // multiple * multiple
+            nearest = " or ".join(str(size) for size in (below, below + multiple) if size)
+            raise ConfigError(
+                f"--global_batch_size {config.global_batch_size} is not a multiple of --micro_batch_size "
+                f"{config.micro_batch_size} x {self.dp} data-parallel ranks. Use --global_batch_size {nearest}, "
+                "or plan by tokens with --max_tokens_per_microbatch."
+            )
+
+
+def _spread(total: int, parts: int) -> list[int]:
+    # The last part gets no extra layer, because it also runs the output projection.
+    return [total // parts + (part < total % parts) for part in range(parts)]

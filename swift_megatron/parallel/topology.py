@@ -1,0 +1,89 @@
+"""This process's device and its place among the ranks."""
+
+import os
+from dataclasses import dataclass
+from datetime import timedelta
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state, tensor_parallel
+
+from swift_megatron.parallel.adaptations import adapt_megatron
+from swift_megatron.parallel.layout import Layout
+
+
+@dataclass(frozen=True)
+class Topology:
+    """Megatron's process groups. Each knows its own `rank()` and `size()`."""
+
+    layout: Layout
+    device: torch.device
+    tp: dist.ProcessGroup
+    pp: dist.ProcessGroup
+    cp: dist.ProcessGroup
+    dp: dist.ProcessGroup
+    ep: dist.ProcessGroup
+    etp: dist.ProcessGroup
+    dp_cp: dist.ProcessGroup
+    expert_dp: dist.ProcessGroup
+
+    @property
+    def is_main(self) -> bool:
+        return dist.get_rank() == 0
+
+    @property
+    def is_last_stage(self) -> bool:
+        return self.pp.rank() == self.layout.pp - 1
+
+    @property
+    def speaks_for_replica(self) -> bool:
+        """Whether this is the one rank of its data-parallel replica that reports what all of them computed."""
+        return self.is_last_stage and self.tp.rank() == 0 and self.cp.rank() == 0
+
+    def seed_step(self, seed: int, step: int) -> None:
+        """Derive dropout's random state from the step, so that a resumed run needs no saved generator."""
+        derived = int(np.random.SeedSequence([seed, step, self.dp_cp.rank(), self.pp.rank()]).generate_state(1)[0])
+        tensor_parallel.model_parallel_cuda_manual_seed(derived)
+
+
+def join_ranks(layout: Layout, timeout_seconds: int) -> Topology:
+    """Start NCCL on a GPU or Gloo without one, unless already started, and build the groups of `layout`."""
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(device)
+    adapt_megatron(device.type)
+    if not dist.is_initialized():
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        timeout = timedelta(seconds=timeout_seconds)
+        if layout.world == 1:
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
+        else:
+            dist.init_process_group(backend, timeout=timeout)
+    parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=layout.tp,
+        pipeline_model_parallel_size=layout.pp,
+        virtual_pipeline_model_parallel_size=layout.vpp if layout.vpp > 1 else None,
+        context_parallel_size=layout.cp,
+        expert_model_parallel_size=layout.ep,
+        expert_tensor_parallel_size=layout.etp,
+        distributed_timeout_minutes=timeout_seconds / 60,
+    )
+    topology = Topology(
+        layout,
+        device,
+        tp=parallel_state.get_tensor_model_parallel_group(),
+        pp=parallel_state.get_pipeline_model_parallel_group(),
+        cp=parallel_state.get_context_parallel_group(),
+        dp=parallel_state.get_data_parallel_group(),
+        ep=parallel_state.get_expert_model_parallel_group(),
+        etp=parallel_state.get_expert_tensor_parallel_group(),
+        dp_cp=parallel_state.get_data_parallel_group(with_context_parallel=True),
+        expert_dp=parallel_state.get_expert_data_parallel_group(),
+    )
+    # NCCL needs a group's first operation to involve all its ranks, which a pipeline's first send does not.
+    dist.all_reduce(torch.zeros(1, device=device), group=topology.pp)
+    topology.seed_step(0, 0)
+    return topology
