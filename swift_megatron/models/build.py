@@ -1,0 +1,168 @@
+"""Builds this rank's chunks of a model, with weights allocated but not yet filled."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.models.backends import LocalSpecProvider
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec, get_mlp_module_spec_for_backend
+from megatron.core.transformer.spec_utils import ModuleSpec
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+from megatron.core.transformer.transformer_config import TransformerConfig
+
+from swift_megatron.config import TrainConfig
+from swift_megatron.models.architecture import Architecture
+from swift_megatron.models.gpt import PackedGPT
+from swift_megatron.models.layers import RMSNorm, SelfAttention
+from swift_megatron.models.router_losses import RouterLosses
+from swift_megatron.parallel.adaptations import can_fuse_weight_gradients, cuda_tensor_methods
+from swift_megatron.parallel.topology import Topology
+
+
+def build_chunks(
+    architecture: Architecture, config: TrainConfig, topology: Topology, dtype: torch.dtype
+) -> list[PackedGPT]:
+    """The weights start on the CPU, untouched, so that ones shared with another model cost no device memory."""
+    layout = topology.layout
+    megatron_config = transformer_config(architecture, config, topology, dtype)
+    backend = _transformer_engine_backend() if config.transformer_impl == "transformer_engine" else LocalSpecProvider()
+    counts = layout.chunk_layers(architecture.layers)
+    chunks = []
+    for vp_stage in range(layout.vpp):
+        index = vp_stage * layout.pp + topology.pp.rank()
+        layers = range(sum(counts[:index]), sum(counts[: index + 1]))
+        specs = [_layer_spec(architecture, layer, backend) for layer in layers]
+        with cuda_tensor_methods(topology.device):
+            chunk = PackedGPT(
+                architecture,
+                topology.device,
+                config=megatron_config,
+                transformer_layer_spec=TransformerBlockSubmodules(layer_specs=specs, layer_norm=RMSNorm),
+                vocab_size=architecture.padded_vocab(layout.tp),
+                max_sequence_length=architecture.max_positions,
+                pre_process=index == 0,
+                post_process=index == len(counts) - 1,
+                share_embeddings_and_output_weights=architecture.tied,
+                vp_stage=vp_stage if layout.vpp > 1 else None,
+            )
+        if config.moe_aux_loss_coeff or config.moe_z_loss_coeff:
+            for layer in chunk.decoder.layers:
+                if hasattr(layer.mlp, "router"):
+                    RouterLosses(layer, layer.mlp.router, config.moe_aux_loss_coeff, config.moe_z_loss_coeff)
+        chunks.append(chunk)
+    return chunks
+
+
+def transformer_config(
+    architecture: Architecture, config: TrainConfig, topology: Topology, dtype: torch.dtype
+) -> TransformerConfig:
+    layout = topology.layout
+    options: dict[str, Any] = {}
+    if layout.pp > 1:
+        stages = [["decoder"] * count for count in layout.chunk_layers(architecture.layers)]
+        stages[0].insert(0, "embedding")
+        stages[-1].append("loss")
+        options["pipeline_model_parallel_layout"] = stages
+    if config.recompute_granularity == "full":
+        options |= {
+            "recompute_granularity": "full",
+            "recompute_method": config.recompute_method or "uniform",
+            "recompute_num_layers": _recomputed_layers(config, layout.chunk_layers(architecture.layers)),
+        }
+    if experts := architecture.experts:
+        options |= {
+            "num_moe_experts": experts.count,
+            "moe_router_topk": experts.top_k,
+            "moe_ffn_hidden_size": experts.width,
+            # Softmax over the chosen experts equals softmax over all of them, renormalised.
+            "moe_router_pre_softmax": not experts.normalise_top_k,
+            "moe_router_dtype": "fp32",
+            "moe_router_load_balancing_type": "none",
+            "moe_shared_expert_intermediate_size": experts.shared_width or None,
+            "moe_shared_expert_gate": bool(experts.shared_width),
+        }
+    if config.fp8_format:
+        options |= {
+            "fp8": config.fp8_format,
+            "fp8_recipe": config.fp8_recipe,
+            "fp8_amax_history_len": config.fp8_amax_history_len,
+            "fp8_amax_compute_algo": config.fp8_amax_compute_algo,
+        }
+    return TransformerConfig(
+        num_layers=architecture.layers,
+        hidden_size=architecture.hidden,
+        num_attention_heads=architecture.heads,
+        num_query_groups=architecture.kv_groups,
+        kv_channels=architecture.head_dim,
+        ffn_hidden_size=architecture.mlp_width,
+        normalization="RMSNorm",
+        layernorm_epsilon=architecture.norm_eps,
+        qk_layernorm=architecture.family.qk_norm,
+        gated_linear_unit=True,
+        activation_func=F.silu,
+        bias_activation_fusion=True,
+        add_bias_linear=False,
+        hidden_dropout=0.0,
+        attention_dropout=architecture.attention_dropout,
+        params_dtype=dtype,
+        pipeline_dtype=dtype,
+        bf16=dtype == torch.bfloat16,
+        fp16=dtype == torch.float16,
+        use_cpu_initialization=True,
+        perform_initialization=False,
+        transformer_impl=config.transformer_impl,
+        gradient_accumulation_fusion=can_fuse_weight_gradients(topology.device, dtype),
+        tensor_model_parallel_size=layout.tp,
+        sequence_parallel=layout.sequence_parallel,
+        pipeline_model_parallel_size=layout.pp,
+        virtual_pipeline_model_parallel_size=layout.vpp if layout.vpp > 1 else None,
+        context_parallel_size=layout.cp,
+        expert_model_parallel_size=layout.ep,
+        expert_tensor_parallel_size=layout.etp,
+        # The schedule then scales nothing, and gradients are divided once by the step's tokens.
+        calculate_per_token_loss=True,
+        variable_seq_lengths=True,
+        moe_token_dispatcher_type="alltoall",
+        batch_p2p_comm=False,
+        **options,
+    )
+
+
+def _recomputed_layers(config: TrainConfig, chunk_layers: list[int]) -> int:
+    wanted = config.recompute_num_layers or 1
+    if config.recompute_method == "block":
+        return wanted
+    # Megatron's uniform method reads past the end of a chunk that its group size does not divide.
+    return max(size for size in range(1, wanted + 1) if all(count % size == 0 for count in chunk_layers))
+
+
+def _layer_spec(architecture: Architecture, layer: int, backend: Any) -> ModuleSpec:
+    experts = architecture.experts.count if architecture.experts and architecture.is_sparse(layer) else None
+    spec = _local_spec()
+    submodules = dataclasses.replace(
+        spec.submodules,
+        input_layernorm=RMSNorm,
+        self_attention=ModuleSpec(module=SelfAttention, params={"architecture": architecture, "backend": backend}),
+        pre_mlp_layernorm=RMSNorm,
+        mlp=get_mlp_module_spec_for_backend(backend=backend, num_experts=experts, moe_grouped_gemm=False),
+    )
+    return dataclasses.replace(spec, submodules=submodules)
+
+
+@functools.cache
+def _local_spec() -> ModuleSpec:
+    return get_gpt_layer_local_spec(normalization="RMSNorm")
+
+
+def _transformer_engine_backend() -> Any:
+    from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
+
+    class SeparateNorms(TESpecProvider):
+        """With norms outside the linear layers, every tensor has the name that it has in the local layers."""
+
+        def fuse_layernorm_and_linear(self) -> bool:
+            return False
+
+    return SeparateNorms()

@@ -1,0 +1,113 @@
+"""LoRA on Megatron's parallel layers. Each Hugging Face module gets its own A and B, as in PEFT, fused or not."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import tensor_parallel as mappings
+from torch import Tensor, nn
+
+from swift_megatron.models.adapter import PEFT_PREFIX, Adapter
+from swift_megatron.models.weight_table import Part, Piece, Placement
+
+
+class LoraFactors(nn.Module):
+    """A and B for one part. Only rank-sized activations cross ranks: the factor on the sharded side is sharded too."""
+
+    def __init__(
+        self, placement: Placement, part: Part, adapter: Adapter, dtype: torch.dtype, sequence_parallel: bool
+    ) -> None:
+        super().__init__()
+        self.placement, self.part, self.adapter = placement, part, adapter
+        self.sequence_parallel = sequence_parallel and not placement.expert
+        rows = len(placement.weight) // len(placement.parts) if placement.split != "groups" else _rows_held(part)
+        self.a = nn.Parameter(torch.empty(adapter.rank, placement.weight.shape[1], dtype=dtype))
+        self.b = nn.Parameter(torch.zeros(rows, adapter.rank, dtype=dtype))
+        if placement.split != "vocabulary":
+            # A factor that every rank holds whole sees only that rank's tokens under SP.
+            vars(self.a)["sequence_parallel"] = self.sequence_parallel and placement.split != "columns"
+            vars(self.b)["sequence_parallel"] = self.sequence_parallel and placement.split in ("columns", "whole")
+
+    def pieces(self) -> Iterator[Piece]:
+        placement, rank = self.placement, self.adapter.rank
+        name, later_rank = PEFT_PREFIX + self.part.name, placement.group.rank() > 0
+        columns, column = placement.columns
+        whole_a, whole_b = placement.split != "columns", placement.split in ("columns", "whole")
+        yield Piece(
+            f"{name}.lora_A.weight",
+            (rank, columns),
+            (0, column),
+            self.a,
+            slice(0, rank),
+            whole_a and later_rank,
+            placement.expert,
+        )
+        yield Piece(
+            f"{name}.lora_B.weight",
+            (self.part.rows, rank),
+            (self.part.runs[0][1], 0),
+            self.b,
+            slice(0, _rows_held(self.part)),
+            whole_b and later_rank,
+            placement.expert,
+        )
+
+    def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """The scaled low-rank activations, and B."""
+        split, group = self.placement.split, self.placement.group
+        a: Tensor = self.a
+        b: Tensor = self.b
+        # Experts and the head leave sums over ranks to their callers, so a whole factor's gradient is summed here.
+        summed_by_caller = self.placement.expert or split == "vocabulary"
+        if summed_by_caller and split == "columns":
+            b = mappings.copy_to_tensor_model_parallel_region(b, group=group)
+        elif summed_by_caller:
+            a = mappings.copy_to_tensor_model_parallel_region(a, group=group)
+        low = F.linear(F.dropout(inputs.to(a.dtype), self.adapter.dropout, self.training), a) * self.adapter.scale
+        if summed_by_caller or split == "whole":
+            return low, b
+        exchange = {
+            (True, True): mappings.reduce_scatter_to_sequence_parallel_region,
+            (True, False): mappings.reduce_from_tensor_model_parallel_region,
+            (False, True): mappings.gather_from_sequence_parallel_region,
+            (False, False): mappings.copy_to_tensor_model_parallel_region,
+        }[split == "columns", self.sequence_parallel]
+        return exchange(low, group=group), b
+
+
+def _rows_held(part: Part) -> int:
+    return sum(count for _, _, count in part.runs)
+
+
+def attach_lora(
+    placement: Placement, parts: list[Part], adapter: Adapter, dtype: torch.dtype, sequence_parallel: bool
+) -> list[LoraFactors]:
+    """Make `placement`'s module add the low-rank update of each of `parts` to its output."""
+    factors = {part: LoraFactors(placement, part, adapter, dtype, sequence_parallel) for part in parts}
+    module: Any = placement.module
+    module.lora = nn.ModuleList(factors.values())
+
+    def updated(inputs: Tensor, output: Tensor) -> Tensor:
+        updates = []
+        for part in placement.parts:
+            # Query, key and value rows alternate, one run for each key-value group.
+            shape = (*output.shape[:-1], len(part.runs), part.runs[0][2])
+            updates.append(F.linear(*factors[part](inputs)).view(shape) if part in factors else output.new_zeros(shape))
+        update = updates[0] if len(updates) == 1 else torch.cat(updates, dim=-1)
+        return output + update.flatten(-2).to(output.dtype)
+
+    def widened(_: nn.Module, args: Any, operands: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        # [x, xA'] [W, B]' = xW' + xA'B', so the fused loss needs no logits of its own for the update.
+        hidden, weight = operands
+        low, b = factors[parts[0]](hidden)
+        return torch.cat([hidden, low.to(hidden.dtype)], dim=1), torch.cat([weight, b.to(weight.dtype)], dim=1)
+
+    if placement.path == "output_layer":
+        module.register_forward_hook(widened)
+    elif placement.path.endswith("router"):
+        gating = module.gating
+        module.gating = lambda inputs: updated(inputs, gating(inputs))
+    else:
+        module.register_forward_hook(lambda _, args, output: (updated(args[0], output[0]), output[1]))
+    return list(factors.values())
