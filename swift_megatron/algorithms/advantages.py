@@ -1,0 +1,55 @@
+"""From rewards to advantages, over a whole rollout, in float64. NaN stands for a missing reward throughout."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[np.float64]
+
+
+def total_rewards(rewards: Array, weights: Array) -> Array:
+    """[...] weighted sums of [..., functions] rewards; missing only where every function's is."""
+    return np.where(np.isnan(rewards).all(-1), np.nan, np.nansum(rewards * weights, axis=-1))
+
+
+def centre(values: Array, axis: int | None) -> tuple[Array, Array]:
+    """Deviations from the mean, 0 where missing, and the standard deviation with n - 1, 0 for fewer than two values."""
+    present = ~np.isnan(values)
+    count = present.sum(axis, keepdims=True)
+    # Measured from the largest value, equal rewards deviate by exactly 0; their mean may be off by a rounding.
+    shifted = np.where(present, values - np.where(present, values, -np.inf).max(axis, keepdims=True), 0.0)
+    deviations = np.where(present, shifted - shifted.sum(axis, keepdims=True) / np.maximum(count, 1), 0.0)
+    return deviations, np.sqrt(np.square(deviations).sum(axis, keepdims=True) / np.maximum(count - 1, 1))
+
+
+def group_advantages(rewards: Array, weights: Array, penalty: Array, *, estimator: str, scale: str) -> Array:
+    """[groups, size] advantages.
+
+    Args:
+        rewards: [groups, size, functions].
+        weights: [functions].
+        penalty: [groups, size] taken off each completion's total reward.
+    """
+    totals = total_rewards(rewards, weights) - penalty
+    present = ~np.isnan(totals)
+    if scale == "gdpo":
+        deviations, spread = centre(rewards, axis=1)
+        summed = (deviations / (spread + 1e-8) * weights).sum(-1) - centre(penalty, axis=1)[0]
+        deviations, spread = centre(np.where(present, summed, np.nan), axis=None)
+        return deviations / (spread + 1e-8)
+    advantages, _ = centre(totals, axis=1)
+    if estimator == "rloo":
+        size = present.sum(1, keepdims=True)
+        advantages = advantages * size / np.maximum(size - 1, 1)
+    if scale == "none":
+        return advantages
+    measured = np.where(present, advantages, np.nan) if estimator == "reinforce_plus_plus" else totals
+    return advantages / (centre(measured, axis=1 if scale == "group" else None)[1] + 1e-4)
+
+
+def generalised_advantages(rewards: Array, values: Array, *, gamma: float, lam: float) -> Array:
+    """GAE (Schulman et al., 2015) for one sequence's [n] rewards and values; nothing follows its last token."""
+    errors = rewards + gamma * np.append(values[1:], 0.0) - values
+    advantages, later = np.empty_like(errors), 0.0
+    for index in reversed(range(len(errors))):
+        advantages[index] = later = errors[index] + gamma * lam * later
+    return advantages

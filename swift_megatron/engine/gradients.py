@@ -1,0 +1,30 @@
+"""A step's gradients as whole Hugging Face tensors, for comparing one layout or library with another."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from swift_megatron.engine.learner import Learner
+from swift_megatron.models.whole_tensors import WholeTensors
+from swift_megatron.parallel.collectives import gather_rows
+
+
+def whole_gradients(learner: Learner) -> Iterator[tuple[str, Tensor]]:
+    """Collective. Call it between backward and `update`, which clips the gradients in place."""
+    if learner.config.use_distributed_optimizer:
+        for chunk in learner.chunks:
+            for buffer in chunk.buffers + chunk.expert_parallel_buffers:
+                for bucket in buffer.buckets:
+                    _complete(bucket.grad_data, buffer.data_parallel_group)
+    tensors = WholeTensors(learner.model.trainable_pieces, learner.model.topology)
+    for name, _, _ in tensors.describe():
+        scaled = tensors.assemble(name, torch.float32, lambda piece: vars(piece.parameter)["main_grad"][piece.rows])
+        yield name, scaled / learner.loss_scale
+
+
+def _complete(bucket: Tensor, group: dist.ProcessGroup) -> None:
+    """The distributed optimizer leaves each rank the sum for its own share of a bucket only."""
+    if group.size() > 1:
+        bucket.copy_(gather_rows(bucket.chunk(group.size())[group.rank()], group).flatten())

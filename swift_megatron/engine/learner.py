@@ -1,0 +1,149 @@
+"""A trainable model inside Megatron's DDP, with its optimizer and learning-rate schedule."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
+from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
+from torch import Tensor
+
+from swift_megatron.config import TrainConfig
+from swift_megatron.models.model import ShardedModel
+from swift_megatron.parallel.adaptations import cuda_tensor_methods
+
+_STORAGE = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.uint8}
+
+
+@dataclass(frozen=True)
+class Update:
+    """`grad_norm` is None when the gradient was not finite and the weights were left alone."""
+
+    grad_norm: float | None
+    learning_rate: float
+
+
+class Learner:
+    def __init__(self, model: ShardedModel, config: TrainConfig, lr: float, total_steps: int) -> None:
+        self.model, self.config = model, config
+        self.device = model.topology.device
+        ddp_config = DistributedDataParallelConfig(
+            grad_reduce_in_fp32=config.main_grads_dtype == "fp32",
+            use_distributed_optimizer=config.use_distributed_optimizer,
+            overlap_grad_reduce=config.overlap_grad_reduce,
+            overlap_param_gather=config.overlap_param_gather,
+            average_in_collective=False,
+        )
+        megatron_config = model.chunks[0].config
+        with cuda_tensor_methods(self.device):
+            self.chunks = [
+                DistributedDataParallel(megatron_config, ddp_config, chunk, disable_bucketing=index > 0)
+                for index, chunk in enumerate(model.chunks)
+            ]
+            self.optimizer = get_megatron_optimizer(self._optimizer_config(lr), self.chunks)
+        for group in self.optimizer.param_groups:
+            if "fused" in group:
+                group["fused"] = True
+        for chunk in model.chunks:
+            # An overlapped reduction waits for autograd to deliver each gradient.
+            chunk.accumulates_in_place = not config.overlap_grad_reduce
+        megatron_config.finalize_model_grads_func = finalize_model_grads
+        megatron_config.grad_scale_func = self.optimizer.scale_loss
+        if config.overlap_grad_reduce:
+            no_sync = [chunk.no_sync for chunk in self.chunks]
+            megatron_config.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
+        self.schedule = self._schedule(lr, total_steps)
+        self._weights_complete = True
+
+    @property
+    def loss_scale(self) -> Tensor:
+        """The factor that the schedule puts on the loss before backward: 1 unless training in fp16."""
+        return self.optimizer.get_loss_scale().reshape(())
+
+    def zero_grad(self) -> None:
+        for chunk in self.chunks:
+            chunk.zero_grad_buffer()
+        self.optimizer.zero_grad()
+
+    @torch.no_grad()
+    def update(self, step: int) -> Update:
+        """Apply the gradients at the learning rate that follows `step` finished steps."""
+        self.schedule.step(increment=step - self.schedule.num_steps)
+        learning_rate = self.schedule.get_lr({})
+        # Megatron's own `step` looks for a non-finite gradient in fp16 only.
+        with cuda_tensor_methods(self.device):
+            overflowed = self.optimizer.prepare_grads()
+            grad_norm = math.inf if overflowed else float(self.optimizer.get_grad_norm())
+            if not math.isfinite(grad_norm):
+                return Update(None, learning_rate)
+            for part in self.parts:
+                if self.config.clip_grad and not part.is_stub_optimizer:
+                    decoupled = part.config.use_precision_aware_optimizer_no_fp8_or_ds_fp8
+                    clip_grad_by_total_norm_fp32(part.get_parameters(), self.config.clip_grad, grad_norm, decoupled)
+        self.optimizer.step_with_ready_grads()
+        self._weights_complete = not self.config.overlap_param_gather
+        return Update(grad_norm, learning_rate)
+
+    @property
+    def parts(self) -> list[Any]:
+        """Megatron's optimizers: one for dense weights and one for experts."""
+        return list(self.optimizer.chained_optimizers)
+
+    def finish_weights(self) -> None:
+        """Complete the gather that `--overlap_param_gather` leaves to the next training forward."""
+        if not self._weights_complete:
+            for chunk in self.chunks:
+                chunk.start_param_sync(force_sync=True)
+        self._weights_complete = True
+
+    def _optimizer_config(self, lr: float) -> OptimizerConfig:
+        config = self.config
+        return OptimizerConfig(
+            optimizer=config.optimizer,
+            lr=lr,
+            min_lr=min(config.min_lr, lr),
+            weight_decay=config.weight_decay,
+            adam_beta1=config.adam_beta1,
+            adam_beta2=config.adam_beta2,
+            adam_eps=config.adam_eps,
+            sgd_momentum=config.sgd_momentum,
+            clip_grad=config.clip_grad,
+            params_dtype=self.model.dtype,
+            bf16=self.model.dtype == torch.bfloat16,
+            fp16=self.model.dtype == torch.float16,
+            # The loss already carries a factor of the step's tokens, so Megatron's 2^32 would only skip steps.
+            initial_loss_scale=2.0**4,
+            min_loss_scale=2.0**-20,
+            hysteresis=1,
+            use_distributed_optimizer=config.use_distributed_optimizer,
+            overlap_param_gather=config.overlap_param_gather,
+            use_precision_aware_optimizer=config.use_precision_aware_optimizer,
+            main_grads_dtype=_STORAGE[config.main_grads_dtype],
+            main_params_dtype=_STORAGE[config.main_params_dtype],
+            exp_avg_dtype=_STORAGE[config.exp_avg_dtype],
+            exp_avg_sq_dtype=_STORAGE[config.exp_avg_sq_dtype],
+            optimizer_cpu_offload=config.optimizer_cpu_offload,
+            optimizer_offload_fraction=config.optimizer_offload_fraction,
+        )
+
+    def _schedule(self, lr: float, total_steps: int) -> OptimizerParamScheduler:
+        config = self.config
+        decay_steps = config.lr_decay_iters or total_steps
+        warmup = config.lr_warmup_fraction * decay_steps if config.lr_warmup_fraction else config.lr_warmup_iters
+        return OptimizerParamScheduler(
+            self.optimizer,
+            init_lr=0.0,
+            max_lr=lr,
+            min_lr=min(config.min_lr, lr),
+            lr_warmup_steps=warmup,
+            # A run shorter than its warm-up never decays, but Megatron insists on room for it.
+            lr_decay_steps=decay_steps if warmup < decay_steps else warmup + 1,
+            lr_decay_style=config.lr_decay_style,
+            start_wd=config.weight_decay,
+            end_wd=config.weight_decay,
+            wd_incr_steps=1,
+            wd_incr_style="constant",
+        )

@@ -1,0 +1,147 @@
+"""Samples packed into one row of tokens, with each prompt once, and the way back from tokens to sequences."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from swift_megatron.algorithms.sequences import Sequences
+from swift_megatron.metrics import MetricWindow
+from swift_megatron.models.router_losses import RoutedTokens
+from swift_megatron.ops.attention import PackedAttention
+from swift_megatron.ops.packing import Segment, lay_out
+from swift_megatron.parallel.topology import Topology
+from swift_megatron.types import Continuation, Sample, Tokens
+
+
+def _walk(samples: Sequence[Sample], share_prompts: bool) -> Iterator[tuple[Tokens | None, Continuation]]:
+    """Each continuation, with its prompt unless the one before it had the same."""
+    previous = None
+    for sample in samples:
+        for continuation in sample.continuations:
+            shared = share_prompts and previous is not None and np.array_equal(previous, sample.prompt)
+            yield None if shared else sample.prompt, continuation
+            previous = sample.prompt
+
+
+def segment_lengths(samples: Sequence[Sample], share_prompts: bool) -> list[tuple[int, int]]:
+    """Each run of tokens that the model reads, and the prefix that it sees. A last token is only ever a target."""
+    lengths, prefix = [], 0
+    for prompt, continuation in _walk(samples, share_prompts):
+        if prompt is not None:
+            prefix = len(prompt)
+            lengths.append((prefix, 0))
+        lengths.append((len(continuation.tokens) - 1, prefix))
+    return lengths
+
+
+def packed_length(samples: Sequence[Sample], share_prompts: bool) -> int:
+    return sum(length for length, _ in segment_lengths(samples, share_prompts))
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """A pack on this rank. With no samples it is filler: it runs like any other and scores nothing.
+
+    Tensors of length n have one entry for each scored token of the whole pack, on every CP rank.
+
+    Attributes:
+        tokens: [t] ids that this CP rank reads.
+        sequences: Which continuation each of the n scored tokens belongs to.
+        weights: [n] their loss weights.
+        slots: [m] which of the n this CP rank predicts.
+        sources: [m] the local token whose hidden state predicts each.
+        targets: [m] their ids.
+        real_tokens: The pack's tokens, counting a prompt once for each continuation, on CP rank 0; else 0.
+    """
+
+    samples: Sequence[Sample]
+    tokens: Tensor
+    attention: PackedAttention
+    routing: RoutedTokens | None
+    sequences: Sequences
+    weights: Tensor
+    slots: Tensor
+    sources: Tensor
+    targets: Tensor
+    real_tokens: Tensor
+
+    @classmethod
+    def pack(
+        cls, samples: Sequence[Sample], topology: Topology, share_prompts: bool, router_metrics: MetricWindow | None
+    ) -> "MicroBatch":
+        """Router losses are taken only where there is a `router_metrics` to record them."""
+        segments: list[Segment] = []
+        reads: list[NDArray[Any]] = []
+        sources, targets, weights = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)], [np.zeros(0, np.float32)]
+        members: list[tuple[int, int]] = []
+        length = root = prompt_end = 0
+        for prompt, continuation in _walk(samples, share_prompts):
+            if prompt is not None:
+                root, length = len(segments), length + len(prompt)
+                prompt_end = length - 1
+                segments.append(Segment(len(prompt)))
+                reads.append(prompt)
+            read, scored = continuation.tokens[:-1], continuation.weights != 0
+            members.append((root, len(segments)))
+            segments.append(Segment(len(read), prefix=root))
+            reads.append(read)
+            sources.append(np.concatenate([[prompt_end], np.arange(length, length + len(read))])[scored])
+            targets.append(continuation.tokens[scored])
+            weights.append(continuation.weights[scored])
+            length += len(read)
+        multiple = topology.layout.token_multiple
+        padding = -length % multiple if length else multiple
+        segments.append(Segment(padding))
+        reads.append(np.zeros(padding, np.int64))
+
+        layout = lay_out(segments, topology.cp.size(), topology.cp.rank())
+        local_index = np.full(length + padding, -1)
+        local_index[layout.tokens] = np.arange(len(layout.tokens))
+        local_sources = local_index[np.concatenate(sources)]
+        slots = np.flatnonzero(local_sources >= 0)
+
+        def moved(array: NDArray[Any]) -> Tensor:
+            return torch.from_numpy(array).to(topology.device, non_blocking=True)
+
+        routing = None
+        if router_metrics is not None:
+            membership = np.zeros((len(members), len(segments)), np.float32)
+            for sequence, pair in enumerate(members):
+                membership[sequence, pair] = 1
+            shards = topology.tp.size() if topology.layout.sequence_parallel else 1
+            routed = np.split(layout.segments, shards)[topology.tp.rank() % shards]
+            routing = RoutedTokens(moved(routed), moved(membership), router_metrics)
+        real_tokens = packed_length(samples, share_prompts=False) if topology.cp.rank() == 0 else 0
+        return cls(
+            samples=samples,
+            tokens=moved(np.concatenate(reads)[layout.tokens]),
+            attention=PackedAttention(layout, topology.device, topology.cp),
+            routing=routing,
+            sequences=Sequences.of([len(scored) for scored in targets[1:]], topology.device),
+            weights=moved(np.concatenate(weights)),
+            slots=moved(slots),
+            sources=moved(local_sources[slots]),
+            targets=moved(np.concatenate(targets)[slots]),
+            real_tokens=moved(np.array(real_tokens, np.int32)),
+        )
+
+    @property
+    def continuations(self) -> list[Continuation]:
+        return [continuation for sample in self.samples for continuation in sample.continuations]
+
+    def tensor(self, values: Any, dtype: torch.dtype = torch.float64) -> Tensor:
+        return torch.as_tensor(values, dtype=dtype).to(self.tokens.device, non_blocking=True)
+
+    def token_values(self, name: str) -> Tensor:
+        """[n] values that a trainer attached to the continuations' tokens."""
+        scored = [each.token_values[name][each.weights != 0] for each in self.continuations]
+        return self.tensor(np.concatenate([np.zeros(0, np.float32), *scored]), torch.float32)
+
+    def values(self, name: str) -> Tensor:
+        """[sequences] scalars that a trainer attached to the continuations."""
+        return self.tensor([each.values[name] for each in self.continuations])

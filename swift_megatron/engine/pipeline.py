@@ -1,0 +1,124 @@
+"""Plans a step's micro-batches and runs them through Megatron's pipeline schedules."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.utils import unwrap_model
+from torch import Tensor, nn
+
+from swift_megatron.config import TrainConfig
+from swift_megatron.data.planner import plan_step
+from swift_megatron.engine.micro_batch import MicroBatch, packed_length, segment_lengths
+from swift_megatron.engine.scoring import Forward
+from swift_megatron.engine.units import Unit, continuations_of, samples_of, with_token_values
+from swift_megatron.metrics import Metric, MetricWindow
+from swift_megatron.models.flops import forward_flops
+from swift_megatron.parallel.topology import Topology
+from swift_megatron.types import Sample
+
+LossOutput = tuple[Tensor, Tensor, dict[str, Metric]]
+ForwardStep = Callable[[Iterator[list[Sample]], nn.Module], tuple[Tensor, Callable[[Tensor], LossOutput]]]
+
+
+@contextlib.contextmanager
+def evaluating(chunks: Sequence[nn.Module]) -> Iterator[None]:
+    """Without dropout and recompute."""
+    training = [chunk for chunk in chunks if chunk.training]
+    for chunk in training:
+        chunk.eval()
+    try:
+        yield
+    finally:
+        for chunk in training:
+            chunk.train()
+
+
+class Pipeline:
+    def __init__(self, config: TrainConfig, topology: Topology) -> None:
+        self.config, self.topology = config, topology
+        self._flops = 0.0
+
+    def take_flops(self) -> float:
+        """The necessary arithmetic of all ranks' passes since the last call; recompute and filler are not in it."""
+        flops, self._flops = self._flops, 0.0
+        return flops
+
+    def plan(self, units: Sequence[Unit]) -> list[list[int]]:
+        """The units of each of this rank's micro-batches. Every rank derives the same plan without talking."""
+        plan = plan_step(
+            [packed_length(unit, self.config.share_prompts) for unit in units],
+            ranks=self.topology.layout.dp,
+            micro_batch_size=self.config.micro_batch_size,
+            max_tokens=self.config.max_tokens_per_microbatch,
+            multiple_of=self.topology.layout.micro_batch_multiple,
+        )
+        return [sorted(indices) for indices in plan.micro_batches[self.topology.dp.rank()]]
+
+    def pack(self, samples: Sequence[Sample], router_metrics: MetricWindow | None = None) -> MicroBatch:
+        return MicroBatch.pack(samples, self.topology, self.config.share_prompts, router_metrics)
+
+    def run(
+        self, chunks: Sequence[nn.Module], units: Sequence[Unit], forward_step: ForwardStep
+    ) -> list[dict[str, Metric]]:
+        """Forward and, unless gradients are off, backward. Returns the last stage's metrics of each micro-batch."""
+        batches = [samples_of([units[index] for index in indices]) for indices in self.plan(units)]
+        # Backward costs two forwards, or one when the weights are frozen.
+        passes = 1 + torch.is_grad_enabled() * (1 if self.config.tuner_type == "lora" else 2)
+        self._count_flops(chunks, units, passes)
+        return self._schedule(chunks, batches, forward_step)
+
+    @torch.no_grad()
+    def annotate(
+        self, chunks: Sequence[nn.Module], units: Sequence[Unit], name: str, score: Callable[[Forward], Tensor]
+    ) -> list[Unit]:
+        """A forward-only sweep. Every rank gets all of `units` back, with `score`'s values as the token values `name`."""
+        continuations = [continuations_of([unit]) for unit in units]
+        scored = [np.concatenate([each.weights != 0 for each in unit]) for unit in continuations]
+        starts = np.cumsum([0, *map(len, scored)])
+        values = torch.zeros(int(starts[-1]), device=self.topology.device)
+
+        def forward_step(plans: Iterator[list[int]], model: nn.Module) -> tuple[Tensor, Callable[[Tensor], LossOutput]]:
+            indices = next(plans)
+            forward = Forward.run(model, self.pack(samples_of([units[index] for index in indices])))
+
+            def store(_: Tensor) -> LossOutput:
+                result = score(forward)
+                if indices and self.topology.speaks_for_replica:
+                    places = np.concatenate([starts[index] + np.flatnonzero(scored[index]) for index in indices])
+                    values[forward.batch.tensor(places, torch.int64)] = result
+                return result.new_zeros(()), forward.batch.real_tokens, {}
+
+            return forward.hidden, store
+
+        self._count_flops(chunks, units, passes=1)
+        with evaluating(chunks):
+            self._schedule(chunks, self.plan(units), forward_step)
+        if self.topology.layout.world > 1:
+            dist.all_reduce(values)
+        lengths = [len(each.tokens) for unit in continuations for each in unit]
+        arrays = np.split(values.cpu().numpy(), np.cumsum(lengths))
+        return with_token_values(units, name, arrays)
+
+    def _count_flops(self, chunks: Sequence[nn.Module], units: Sequence[Unit], passes: int) -> None:
+        segments = segment_lengths(samples_of(units), self.config.share_prompts)
+        scored = sum(np.count_nonzero(each.weights) for each in continuations_of(units))
+        self._flops += passes * forward_flops(unwrap_model(chunks[0]).architecture, segments, int(scored))
+
+    def _schedule(
+        self, chunks: Sequence[nn.Module], batches: Sequence[Any], forward_step: Callable[..., Any]
+    ) -> list[Any]:
+        return get_forward_backward_func()(
+            forward_step_func=forward_step,
+            data_iterator=[iter(batches) for _ in chunks],
+            model=list(chunks),
+            num_microbatches=len(batches),
+            # Stages tell each other every pack's shape, so these two are not used.
+            seq_length=self.topology.layout.token_multiple,
+            micro_batch_size=1,
+            forward_only=not torch.is_grad_enabled(),
+        )

@@ -1,0 +1,74 @@
+"""From a last stage's hidden states to one number for each scored token of the whole pack, on every TP and CP rank."""
+
+from dataclasses import dataclass
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.utils import unwrap_model
+from torch import Tensor, nn
+
+from swift_megatron.engine.micro_batch import MicroBatch
+from swift_megatron.models.gpt import PackedGPT
+from swift_megatron.ops.logprobs import EntropyUse, Projection, token_logprobs, weighted_logprob
+
+
+def vp_stage_of(model: nn.Module) -> int | None:
+    """Which of this rank's chunks `model` is, or None without a virtual pipeline."""
+    return unwrap_model(model).vp_stage
+
+
+@dataclass(frozen=True)
+class Forward:
+    """One chunk's pass over one micro-batch. `hidden` goes to the next stage; the methods are for the last one."""
+
+    chunk: PackedGPT
+    batch: MicroBatch
+    hidden: Tensor
+
+    @classmethod
+    def run(cls, model: nn.Module, batch: MicroBatch) -> "Forward":
+        return cls(unwrap_model(model), batch, model(batch.tokens, batch.attention, batch.routing))
+
+    def logprobs(self, temperature: float = 1.0) -> Tensor:
+        """[n] log-prob of each scored token."""
+        return self.logprobs_and_entropy(temperature, "none")[0]
+
+    def logprobs_and_entropy(self, temperature: float, entropy: EntropyUse) -> tuple[Tensor, Tensor | None]:
+        hidden, weight, projection = self._vocabulary_operands(temperature)
+        logprobs, entropies = token_logprobs(hidden, weight, self.batch.targets, projection, entropy)
+        return self._whole_pack(logprobs), None if entropies is None else self._whole_pack(entropies)
+
+    def weighted_logprob(self, grad: Tensor) -> Tensor:
+        """The weighted sum of the log-probs, for a loss that is linear in it with the known gradient `grad`."""
+        hidden, weight, projection = self._vocabulary_operands(1.0)
+        weights = self.batch.weights[self.batch.slots]
+        return self._sum_over_cp(weighted_logprob(hidden, weight, self.batch.targets, weights, projection, grad))
+
+    def values(self) -> Tensor:
+        """[n] a scalar head's output at the position before each scored token."""
+        hidden, weight = self.chunk.head_operands(self._scored_hidden(sharded_head=False))
+        return self._whole_pack((hidden.float() * weight.float()).sum(-1))
+
+    def _vocabulary_operands(self, temperature: float) -> tuple[Tensor, Tensor, Projection]:
+        hidden, weight = self.chunk.head_operands(self._scored_hidden(sharded_head=True))
+        in_place = self.chunk.accumulates_in_place and hasattr(weight, "main_grad")
+        vocab_size = self.chunk.architecture.vocab_size
+        return hidden, weight, Projection(vocab_size, self.chunk.pg_collection.tp, temperature, in_place=in_place)
+
+    def _scored_hidden(self, sharded_head: bool) -> Tensor:
+        """Behind a sharded head each rank has a part of the gradient, which backward must sum over TP."""
+        group, hidden = self.chunk.pg_collection.tp, self.hidden
+        if self.chunk.config.sequence_parallel:
+            hidden = tensor_parallel.gather_from_sequence_parallel_region(hidden, sharded_head, group=group)
+            return hidden[:, 0].index_select(0, self.batch.sources)
+        hidden = hidden[:, 0].index_select(0, self.batch.sources)
+        return tensor_parallel.copy_to_tensor_model_parallel_region(hidden, group=group) if sharded_head else hidden
+
+    def _whole_pack(self, own: Tensor) -> Tensor:
+        if self.chunk.pg_collection.cp.size() == 1:
+            return own
+        return self._sum_over_cp(torch.zeros_like(self.batch.weights).index_copy(0, self.batch.slots, own))
+
+    def _sum_over_cp(self, own: Tensor) -> Tensor:
+        # The backward pass is the identity: all CP ranks compute one loss, and each keeps its own tokens' gradient.
+        return tensor_parallel.reduce_from_tensor_model_parallel_region(own, group=self.chunk.pg_collection.cp)

@@ -1,0 +1,198 @@
+"""What every trainer shares: one optimizer step, one evaluation, and the state that a checkpoint keeps."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from swift_megatron.data.stream import open_stream
+from swift_megatron.engine.learner import Learner, Update
+from swift_megatron.engine.micro_batch import MicroBatch, packed_length
+from swift_megatron.engine.pipeline import ForwardStep, LossOutput, Pipeline, evaluating
+from swift_megatron.engine.stopwatch import Stopwatch
+from swift_megatron.engine.units import Unit, samples_of
+from swift_megatron.metrics import Metric, MetricWindow
+from swift_megatron.models.model import ShardedModel
+from swift_megatron.models.recipe import Recipe
+from swift_megatron.parallel.topology import Topology
+from swift_megatron.trainers.setup import Setup
+from swift_megatron.types import Sample
+
+Batches = Iterator[list[Sample]]
+StageOutput = tuple[Tensor, Callable[[Tensor], LossOutput]]
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Counts over a whole step, on all ranks. Losses divide by these, so no split of the step changes them.
+
+    Attributes:
+        tokens: Tokens read, counting a prompt once for each continuation.
+    """
+
+    samples: int
+    scored_tokens: int
+    tokens: int
+
+    @classmethod
+    def of(cls, samples: list[Sample]) -> "Totals":
+        scored = sum(int(np.count_nonzero(each.weights)) for sample in samples for each in sample.continuations)
+        return cls(len(samples), scored, packed_length(samples, share_prompts=False))
+
+
+class BaseMegatronTrainer(ABC):
+    """The constructor only checks its inputs; `load` brings the weights in once the ranks have met."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup, self.config = setup, setup.config
+        self.stream = open_stream(setup.config, setup.data)
+        self.total_steps = self.count_steps()
+        self.step = 0
+        self.warnings: list[str] = []
+        self.metrics = MetricWindow()
+
+    def load(self, topology: Topology, folder: Path) -> None:
+        self.topology, self.folder = topology, folder
+        self.pipeline = Pipeline(self.config, topology)
+        self.stopwatch = Stopwatch(topology.device)
+        self.load_models()
+
+    def load_models(self) -> None:
+        self.policy = Learner(
+            self.load_model(self.setup.recipe, trainable=True), self.config, self.config.lr, self.total_steps
+        )
+        self.learners = {"policy": self.policy}
+
+    def load_model(
+        self, recipe: Recipe, *, trainable: bool = False, lender: ShardedModel | None = None
+    ) -> ShardedModel:
+        return ShardedModel(recipe, self.config, self.topology, self.setup.dtype, trainable=trainable, lender=lender)
+
+    @abstractmethod
+    def get_batch(self, data_iterator: Batches, vp_stage: int | None = None) -> Any:
+        """The next micro-batch, with whatever the loss needs. Every stage and chunk gets the same one."""
+
+    @abstractmethod
+    def forward_step(self, data_iterator: Batches, model: nn.Module) -> StageOutput:
+        """Run one chunk. Returns what goes to the next stage, and the loss, which only the last stage calls."""
+
+    @abstractmethod
+    def loss_func(self, *args: Any, **kwargs: Any) -> LossOutput:
+        """This micro-batch's share of the step's loss, through `step_loss`."""
+
+    def custom_log(self, values: dict[str, float]) -> dict[str, float]:
+        """A log line from the reduced metrics. A metric that counted nothing is absent from `values`."""
+        return values
+
+    def prepare_step(self, units: list[Unit]) -> list[Unit]:
+        """Whatever must see the whole step before its first backward, such as a reference sweep."""
+        return units
+
+    def count_steps(self) -> int:
+        if self.config.train_iters:
+            return self.config.train_iters
+        return -(-self.epoch_units() // self.config.global_batch_size)
+
+    def next_units(self) -> list[Unit]:
+        count = self.config.global_batch_size
+        if not self.config.train_iters:
+            # The last step is as short as it must be for every row to be trained once in each epoch.
+            count = min(count, self.epoch_units() - self.stream.position)
+        return self.stream.take(count)
+
+    def evaluation_units(self) -> list[Unit]:
+        rows = self.setup.data.val
+        if rows is None:
+            return []
+        limit = len(rows) if self.config.eval_iters < 0 else self.config.eval_iters * self.config.global_batch_size
+        return [[rows[index]] for index in range(min(limit, len(rows)))]
+
+    def train_step(self) -> Update:
+        self.topology.seed_step(self.config.seed, self.step)
+        update = self.optimise(self._begin(self.next_units()))
+        self.step += 1
+        return update
+
+    def optimise(self, units: list[Unit]) -> Update:
+        self.forward_backward(self.policy, units, self.forward_step)
+        with self.stopwatch.phase("optimizer"):
+            return self.policy.update(self.step)
+
+    def forward_backward(
+        self, learner: Learner, units: list[Unit], forward_step: ForwardStep, loss_key: str = "loss"
+    ) -> None:
+        """Accumulate the step's gradients, or with gradients off only its metrics."""
+        with self.stopwatch.phase("forward_backward"):
+            if torch.is_grad_enabled():
+                learner.zero_grad()
+            for metrics in self.pipeline.run(learner.chunks, units, forward_step):
+                if self.topology.speaks_for_replica:
+                    self.metrics.add({loss_key if key == "loss" else key: value for key, value in metrics.items()})
+        one = torch.ones((), dtype=torch.float64, device=self.topology.device)
+        self.record({loss_key: Metric("mean", 0 * one, one)})
+
+    @torch.no_grad()
+    def evaluate(self) -> MetricWindow:
+        """This rank's metrics for the validation rows, taken as one step so that each counts exactly once."""
+        training_metrics, self.metrics = self.metrics, MetricWindow()
+        for learner in self.learners.values():
+            learner.finish_weights()
+        with evaluating([chunk for learner in self.learners.values() for chunk in learner.chunks]):
+            if units := self.evaluation_units():
+                self.measure(self._begin(units))
+        evaluated, self.metrics = self.metrics, training_metrics
+        # The time and work of an evaluation belong to no training step.
+        self.stopwatch.take()
+        self.pipeline.take_flops()
+        return evaluated
+
+    def measure(self, units: list[Unit]) -> None:
+        self.forward_backward(self.policy, units, self.forward_step)
+
+    def pack(self, samples: list[Sample]) -> MicroBatch:
+        routed = torch.is_grad_enabled() and (self.config.moe_aux_loss_coeff or self.config.moe_z_loss_coeff)
+        return self.pipeline.pack(samples, self.metrics if routed else None)
+
+    def step_loss(self, batch: MicroBatch, loss: Tensor, metrics: dict[str, Metric]) -> LossOutput:
+        """What Megatron's schedule wants back for a micro-batch whose share of the step's loss is `loss`."""
+        # A share adds to the total; the step adds its count of 1 once.
+        share = Metric("mean", loss.detach().double(), torch.zeros_like(loss, dtype=torch.float64))
+        # `finalize_model_grads` divides every gradient by the step's tokens, which this factor cancels.
+        return (loss * self.totals.tokens).float(), batch.real_tokens, metrics | {"loss": share}
+
+    def record(self, metrics: dict[str, Metric]) -> None:
+        """Log what every rank computed alike for the whole step."""
+        if self.topology.is_main:
+            self.metrics.add(metrics)
+
+    def state_dict(self) -> dict[str, Any]:
+        """What a resumed run needs beside weights and optimizers. JSON, and the same on every rank."""
+        return {"step": self.step, "position": self.stream.position}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.step = state["step"]
+        self.stream.seek(state["position"])
+
+    def summary(self) -> dict[str, str]:
+        """This trainer's own rows in the run's summary."""
+        return {}
+
+    def take_completions(self) -> list[dict[str, Any]]:
+        """Rows for `completions.jsonl` since the last call."""
+        return []
+
+    def close(self) -> None:  # noqa: B027 (most trainers hold nothing)
+        """Release samplers and the like."""
+
+    def epoch_units(self) -> int:
+        assert self.stream.units_per_epoch is not None and self.config.num_train_epochs is not None
+        return self.stream.units_per_epoch * self.config.num_train_epochs
+
+    def _begin(self, units: list[Unit]) -> list[Unit]:
+        self.totals = Totals.of(samples_of(units))
+        return self.prepare_step(units)

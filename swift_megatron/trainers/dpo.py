@@ -1,0 +1,112 @@
+"""Direct preference optimisation, and the base of every objective over pairs."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from swift_megatron.algorithms.preference import Pairs, aot_loss, aot_partners, dpo_loss, length_discount
+from swift_megatron.engine.micro_batch import MicroBatch
+from swift_megatron.engine.pipeline import LossOutput
+from swift_megatron.engine.scoring import Forward, vp_stage_of
+from swift_megatron.engine.units import Unit, samples_of, with_values
+from swift_megatron.metrics import Metric, mean
+from swift_megatron.trainers.base import Batches, StageOutput
+from swift_megatron.trainers.reward import reward_metrics
+from swift_megatron.trainers.rlhf import MegatronRLHFTrainer
+
+_SORTED_LOSSES = {"aot", "aot_unpaired"}
+_PARTNERS = ("margin_partner", "chosen_partner", "rejected_partner")
+
+
+@dataclass(frozen=True)
+class PairBatch:
+    """Sequences alternate chosen, rejected.
+
+    Attributes:
+        weights: [n] each token's weight in its sequence's log-prob.
+        reference: [n] reference log-probs; zeros without a reference, or until an inline pass gives them.
+    """
+
+    pack: MicroBatch
+    weights: Tensor
+    reference: Tensor
+
+
+class MegatronDPOTrainer(MegatronRLHFTrainer):
+    """Another preference objective overrides `pair_loss`, and `rewards` or `nll_weight` if they differ."""
+
+    def prepare_step(self, units: list[Unit]) -> list[Unit]:
+        self.chosen_tokens = sum(np.count_nonzero(sample.continuations[0].weights) for sample in samples_of(units))
+        if self.reference_recipe and not self.inline:
+            units = self.with_reference(units)
+        if _SORTED_LOSSES & set(self.config.loss_type):
+            # These sort the whole step, so the policy must score it once before training on it.
+            step = self.get_batch(iter([samples_of(self.with_policy(units))]))
+            pairs = Pairs.of(step.pack.token_values("policy"), step.reference, step.weights, step.pack.sequences)
+            partners = aot_partners(pairs).repeat_interleave(2, dim=0).tolist()
+            units = with_values(units, (dict(zip(_PARTNERS, row, strict=True)) for row in partners))
+        return units
+
+    def get_batch(self, data_iterator: Batches, vp_stage: int | None = None) -> PairBatch:
+        pack = self.pack(next(data_iterator))
+        weights = pack.weights
+        if self.config.ld_alpha is not None:
+            weights = weights * length_discount(pack.sequences, self.config.ld_alpha)
+        swept = self.reference_recipe and not self.inline
+        return PairBatch(pack, weights, pack.token_values("reference") if swept else torch.zeros_like(weights))
+
+    def forward_step(self, data_iterator: Batches, model: nn.Module) -> StageOutput:
+        batch = self.get_batch(data_iterator, vp_stage_of(model))
+        names = ("reference", "policy") if self.inline else ("policy",)
+        output, forwards = self.forward_passes(model, dict.fromkeys(names, batch.pack))
+        return output, lambda _: self.loss_func(batch, forwards)
+
+    def loss_func(self, batch: PairBatch, forwards: dict[str, Forward]) -> LossOutput:
+        pack, logprobs = batch.pack, forwards["policy"].logprobs()
+        reference = forwards["reference"].logprobs() if self.inline else batch.reference
+        pairs = Pairs.of(logprobs, reference, batch.weights, pack.sequences)
+        loss = self.pair_loss(pairs, pack).sum() / self.totals.samples
+        with torch.no_grad():
+            metrics = {"logps/chosen": mean(pairs.chosen), "logps/rejected": mean(pairs.rejected)}
+            metrics |= reward_metrics(*self.rewards(pairs))
+        if self.nll_weight():
+            nll = -pack.sequences.sum(logprobs * pack.weights)[0::2].sum()
+            loss = loss + self.nll_weight() * nll / self.chosen_tokens
+            metrics["nll_loss"] = Metric("mean", nll.detach(), pairs.chosen_length.sum())
+        return self.step_loss(pack, loss, metrics)
+
+    def custom_log(self, values: dict[str, float]) -> dict[str, float]:
+        return values
+
+    def pair_loss(self, pairs: Pairs, pack: MicroBatch) -> Tensor:
+        """[pairs] losses, which the step averages."""
+        config = self.config
+        losses = 0 * pairs.chosen
+        for name, weight in zip(config.loss_type, config.loss_weights, strict=True):
+            if name in _SORTED_LOSSES:
+                partners = torch.stack([pack.values(partner)[0::2] for partner in _PARTNERS], dim=1)
+                losses = losses + weight * aot_loss(
+                    name, pairs, partners, beta=config.beta, smoothing=config.label_smoothing
+                )
+            elif name != "sft":
+                losses = losses + weight * dpo_loss(
+                    name,
+                    pairs,
+                    beta=config.beta,
+                    smoothing=config.label_smoothing,
+                    divergence=config.f_divergence_type,
+                    divergence_alpha=config.f_alpha_divergence_coef,
+                    discopop_tau=config.discopop_tau,
+                )
+        return losses
+
+    def rewards(self, pairs: Pairs) -> tuple[Tensor, Tensor]:
+        """The implicit rewards of the chosen and rejected answers, for the log."""
+        return self.config.beta * pairs.chosen_log_ratio, self.config.beta * pairs.rejected_log_ratio
+
+    def nll_weight(self) -> float:
+        """The weight of the chosen tokens' mean negative log-likelihood in the loss."""
+        weights = zip(self.config.loss_type, self.config.loss_weights, strict=True)
+        return (self.config.rpo_alpha or 0.0) + sum(weight for name, weight in weights if name == "sft")

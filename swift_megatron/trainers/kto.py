@@ -1,0 +1,127 @@
+"""KTO: preference training from single answers marked desirable or undesirable."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from swift_megatron.algorithms.kto import imbalance_warning, kto_loss, mismatched_partners
+from swift_megatron.engine.micro_batch import MicroBatch
+from swift_megatron.engine.pipeline import LossOutput
+from swift_megatron.engine.scoring import Forward, vp_stage_of
+from swift_megatron.engine.units import Unit, continuations_of, map_samples, samples_of
+from swift_megatron.metrics import mean
+from swift_megatron.trainers.base import Batches, StageOutput
+from swift_megatron.trainers.rlhf import MegatronRLHFTrainer
+from swift_megatron.trainers.setup import Setup
+from swift_megatron.types import Continuation, Sample
+
+_OWN, _MISMATCHED = slice(0, 1), slice(1, 2)
+
+
+def _keeping(sample: Sample, answers: slice) -> Sample:
+    return dataclasses.replace(sample, continuations=sample.continuations[answers])
+
+
+@dataclass(frozen=True)
+class KTOBatch:
+    """`mismatched` holds each prompt with another row's answer, when inline passes are to score those."""
+
+    pack: MicroBatch
+    desirable: Tensor
+    mismatched: MicroBatch | None
+
+
+class MegatronKTOTrainer(MegatronRLHFTrainer):
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        report = setup.data.report
+        weights = self.config.desirable_weight, self.config.undesirable_weight
+        if warning := imbalance_warning(report.desirable, report.undesirable, *weights):
+            self.warnings.append(warning)
+
+    def reference_units(self, units: list[Unit]) -> list[Unit]:
+        """Give each sample a second answer, another row's, from which the KL is estimated."""
+        samples = samples_of(units)
+        partners = mismatched_partners([sample.row for sample in samples]) if self.config.calculate_KL else None
+        if partners is None:
+            return units
+        answers = (samples[partner].continuations[0] for partner in partners)
+
+        def paired(sample: Sample) -> Sample:
+            answer, room = next(answers), self.setup.data.max_length - len(sample.prompt)
+            borrowed = Continuation(answer.tokens[:room], answer.weights[:room])
+            return dataclasses.replace(sample, continuations=(*sample.continuations, borrowed))
+
+        return map_samples(units, paired)
+
+    def prepare_step(self, units: list[Unit]) -> list[Unit]:
+        units = self.reference_units(units)
+        self.estimates_kl = len(units[0][0].continuations) == 2
+        self.baseline = 0.0
+        if self.inline:
+            return units
+        units = self.with_reference(units)
+        if self.estimates_kl:
+            mismatched = self.with_policy(map_samples(units, lambda sample: _keeping(sample, _MISMATCHED)))
+            log_ratios = [
+                np.sum((each.token_values["policy"] - each.token_values["reference"]) * each.weights, dtype=np.float64)
+                for each in continuations_of(mismatched)
+            ]
+            self.baseline = max(0.0, float(np.mean(log_ratios)))
+            self.record({"kl": mean(torch.tensor(self.baseline, dtype=torch.float64))})
+        return map_samples(units, lambda sample: _keeping(sample, _OWN))
+
+    def get_batch(self, data_iterator: Batches, vp_stage: int | None = None) -> KTOBatch:
+        samples = next(data_iterator)
+        pack = self.pack([_keeping(sample, _OWN) for sample in samples])
+        mismatched = None
+        if self.inline and self.estimates_kl:
+            mismatched = self.pipeline.pack([_keeping(sample, _MISMATCHED) for sample in samples])
+        return KTOBatch(pack, pack.tensor([sample.label for sample in samples], torch.bool), mismatched)
+
+    def forward_step(self, data_iterator: Batches, model: nn.Module) -> StageOutput:
+        batch = self.get_batch(data_iterator, vp_stage_of(model))
+        packs = {
+            "reference_kl": batch.mismatched,
+            "reference": batch.pack if self.inline else None,
+            "policy_kl": batch.mismatched,
+            "policy": batch.pack,
+        }
+        output, forwards = self.forward_passes(model, {name: pack for name, pack in packs.items() if pack})
+        return output, lambda _: self.loss_func(batch, forwards)
+
+    def loss_func(self, batch: KTOBatch, forwards: dict[str, Forward]) -> LossOutput:
+        config, pack, desirable = self.config, batch.pack, batch.desirable
+        metrics = {}
+        baseline: Tensor | float = self.baseline
+        if batch.mismatched:
+            baseline, rows = self._inline_baseline(forwards["policy_kl"], forwards["reference_kl"])
+            metrics["kl"] = mean(baseline, rows > 0)
+        policy = pack.sequences.sum(forwards["policy"].logprobs() * pack.weights)
+        reference = forwards["reference"].logprobs() if self.inline else pack.token_values("reference")
+        log_ratio = policy - pack.sequences.sum(reference * pack.weights)
+        losses = kto_loss(log_ratio, desirable, baseline if config.loss_type == ["kto"] else 0.0, beta=config.beta)
+        losses = torch.where(desirable, config.desirable_weight * losses, config.undesirable_weight * losses)
+        for side, mask in (("chosen", desirable), ("rejected", ~desirable)):
+            metrics[f"logps/{side}"] = mean(policy, mask)
+            metrics[f"rewards/{side}"] = mean(config.beta * log_ratio.detach(), mask)
+        return self.step_loss(pack, losses.sum() / self.totals.samples, metrics)
+
+    def custom_log(self, values: dict[str, float]) -> dict[str, float]:
+        if "rewards/chosen" in values and "rewards/rejected" in values:
+            return values | {"rewards/margins": values["rewards/chosen"] - values["rewards/rejected"]}
+        return values
+
+    @torch.no_grad()
+    def _inline_baseline(self, policy: Forward, reference: Forward) -> tuple[Tensor, Tensor]:
+        """The KL over the micro-batches that the DP ranks run together, and how many rows those hold."""
+        pack = policy.batch
+        log_ratios = pack.sequences.sum((policy.logprobs() - reference.logprobs()) * pack.weights)
+        totals = torch.stack([log_ratios.sum(), torch.ones_like(log_ratios).sum()])
+        if self.topology.dp.size() > 1:
+            dist.all_reduce(totals, group=self.topology.dp)
+        return (totals[0] / totals[1].clamp(min=1)).clamp(min=0), totals[1]

@@ -1,0 +1,54 @@
+"""A reward model as a source of rewards."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from swift_megatron.data.tokenizer import load_tokenizer
+from swift_megatron.engine.pipeline import Pipeline
+from swift_megatron.engine.scoring import Forward
+from swift_megatron.engine.units import continuations_of
+from swift_megatron.errors import ModelError
+from swift_megatron.models.model import ShardedModel
+from swift_megatron.trainers.reward import scored_at_end
+from swift_megatron.trainers.setup import Setup
+from swift_megatron.types import Continuation, Sample
+
+
+class RewardModel:
+    """It reads each conversation as text, through its own template and tokenizer, which may differ from the policy's."""
+
+    def __init__(self, name: str, setup: Setup) -> None:
+        self.config = setup.config
+        self.recipe = setup.companion(name, "--reward_model", reads_policy_tokens=False)
+        if self.recipe.architecture.head != "scalar":
+            raise ModelError(
+                f"--reward_model {name} has no scalar head. Give a sequence-classification model with one label, "
+                "such as the output of --rlhf_type rm."
+            )
+        self.tokenizer: Any = load_tokenizer(self.config.replace(new_special_tokens=[]), self.recipe.folder)
+        if self.config.use_chat_template and not self.tokenizer.chat_template:
+            raise ModelError(f"--reward_model {name} has no chat template. Add one, or use --use_chat_template false.")
+
+    def score(
+        self, model: ShardedModel, pipeline: Pipeline, prompts: Sequence[Sample], answers: Sequence[str]
+    ) -> NDArray[np.float64]:
+        units = [[self._sample(prompt, answer)] for prompt, answer in zip(prompts, answers, strict=True)]
+        scored = continuations_of(pipeline.annotate(model.chunks, units, "score", Forward.values))
+        return np.array([each.token_values["score"][-1] for each in scored], dtype=np.float64)
+
+    def _sample(self, prompt: Sample, answer: str) -> Sample:
+        turns = prompt.columns["messages"]
+        if self.config.use_chat_template:
+            whole = [*turns, {"role": "assistant", "content": answer}]
+            texts = [self.tokenizer.apply_chat_template(chat, tokenize=False) for chat in (turns, whole)]
+        else:
+            question = "".join(turn["content"] for turn in turns)
+            texts = [question, question + answer + self.tokenizer.eos_token]
+        start, tokens = self.tokenizer(texts, add_special_tokens=not self.config.use_chat_template)["input_ids"]
+        # Any cut gives the same score; this one lets a group's answers share their prompt.
+        cut = max(1, min(len(start), len(tokens)))
+        ids = np.array(tokens, dtype=np.int32)
+        return Sample(prompt.row, ids[:cut], (scored_at_end(Continuation(ids[cut:], np.zeros(0, np.float32))),))

@@ -1,0 +1,150 @@
+"""Trainers that compare the policy with a frozen reference."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from megatron.core.utils import unwrap_model
+from torch import Tensor, nn
+
+from swift_megatron.engine.micro_batch import MicroBatch
+from swift_megatron.engine.pipeline import evaluating
+from swift_megatron.engine.reference_cache import ReferenceCache
+from swift_megatron.engine.scoring import Forward, vp_stage_of
+from swift_megatron.engine.units import Unit
+from swift_megatron.models.model import ShardedModel
+from swift_megatron.models.recipe import Recipe
+from swift_megatron.parallel.collectives import from_main_rank, gather_objects
+from swift_megatron.trainers.base import BaseMegatronTrainer
+from swift_megatron.trainers.setup import Setup, read_adapter
+
+
+@dataclass(frozen=True)
+class PassLayout:
+    """The rows of one pipeline tensor that belong to each pass, in order."""
+
+    lengths: Mapping[str, int]
+
+    def cut(self, tensor: Tensor | None) -> dict[str, Tensor | None]:
+        """Each pass's part. The first stage has no input."""
+        parts: Sequence[Tensor | None] = [None] * len(self.lengths)
+        if tensor is not None:
+            parts = tensor.split(list(self.lengths.values()))
+        return dict(zip(self.lengths, parts, strict=True))
+
+    def join(self, parts: Mapping[str, Tensor]) -> Tensor:
+        return torch.cat([parts[name] for name in self.lengths])
+
+
+class MegatronRLHFTrainer(BaseMegatronTrainer):
+    """The reference is always read from the files that the run started from, so resuming cannot move it."""
+
+    needs_reference: ClassVar[bool] = True
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self.reference_recipe = self._find_reference() if self.uses_reference() else None
+        self.inline = self.reference_recipe is not None and self.config.reference_pass == "inline"
+        self.reference: ShardedModel | None = None
+        self._cache: ReferenceCache | None = None
+
+    def uses_reference(self) -> bool:
+        return self.needs_reference and not self.config.reference_free
+
+    def load_models(self) -> None:
+        recipe = self.reference_recipe
+        if recipe and self.config.precompute_ref_log_probs:
+            # Before the policy, so that the two never take memory together.
+            self._cache = self._precompute(recipe)
+        super().load_models()
+        if recipe and not self._cache:
+            self.reference = self.load_model(recipe, lender=self.policy.model)
+
+    def summary(self) -> dict[str, str]:
+        recipe = self.reference_recipe
+        if recipe is None:
+            return {"Reference": "none"}
+        name = recipe.name + (f" with {recipe.adapter.folder}" if recipe.adapter else "")
+        return {"Reference": f"{name} ({'precomputed' if self._cache else self.config.reference_pass})"}
+
+    @contextlib.contextmanager
+    def null_ref_context(self) -> Iterator[Sequence[nn.Module]]:
+        """The reference's chunks, without gradient. Under LoRA they share the policy's frozen weights."""
+        assert self.reference is not None
+        with torch.no_grad():
+            yield self.reference.chunks
+
+    def reference_units(self, units: list[Unit]) -> list[Unit]:
+        """Everything that the reference scores for a step."""
+        return units
+
+    def with_reference(self, units: list[Unit], temperature: float = 1.0) -> list[Unit]:
+        """Attach the token values "reference"."""
+        with self.stopwatch.phase("reference"):
+            if self._cache:
+                return self._cache.annotate(units, "reference")
+            with self.null_ref_context() as chunks:
+                return self.pipeline.annotate(chunks, units, "reference", lambda each: each.logprobs(temperature))
+
+    def with_policy(self, units: list[Unit], temperature: float = 1.0) -> list[Unit]:
+        """Attach the token values "policy", from a sweep without gradient."""
+        with self.stopwatch.phase("scoring"):
+            self.policy.finish_weights()
+            return self.pipeline.annotate(self.policy.chunks, units, "policy", lambda each: each.logprobs(temperature))
+
+    def forward_passes(self, model: nn.Module, packs: Mapping[str, MicroBatch]) -> tuple[Tensor, dict[str, Forward]]:
+        """Run several passes of one chunk within one pipeline step, each on its own part of the input tensor.
+
+        Passes named "reference..." use the reference's chunk, and only the one named "policy" has a gradient.
+        """
+        policy = unwrap_model(model)
+        shards = self.topology.tp.size() if self.topology.layout.sequence_parallel else 1
+        layout = PassLayout({name: len(pack.tokens) // shards for name, pack in packs.items()})
+        forwards = {}
+        for name, part in layout.cut(policy.decoder.input_tensor).items():
+            with contextlib.ExitStack() as stack:
+                chunk = model
+                if name.startswith("reference"):
+                    chunk = stack.enter_context(self.null_ref_context())[vp_stage_of(model) or 0]
+                elif name != "policy":
+                    stack.enter_context(torch.no_grad())
+                    stack.enter_context(evaluating([model]))
+                unwrap_model(chunk).set_input_tensor(part if part is None or name == "policy" else part.detach())
+                forwards[name] = Forward.run(chunk, packs[name])
+        if policy.post_process or len(packs) == 1:
+            return forwards["policy"].hidden, forwards
+        return layout.join({name: forward.hidden for name, forward in forwards.items()}), forwards
+
+    def _find_reference(self) -> Recipe:
+        config, policy = self.config, self.setup.recipe
+        name = config.ref_model or config.mcore_ref_model
+        adapter = config.ref_adapters[0] if config.ref_adapters else config.mcore_ref_adapter
+        recipe = self.setup.companion(name, "--ref_model") if name else policy
+        if adapter:
+            return recipe.with_adapter(read_adapter(adapter, "--ref_adapters"))
+        # A new adapter changes nothing yet, so the model without it is the same and cheaper.
+        return recipe if recipe.adapter and recipe.adapter.folder else recipe.with_adapter(None)
+
+    def _steps_to_score(self) -> Iterator[list[Unit]]:
+        for _ in range(self.total_steps):
+            yield self.reference_units(self.next_units())
+        self.stream.seek(0)
+        if units := self.evaluation_units():
+            yield self.reference_units(units)
+
+    def _precompute(self, recipe: Recipe) -> ReferenceCache:
+        cache = ReferenceCache(self._steps_to_score(), from_main_rank(recipe.fingerprint), str(self.setup.dtype))
+        if not all(gather_objects(cache.is_complete())):
+            self.reference = self.load_model(recipe)
+            scored = map(self.with_reference, cache.unscored(self._steps_to_score()))
+            # Nodes need not share a disk, so each writes its own copy.
+            if int(os.environ.get("LOCAL_RANK", torch.distributed.get_rank())) == 0:
+                cache.write(scored, "reference")
+            for _ in scored:
+                pass
+            self.reference = None
+            torch.distributed.barrier()
+        return cache

@@ -1,0 +1,125 @@
+"""Samples completions for prompts and rewards them. Every rank ends up with the whole rollout."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from swift_megatron.engine.learner import Learner
+from swift_megatron.engine.pipeline import Pipeline, evaluating
+from swift_megatron.engine.stopwatch import Stopwatch
+from swift_megatron.models.model import ShardedModel
+from swift_megatron.models.recipe import Recipe
+from swift_megatron.models.whole_tensors import MergedWeights
+from swift_megatron.parallel.collectives import gather_objects
+from swift_megatron.rewards.scorer import RewardScorer
+from swift_megatron.rollout.built_in import BuiltInSampler
+from swift_megatron.rollout.interface import Request, Sampler, SamplingParams
+from swift_megatron.rollout.vllm import check_vllm, create_vllm_sampler
+from swift_megatron.trainers.reward_models import RewardModel
+from swift_megatron.trainers.setup import Setup
+from swift_megatron.types import Completion, Sample
+
+
+@dataclass(frozen=True)
+class Group:
+    """One prompt, its completions and their [completions, sources] rewards, NaN where a source gave none."""
+
+    prompt: Sample
+    completions: list[Completion]
+    rewards: NDArray[np.float64]
+
+
+class Rollouts:
+    """The constructor checks the rewards and the sampler's flags; `load` follows once the policy exists."""
+
+    def __init__(self, setup: Setup, total_steps: int) -> None:
+        config = setup.config
+        self.setup, self.total_steps = setup, total_steps
+        self.functions = RewardScorer(config, setup.tokenizer)
+        for rows in (setup.data.train, setup.data.val):
+            if rows is not None:
+                self.functions.check_columns(rows[0])
+        self.reward_models = [RewardModel(name, setup) for name in config.reward_model]
+        suffixes = [""] if len(self.reward_models) == 1 else [f"_{n + 1}" for n in range(len(self.reward_models))]
+        self.names = [*self.functions.names, *(f"reward_model{suffix}" for suffix in suffixes)]
+        if config.use_vllm:
+            check_vllm(config)
+        self.params = SamplingParams(
+            max_tokens=config.max_completion_length,
+            eos_ids=_end_tokens(setup),
+            vocab_size=len(setup.tokenizer),
+            temperature=config.temperature,
+            top_k=config.top_k,
+            top_p=config.top_p,
+            repetition_penalty=config.repetition_penalty,
+        )
+        self._synced_step: int | None = None
+
+    def load(
+        self,
+        policy: Learner,
+        load_model: Callable[[Recipe], ShardedModel],
+        pipeline: Pipeline,
+        stopwatch: Stopwatch,
+        folder: Path,
+    ) -> None:
+        config, data = self.setup.config, self.setup.data
+        self.policy, self.pipeline, self.stopwatch = policy, pipeline, stopwatch
+        self._models = [load_model(each.recipe) for each in self.reward_models]
+        self.sampler: Sampler
+        if config.use_vllm:
+            stored = [int(rows.lengths.max()) for rows in (data.train, data.val) if rows is not None]
+            longest = (data.max_length if data.train is None else max(stored)) + config.max_completion_length
+            self.sampler = create_vllm_sampler(
+                config, MergedWeights(policy.model), self.setup.recipe.folder, folder, longest
+            )
+        else:
+            self.sampler = BuiltInSampler(policy.model, config.sampler_max_sequences)
+
+    def draw(self, prompts: Sequence[Sample], count: int, step: int, occasion: Sequence[int]) -> list[Group]:
+        """`count` completions of each prompt, from the weights after `step` steps. `occasion` seeds the draw."""
+        seeds = np.random.SeedSequence([self.setup.config.seed, *occasion]).generate_state(len(prompts)) >> 1
+        requests = [Request(sample.prompt, count, int(seed)) for sample, seed in zip(prompts, seeds, strict=True)]
+        with self.stopwatch.phase("sampling"), evaluating(self.policy.chunks):
+            self.policy.finish_weights()
+            if self._synced_step != step:
+                self.sampler.sync()
+                self._synced_step = step
+            completions = self.sampler.generate(requests, self.params)
+        with self.stopwatch.phase("rewards"):
+            repeated = [sample for sample in prompts for _ in range(count)]
+            rewards = self._reward(repeated, [each for group in completions for each in group], count, step)
+        return list(map(Group, prompts, completions, rewards.reshape(len(prompts), count, -1)))
+
+    def text(self, completion: Completion) -> str:
+        return self.setup.tokenizer.decode(completion.tokens, skip_special_tokens=True)
+
+    def _reward(
+        self, prompts: list[Sample], completions: list[Completion], count: int, step: int
+    ) -> NDArray[np.float64]:
+        topology = self.pipeline.topology
+        # One rank of each replica scores whole groups, so a function that is random still has one answer.
+        groups, rank, ranks = len(prompts) // count, topology.dp.rank(), topology.dp.size()
+        own = slice(groups * rank // ranks * count, groups * (rank + 1) // ranks * count)
+        scores = None
+        if topology.speaks_for_replica:
+            scores = rank, self.functions.score(prompts[own], completions[own], step=step, total_steps=self.total_steps)
+        shares = dict(share for share in gather_objects(scores) if share is not None)
+        columns = [np.concatenate([shares[rank] for rank in range(ranks)])]
+        for reward_model, model in zip(self.reward_models, self._models, strict=True):
+            columns.append(
+                reward_model.score(model, self.pipeline, prompts, list(map(self.text, completions)))[:, None]
+            )
+        return np.concatenate(columns, axis=1)
+
+
+def _end_tokens(setup: Setup) -> tuple[int, ...]:
+    declared = [setup.tokenizer.eos_token_id, getattr(setup.recipe.architecture.hf_config, "eos_token_id", None)]
+    generation = setup.recipe.folder / "generation_config.json"
+    if generation.exists():
+        declared.append(json.loads(generation.read_bytes()).get("eos_token_id"))
+    return tuple(sorted({int(token) for ids in declared if ids is not None for token in np.atleast_1d(ids)}))

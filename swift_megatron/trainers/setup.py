@@ -1,0 +1,80 @@
+"""What a run needs before it starts: found, read and checked without process groups or weights."""
+
+import importlib.util
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from swift_megatron.config import TrainConfig
+from swift_megatron.data.prepare import PreparedData, prepare_data
+from swift_megatron.data.tokenizer import load_tokenizer
+from swift_megatron.errors import ConfigError, ModelError
+from swift_megatron.models.adapter import Adapter
+from swift_megatron.models.recipe import Recipe
+from swift_megatron.models.source import find_model
+from swift_megatron.parallel.layout import Layout
+from swift_megatron.trainers.registry import find_task
+
+
+@dataclass(frozen=True)
+class Setup:
+    config: TrainConfig
+    layout: Layout
+    recipe: Recipe
+    dtype: torch.dtype
+    tokenizer: Any
+    data: PreparedData
+
+    @classmethod
+    def prepare(cls, config: TrainConfig, world: int) -> "Setup":
+        task = find_task(config.task)
+        layout = Layout.of(config, world)
+        _check_extras(config)
+        recipe = Recipe.find(config.model, "--model", trust_remote_code=config.trust_remote_code)
+        if task.scalar_head:
+            recipe = recipe.with_scalar_head()
+        elif recipe.architecture.head == "scalar":
+            raise ModelError(f"--model {config.model} is a reward model. Give a language model, or --rlhf_type rm.")
+        recipe.architecture.check_layout(layout)
+        tokenizer = load_tokenizer(config, recipe.folder)
+        recipe = recipe.changed(vocab_size=max(recipe.architecture.vocab_size, len(tokenizer)))
+        if config.tuner_type == "lora":
+            start = config.adapters[0] if config.adapters else config.mcore_adapter
+            recipe = recipe.with_adapter(read_adapter(start, "--adapters") if start else Adapter.from_flags(config))
+        data = prepare_data(config, tokenizer, task.rows, config.max_length or recipe.architecture.max_positions)
+        return cls(
+            config, layout, recipe, getattr(torch, config.torch_dtype or recipe.architecture.dtype), tokenizer, data
+        )
+
+    def companion(self, name: str, flag: str, *, reads_policy_tokens: bool = True) -> Recipe:
+        """Another model that runs in this layout: a reference, a critic or a reward model."""
+        recipe = Recipe.find(name, flag, trust_remote_code=self.config.trust_remote_code)
+        try:
+            recipe.architecture.check_layout(self.layout)
+        except ConfigError as error:
+            raise ConfigError(f"{flag} {name} runs in the policy's layout, where {error}") from None
+        if not reads_policy_tokens:
+            return recipe
+        if load_tokenizer(self.config, recipe.folder).get_vocab() != self.tokenizer.get_vocab():
+            raise ModelError(
+                f"{flag} {name} has another tokenizer than --model {self.config.model}, but must read the same "
+                "token ids. Give a model with the same tokenizer."
+            )
+        return recipe.changed(vocab_size=max(recipe.architecture.vocab_size, len(self.tokenizer)))
+
+
+def read_adapter(name: str, flag: str) -> Adapter:
+    return Adapter.read(find_model(name, flag), flag)
+
+
+def _check_extras(config: TrainConfig) -> None:
+    if config.transformer_impl != "transformer_engine":
+        return
+    if importlib.util.find_spec("transformer_engine") is None:
+        raise ConfigError(
+            "--transformer_impl transformer_engine needs Transformer Engine. Install it with `pip install "
+            '--no-build-isolation "transformer-engine[pytorch]"`, or use --transformer_impl local.'
+        )
+    if not torch.cuda.is_available():
+        raise ConfigError("--transformer_impl transformer_engine needs a GPU. Use --transformer_impl local.")

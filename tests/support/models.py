@@ -1,0 +1,73 @@
+"""Small random models of each family, and seeded rows of uneven length."""
+
+import json
+import random
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from tests.support.tokenizer import tiny_tokenizer
+
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+FAMILY_OPTIONS = {
+    "llama": {"tie_word_embeddings": True},
+    "mistral": {"sliding_window": 7},
+    "qwen2": {},
+    "qwen3": {"head_dim": 16, "tie_word_embeddings": True},
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen2_moe": {**_EXPERTS, "shared_expert_intermediate_size": 24},
+    "qwen3_moe": {**_EXPERTS, "norm_topk_prob": True, "mlp_only_layers": [1]},
+}
+
+
+def save_tiny_model(folder, family="llama", seed=0, **options):
+    """The vocabulary is odd, so TP pads it, and larger than the tokenizer's."""
+    tokenizer = tiny_tokenizer()
+    sizes = {
+        "vocab_size": len(tokenizer) + 3 + len(tokenizer) % 2,
+        "hidden_size": 32,
+        "intermediate_size": 48,
+        "num_hidden_layers": 4,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 512,
+        "initializer_range": 0.1,
+        "bos_token_id": None,
+        "eos_token_id": tokenizer.eos_token_id,
+        "pad_token_id": None,
+    }
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | FAMILY_OPTIONS[family] | options))
+    with torch.no_grad():
+        # Norms of all ones and biases of all zeros would hide a mixed-up tensor.
+        for parameter in model.parameters():
+            if parameter.dim() == 1:
+                parameter.add_(0.1 * torch.randn_like(parameter))
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def make_rows(task, count=24, seed=0):
+    """TRL's conversational rows for `task`, with answers of about 1, 3, 9 and 27 tokens."""
+    rng = random.Random(seed)
+
+    def turn(role, length):
+        return [{"role": role, "content": "".join(rng.choices("abcdefgh0123", k=length))}]
+
+    def row(index):
+        prompt, answer = turn("user", rng.randint(2, 9)), turn("assistant", 3 ** (index % 4))
+        if task in ("grpo", "ppo"):
+            return {"prompt": prompt}
+        if task == "sft":
+            return {"prompt": prompt, "completion": answer}
+        if task == "kto":
+            return {"prompt": prompt, "completion": answer, "label": index % 3 != 1}
+        return {"prompt": prompt, "chosen": answer, "rejected": turn("assistant", rng.randint(4, 8))}
+
+    return [row(index) for index in range(count)]
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path

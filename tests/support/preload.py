@@ -1,0 +1,22 @@
+"""What the fork server imports once, so that no rank has to."""
+
+import gc
+import importlib
+import pkgutil
+import warnings
+
+import swift_megatron.trainers
+from swift_megatron.models.families import FAMILIES
+
+warnings.filterwarnings("ignore", module=r"megatron\.")
+for name in (
+    *(module.name for module in pkgutil.iter_modules(swift_megatron.trainers.__path__, "swift_megatron.trainers.")),
+    *(f"transformers.models.{family}.configuration_{family}" for family in FAMILIES),
+    "transformers.models.auto.tokenization_auto",
+    "megatron.core.dist_checkpointing.strategies.torch",
+    "torch.utils.tensorboard",
+    "tests.support.training",
+):
+    importlib.import_module(name)
+# Collection would otherwise walk, and so copy, every page of these modules in each rank.
+gc.freeze()

@@ -1,0 +1,61 @@
+"""Runs a function on real ranks. Each is forked from a server that has already paid for the imports."""
+
+import multiprocessing
+import os
+import pickle
+import tempfile
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+from pathlib import Path
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["tests.support.preload"])
+
+
+def _rank_main(rank, world, folder, environment, cuda, function, args):
+    os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world))
+    if not cuda:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    import torch
+    import torch.distributed as dist
+
+    torch.set_num_threads(1)
+    try:
+        dist.init_process_group(
+            "nccl" if cuda else "gloo", f"file://{folder}/store", timedelta(seconds=180), world_size=world, rank=rank
+        )
+        outcome = True, function(*args)
+        dist.barrier()
+    except BaseException as error:
+        error.add_note(f"On rank {rank}:\n{traceback.format_exc()}")
+        outcome = False, error
+    Path(folder, str(rank)).write_bytes(pickle.dumps(outcome))
+    os._exit(0 if outcome[0] else 1)
+
+
+def run_ranks(world, function, *args, cuda=False):
+    """Each rank's result of `function(*args)`. The first rank to raise has its error raised here."""
+    with tempfile.TemporaryDirectory() as folder:
+        environment = dict(os.environ, SWIFT_MEGATRON_LAUNCH_ID=Path(folder).name)
+        ranks = [
+            _CONTEXT.Process(target=_rank_main, args=(rank, world, folder, environment, cuda, function, args))
+            for rank in range(world)
+        ]
+        try:
+            for process in ranks:
+                process.start()
+            waiting = {process.sentinel: rank for rank, process in enumerate(ranks)}
+            results = {}
+            while waiting:
+                for sentinel in wait(list(waiting)):
+                    rank = waiting.pop(sentinel)
+                    succeeded, results[rank] = pickle.loads(Path(folder, str(rank)).read_bytes())
+                    if not succeeded:
+                        raise results[rank]
+            return [results[rank] for rank in range(world)]
+        finally:
+            for process in ranks:
+                if process.pid is not None:
+                    process.kill()
+                    process.join()
