@@ -226,7 +226,7 @@ def test_loss_scale_and_per_turn_keys_choose_the_trained_tokens(prepare, tokeniz
     ],
 )
 def test_agent_modifiers_double_the_calls(tokenizer, modifier, answer, expected):
-    config = make_config().model_copy(update={"loss_scale": f"default+{modifier}"})
+    config = make_config(loss_scale=f"default+{modifier}")
     (sample,) = RowEncoder(config, tokenizer, "completion", 200).encode({"query": "q", "response": answer}).samples
     assert weighted(tokenizer, sample) == expected
 
