@@ -85,10 +85,7 @@ ACCEPTED = (
         _switches("offload_model", "offload_optimizer", "offload_bridge"),
     ),
     Accepted("vLLM receives the merged weights", _switches("vllm_enable_lora")),
-    Accepted(
-        "it fills placeholders in ModelScope's self-cognition dataset only; write the names into your rows",
-        {"model_name": list[str], "model_author": list[str]},
-    ),
+    Accepted("weights are kept and gathered in the training dtype", _switches("fp8_param_gather")),
     Accepted(
         "the model's own config and chat template decide",
         {"model_type": str, "template": str, "agent_template": str},
@@ -113,6 +110,10 @@ UNSUPPORTED = (
         NO_DISTILLATION,
         {"teacher_model": _UNSET, "teacher_model_server": _UNSET, "lmbda": ("0.5",), "offload_teacher_model": _OFF}
         | {"seq_kd": _OFF},
+    ),
+    Unsupported(
+        "master weights are always fp32. Save memory with --exp_avg_dtype bf16 --exp_avg_sq_dtype bf16",
+        {"main_params_dtype": ("fp32",)},
     ),
     Unsupported(
         "multi-token prediction is not supported. Leave it out to train the next-token head alone",

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 LOSS_SCALES = ("default", "last_round", "all")
 LOSS_SCALE_MODIFIERS = ("ignore_empty_think", "hermes", "react")
-STATE_DTYPES = ("main_grads_dtype", "main_params_dtype", "exp_avg_dtype", "exp_avg_sq_dtype")
+STATE_DTYPES = ("main_grads_dtype", "exp_avg_dtype", "exp_avg_sq_dtype")
 
 
 def conflicts(config: "TrainConfig") -> Iterator[str]:
@@ -32,8 +32,6 @@ def _model(c: "TrainConfig") -> Iterator[str]:
         yield "--model is missing. Give a Hugging Face model folder or hub id."
     if c.fp8_format and c.transformer_impl != "transformer_engine":
         yield "--fp8_format cannot work with --transformer_impl local. Use --transformer_impl transformer_engine."
-    if c.fp8_param_gather and not c.fp8_format:
-        yield "--fp8_param_gather needs --fp8_format. Add --fp8_format e4m3 or drop it."
     if c.adapters and c.mcore_adapter:
         yield "--adapters and --mcore_adapter both name the starting adapter. Keep one."
     if c.target_regex is not None:
@@ -84,9 +82,10 @@ def _optimizer(c: "TrainConfig") -> Iterator[str]:
     for name in STATE_DTYPES:
         if getattr(c, name) != "fp32" and not c.use_precision_aware_optimizer:
             yield f"--{name} {getattr(c, name)} needs --use_precision_aware_optimizer true."
-    if c.use_precision_aware_optimizer and c.optimizer != "adam":
-        yield f"--use_precision_aware_optimizer cannot work with --optimizer {c.optimizer}. Use adam."
-    for name in ("use_precision_aware_optimizer", "overlap_param_gather", "fp8_param_gather"):
+    for name in ("use_precision_aware_optimizer", "optimizer_cpu_offload"):
+        if getattr(c, name) and c.optimizer != "adam":
+            yield f"--{name} cannot work with --optimizer {c.optimizer}. Use adam."
+    for name in ("use_precision_aware_optimizer", "overlap_param_gather"):
         if getattr(c, name) and not c.use_distributed_optimizer:
             yield f"--{name} needs --use_distributed_optimizer true."
     if c.overlap_param_gather and not c.overlap_grad_reduce:

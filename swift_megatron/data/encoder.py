@@ -59,7 +59,7 @@ class RowEncoder:
         self._config, self._tokenizer = config, tokenizer
         self._template = ChatTemplate(tokenizer, config.enable_thinking)
         self._loss_scale = LossScale.parse(config.loss_scale)
-        names = {"{{NAME}}": getattr(config, "model_name", ()), "{{AUTHOR}}": getattr(config, "model_author", ())}
+        names = {"{{NAME}}": config.model_name, "{{AUTHOR}}": config.model_author}
         self.placeholders = {placeholder: values for placeholder, values in names.items() if values}
         # A tokenizer.json may carry padding or truncation, which transformers too turns off before it encodes.
         self._backend = tokenizer.backend_tokenizer

@@ -7,15 +7,15 @@ from typing import Any
 import torch
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
-from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from torch import Tensor
 
 from swift_megatron.config import TrainConfig
+from swift_megatron.engine.adam import StoredAdamW
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.parallel.adaptations import cuda_tensor_methods
 
-_STORAGE = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.uint8}
+_STORAGE = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,11 @@ class Learner:
                 for index, chunk in enumerate(model.chunks)
             ]
             self.optimizer = get_megatron_optimizer(self._optimizer_config(lr), self.chunks)
-        for group in self.optimizer.param_groups:
-            if "fused" in group:
-                group["fused"] = True
+        for part in self.parts:
+            if config.optimizer == "adam" and not part.is_stub_optimizer:
+                dtypes = _STORAGE[config.exp_avg_dtype], _STORAGE[config.exp_avg_sq_dtype]
+                offloaded = config.optimizer_offload_fraction * config.optimizer_cpu_offload
+                part.optimizer = StoredAdamW(part.optimizer.param_groups, dtypes, offloaded)
         for chunk in model.chunks:
             # An overlapped reduction waits for autograd to deliver each gradient.
             chunk.accumulates_in_place = not config.overlap_grad_reduce
@@ -74,15 +76,13 @@ class Learner:
         self.schedule.step(increment=step - self.schedule.num_steps)
         learning_rate = self.schedule.get_lr({})
         # Megatron's own `step` looks for a non-finite gradient in fp16 only.
-        with cuda_tensor_methods(self.device):
-            overflowed = self.optimizer.prepare_grads()
-            grad_norm = math.inf if overflowed else float(self.optimizer.get_grad_norm())
-            if not math.isfinite(grad_norm):
-                return Update(None, learning_rate)
-            for part in self.parts:
-                if self.config.clip_grad and not part.is_stub_optimizer:
-                    decoupled = part.config.use_precision_aware_optimizer_no_fp8_or_ds_fp8
-                    clip_grad_by_total_norm_fp32(part.get_parameters(), self.config.clip_grad, grad_norm, decoupled)
+        overflowed = self.optimizer.prepare_grads()
+        grad_norm = math.inf if overflowed else float(self.optimizer.get_grad_norm())
+        if not math.isfinite(grad_norm):
+            return Update(None, learning_rate)
+        if 0 < self.config.clip_grad < grad_norm + 1e-6:
+            for parameter in (parameter for part in self.parts for parameter in part.get_parameters()):
+                parameter.grad.mul_(self.config.clip_grad / (grad_norm + 1e-6))
         self.optimizer.step_with_ready_grads()
         self._weights_complete = not self.config.overlap_param_gather
         return Update(grad_norm, learning_rate)
@@ -120,13 +120,6 @@ class Learner:
             hysteresis=1,
             use_distributed_optimizer=config.use_distributed_optimizer,
             overlap_param_gather=config.overlap_param_gather,
-            use_precision_aware_optimizer=config.use_precision_aware_optimizer,
-            main_grads_dtype=_STORAGE[config.main_grads_dtype],
-            main_params_dtype=_STORAGE[config.main_params_dtype],
-            exp_avg_dtype=_STORAGE[config.exp_avg_dtype],
-            exp_avg_sq_dtype=_STORAGE[config.exp_avg_sq_dtype],
-            optimizer_cpu_offload=config.optimizer_cpu_offload,
-            optimizer_offload_fraction=config.optimizer_offload_fraction,
         )
 
     def _schedule(self, lr: float, total_steps: int) -> OptimizerParamScheduler:

@@ -76,7 +76,7 @@ class Pipeline:
     def annotate(
         self, chunks: Sequence[nn.Module], units: Sequence[Unit], name: str, score: Callable[[Forward], Tensor]
     ) -> list[Unit]:
-        """A forward-only sweep. Every rank gets all of `units` back, with `score`'s values as the token values `name`."""
+        """A forward-only sweep. Every rank gets all of `units` back, with the scores as token values `name`."""
         continuations = [continuations_of([unit]) for unit in units]
         scored = [np.concatenate([each.weights != 0 for each in unit]) for unit in continuations]
         starts = np.cumsum([0, *map(len, scored)])

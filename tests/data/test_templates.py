@@ -257,7 +257,7 @@ def test_system_is_a_fallback_and_may_come_from_a_file(prepare, write, tokenizer
 
 
 def test_placeholders_take_the_name_in_the_turns_language(tokenizer):
-    config = make_config().model_copy(update={"model_name": ["小黄", "Huang"], "model_author": ["Lab"]})
+    config = make_config(model_name=["小黄", "Huang"], model_author=["Lab"])
     encoder = RowEncoder(config, tokenizer, "completion", 200)
     for answer, expected in [("I am {{NAME}} by {{AUTHOR}}", "I am Huang by Lab"), ("我是{{NAME}}", "我是小黄")]:
         (sample,) = encoder.encode({"query": "q", "response": answer}).samples

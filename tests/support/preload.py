@@ -6,6 +6,7 @@ import pkgutil
 import warnings
 
 import swift_megatron.trainers
+from swift_megatron.config import TrainConfig
 from swift_megatron.models.families import FAMILIES
 
 warnings.filterwarnings("ignore", module=r"megatron\.")
@@ -18,5 +19,7 @@ for name in (
     "tests.support.training",
 ):
     importlib.import_module(name)
+# pydantic builds its serializer on first use.
+TrainConfig(task="sft", model="model", dataset=["rows"]).model_dump()
 # Collection would otherwise walk, and so copy, every page of these modules in each rank.
 gc.freeze()

@@ -34,6 +34,8 @@ class DataFlags(FlagGroup):
         "and +hermes or +react to double the weight of tool calls.",
     )
     enable_thinking: bool | None = flag(None, "The chat template's reasoning switch; unset leaves it alone.")
+    model_name: list[str] = flag([], "Fills {{NAME}} in the rows: one name, or a Chinese and an English one.")
+    model_author: list[str] = flag([], "Fills {{AUTHOR}} in the rows, in the same way.")
     data_seed: int = flag(42, "Seed for sampling, splitting and shuffling rows.", ge=0, lt=2**32)
     dataset_shuffle: bool = flag(True, "Shuffle the rows; false keeps the files' order throughout.")
     train_dataloader_shuffle: bool = flag(True, "Serve the rows in a new order every epoch.")

@@ -6,7 +6,7 @@ from typing import Literal
 from swift_megatron.config.fields import FlagGroup, derived, flag
 from swift_megatron.config.tasks import RLHF
 
-MomentDtype = Literal["fp32", "bf16", "fp16", "fp8"]
+MomentDtype = Literal["fp32", "bf16"]
 
 
 class CheckpointFlags(FlagGroup):
@@ -82,13 +82,12 @@ class OptimizerFlags(FlagGroup):
     adam_eps: float = flag(1e-8, "Added to Adam's denominator.", gt=0)
     sgd_momentum: float = flag(0.9, "Momentum of SGD.", ge=0, lt=1)
     use_distributed_optimizer: bool = flag(True, "Shard the optimizer state over the data-parallel ranks.")
-    use_precision_aware_optimizer: bool = flag(False, "Allow optimizer state below fp32; see the four dtypes below.")
+    use_precision_aware_optimizer: bool = flag(False, "Allow optimizer state below fp32; see the three dtypes below.")
     main_grads_dtype: Literal["fp32", "bf16"] = flag("fp32", "Precision of the accumulated gradients.")
-    main_params_dtype: Literal["fp32", "fp16"] = flag("fp32", "Precision of the master weights.")
     exp_avg_dtype: MomentDtype = flag("fp32", "Precision of Adam's first moment.")
     exp_avg_sq_dtype: MomentDtype = flag("fp32", "Precision of Adam's second moment.")
-    optimizer_cpu_offload: bool = flag(False, "Keep optimizer state in host memory and step there.")
-    optimizer_offload_fraction: float = flag(1.0, "Share of the state that is offloaded.", gt=0, le=1)
+    optimizer_cpu_offload: bool = flag(False, "On a GPU, keep Adam's moments in host memory between steps.")
+    optimizer_offload_fraction: float = flag(1.0, "Share of the moments that is offloaded.", gt=0, le=1)
 
 
 class LayoutFlags(FlagGroup):
