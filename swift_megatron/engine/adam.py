@@ -15,7 +15,9 @@ class StoredAdamW(torch.optim.Optimizer):
 
     def __init__(self, groups: list[dict[str, Any]], dtypes: tuple[torch.dtype, torch.dtype], offloaded: float) -> None:
         """`offloaded` is the share of the moments to keep in host memory."""
-        super().__init__(groups, {})
+        super().__init__([{"params": []}], {})
+        # Megatron's fp32 shards are views of the weights, which the constructor would refuse as non-leaves.
+        self.param_groups = groups
         parameters = [parameter for group in self.param_groups for parameter in group["params"]]
         host_room = offloaded * sum(parameter.numel() for parameter in parameters)
         for parameter in parameters:
