@@ -1,5 +1,6 @@
-"""Finds a model's files, in a folder or on the Hugging Face hub."""
+"""Finds a model's files: in a folder, in a run's output or on the Hugging Face hub."""
 
+import re
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
@@ -7,31 +8,71 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
 from swift_megatron.errors import ModelError
 
+MERGED = "-merged"
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
 
 
 def find_model(name: str, flag: str, *, weights: bool = True) -> Path:
     """The local folder of `name`, which the user gave as `flag`. A run's folder stands for its newest checkpoint."""
+    folder = _find(name, flag, _SMALL_FILES + ["model*.safetensors"] * weights)
+    if (folder / "config.json").exists() or not (folder / "adapter_config.json").exists():
+        return folder
+    if (merged := folder.with_name(folder.name + MERGED)).is_dir():
+        return merged
+    raise ModelError(
+        f"{flag} {name} holds a LoRA adapter, not a model. Give it as --adapters beside its base model, "
+        f"or merge the two with `megatron export --adapters {name} --merge_lora true`."
+    )
+
+
+def find_adapter(name: str, flag: str) -> Path:
+    return _find(name, flag, ["adapter_config.json", "adapter_model.safetensors"])
+
+
+def numbered(folder: Path, pattern: str) -> list[tuple[int, Path]]:
+    """The subfolders whose whole name matches, each with the number in the pattern's group, highest first."""
+    matches = ((re.fullmatch(pattern, path.name, re.ASCII), path) for path in folder.glob("*") if path.is_dir())
+    return sorted(((int(match[1]), path) for match, path in matches if match), reverse=True)
+
+
+def versions_in(output: Path) -> list[tuple[int, Path]]:
+    return numbered(output, r"v(\d+)-\d+-\d+")
+
+
+def checkpoints_in(run: Path) -> list[tuple[int, Path]]:
+    return numbered(run, r"checkpoint-(\d+)")
+
+
+def newest_checkpoints(output: Path) -> list[Path]:
+    """The checkpoints of the folder's own run, or else of its newest version that has any. The newest comes first."""
+    for run in (output, *(path for _, path in versions_in(output))):
+        if found := checkpoints_in(run):
+            return [path for _, path in found]
+    return []
+
+
+def refuse_foreign_checkpoint(folder: Path, flag: str) -> None:
+    if (folder / "latest_checkpointed_iteration.txt").exists() or (folder / ".metadata").exists():
+        raise ModelError(
+            f"{flag} {folder} is a Megatron checkpoint of another program, which can only be read by running the "
+            "code in it. Convert it with that program (in ms-swift: `megatron export --to_hf true`) and give the "
+            "result as --model or --adapters."
+        )
+
+
+def _find(name: str, flag: str, patterns: list[str]) -> Path:
     path = Path(name).expanduser()
     if path.is_dir():
-        return _newest_checkpoint(path) or path
+        if not any(path.glob("*.safetensors")):
+            refuse_foreign_checkpoint(path, flag)
+        if (path / "config.json").exists() or (path / "adapter_config.json").exists():
+            return path
+        return next(iter(newest_checkpoints(path)), path)
     remedy = "Give a folder in Hugging Face format or a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct."
     if path.exists() or name.startswith((".", "/", "~")):
         raise ModelError(f"{flag} {name} is not a folder. {remedy}")
-    patterns = _SMALL_FILES + ["model*.safetensors", "adapter_model.safetensors"] * weights
     try:
         return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except (HfHubHTTPError, HFValidationError, OSError) as error:
         cause = str(error).strip().splitlines()[0]
         raise ModelError(f"{flag} {name} is no folder, and the hub did not serve it ({cause}). {remedy}") from None
-
-
-def _newest_checkpoint(folder: Path) -> Path | None:
-    if (folder / "config.json").exists() or (folder / "adapter_config.json").exists():
-        return None
-    versions = [path for path in folder.glob("v*-*") if path.name[1:].split("-")[0].isdigit()]
-    for run in (folder, *sorted(versions, key=lambda path: -int(path.name[1:].split("-")[0]))):
-        steps = [path for path in run.glob("checkpoint-*") if path.name.removeprefix("checkpoint-").isdigit()]
-        if steps:
-            return max(steps, key=lambda path: int(path.name.removeprefix("checkpoint-")))
-    return None

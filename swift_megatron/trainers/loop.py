@@ -41,6 +41,8 @@ class TrainingLoop:
         trainer.policy.finish_weights()
         save = save_adapter if trainer.setup.recipe.adapter else save_model
         save(trainer.policy.model, trainer.setup.tokenizer, folder)
+        if trainer.setup.recipe.adapter and self.config.merge_lora:
+            save_model(trainer.policy.model, trainer.setup.tokenizer, folder.with_name(f"{folder.name}-merged"))
         self.progress.say(f"Saved {folder}")
 
     def _count_skipped(self, skipped: bool) -> None:

@@ -12,7 +12,7 @@ from swift_megatron.data.tokenizer import load_tokenizer
 from swift_megatron.errors import ConfigError, ModelError
 from swift_megatron.models.adapter import Adapter
 from swift_megatron.models.recipe import Recipe
-from swift_megatron.models.source import find_model
+from swift_megatron.models.source import find_adapter
 from swift_megatron.parallel.layout import Layout
 from swift_megatron.trainers.registry import find_task
 
@@ -65,7 +65,7 @@ class Setup:
 
 
 def read_adapter(name: str, flag: str) -> Adapter:
-    return Adapter.read(find_model(name, flag), flag)
+    return Adapter.read(find_adapter(name, flag), flag)
 
 
 def _check_extras(config: TrainConfig) -> None:
