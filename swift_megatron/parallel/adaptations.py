@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -41,6 +42,8 @@ def adapt_megatron(device_type: str) -> None:
                     vars(module)["torch"] = _CPU_TORCH
         _restore_rng_on_cpu()
         _accumulate_weight_gradients_on_cpu()
+        _skip_exchanges_with_oneself()
+        _shorten_eager_swiglu()
 
 
 def _order_shape_exchange() -> None:
@@ -98,13 +101,43 @@ def _restore_rng_on_cpu() -> None:
 
 
 def _accumulate_weight_gradients_on_cpu() -> None:
-    """All versions: adding a weight's gradient straight into its buffer needs Apex; `addmm_` does it in fp32."""
+    """All versions: adding a weight's gradient straight into its buffer needs Apex; `addmm_` does it in fp32.
+
+    The embedding's gradient would likewise be a new table of mostly zeros in every micro-batch.
+    """
     from megatron.core.tensor_parallel import layers
 
+    layers.F = _StandIn(F, embedding=lambda ids, table: F.embedding(ids, table, sparse=table.dtype == torch.float32))
     layers._grad_accum_fusion_available = True
     layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(
         wgrad_gemm_accum_fp32=lambda inputs, grad_output, main_grad: main_grad.addmm_(grad_output.t(), inputs)
     )
+
+
+def _skip_exchanges_with_oneself() -> None:
+    """All versions: with one DP rank a shard is its whole buffer, which Gloo would copy twice in every step."""
+    from megatron.core.distributed import param_and_grad_buffer as buffers
+
+    def among_several(collective: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, group, **kwargs: collective(*args, group=group, **kwargs) if group.size() > 1 else None
+
+    buffers.dist_all_gather_func = among_several(buffers.dist_all_gather_func)
+    buffers.dist_reduce_scatter_func = among_several(buffers.dist_reduce_scatter_func)
+
+
+def _shorten_eager_swiglu() -> None:
+    """All versions: SwiGLU's backward is written for a compiler, and makes ten passes over memory without one."""
+    from megatron.core.fusions import fused_bias_swiglu
+
+    def backward(grad: Tensor, inputs: Tensor) -> Tensor:
+        gate, up = inputs.chunk(2, dim=-1)
+        result = torch.empty_like(inputs)
+        grad_gate, grad_up = result.chunk(2, dim=-1)
+        torch.ops.aten.silu_backward(torch.mul(grad, up, out=grad_gate), gate, grad_input=grad_gate)
+        torch.ops.aten.silu(gate, out=grad_up).mul_(grad)
+        return result
+
+    fused_bias_swiglu.swiglu_back = backward
 
 
 def can_fuse_weight_gradients(device: torch.device, dtype: torch.dtype) -> bool:

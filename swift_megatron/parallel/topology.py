@@ -10,6 +10,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 
 from swift_megatron.parallel.adaptations import adapt_megatron
+from swift_megatron.parallel.allocator import keep_freed_memory
 from swift_megatron.parallel.layout import Layout
 
 
@@ -53,6 +54,8 @@ def join_ranks(layout: Layout, timeout_seconds: int) -> Topology:
     if torch.cuda.is_available():
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(device)
+    else:
+        keep_freed_memory()
     adapt_megatron(device.type)
     if not dist.is_initialized():
         backend = "nccl" if device.type == "cuda" else "gloo"
