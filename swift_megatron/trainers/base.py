@@ -21,6 +21,7 @@ from swift_megatron.models.model import ShardedModel
 from swift_megatron.models.recipe import Recipe
 from swift_megatron.parallel.topology import Topology
 from swift_megatron.trainers.setup import Setup
+from swift_megatron.trainers.steps import count_steps
 from swift_megatron.types import Sample
 
 Batches = Iterator[list[Sample]]
@@ -51,7 +52,7 @@ class BaseMegatronTrainer(ABC):
     def __init__(self, setup: Setup) -> None:
         self.setup, self.config = setup, setup.config
         self.stream = open_stream(setup.config, setup.data)
-        self.total_steps = self.count_steps()
+        self.total_steps = count_steps(setup.config, self.stream.units_per_epoch)
         self.step = 0
         self.warnings: list[str] = []
         self.metrics = MetricWindow()
@@ -92,11 +93,6 @@ class BaseMegatronTrainer(ABC):
     def prepare_step(self, units: list[Unit]) -> list[Unit]:
         """Whatever must see the whole step before its first backward, such as a reference sweep."""
         return units
-
-    def count_steps(self) -> int:
-        if self.config.train_iters:
-            return self.config.train_iters
-        return -(-self.epoch_units() // self.config.global_batch_size)
 
     def next_units(self) -> list[Unit]:
         count = self.config.global_batch_size

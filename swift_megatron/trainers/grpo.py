@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from swift_megatron.algorithms import policy_gradient
-from swift_megatron.algorithms.advantages import centre, group_advantages, total_rewards
+from swift_megatron.algorithms.advantages import group_advantages
 from swift_megatron.engine.pipeline import LossOutput
 from swift_megatron.engine.scoring import Forward, vp_stage_of
 from swift_megatron.engine.units import Unit, continuations_of, with_token_values
@@ -14,39 +14,34 @@ from swift_megatron.trainers.base import Batches, StageOutput
 from swift_megatron.trainers.online import MegatronOnlineTrainer, RolloutBatch
 from swift_megatron.trainers.rollouts import Group
 
+# A group's first tokens have one entropy, which rounding must not put on both sides of the threshold.
+_ENTROPY_TIE = 2e-6
+
 
 class MegatronGRPOTrainer(MegatronOnlineTrainer):
     def uses_reference(self) -> bool:
         return bool(self.config.beta) or self.config.log_kl
-
-    def passes_per_rollout(self) -> int:
-        return self.config.num_iterations
 
     def draw_groups(self) -> list[Group]:
         first = super().draw_groups()
         if not self.config.dynamic_sample:
             return first
         # A group of equal rewards teaches nothing, so replace it with one for a fresh prompt (DAPO).
-        useful = list(filter(self._has_spread, first))
+        useful = [group for group in first if group.spread > 0]
         for _ in range(self.config.max_resample_times):
             if len(useful) < len(first):
-                useful += filter(self._has_spread, super().draw_groups())
+                useful += [group for group in super().draw_groups() if group.spread > 0]
         return useful[: len(first)] if len(useful) >= len(first) else first
 
     def with_advantages(self, units: list[Unit], groups: list[Group]) -> list[Unit]:
         config = self.config
         rewards = np.stack([group.rewards for group in groups])
         penalty = np.zeros(rewards.shape[:2])
-        penalised = config.kl_in_reward and config.beta
-        if self.steps_per_rollout > 1 or penalised:
-            units = self.with_policy(units, config.temperature)
-        if self.reference_recipe:
-            units = self.with_reference(units, config.temperature)
+        penalised = config.kl_in_reward and config.beta != 0
+        units = self.with_logprobs(units, kl_in_reward=penalised)
         if penalised:
-            kl = [
-                np.sum(each.token_values["policy"] - each.token_values["reference"]) for each in continuations_of(units)
-            ]
-            penalty = config.beta * np.array(kl, np.float64).reshape(penalty.shape)
+            gaps = [each.token_values["policy"] - each.token_values["reference"] for each in continuations_of(units)]
+            penalty = config.beta * np.reshape([gap.sum(dtype=np.float64) for gap in gaps], penalty.shape)
         advantages = group_advantages(
             rewards,
             np.array(config.reward_weights),
@@ -63,7 +58,7 @@ class MegatronGRPOTrainer(MegatronOnlineTrainer):
         return self._with_uncertain_tokens(units) if self.config.top_entropy_quantile < 1 else units
 
     def get_batch(self, data_iterator: Batches, vp_stage: int | None = None) -> RolloutBatch:
-        return self.rollout_batch(next(data_iterator), off_policy=self.steps_per_rollout > 1)
+        return self.rollout_batch(next(data_iterator))
 
     def forward_step(self, data_iterator: Batches, model: nn.Module) -> StageOutput:
         batch = self.get_batch(data_iterator, vp_stage_of(model))
@@ -73,7 +68,7 @@ class MegatronGRPOTrainer(MegatronOnlineTrainer):
     def loss_func(self, batch: RolloutBatch, policy: Forward) -> LossOutput:
         config, pack = self.config, batch.pack
         logprobs, entropy, metrics = self.score_policy(batch, policy)
-        old = logprobs.detach() if batch.old is None else batch.old
+        old = batch.old_logprobs(logprobs)
         losses, clipping = self._policy_losses(batch, logprobs, old)
         selected = batch.kept & (pack.token_values("uncertain") > 0) if config.top_entropy_quantile < 1 else batch.kept
         losses = torch.where(selected, self.without_drifted(losses, batch, logprobs), 0)
@@ -99,10 +94,8 @@ class MegatronGRPOTrainer(MegatronOnlineTrainer):
         if config.loss_type == ["sapo"]:
             return policy_gradient.sapo_loss(ratio, advantages, tau_pos=config.tau_pos, tau_neg=config.tau_neg), {}
         if config.loss_type == ["cispo"]:
-            clipped = mean((ratio > config.epsilon_high) & (advantages > 0), batch.kept)
-            return policy_gradient.cispo_loss(ratio, advantages, logprobs, cap=config.epsilon_high), {
-                "cispo_clip_ratio": clipped
-            }
+            losses = policy_gradient.cispo_loss(ratio, advantages, logprobs, cap=config.epsilon_high)
+            return losses, {"cispo_clip_ratio": mean((ratio > config.epsilon_high) & (advantages > 0), batch.kept)}
         bounds = {"low": config.epsilon, "high": config.epsilon_high}
         losses = policy_gradient.clipped_loss(ratio, advantages, cap=config.delta, **bounds)
         return losses, policy_gradient.clip_metrics(ratio, advantages, batch.kept, sequences, **bounds)
@@ -114,9 +107,6 @@ class MegatronGRPOTrainer(MegatronOnlineTrainer):
             case ["dr_grpo"]:
                 return losses.sum() / (self.totals.samples * self.config.max_completion_length)
         return losses.sum() / self.kept_tokens
-
-    def _has_spread(self, group: Group) -> bool:
-        return centre(total_rewards(group.rewards, np.array(self.config.reward_weights)), axis=None)[1].item() > 0
 
     def _with_uncertain_tokens(self, units: list[Unit]) -> list[Unit]:
         """Mark the step's share of tokens with the highest entropy. The threshold needs a sweep of the whole step."""
@@ -130,10 +120,10 @@ class MegatronGRPOTrainer(MegatronOnlineTrainer):
             self.policy.finish_weights()
             completions = continuations_of(self.pipeline.annotate(self.policy.chunks, units, "entropy", entropy))
         kept = [each.token_values["entropy"] for each in completions if each.values["kept"]]
-        threshold = np.quantile(np.concatenate(kept), 1 - self.config.top_entropy_quantile) if kept else np.inf
+        threshold = np.inf
         if kept:
-            self.selected_tokens = sum(np.count_nonzero(values >= threshold) for values in kept)
+            threshold = float(np.quantile(np.concatenate(kept), 1 - self.config.top_entropy_quantile)) - _ENTROPY_TIE
+            self.selected_tokens = max(1, sum(int(np.count_nonzero(values >= threshold)) for values in kept))
             self.record({"entropy/entropy_threshold": mean(torch.tensor(threshold))})
-        return with_token_values(
-            units, "uncertain", (each.token_values["entropy"] >= threshold for each in completions)
-        )
+        uncertain = (each.token_values["entropy"] >= threshold for each in completions)
+        return with_token_values(units, "uncertain", uncertain)

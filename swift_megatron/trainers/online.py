@@ -1,6 +1,5 @@
 """What GRPO and PPO share: rollouts that feed several steps, and the parts of the loss around the policy term."""
 
-import math
 from abc import abstractmethod
 from dataclasses import dataclass
 from typing import Any
@@ -9,17 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from swift_megatron.algorithms.advantages import centre, total_rewards
 from swift_megatron.algorithms.policy_gradient import near_sampler
 from swift_megatron.algorithms.rollout_correction import Mismatch, with_effective_sample_size
 from swift_megatron.engine.micro_batch import MicroBatch, packed_length
 from swift_megatron.engine.scoring import Forward
 from swift_megatron.engine.units import Unit, continuations_of, samples_of, units_from_json, units_to_json
-from swift_megatron.metrics import Metric, maximum, mean, minimum, total
+from swift_megatron.metrics import Metric, maximum, mean, minimum
+from swift_megatron.ops.logprobs import EntropyUse
+from swift_megatron.trainers.reward_metrics import completion_metrics, with_reward_deviations
 from swift_megatron.trainers.rlhf import MegatronRLHFTrainer
 from swift_megatron.trainers.rollouts import Group, Rollouts
 from swift_megatron.trainers.setup import Setup
-from swift_megatron.types import Continuation, Sample
+from swift_megatron.trainers.steps import prompts_per_rollout, steps_per_rollout
+from swift_megatron.types import Sample
 
 _TRAINING, _EVALUATION = 0, 1
 
@@ -29,7 +30,7 @@ class RolloutBatch:
     """All tensors are [n], one entry for each completion token.
 
     Attributes:
-        kept: False on completions that the overlong filter took out of the loss.
+        kept: False on completions that are left out of the loss, as by the overlong filter.
         sampled: The sampler's log-probs.
         old: The policy's when the rollout was drawn; None when it has not changed since.
     """
@@ -40,6 +41,9 @@ class RolloutBatch:
     sampled: Tensor
     old: Tensor | None
 
+    def old_logprobs(self, current: Tensor) -> Tensor:
+        return current.detach() if self.old is None else self.old
+
 
 class MegatronOnlineTrainer(MegatronRLHFTrainer):
     """Each completion is a sample; neighbours with one prompt share it when they meet in a micro-batch."""
@@ -47,31 +51,20 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.rollouts = Rollouts(setup, self.total_steps)
+        self.prompts_per_rollout = prompts_per_rollout(self.config)
+        self.steps_per_rollout = steps_per_rollout(self.config)
         self._rollout: list[Unit] = []
         self._steps_taken = 0
         self._completions: list[dict[str, Any]] = []
-
-    @abstractmethod
-    def passes_per_rollout(self) -> int: ...
 
     @abstractmethod
     def with_advantages(self, units: list[Unit], groups: list[Group]) -> list[Unit]:
         """Attach the token values "advantage", and whatever else stays fixed while the rollout is used."""
 
     def load_models(self) -> None:
+        self.rollouts.check_sampler()
         super().load_models()
         self.rollouts.load(self.policy, self.load_model, self.pipeline, self.stopwatch, self.folder)
-
-    @property
-    def prompts_per_rollout(self) -> int:
-        return self.config.generation_batch_size // self.config.num_generations
-
-    @property
-    def steps_per_rollout(self) -> int:
-        return self.config.steps_per_generation * self.passes_per_rollout()
-
-    def count_steps(self) -> int:
-        return self.config.train_iters or -(-self.epoch_units() // self.prompts_per_rollout) * self.steps_per_rollout
 
     def draw_groups(self) -> list[Group]:
         position = self.stream.position
@@ -93,42 +86,48 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
         return self._within_budget(units)
 
     def evaluation_units(self) -> list[Unit]:
-        prompts = samples_of(super().evaluation_units())
+        config, prompts = self.config, samples_of(super().evaluation_units())
+        if config.eval_iters > 0:
+            # Batch sizes count completions.
+            prompts = prompts[: -(-config.eval_iters * config.global_batch_size // config.num_generations_eval)]
         if not prompts:
             return []
         # The same seeds every time, so that a change between evaluations is the policy's.
-        groups = self.rollouts.draw(prompts, self.config.num_generations_eval, self.step, (_EVALUATION,))
+        groups = self.rollouts.draw(prompts, config.num_generations_eval, self.step, (_EVALUATION,))
         return self._within_budget(self._scored(groups))
 
     def prepare_step(self, units: list[Unit]) -> list[Unit]:
         completions = continuations_of(units)
         self.kept_tokens = max(1, sum(len(each.tokens) for each in completions if each.values["kept"]))
-        self.record(self._reward_metrics(completions))
+        self.record(completion_metrics(completions, self.rollouts.names))
         return units
 
-    def rollout_batch(self, samples: list[Sample], *, off_policy: bool) -> RolloutBatch:
+    def with_logprobs(self, units: list[Unit], *, kl_in_reward: bool) -> list[Unit]:
+        """Attach the token values "policy" and "reference", each only if something will read it."""
+        if self.steps_per_rollout > 1 or kl_in_reward:
+            units = self.with_policy(units, self.config.temperature)
+        return self.with_reference(units, self.config.temperature) if self.reference_recipe else units
+
+    def rollout_batch(self, samples: list[Sample]) -> RolloutBatch:
         pack = self.pack(samples)
         return RolloutBatch(
             pack,
             kept=pack.sequences.spread(pack.values("kept") > 0),
             advantages=pack.token_values("advantage").double(),
             sampled=pack.token_values("sampled"),
-            old=pack.token_values("policy") if off_policy else None,
+            old=pack.token_values("policy") if self.steps_per_rollout > 1 else None,
         )
 
     def score_policy(self, batch: RolloutBatch, policy: Forward) -> tuple[Tensor, Tensor | None, dict[str, Metric]]:
         """Log-probs at the sampling temperature, and the entropy if the loss or the log wants it."""
         config = self.config
-        use = "loss" if config.entropy_coef else "metric" if config.log_entropy else "none"
-        logprobs, entropy = policy.logprobs_and_entropy(config.temperature, use)  # type: ignore[arg-type]
+        use: EntropyUse = "loss" if config.entropy_coef else "metric" if config.log_entropy else "none"
+        logprobs, entropy = policy.logprobs_and_entropy(config.temperature, use)
         if entropy is None:
             return logprobs, None, {}
         reductions = {"mean": mean, "max": maximum, "min": minimum}
-        return (
-            logprobs,
-            entropy,
-            {f"entropy/entropy_{name}": of(entropy, batch.kept) for name, of in reductions.items()},
-        )
+        metrics = {f"entropy/entropy_{name}": reduce(entropy, batch.kept) for name, reduce in reductions.items()}
+        return logprobs, entropy, metrics
 
     def correct_rollout(self, batch: RolloutBatch, old: Tensor) -> tuple[Tensor | float, dict[str, Metric]]:
         """Weights that make up for the sampler's log-probs differing from the trainer's, and the diagnostics."""
@@ -145,18 +144,11 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
         delta = self.config.off_policy_sequence_mask_delta
         if delta is None:
             return losses
-        return torch.where(
-            near_sampler(logprobs, batch.sampled, batch.advantages, batch.pack.sequences, delta), losses, 0
-        )
+        near = near_sampler(logprobs, batch.sampled, batch.advantages, batch.pack.sequences, delta)
+        return torch.where(near, losses, 0)
 
     def custom_log(self, values: dict[str, float]) -> dict[str, float]:
-        values = with_effective_sample_size(values)
-        for name in self.rollouts.names:
-            if count := values.pop(f"rewards/{name}/count", 0):
-                variance = values.pop(f"rewards/{name}/square") - values[f"rewards/{name}/mean"] ** 2
-                if count > 1:
-                    values[f"rewards/{name}/std"] = math.sqrt(max(variance, 0.0) * count / (count - 1))
-        return values
+        return with_reward_deviations(with_effective_sample_size(values), self.rollouts.names)
 
     def summary(self) -> dict[str, str]:
         config = self.config
@@ -181,20 +173,9 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
         self.rollouts.sampler.close()
 
     def _scored(self, groups: list[Group]) -> list[Unit]:
-        units = []
-        for group in groups:
-            totals = total_rewards(group.rewards, np.array(self.config.reward_weights))
-            spread = centre(totals, axis=None)[1].item() if len(totals) > 1 else math.nan
-            for completion, reward, rewards in zip(
-                group.completions, totals.tolist(), group.rewards.tolist(), strict=True
-            ):
-                values = {f"rewards/{name}": value for name, value in zip(self.rollouts.names, rewards, strict=True)}
-                values |= {"reward": reward, "group_std": spread, "truncated": float(completion.truncated)}
-                values["kept"] = float(not (self.config.overlong_filter and completion.truncated))
-                weights = np.ones(len(completion.tokens), np.float32)
-                answer = Continuation(completion.tokens, weights, {"sampled": completion.logprobs}, values)
-                units.append([Sample(group.prompt.row, group.prompt.prompt, (answer,))])
-        return self.with_advantages(units, groups)
+        """One unit for each completion, so that a step can end anywhere in a group."""
+        units = self.with_advantages(self._within_budget(self.rollouts.units(groups)), groups)
+        return [[sample] for sample in samples_of(units)]
 
     def _within_budget(self, units: list[Unit]) -> list[Unit]:
         """Under a token budget the planner moves units freely, so join those that should share a prompt."""
@@ -209,28 +190,6 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
             else:
                 joined.append(unit)
         return joined
-
-    def _reward_metrics(self, completions: list[Continuation]) -> dict[str, Metric]:
-        def column(name: str) -> tuple[Tensor, Tensor]:
-            values = torch.tensor([each.values[name] for each in completions], dtype=torch.float64)
-            return values, ~values.isnan()
-
-        lengths = torch.tensor([len(each.tokens) for each in completions])
-        spread, has_spread = column("group_std")
-        metrics = {
-            "reward": mean(*column("reward")),
-            "reward_std": mean(spread, has_spread),
-            "frac_reward_zero_std": mean(spread == 0, has_spread),
-            "completions/mean_length": mean(lengths),
-            "completions/max_length": maximum(lengths),
-            "completions/min_length": minimum(lengths),
-            "completions/clipped_ratio": mean(*column("truncated")),
-        }
-        for name in (f"rewards/{name}" for name in self.rollouts.names):
-            values, present = column(name)
-            metrics[f"{name}/mean"], metrics[f"{name}/square"] = mean(values, present), mean(values.square(), present)
-            metrics[f"{name}/count"] = total(present, present)
-        return metrics
 
     def _completion_rows(self, groups: list[Group], units: list[Unit]) -> list[dict[str, Any]]:
         drawn = [(group.prompt, completion) for group in groups for completion in group.completions]

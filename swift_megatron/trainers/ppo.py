@@ -5,11 +5,11 @@ import torch
 from torch import Tensor, nn
 
 from swift_megatron.algorithms import policy_gradient
-from swift_megatron.algorithms.advantages import generalised_advantages
+from swift_megatron.algorithms.advantages import generalised_advantages, whitened
 from swift_megatron.engine.learner import Learner, Update
 from swift_megatron.engine.pipeline import LossOutput
 from swift_megatron.engine.scoring import Forward, vp_stage_of
-from swift_megatron.engine.units import Unit, continuations_of, with_token_values
+from swift_megatron.engine.units import Unit, continuations_of, with_token_values, with_values
 from swift_megatron.metrics import mean
 from swift_megatron.models.adapter import Adapter
 from swift_megatron.trainers.base import Batches, StageOutput
@@ -32,34 +32,35 @@ class MegatronPPOTrainer(MegatronOnlineTrainer):
     def uses_reference(self) -> bool:
         return bool(self.config.kl_coef) or self.config.log_kl
 
-    def passes_per_rollout(self) -> int:
-        return self.config.num_ppo_epochs
-
     def load_models(self) -> None:
         super().load_models()
         model = self.load_model(self.critic_recipe, trainable=True, lender=self.policy.model)
+        for piece in model.pieces:
+            if piece.name == "score.weight" and piece.name not in self.critic_recipe.files.shapes:
+                # A random head's values would drown the rewards in the first advantages.
+                piece.local.zero_()
         self.critic = self.learners["critic"] = Learner(model, self.config, self.config.critic_lr, self.total_steps)
 
     def with_advantages(self, units: list[Unit], groups: list[Group]) -> list[Unit]:
         config = self.config
-        units = self.with_policy(units, config.temperature)
-        if self.reference_recipe:
-            units = self.with_reference(units, config.temperature)
+        units = self.with_logprobs(units, kl_in_reward=config.kl_coef > 0)
         with self.stopwatch.phase("scoring"):
             self.critic.finish_weights()
             units = self.pipeline.annotate(self.critic.chunks, units, "value", Forward.values)
-        completions, advantages, returns = continuations_of(units), [], []
-        for each in completions:
+        kept, advantages, returns = [], [], []
+        for each in continuations_of(units):
             scores = {name: array.astype(np.float64) for name, array in each.token_values.items()}
-            rewards = -config.kl_coef * (scores["policy"] - scores.get("reference", scores["policy"]))
+            rewards = np.zeros(len(each.tokens))
+            if config.kl_coef:
+                rewards -= config.kl_coef * (scores["policy"] - scores["reference"])
             rewards[-1] += np.nan_to_num(each.values["reward"])
             advantages.append(generalised_advantages(rewards, scores["value"], gamma=config.gamma, lam=config.lam))
             returns.append(advantages[-1] + scores["value"])
-        kept = [array for array, each in zip(advantages, completions, strict=True) if each.values["kept"]]
-        if config.whiten_advantages and sum(map(len, kept)) > 1:
-            everything = np.concatenate(kept)
-            centre, spread = everything.mean(), np.sqrt(everything.var(ddof=1) + 1e-8)
-            advantages = [(array - centre) / spread for array in advantages]
+            # A completion that nothing could score is not one that scored 0.
+            kept.append(bool(each.values["kept"]) and not np.isnan(each.values["reward"]))
+        if config.whiten_advantages:
+            advantages = whitened(advantages, kept)
+        units = with_values(units, ({"kept": float(keep)} for keep in kept))
         return with_token_values(with_token_values(units, "advantage", advantages), "return", returns)
 
     def optimise(self, units: list[Unit]) -> Update:
@@ -73,14 +74,14 @@ class MegatronPPOTrainer(MegatronOnlineTrainer):
             return policy if critic.grad_norm is not None else Update(None, policy.learning_rate)
         with torch.no_grad():
             super().measure(units)
-        return Update(None if critic.grad_norm is None else 0.0, learning_rate=0.0)
+        return critic
 
     def measure(self, units: list[Unit]) -> None:
         self.forward_backward(self.critic, units, self.critic_forward_step, "value_loss")
         super().measure(units)
 
     def get_batch(self, data_iterator: Batches, vp_stage: int | None = None) -> RolloutBatch:
-        return self.rollout_batch(next(data_iterator), off_policy=True)
+        return self.rollout_batch(next(data_iterator))
 
     def forward_step(self, data_iterator: Batches, model: nn.Module) -> StageOutput:
         batch = self.get_batch(data_iterator, vp_stage_of(model))
@@ -88,9 +89,9 @@ class MegatronPPOTrainer(MegatronOnlineTrainer):
         return policy.hidden, lambda _: self.loss_func(batch, policy)
 
     def loss_func(self, batch: RolloutBatch, policy: Forward) -> LossOutput:
-        config, pack, old = self.config, batch.pack, batch.old
-        assert old is not None
+        config, pack = self.config, batch.pack
         logprobs, entropy, metrics = self.score_policy(batch, policy)
+        old = batch.old_logprobs(logprobs)
         ratio = policy_gradient.importance_ratio(logprobs, old, pack.sequences, "token")
         bounds = {"low": config.epsilon, "high": config.epsilon_high}
         weights, correction = self.correct_rollout(batch, old)
@@ -98,14 +99,12 @@ class MegatronPPOTrainer(MegatronOnlineTrainer):
         losses = self.without_drifted(losses, batch, logprobs) * weights
         if config.entropy_coef and entropy is not None:
             losses = losses - config.entropy_coef * entropy
-        metrics |= correction | policy_gradient.clip_metrics(
-            ratio, batch.advantages, batch.kept, pack.sequences, **bounds
-        )
+        clipping = policy_gradient.clip_metrics(ratio, batch.advantages, batch.kept, pack.sequences, **bounds)
+        metrics |= correction | clipping
         metrics["policy/approx_kl"] = mean(policy_gradient.kl_estimate(old, logprobs.detach()), batch.kept)
         if self.reference_recipe:
-            metrics["kl"] = mean(
-                policy_gradient.kl_estimate(logprobs.detach(), pack.token_values("reference")), batch.kept
-            )
+            kl = policy_gradient.kl_estimate(logprobs.detach(), pack.token_values("reference"))
+            metrics["kl"] = mean(kl, batch.kept)
         return self.step_loss(pack, torch.where(batch.kept, losses, 0).sum() / self.kept_tokens, metrics)
 
     def critic_forward_step(self, data_iterator: Batches, model: nn.Module) -> StageOutput:
