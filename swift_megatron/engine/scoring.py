@@ -27,7 +27,11 @@ class Forward:
 
     @classmethod
     def run(cls, model: nn.Module, batch: MicroBatch) -> "Forward":
-        return cls(unwrap_model(model), batch, model(batch.tokens, batch.attention, batch.routing))
+        chunk = unwrap_model(model)
+        if not isinstance(chunk, PackedGPT):
+            # Another implementation, such as transformers under `megatron verify`, scores the batch in its own way.
+            return model(batch)
+        return cls(chunk, batch, model(batch.tokens, batch.attention, batch.routing))
 
     def logprobs(self, temperature: float = 1.0) -> Tensor:
         """[n] log-prob of each scored token."""
