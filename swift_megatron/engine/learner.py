@@ -45,10 +45,8 @@ class Learner:
             ]
             self.optimizer = get_megatron_optimizer(self._optimizer_config(lr), self.chunks)
         for part in self.parts:
-            if config.optimizer == "adam" and not part.is_stub_optimizer:
-                dtypes = _STORAGE[config.exp_avg_dtype], _STORAGE[config.exp_avg_sq_dtype]
-                offloaded = config.optimizer_offload_fraction * config.optimizer_cpu_offload
-                part.optimizer = StoredAdamW(part.optimizer.param_groups, dtypes, offloaded)
+            if not part.is_stub_optimizer:
+                part.optimizer = self._torch_optimizer(part.optimizer.param_groups)
         for chunk in model.chunks:
             # An overlapped reduction waits for autograd to deliver each gradient.
             chunk.accumulates_in_place = not config.overlap_grad_reduce
@@ -99,17 +97,25 @@ class Learner:
                 chunk.start_param_sync(force_sync=True)
         self._weights_complete = True
 
+    def _torch_optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+        """Replaces the one that Megatron picks by what is installed, so that updates and state are alike anywhere."""
+        config = self.config
+        if config.optimizer == "adam":
+            dtypes = _STORAGE[config.exp_avg_dtype], _STORAGE[config.exp_avg_sq_dtype]
+            return StoredAdamW(groups, dtypes, config.optimizer_offload_fraction * config.optimizer_cpu_offload)
+        sgd = torch.optim.SGD([{"params": []}], momentum=config.sgd_momentum)
+        sgd.param_groups = [sgd.defaults | group for group in groups]
+        return sgd
+
     def _optimizer_config(self, lr: float) -> OptimizerConfig:
         config = self.config
         return OptimizerConfig(
-            optimizer=config.optimizer,
             lr=lr,
             min_lr=min(config.min_lr, lr),
             weight_decay=config.weight_decay,
             adam_beta1=config.adam_beta1,
             adam_beta2=config.adam_beta2,
             adam_eps=config.adam_eps,
-            sgd_momentum=config.sgd_momentum,
             clip_grad=config.clip_grad,
             params_dtype=self.model.dtype,
             bf16=self.model.dtype == torch.bfloat16,

@@ -91,7 +91,7 @@ def _named(role, tensors):
     return {name if role == "policy" else f"{role}.{name}": tensor.cpu() for name, tensor in tensors}
 
 
-def _weights(trainer):
+def weights_of(trainer):
     weights = {}
     for role, learner in trainer.learners.items():
         learner.finish_weights()
@@ -105,7 +105,7 @@ def trace_on_rank(config, prepare=None):
     trainer = start_trainer(config)
     if prepare:
         prepare(trainer)
-    trace = Trace(initial=_weights(trainer))
+    trace = Trace(initial=weights_of(trainer))
     for role, learner in trainer.learners.items():
 
         def update(step, role=role, learner=learner, original=learner.update):
@@ -119,7 +119,7 @@ def trace_on_rank(config, prepare=None):
         trace.lines.append(log_line(trainer, trainer.metrics) | {"grad_norm": result.grad_norm})
         trainer.metrics = MetricWindow()
     trace.evaluation = log_line(trainer, trainer.evaluate())
-    trace.weights = _weights(trainer)
+    trace.weights = weights_of(trainer)
     return trace if dist.get_rank() == 0 else None
 
 

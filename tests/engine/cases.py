@@ -1,0 +1,64 @@
+"""What the engine's tests run on ranks."""
+
+import sys
+
+import torch
+
+from swift_megatron.metrics import maximum, mean, minimum
+from swift_megatron.parallel.adaptations import adapt_megatron
+from tests.support.training import log_line, start_trainer, weights_of
+
+
+def torch_names():
+    owners = (torch, torch.cuda, torch.Tensor, torch.distributed, torch.nn.functional)
+    return {(owner.__name__, name): id(item) for owner in owners for name, item in vars(owner).items()}
+
+
+def adapt_and_compare(device_type):
+    before = torch_names()
+    adapt_megatron(device_type)
+    changed = [key for key, item in torch_names().items() if before.get(key, item) != item]
+    stand_ins = {
+        name.partition(".")[0]
+        for name, module in list(sys.modules.items())
+        if type(vars(module).get("torch")).__name__ == "_StandIn"
+    }
+    return changed, stand_ins
+
+
+def poisoned_step(config):
+    trainer = start_trainer(config)
+    before, prepare = weights_of(trainer), trainer.policy.update
+
+    def update(step):
+        if torch.distributed.get_rank() == 0:
+            trainer.policy.model.trainable_pieces[-1].parameter.main_grad.fill_(torch.nan)
+        return prepare(step)
+
+    trainer.policy.update = update
+    skipped = trainer.train_step()
+    unchanged = all(torch.equal(tensor, before[name]) for name, tensor in weights_of(trainer).items())
+    trainer.policy.update = prepare
+    return skipped.grad_norm, unchanged, trainer.train_step().grad_norm
+
+
+def learning_rates(config):
+    trainer = start_trainer(config)
+    return [trainer.train_step().learning_rate for _ in range(trainer.total_steps)]
+
+
+def moment_dtypes(config):
+    trainer = start_trainer(config)
+    trainer.train_step()
+    states = [state for part in trainer.policy.parts for state in part.optimizer.state.values()]
+    return {(state["exp_avg"].dtype, state["exp_avg_sq"].dtype, state["exp_avg"].device.type) for state in states}
+
+
+def uneven_metrics(config):
+    trainer = start_trainer(config)
+    values = torch.tensor([[1.0, 2.0, 6.0], [11.0]][torch.distributed.get_rank()])
+    trainer.metrics.add(
+        {"mean": mean(values), "max": maximum(values), "min": minimum(values), "none": mean(values[:0])}
+    )
+    trainer.metrics.add({f"rank{torch.distributed.get_rank()}": mean(values, values > 1)})
+    return log_line(trainer, trainer.metrics)

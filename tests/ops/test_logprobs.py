@@ -1,0 +1,66 @@
+import contextlib
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from swift_megatron.ops.logprobs import CHUNK_ELEMENTS, Projection, token_logprobs
+from tests.ops.cases import check_entropy, check_single_projection
+from tests.support.ranks import run_ranks
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_values_and_gradients_match_float64_under_autocast_masks_chunks_and_shifted_logits(tp, device):
+    if device == "cuda" and torch.cuda.device_count() < tp:
+        pytest.skip(f"needs {tp} GPUs")
+    assert run_ranks(tp, check_entropy, device, cuda=device == "cuda") == [48] * tp
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+def test_a_linear_loss_projects_nothing_in_backward(tp):
+    assert run_ranks(tp, check_single_projection) == [[]] * tp
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_weights_round_the_logits_and_nothing_after(dtype):
+    torch.manual_seed(0)
+    hidden, weight, targets = torch.randn(9, 16).to(dtype), torch.randn(500, 16).to(dtype), torch.arange(9)
+    logprobs, entropy = token_logprobs(hidden, weight, targets, Projection(500), "metric")
+    exact = (hidden @ weight.t()).double().log_softmax(-1)
+    torch.testing.assert_close(logprobs.double(), exact.diagonal(), rtol=1e-6, atol=1e-5)
+    torch.testing.assert_close(entropy.double(), -(exact.exp() * exact).sum(-1), rtol=1e-6, atol=1e-5)
+
+
+def _saved_bytes(entropy):
+    sizes = []
+    hidden, weight = torch.randn(40, 8, requires_grad=True), torch.randn(300, 8, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.untyped_storage().nbytes()), lambda x: x):
+        token_logprobs(hidden, weight, torch.arange(40), Projection(300), entropy)
+    return sum(sizes)
+
+
+def test_backward_keeps_no_logits_and_nothing_for_a_logged_entropy():
+    assert _saved_bytes("metric") == _saved_bytes("none") < _saved_bytes("loss") < 40 * 300
+
+
+class LargestTensor(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        self.elements = max([self.elements] + [x.numel() for x in tree_leaves(result) if isinstance(x, torch.Tensor)])
+        return result
+
+
+@pytest.mark.parametrize("tokens", [1000, 8000])
+def test_no_tensor_grows_with_tokens_times_a_150k_vocabulary(tokens, monkeypatch):
+    # Meta tensors have shapes and no data, so the real sizes cost nothing.
+    monkeypatch.setitem(CHUNK_ELEMENTS, "meta", CHUNK_ELEMENTS["cpu"])
+    monkeypatch.setattr(torch, "autocast", lambda *args, **kwargs: contextlib.nullcontext())
+    hidden, weight = (torch.empty(rows, 8, device="meta", requires_grad=True) for rows in (tokens, 150_000))
+    targets = torch.empty(tokens, dtype=torch.int64, device="meta")
+    with LargestTensor() as largest:
+        sum(token_logprobs(hidden, weight, targets, Projection(150_000), "loss")).sum().backward()
+    assert 150_000 < largest.elements <= CHUNK_ELEMENTS["cpu"]

@@ -1,0 +1,52 @@
+import pytest
+import torch
+
+from swift_megatron.ops import pointwise
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def assert_matches(function, formula, inputs):
+    exact = [tensor.detach().double().requires_grad_() for tensor in inputs]
+    actual, expected = function(*[tensor.requires_grad_() for tensor in inputs]), formula(*exact)
+    direction = torch.randn_like(actual)
+    results = [actual, *torch.autograd.grad(actual, inputs, direction)]
+    for result, wanted in zip(
+        results, [expected, *torch.autograd.grad(expected, exact, direction.double())], strict=True
+    ):
+        torch.testing.assert_close(result.double(), wanted, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_rms_norm_matches_torch(device):
+    torch.manual_seed(0)
+    assert_matches(
+        lambda hidden, weight: pointwise.rms_norm(hidden, weight, 0.1),
+        lambda hidden, weight: torch.rms_norm(hidden, (16,), weight, 0.1),
+        [torch.randn(7, 3, 16, device=device), torch.randn(16, device=device)],
+    )
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_rotation_is_a_complex_product(device):
+    torch.manual_seed(0)
+    positions, frequencies = torch.arange(7, device=device), torch.rand(8, device=device)
+
+    def formula(heads):
+        turned = torch.complex(*heads.chunk(2, -1)) * 1.5 * (1j * positions[:, None, None] * frequencies.double()).exp()
+        return torch.cat([turned.real, turned.imag], -1)
+
+    tables = pointwise.rotary_tables(positions, frequencies, 1.5)
+    assert_matches(lambda heads: pointwise.rotate(heads, tables), formula, [torch.randn(7, 3, 16, device=device)])
+
+
+@pytest.mark.slow
+def test_the_kernels_that_cuda_compiles_trace_whole():
+    hidden, weight, tables = torch.randn(7, 3, 16), torch.randn(16), torch.randn(2, 7, 1, 8)
+    for kernel, arguments in (
+        (pointwise._norm_forward, (hidden, weight, 0.1)),
+        (pointwise._norm_backward, (hidden.flip(0), hidden, weight, torch.rand(7, 3, 1))),
+        (pointwise._turn, (hidden, tables, -1)),
+    ):
+        traced = torch.compile(kernel.__wrapped__, dynamic=True, fullgraph=True, backend="aot_eager")
+        torch.testing.assert_close(traced(*arguments), kernel(*arguments))
