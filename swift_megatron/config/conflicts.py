@@ -123,6 +123,12 @@ def _objective(c: "TrainConfig") -> Iterator[str]:
         yield f"--loss_weights has {len(c.loss_weights)} values for {len(c.loss_type)} of --loss_type. Give one each."
     if c.beta == 0 and task in ("dpo", "kto", "simpo", "cpo"):
         yield f"--beta 0 leaves --rlhf_type {c.task} no preference to learn. Give a positive value, such as 0.1."
+    for name in ("nca_pair", "bco_pair", "sppo_hard", "aot", "aot_unpaired", "apo_zero", "apo_down"):
+        if name in c.loss_type and c.f_divergence_type != "reverse_kl":
+            yield (
+                f"--f_divergence_type {c.f_divergence_type} cannot work with --loss_type {name}, which is defined on "
+                "the plain log-ratios. Use reverse_kl, or a loss such as sigmoid."
+            )
     if "exo_pair" in c.loss_type and c.label_smoothing == 0:
         yield "--loss_type exo_pair takes the logarithm of --label_smoothing. Set it above 0, such as 1e-3."
     if task == "kto" and c.calculate_KL and c.global_batch_size == 1:
