@@ -212,6 +212,25 @@ def _all_to_all_single(*args: Any, **kwargs: Any) -> Any:
     return dist.all_to_all_single(*args, **kwargs)
 
 
+def _all_gather(parts: list[Tensor], own: Tensor, group: Any = None, **kwargs: Any) -> Any:
+    """All versions: ranks that split an expert gather unequal numbers of tokens, which Gloo refuses."""
+    if all(part.shape == own.shape for part in parts):
+        return dist.all_gather(parts, own, group=group, **kwargs)
+    parts[group.rank()].copy_(own)
+    for rank, part in enumerate(parts):
+        dist.broadcast(part, group=group, group_src=rank)
+    return None
+
+
+def _all_gather(outputs: list[Tensor], own: Tensor, group: dist.ProcessGroup, **options: Any) -> Any:
+    """All versions: under ETP the MoE dispatcher gathers unequal numbers of tokens, and Gloo wants equal ones."""
+    if all(output.shape == own.shape for output in outputs):
+        return dist.all_gather(outputs, own, group=group, **options)
+    outputs[group.rank()].copy_(own)
+    for rank, output in enumerate(outputs):
+        dist.broadcast(output, group=group, group_src=rank)
+
+
 # All versions: Megatron names CUDA devices, streams and events outright. Its modules see this as `torch`.
 _CPU_TORCH = _StandIn(
     torch,
@@ -229,6 +248,6 @@ _CPU_TORCH = _StandIn(
         Event=_Finished,
         Stream=_Finished,
     ),
-    distributed=_StandIn(dist, all_to_all_single=_all_to_all_single),
+    distributed=_StandIn(dist, all_gather=_all_gather, all_to_all_single=_all_to_all_single),
     **{name: _on_cpu(getattr(torch, name)) for name in ("arange", "empty", "full", "ones", "tensor", "zeros")},
 )
