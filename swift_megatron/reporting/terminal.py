@@ -30,7 +30,7 @@ class Terminal:
         if self._console.is_interactive:
             table = Table.grid(Column(style="cyan", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
             for name, value in rows.items():
-                table.add_row(_literal(name), _literal(value))
+                table.add_row(literal(name), literal(value))
             self._console.print(Padding(table, (0, 2), expand=False))
         else:
             width = max(map(len, rows), default=0)
@@ -92,8 +92,14 @@ class Terminal:
 
     def _line(self, text: str, style: str = "") -> None:
         # Never wrapped, so that a path or a command can be copied and searched for.
-        self._console.print(_literal(text, style), soft_wrap=True)
+        self._console.print(literal(text, style), soft_wrap=True)
 
 
-def _literal(text: str, style: str = "") -> Text:
+def report_console() -> Console:
+    """For tables, which in a file or a pipe need not squeeze into 80 columns."""
+    console = Console()
+    return console if console.is_terminal else Console(width=120)
+
+
+def literal(text: str, style: str = "") -> Text:
     return Text(_CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text), style=style)
