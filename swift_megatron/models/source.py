@@ -25,8 +25,13 @@ def find_model(name: str, flag: str, *, weights: bool = True) -> Path:
     )
 
 
-def find_adapter(name: str, flag: str) -> Path:
-    return _find(name, flag, ["adapter_config.json", "adapter_model.safetensors"])
+def find_adapter(name: str, flag: str, *, weights: bool = True) -> Path:
+    return _find(name, flag, ["adapter_config.json"] + ["adapter_model.safetensors"] * weights)
+
+
+def lasting_name(name: str, folder: Path) -> str:
+    """A name that finds `folder` from any directory, and after its run has saved more."""
+    return str(folder.resolve()) if Path(name).expanduser().is_dir() else name
 
 
 def numbered(folder: Path, pattern: str) -> list[tuple[int, Path]]:
