@@ -13,6 +13,7 @@ from torch import Tensor
 from swift_megatron.config import TrainConfig
 from swift_megatron.engine.adam import StoredAdamW
 from swift_megatron.models.model import ShardedModel
+from swift_megatron.models.selective_recompute import recompute_selectively
 from swift_megatron.parallel.adaptations import cuda_tensor_methods
 
 _STORAGE = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -50,6 +51,8 @@ class Learner:
         for chunk in model.chunks:
             # An overlapped reduction waits for autograd to deliver each gradient.
             chunk.accumulates_in_place = not config.overlap_grad_reduce
+            for layer in chunk.decoder.layers if config.recompute_granularity == "selective" else ():
+                recompute_selectively(layer)
         megatron_config.finalize_model_grads_func = finalize_model_grads
         megatron_config.grad_scale_func = self.optimizer.scale_loss
         if config.overlap_grad_reduce:

@@ -4,6 +4,7 @@ import sys
 
 import torch
 
+from swift_megatron.engine.gradients import whole_gradients
 from swift_megatron.metrics import maximum, mean, minimum
 from swift_megatron.parallel.adaptations import adapt_megatron
 from tests.support.training import log_line, start_trainer, weights_of
@@ -62,3 +63,24 @@ def uneven_metrics(config):
     )
     trainer.metrics.add({f"rank{torch.distributed.get_rank()}": mean(values, values > 1)})
     return log_line(trainer, trainer.metrics)
+
+
+def gradients_and_live_bytes(config):
+    """The first step's gradients, and the bytes that backward's saved tensors hold when it begins."""
+    trainer = start_trainer(config)
+    saved, live, step_loss = [], [], trainer.step_loss
+
+    def measured(*args):
+        storages = {id(storage): storage for storage in (tensor.untyped_storage() for tensor in saved)}
+        live.append(sum(storage.nbytes() for storage in storages.values()))
+        return step_loss(*args)
+
+    def keep(tensor):
+        if not isinstance(tensor, torch.nn.Parameter):
+            saved.append(tensor)
+        return tensor
+
+    trainer.step_loss = measured
+    trainer.policy.update = lambda step: dict(whole_gradients(trainer.policy))
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        return trainer.train_step(), live[0]
