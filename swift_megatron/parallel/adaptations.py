@@ -212,16 +212,6 @@ def _all_to_all_single(*args: Any, **kwargs: Any) -> Any:
     return dist.all_to_all_single(*args, **kwargs)
 
 
-def _all_gather(parts: list[Tensor], own: Tensor, group: Any = None, **kwargs: Any) -> Any:
-    """All versions: ranks that split an expert gather unequal numbers of tokens, which Gloo refuses."""
-    if all(part.shape == own.shape for part in parts):
-        return dist.all_gather(parts, own, group=group, **kwargs)
-    parts[group.rank()].copy_(own)
-    for rank, part in enumerate(parts):
-        dist.broadcast(part, group=group, group_src=rank)
-    return None
-
-
 def _all_gather(outputs: list[Tensor], own: Tensor, group: dist.ProcessGroup, **options: Any) -> Any:
     """All versions: under ETP the MoE dispatcher gathers unequal numbers of tokens, and Gloo wants equal ones."""
     if all(output.shape == own.shape for output in outputs):
