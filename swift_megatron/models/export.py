@@ -6,15 +6,16 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from swift_megatron.models.adapter import PEFT_PREFIX
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.models.whole_tensors import MergedWeights, WholeTensors
 
 
-def save_model(model: ShardedModel, tokenizer: Any, folder: Path) -> None:
-    """Any adapter is merged in."""
-    MergedWeights(model).save(folder)
+def save_model(model: ShardedModel, tokenizer: Any, folder: Path, *, weights: bool = True) -> None:
+    """Any adapter is merged in. Without `weights`, only what describes the model is written."""
+    if weights:
+        MergedWeights(model).save(folder)
     if model.topology.is_main:
+        folder.mkdir(parents=True, exist_ok=True)
         save_description(model, tokenizer, folder)
 
 
@@ -39,26 +40,15 @@ def save_description(model: ShardedModel, tokenizer: Any, folder: Path) -> None:
     tokenizer.save_pretrained(folder)
 
 
-def save_adapter(model: ShardedModel, tokenizer: Any, folder: Path) -> None:
-    adapter = model.recipe.adapter
-    assert adapter is not None
+def save_adapter(model: ShardedModel, tokenizer: Any, folder: Path, *, weights: bool = True) -> None:
     tensors = WholeTensors(model.trainable_pieces, model.topology, model.peft_name)
-    tensors.save(folder, "adapter_model")
+    if weights:
+        tensors.save(folder, "adapter_model")
     if model.topology.is_main:
-        names = [name.removeprefix(PEFT_PREFIX) for name, _, _ in tensors.describe()]
-        targets = [name.removesuffix(".lora_A.weight") for name in names if name.endswith(".lora_A.weight")]
-        saved = [name.removesuffix(".weight") for name in names if name.endswith(".weight") and ".lora_" not in name]
-        known = {name.rpartition(".")[0] for name in model.recipe.files.shapes} | {"lm_head", "score"}
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "adapter_config.json").write_text(json.dumps(model.recipe.peft_config(), indent=2))
         scalar = model.architecture.head == "scalar"
-        peft = adapter.peft_config(model.recipe.name, scalar, _shortened(targets, known), _shortened(saved, known))
-        (folder / "adapter_config.json").write_text(json.dumps(peft, indent=2))
         (_with_distinct_padding(tokenizer) if scalar else tokenizer).save_pretrained(folder)
-
-
-def _shortened(modules: list[str], known: set[str]) -> list[str]:
-    """Name modules by their last word, as people do, wherever that picks no others."""
-    others = {name.rpartition(".")[2] for name in known - set(modules)}
-    return sorted({name if name.rpartition(".")[2] in others else name.rpartition(".")[2] for name in modules})
 
 
 def _with_distinct_padding(tokenizer: Any) -> Any:

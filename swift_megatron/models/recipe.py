@@ -1,18 +1,24 @@
 """Everything needed to load one model, found and checked before any weight is read."""
 
 import dataclasses
+import functools
 import hashlib
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from swift_megatron.models.adapter import Adapter, endings_matching
+from swift_megatron.config import TrainConfig
+from swift_megatron.errors import ConfigError
+from swift_megatron.models.adapter import Adapter
 from swift_megatron.models.architecture import Architecture
-from swift_megatron.models.source import find_model
+from swift_megatron.models.coverage import Coverage, check_adapter
+from swift_megatron.models.inventory import EMBEDDING, HEAD, check_tensors, modules
+from swift_megatron.models.peft_format import peft_config
+from swift_megatron.models.shard_files import open_tensors
+from swift_megatron.models.source import find_model, lasting_name
 from swift_megatron.models.tensor_files import TensorFiles
-
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 @dataclass(frozen=True)
@@ -30,8 +36,9 @@ class Recipe:
         architecture = Architecture.read(
             find_model(name, flag, weights=False), flag, trust_remote_code=trust_remote_code
         )
-        files = TensorFiles(find_model(name, flag))
+        files = open_tensors(find_model(name, flag))
         recipe = cls(name, files, architecture)
+        recipe._check_files()
         both_stored = {EMBEDDING, HEAD} <= files.shapes.keys()
         if architecture.tied and both_stored and not torch.equal(files.read(EMBEDDING), files.read(HEAD)):
             return recipe.changed(tied=False)
@@ -52,18 +59,58 @@ class Recipe:
         recipe = dataclasses.replace(self, adapter=adapter)
         if adapter is None:
             return recipe
-        ends = ("model.embed_tokens", "embedding.word_embeddings", "lm_head", "output_layer")
+        check_adapter(adapter, self.architecture)
         # As in PEFT, training one end of a tied model leaves the other end as it was.
-        parted = endings_matching(adapter.modules_to_save, *ends) or adapter.targets_matching(*ends[2:])
+        parted = recipe.coverage.trained & {EMBEDDING, HEAD} or "lm_head" in recipe.coverage.adapted
         return recipe.changed(tied=False) if parted else recipe
+
+    @functools.cached_property
+    def coverage(self) -> Coverage:
+        return Coverage.of(self.adapter, self.architecture) if self.adapter else Coverage(frozenset(), frozenset())
+
+    def trains(self, tensor: str) -> bool:
+        """Whether training changes a tensor of the base model."""
+        return self.adapter is None or tensor in self.coverage.trained
+
+    def stored_name(self, tensor: str) -> str:
+        """A tied model's files may hold its one matrix under either end's name."""
+        if tensor in self.files.shapes or not self.architecture.hf_config.tie_word_embeddings:
+            return tensor
+        return {EMBEDDING: HEAD, HEAD: EMBEDDING}.get(tensor, tensor)
+
+    def peft_config(self) -> dict[str, Any]:
+        assert self.adapter is not None
+        base = lasting_name(self.name, self.folder)
+        return peft_config(self.adapter, self.architecture, base, self.coverage.adapted, self.coverage.trained)
+
+    def check_flags(self, config: TrainConfig) -> None:
+        """Refuse the flags that cannot apply to this model."""
+        for flag in ("moe_aux_loss_coeff", "moe_z_loss_coeff"):
+            if getattr(config, flag) and self.architecture.experts is None:
+                raise ConfigError(f"--{flag} needs a --model with experts, and {self.name} has none. Remove it.")
+        dtype = config.torch_dtype or self.architecture.dtype
+        if self.adapter and config.lora_dtype not in (None, "float32", dtype):
+            # Master weights and fp16's loss scaling follow the model's dtype.
+            raise ConfigError(
+                f"--lora_dtype {config.lora_dtype} cannot work with weights in {dtype} (--torch_dtype). "
+                "Use float32 or the dtype of the weights."
+            )
 
     def fingerprint(self) -> str:
         """A digest of every weight and of the options that give them meaning, wherever the files lie."""
         paths = [*self.files.paths, self.folder / "config.json"]
         if self.adapter and self.adapter.folder:
-            paths += [self.adapter.folder / name for name in ("adapter_model.safetensors", "adapter_config.json")]
+            paths += [*self.adapter.files.paths, self.adapter.folder / "adapter_config.json"]
         digest = hashlib.sha256(f"{self.architecture.vocab_size} {self.architecture.layers}".encode())
         for path in paths:
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
         return digest.hexdigest()
+
+    def _check_files(self) -> None:
+        listed = [tensor for module in modules(self.architecture) for tensor in module.tensors.items()]
+        wanted = {self.stored_name(name): shape for name, shape in listed}
+        # Old checkpoints hold rotary buffers, and some reward models the head of the model that they came from.
+        unused = [name for name in self.files.shapes if name.endswith(("rotary_emb.inv_freq", HEAD))]
+        stored = {name: shape for name, shape in self.files.shapes.items() if name in wanted or name not in unused}
+        check_tensors(self.folder, stored, wanted, "Check that the weights and their config belong together.")

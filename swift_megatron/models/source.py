@@ -25,8 +25,8 @@ def find_model(name: str, flag: str, *, weights: bool = True) -> Path:
     )
 
 
-def find_adapter(name: str, flag: str, *, weights: bool = True) -> Path:
-    return _find(name, flag, ["adapter_config.json"] + ["adapter_model.safetensors"] * weights)
+def find_adapter(name: str, flag: str) -> Path:
+    return _find(name, flag, ["adapter_config.json", "adapter_model.safetensors"])
 
 
 def lasting_name(name: str, folder: Path) -> str:

@@ -1,40 +1,81 @@
-"""One rank's whole run: check, meet the other ranks, load, train."""
+"""One rank's whole run: check, meet the other ranks, load or resume, train."""
 
 import contextlib
 import os
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 
 from swift_megatron.config import TrainConfig
+from swift_megatron.engine.checkpoint.changes import compare_flags, with_origin
 from swift_megatron.engine.checkpoint.run_folder import RunFolder
+from swift_megatron.engine.checkpoint.saved_run import SavedRun, find_saved_run
+from swift_megatron.errors import ConfigError
 from swift_megatron.parallel.collectives import from_main_rank
 from swift_megatron.reporting.run_log import check_dashboards
+from swift_megatron.reporting.terminal import Terminal
 from swift_megatron.rewards.plugins import load_plugins
 from swift_megatron.trainers.registry import find_task
 from swift_megatron.trainers.setup import Setup
 
+if TYPE_CHECKING:
+    from swift_megatron.trainers.base import BaseMegatronTrainer
 
-def run_training(config: TrainConfig, notes: Sequence[str] = ()) -> None:
+
+def run_training(config: TrainConfig, notes: Sequence[str] = ()) -> Path:
+    """Returns the run's folder."""
     # Megatron warns on import about each optional kernel library that is absent.
     warnings.filterwarnings("ignore", module=r"megatron\.")
     load_plugins(config.external_plugins)
     check_dashboards(config)
-    run_folder = RunFolder.choose(config, None)
+    if config.streaming and config.save_strategy == "epoch":
+        raise ConfigError("--save_strategy epoch needs an epoch's length, which --streaming lacks. Use steps.")
+    saved, remarks = find_saved_run(config)
+    if saved:
+        config = with_origin(config, saved)
+        remarks += compare_flags(config, saved)
+    run_folder = RunFolder.choose(config, saved.folder if saved else None)
     started_here = not dist.is_initialized()
     setup = Setup.prepare(config, int(os.environ.get("WORLD_SIZE", 1)) if started_here else dist.get_world_size())
+    folder = _train(find_task(config.task).trainer_class()(setup), run_folder, saved, [*notes, *remarks])
+    if started_here:
+        dist.destroy_process_group()
+    return folder
 
+
+def _train(trainer: "BaseMegatronTrainer", run_folder: RunFolder, saved: SavedRun | None, notes: list[str]) -> Path:
     # Megatron takes seconds to import, which a mistake in the flags or the data should not wait for.
     from swift_megatron.parallel.topology import join_ranks
     from swift_megatron.trainers.loop import TrainingLoop
+    from swift_megatron.trainers.resume import Origin, plan_remaining_steps, restore
+    from swift_megatron.trainers.stop import StoppedError
 
-    trainer = find_task(config.task).trainer_class()(setup)
-    topology = join_ranks(setup.layout, config.ddp_timeout)
-    with contextlib.ExitStack() as stack:
-        folder, remarks = from_main_rank(lambda: stack.enter_context(run_folder.claim(0)))
+    topology, origin = join_ranks(trainer.setup.layout, trainer.config.ddp_timeout), Origin(trainer)
+    if saved:
+        origin.check(saved)
+        plan_remaining_steps(trainer, saved)
+        if saved.step >= trainer.total_steps:
+            if topology.is_main:
+                Terminal().say(
+                    f"{saved.folder} has reached step {saved.step}, so nothing is left to train and nothing was "
+                    "changed. Raise --train_iters or --num_train_epochs to go on."
+                )
+            return saved.folder.parent
+        notes.append(f"Resuming after step {saved.step} from {saved.folder} (saved on {saved.state['layout']}).")
+    with contextlib.ExitStack() as lock:
+        folder, remarks = from_main_rank(lambda: lock.enter_context(run_folder.claim(saved.step if saved else 0)))
         trainer.load(topology, folder)
-        with contextlib.closing(trainer):
-            TrainingLoop(trainer, [*notes, *remarks]).run()
-    if started_here:
-        dist.destroy_process_group()
+        try:
+            if saved:
+                restore(trainer, saved)
+            TrainingLoop(trainer, notes + remarks, origin, saved.state["loop"] if saved else {}).run()
+        except BaseException as error:
+            # Closing a sampler may wait for other ranks, which know nothing of one rank's failure.
+            if topology.layout.world == 1 or isinstance(error, StoppedError):
+                trainer.close()
+            raise
+        trainer.close()
+    return folder

@@ -31,17 +31,19 @@ class Setup:
         task = find_task(config.task)
         layout = Layout.of(config, world)
         _check_extras(config)
-        recipe = Recipe.find(config.model, "--model", trust_remote_code=config.trust_remote_code)
+        flag = "--mcore_model" if config.mcore_model else "--model"
+        recipe = Recipe.find(config.mcore_model or config.model, flag, trust_remote_code=config.trust_remote_code)
         if task.scalar_head:
             recipe = recipe.with_scalar_head()
         elif recipe.architecture.head == "scalar":
-            raise ModelError(f"--model {config.model} is a reward model. Give a language model, or --rlhf_type rm.")
+            raise ModelError(f"{flag} {recipe.name} is a reward model. Give a language model, or --rlhf_type rm.")
         recipe.architecture.check_layout(layout)
         tokenizer = load_tokenizer(config, recipe.folder)
         recipe = recipe.changed(vocab_size=max(recipe.architecture.vocab_size, len(tokenizer)))
         if config.tuner_type == "lora":
             start = config.adapters[0] if config.adapters else config.mcore_adapter
             recipe = recipe.with_adapter(read_adapter(start, "--adapters") if start else Adapter.from_flags(config))
+        recipe.check_flags(config)
         data = prepare_data(config, tokenizer, task.rows, config.max_length or recipe.architecture.max_positions)
         return cls(
             config, layout, recipe, getattr(torch, config.torch_dtype or recipe.architecture.dtype), tokenizer, data

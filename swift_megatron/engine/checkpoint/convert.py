@@ -1,0 +1,107 @@
+"""`megatron export`: one model or adapter from either format to either, on one CPU process."""
+
+import dataclasses
+import json
+import shutil
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from swift_megatron.config import TrainConfig
+from swift_megatron.data.tokenizer import load_tokenizer
+from swift_megatron.engine.checkpoint.blocks import Block, weight_blocks
+from swift_megatron.engine.checkpoint.shards import write_shards
+from swift_megatron.engine.checkpoint.writer import seal
+from swift_megatron.errors import RunError
+from swift_megatron.models.adapter import Adapter
+from swift_megatron.models.export import save_adapter, save_model
+from swift_megatron.models.manifest import MANIFEST_FILE
+from swift_megatron.models.model import ShardedModel
+from swift_megatron.models.recipe import Recipe
+from swift_megatron.models.shard_files import POLICY_WEIGHTS, SHARDS, open_tensors
+from swift_megatron.models.whole_tensors import MergedWeights
+from swift_megatron.parallel.topology import Topology
+
+# An earlier export's weights would shadow the new ones, or be mixed with them.
+_WEIGHT_FILES = ("model*.safetensors*", "adapter_model.safetensors", "adapter_config.json", MANIFEST_FILE, SHARDS)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model, perhaps with an adapter, checked but not loaded."""
+
+    config: TrainConfig
+    recipe: Recipe
+    tokenizer: Any
+
+    @classmethod
+    def find(cls, config: TrainConfig, adapter_folder: Path | None) -> "Source":
+        recipe = Recipe.find(config.model, "--model", trust_remote_code=config.trust_remote_code)
+        with_tokenizer = recipe.folder
+        if adapter_folder:
+            adapter = Adapter.read(adapter_folder, "--adapters")
+            if json.loads((adapter_folder / "adapter_config.json").read_bytes()).get("task_type") == "SEQ_CLS":
+                recipe = recipe.with_scalar_head()
+            files = open_tensors(adapter_folder, "adapter_model")
+            for name in [name for name in files.shapes if ".lora_A." in name][:1]:
+                config = config.replace(lora_dtype=str(files.read(name).dtype).removeprefix("torch."))
+            # Training may have added tokens.
+            with_tokenizer = adapter_folder if (adapter_folder / "tokenizer_config.json").exists() else recipe.folder
+        tokenizer = load_tokenizer(config, with_tokenizer)
+        if adapter_folder:
+            recipe = recipe.changed(vocab_size=max(recipe.architecture.vocab_size, len(tokenizer))).with_adapter(
+                adapter
+            )
+        return cls(config, recipe, tokenizer)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return getattr(torch, self.config.torch_dtype or self.recipe.architecture.dtype)
+
+    def in_float32(self) -> "Source":
+        return dataclasses.replace(self, config=self.config.replace(torch_dtype="float32", lora_dtype=None))
+
+    def load(self, topology: Topology) -> ShardedModel:
+        return ShardedModel(self.recipe, self.config, topology, self.dtype, trainable=True)
+
+
+def convert(source: Source, topology: Topology, output: Path, *, to_mcore: bool, merge: bool) -> None:
+    """Nothing reaches `output` before all of it is written."""
+    model = source.load(topology)
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{output.name}.partial-", dir=output.parent) as scratch:
+            draft = Path(scratch, output.name)
+            write = save_adapter if model.recipe.adapter and not merge else save_model
+            write(model, source.tokenizer, draft, weights=not to_mcore)
+            if to_mcore:
+                assert dist.group.WORLD is not None
+                blocks = _merged_blocks(model) if merge else list(weight_blocks("policy", model))
+                seal(draft, write_shards(blocks, draft, dist.group.WORLD))
+            _move_in(draft, output)
+    except OSError as error:
+        raise RunError(f"Could not write {output}: {error}. Check the folder's free space and permissions.") from error
+
+
+def _merged_blocks(model: ShardedModel) -> list[Block]:
+    merged = MergedWeights(model)
+    for name in merged.infos:
+        whole = merged.gather(name)
+        for piece in (piece for piece in model.pieces if piece.name == name):
+            piece.local.copy_(whole[piece.block])
+    return [Block(POLICY_WEIGHTS + piece.name, piece.shape, piece.offset, piece.local, True) for piece in model.pieces]
+
+
+def _move_in(draft: Path, output: Path) -> None:
+    if not output.exists():
+        draft.rename(output)
+        return
+    for pattern in (*_WEIGHT_FILES, *(path.name for path in draft.iterdir() if path.is_dir())):
+        for path in output.glob(pattern):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+    for path in list(draft.iterdir()):
+        shutil.move(path, output / path.name)
