@@ -1,37 +1,47 @@
-"""What a LoRA adapter covers, from flags or from a PEFT folder."""
+"""A LoRA adapter's settings, from flags or from a PEFT folder."""
 
+import functools
 import json
 import math
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.errors import ModelError
+from swift_megatron.models.shard_files import open_tensors
+from swift_megatron.models.tensor_files import TensorFiles
 
 PEFT_PREFIX = "base_model.model."
 
 # PEFT options that change the arithmetic and that we lack.
 _UNSUPPORTED = (
+    "target_parameters",
     "alora_invocation_tokens",
     "alpha_pattern",
+    "arrow_config",
+    "ensure_weight_tying",
     "fan_in_fan_out",
+    "kasa_config",
     "layer_replication",
     "lora_bias",
+    "monteclora_config",
     "rank_pattern",
-    "target_parameters",
     "trainable_token_indices",
+    "use_bdlora",
     "use_dora",
     "use_qalora",
+    "velora_config",
 )
+# PEFT's other initialisations, such as PiSSA, rewrite the base weights or freeze a factor when the adapter loads.
+_PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 @dataclass(frozen=True)
 class Adapter:
     """Attributes:
     targets: Name endings or groups such as all-linear; a string is a regular expression for a whole name.
-    folder: Where its weights are. None for a new adapter.
+    folder: Where its weights are, which then decide what it covers. None for a new adapter.
     """
 
     rank: int
@@ -39,8 +49,8 @@ class Adapter:
     dropout: float
     rslora: bool
     bias: str
-    targets: tuple[str, ...] | str
-    modules_to_save: tuple[str, ...]
+    targets: tuple[str, ...] | str = ()
+    modules_to_save: tuple[str, ...] = ()
     folder: Path | None = None
 
     @classmethod
@@ -60,19 +70,17 @@ class Adapter:
         path = folder / "adapter_config.json"
         try:
             peft = json.loads(path.read_bytes())
-            asked = [key for key in _UNSUPPORTED if peft.get(key)]
-            asked += ["peft_type"] * (peft["peft_type"] != "LORA") + ["bias"] * (peft.get("bias") == "lora_only")
-            if asked:
-                raise ModelError(f"{path} asks for {asked[0]} = {peft[asked[0]]!r}. Only plain LoRA is supported.")
-            targets = peft["target_modules"]
+            for key in _unsupported(peft):
+                raise ModelError(
+                    f"{path} asks for {key} = {peft[key]!r}, and only plain LoRA is supported. "
+                    "Merge the adapter with PEFT and use the merged model instead."
+                )
             return cls(
-                rank=peft["r"],
-                alpha=peft["lora_alpha"],
-                dropout=peft.get("lora_dropout", 0.0),
+                rank=int(peft["r"]),
+                alpha=float(peft["lora_alpha"]),
+                dropout=float(peft.get("lora_dropout", 0.0)),
                 rslora=peft.get("use_rslora", False),
                 bias=peft.get("bias", "none"),
-                targets=targets if isinstance(targets, str) else tuple(targets),
-                modules_to_save=tuple(peft.get("modules_to_save") or ()),
                 folder=folder,
             )
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
@@ -82,28 +90,18 @@ class Adapter:
     def scale(self) -> float:
         return self.alpha / (math.sqrt(self.rank) if self.rslora else self.rank)
 
-    def targets_matching(self, hf_name: str, megatron_name: str) -> set[str]:
-        """Which of the targets pick a linear module, known by either name."""
-        if isinstance(self.targets, str):
-            pattern = self.targets
-            return {pattern} if any(re.fullmatch(pattern, name) for name in (hf_name, megatron_name)) else set()
-        kind = {"router": "all-router", "output_layer": None}.get(megatron_name.rpartition(".")[2], "all-linear")
-        return endings_matching(self.targets, hf_name, megatron_name) | {name for name in self.targets if name == kind}
-
-    def peft_config(self, base_model: str, scalar_head: bool, targets: list[str], saved: list[str]) -> dict[str, Any]:
-        return {
-            "peft_type": "LORA",
-            "task_type": "SEQ_CLS" if scalar_head else "CAUSAL_LM",
-            "base_model_name_or_path": base_model,
-            "r": self.rank,
-            "lora_alpha": self.alpha,
-            "lora_dropout": self.dropout,
-            "use_rslora": self.rslora,
-            "bias": self.bias,
-            "target_modules": targets,
-            "modules_to_save": saved or None,
-        }
+    @functools.cached_property
+    def files(self) -> TensorFiles:
+        assert self.folder is not None
+        return open_tensors(self.folder, "adapter_model")
 
 
-def endings_matching(endings: tuple[str, ...], *names: str) -> set[str]:
-    return {ending for ending in endings if any(f".{name}".endswith(f".{ending}") for name in names)}
+def factor_name(module: str, factor: str) -> str:
+    """The name of a module's factor "A" or "B"."""
+    return f"{PEFT_PREFIX}{module}.lora_{factor}.weight"
+
+
+def _unsupported(peft: dict[str, Any]) -> list[str]:
+    asked = {"peft_type": peft["peft_type"] != "LORA"} | {key: peft.get(key) for key in _UNSUPPORTED}
+    asked["init_lora_weights"] = peft.get("init_lora_weights", True) not in _PLAIN_INITIALISATIONS
+    return [key for key, value in asked.items() if value]

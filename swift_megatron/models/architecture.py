@@ -54,6 +54,7 @@ class Architecture:
 
     @classmethod
     def read(cls, folder: Path, flag: str, *, trust_remote_code: bool = False) -> "Architecture":
+        from huggingface_hub.errors import StrictDataclassError
         from transformers import AutoConfig
 
         path = folder / "config.json"
@@ -67,8 +68,9 @@ class Architecture:
             if model_type not in FAMILIES:
                 raise ModelError(f"{path}: model_type {model_type!r} is not supported. Use {', '.join(FAMILIES)}.")
             config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-        except (ValueError, TypeError, OSError) as error:
-            raise ModelError(f"{path} cannot be read: {error}. Restore it from the model's source.") from None
+        except (ValueError, TypeError, KeyError, OSError, StrictDataclassError) as error:
+            cause = " ".join(str(error).split())
+            raise ModelError(f"{path} cannot be read: {cause}. Restore it from the model's source.") from None
         for key, value in _unsupported(config).items():
             raise ModelError(f"{path} asks for {key} = {value!r}, which is not supported. Use a model without it.")
         return cls.of(config)
@@ -76,7 +78,7 @@ class Architecture:
     @classmethod
     def of(cls, config: Any) -> "Architecture":
         family = FAMILIES[config.model_type]
-        window = getattr(config, "sliding_window", None) or None
+        window = (config.sliding_window or None) if family.sliding_window else None
         kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
         scalar = _has_scalar_head(config)
         return cls(
@@ -163,6 +165,12 @@ def _unsupported(config: Any) -> dict[str, Any]:
         asked["rope_type"] = rope["rope_type"]
     if rope.get("partial_rotary_factor", 1) != 1:
         asked["partial_rotary_factor"] = rope["partial_rotary_factor"]
+    if config.num_attention_heads % (config.num_key_value_heads or 1):
+        asked["num_key_value_heads"] = config.num_key_value_heads
+    kinds = set(getattr(config, "layer_types", None) or ())
+    # transformers also reads a Mistral config that lists its layers' types as another family.
+    if kinds - {"full_attention", "sliding_attention"} or config.model_type not in FAMILIES:
+        asked["layer_types"] = sorted(kinds)
     if _has_scalar_head(config) and config.num_labels != 1:
         asked["num_labels"] = config.num_labels
     if (experts := _experts(config)) and experts.top_k == 1 and experts.normalise_top_k:

@@ -12,24 +12,26 @@ class ModelFamily:
     Attributes:
         qkv_bias: Whether query, key and value have a bias, given the Hugging Face config.
         qk_norm: Whether queries and keys pass an RMS norm for each head.
+        sliding_window: Whether the config's key of that name, and its `layer_types`, apply.
         moe_block: The name of a layer's mixture of experts.
         expert_projections: The names of an expert's gate, up and down projections.
     """
 
     qkv_bias: Callable[[Any], bool] = lambda config: False
     qk_norm: bool = False
+    sliding_window: bool = False
     moe_block: str = "mlp"
     expert_projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
 
 
 FAMILIES: dict[str, ModelFamily] = {
     "llama": ModelFamily(),
-    "mistral": ModelFamily(),
-    "mixtral": ModelFamily(moe_block="block_sparse_moe", expert_projections=("w1", "w3", "w2")),
-    "qwen2": ModelFamily(qkv_bias=lambda config: True),
-    "qwen2_moe": ModelFamily(qkv_bias=lambda config: config.qkv_bias),
-    "qwen3": ModelFamily(qk_norm=True),
-    "qwen3_moe": ModelFamily(qk_norm=True),
+    "mistral": ModelFamily(sliding_window=True),
+    "mixtral": ModelFamily(sliding_window=True, moe_block="block_sparse_moe", expert_projections=("w1", "w3", "w2")),
+    "qwen2": ModelFamily(sliding_window=True, qkv_bias=lambda config: True),
+    "qwen2_moe": ModelFamily(sliding_window=True, qkv_bias=lambda config: config.qkv_bias),
+    "qwen3": ModelFamily(sliding_window=True, qk_norm=True),
+    "qwen3_moe": ModelFamily(sliding_window=True, qk_norm=True),
 }
 
 

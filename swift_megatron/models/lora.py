@@ -1,5 +1,6 @@
 """LoRA on Megatron's parallel layers. Each Hugging Face module gets its own A and B, as in PEFT, fused or not."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from megatron.core import tensor_parallel as mappings
 from torch import Tensor, nn
 
-from swift_megatron.models.adapter import PEFT_PREFIX, Adapter
+from swift_megatron.models.adapter import Adapter, factor_name
 from swift_megatron.models.weight_table import Part, Piece, Placement
 
 
@@ -20,22 +21,22 @@ class LoraFactors(nn.Module):
     ) -> None:
         super().__init__()
         self.placement, self.part, self.adapter = placement, part, adapter
-        self.sequence_parallel = sequence_parallel and not placement.expert
+        # Experts and the head get their tokens already gathered.
+        self.sequence_parallel = sequence_parallel and not placement.expert and placement.split != "vocabulary"
         rows = len(placement.weight) // len(placement.parts) if placement.split != "groups" else _rows_held(part)
         self.a = nn.Parameter(torch.empty(adapter.rank, placement.weight.shape[1], dtype=dtype))
         self.b = nn.Parameter(torch.zeros(rows, adapter.rank, dtype=dtype))
-        if placement.split != "vocabulary":
-            # A factor that every rank holds whole sees only that rank's tokens under SP.
-            vars(self.a)["sequence_parallel"] = self.sequence_parallel and placement.split != "columns"
-            vars(self.b)["sequence_parallel"] = self.sequence_parallel and placement.split in ("columns", "whole")
+        # A factor that every rank holds whole sees only that rank's tokens under SP.
+        vars(self.a)["sequence_parallel"] = self.sequence_parallel and placement.split != "columns"
+        vars(self.b)["sequence_parallel"] = self.sequence_parallel and placement.split in ("columns", "whole")
 
     def pieces(self) -> Iterator[Piece]:
         placement, rank = self.placement, self.adapter.rank
-        name, later_rank = PEFT_PREFIX + self.part.name, placement.group.rank() > 0
+        name, later_rank = self.part.name, placement.group.rank() > 0
         columns, column = placement.columns
         whole_a, whole_b = placement.split != "columns", placement.split in ("columns", "whole")
         yield Piece(
-            f"{name}.lora_A.weight",
+            factor_name(name, "A"),
             (rank, columns),
             (0, column),
             self.a,
@@ -44,7 +45,7 @@ class LoraFactors(nn.Module):
             placement.expert,
         )
         yield Piece(
-            f"{name}.lora_B.weight",
+            factor_name(name, "B"),
             (self.part.rows, rank),
             (self.part.runs[0][1], 0),
             self.b,
@@ -64,7 +65,7 @@ class LoraFactors(nn.Module):
             b = mappings.copy_to_tensor_model_parallel_region(b, group=group)
         elif summed_by_caller:
             a = mappings.copy_to_tensor_model_parallel_region(a, group=group)
-        low = F.linear(F.dropout(inputs.to(a.dtype), self.adapter.dropout, self.training), a) * self.adapter.scale
+        low = F.linear(self._dropped(inputs.to(a.dtype)), a) * self.adapter.scale
         if summed_by_caller or split == "whole":
             return low, b
         exchange = {
@@ -74,6 +75,14 @@ class LoraFactors(nn.Module):
             (False, False): mappings.copy_to_tensor_model_parallel_region,
         }[split == "columns", self.sequence_parallel]
         return exchange(low, group=group), b
+
+    def _dropped(self, inputs: Tensor) -> Tensor:
+        if not (self.training and self.adapter.dropout):
+            return inputs
+        # TP ranks that see the same inputs must drop the same ones, and ranks that see other inputs must not.
+        own_inputs = self.sequence_parallel or self.placement.expert or self.placement.split == "columns"
+        with mappings.get_cuda_rng_tracker().fork() if own_inputs else contextlib.nullcontext():
+            return F.dropout(inputs, self.adapter.dropout)
 
 
 def _rows_held(part: Part) -> int:

@@ -3,6 +3,8 @@
 Megatron's own balance loss is taken over a micro-batch, and so changes with its size and with packing.
 """
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,28 +34,29 @@ class RoutedTokens:
 class RouterLosses:
     """Hooks on one layer. The gradient is that of a sum over tokens; the step divides it by its token count."""
 
-    def __init__(self, layer: nn.Module, router: nn.Module, balance_coefficient: float, z_coefficient: float) -> None:
+    def __init__(self, layer: nn.Module, router: Any, balance_coefficient: float, z_coefficient: float) -> None:
         self.balance_coefficient, self.z_coefficient = balance_coefficient, z_coefficient
         self.tokens: RoutedTokens | None = None
         layer.register_forward_pre_hook(self._note_tokens, with_kwargs=True)
-        router.register_forward_hook(self._attach)
+        self.group = router.tp_cp_group
+        router.routing = functools.partial(self._route, router.routing)
 
     def _note_tokens(self, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         self.tokens = kwargs["packed_seq_params"].routing
 
-    def _attach(self, router: Any, args: Any, output: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-        tokens, (probs, chosen) = self.tokens, output
+    def _route(self, route: Callable[..., Any], logits: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        tokens, (probs, chosen) = self.tokens, route(logits, *args, **kwargs)
         if tokens is None or not torch.is_grad_enabled():
-            return output
-        logits = router.gating(args[0]).flatten(0, -2).float()
+            return probs, chosen
+        logits = logits.flatten(0, -2).float()
         # A shared prompt counts once for each sequence that holds it.
         copies = tokens.membership.sum(0)[tokens.segments]
         terms = {}
         if self.balance_coefficient:
             counts = logits.new_zeros(tokens.membership.shape[1], logits.shape[1])
             counts.index_add_(0, tokens.segments, chosen.float())
-            if router.tp_cp_group.size() > 1:
-                dist.all_reduce(counts, group=router.tp_cp_group)
+            if self.group.size() > 1:
+                dist.all_reduce(counts, group=self.group)
             shares = nn.functional.normalize(tokens.membership @ counts, p=1, dim=1)
             pressure = (tokens.membership.t() @ shares)[tokens.segments]
             balance = logits.shape[1] * (logits.softmax(-1) * pressure).sum()

@@ -1,47 +1,19 @@
-"""The one table between Megatron's parameters and Hugging Face's tensors.
+"""Where each run of a Megatron parameter's local rows lies in a whole Hugging Face tensor.
 
-It says where each run of local rows lies in a whole Hugging Face tensor, which serves both directions: loading,
-saving, checkpoints and rollout sync all move the same pieces.
+That serves both directions: loading, saving, checkpoints and rollout sync all move the same pieces.
 """
 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
 
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from swift_megatron.models.gpt import PackedGPT
+from swift_megatron.models.inventory import TABLE, Split, hf_names
 from swift_megatron.parallel.topology import Topology
 
-Split = Literal["whole", "rows", "columns", "vocabulary", "groups"]
-
-_ATTENTION = "model.layers.{layer}.self_attn."
-_MLP = "model.layers.{layer}.mlp."
-_MOE = "model.layers.{layer}.{moe}."
-_EXPERT = _MOE + "experts.{expert}."
-
-# Megatron module, with the prefix of a layer and the index of an expert left out -> Hugging Face modules.
-TABLE: dict[str, tuple[Split, tuple[str, ...]]] = {
-    "embedding.word_embeddings": ("vocabulary", ("model.embed_tokens",)),
-    "output_layer": ("vocabulary", ("lm_head",)),
-    "decoder.final_layernorm": ("whole", ("model.norm",)),
-    "input_layernorm": ("whole", ("model.layers.{layer}.input_layernorm",)),
-    "pre_mlp_layernorm": ("whole", ("model.layers.{layer}.post_attention_layernorm",)),
-    "self_attention.linear_qkv": ("groups", (_ATTENTION + "q_proj", _ATTENTION + "k_proj", _ATTENTION + "v_proj")),
-    "self_attention.linear_proj": ("columns", (_ATTENTION + "o_proj",)),
-    "self_attention.q_layernorm": ("whole", (_ATTENTION + "q_norm",)),
-    "self_attention.k_layernorm": ("whole", (_ATTENTION + "k_norm",)),
-    "mlp.linear_fc1": ("rows", (_MLP + "gate_proj", _MLP + "up_proj")),
-    "mlp.linear_fc2": ("columns", (_MLP + "down_proj",)),
-    "mlp.router": ("whole", (_MOE + "gate",)),
-    "mlp.experts.local_experts.linear_fc1": ("rows", (_EXPERT + "{gate}", _EXPERT + "{up}")),
-    "mlp.experts.local_experts.linear_fc2": ("columns", (_EXPERT + "{down}",)),
-    "mlp.shared_experts": ("whole", (_MOE + "shared_expert_gate",)),
-    "mlp.shared_experts.linear_fc1": ("rows", (_MOE + "shared_expert.gate_proj", _MOE + "shared_expert.up_proj")),
-    "mlp.shared_experts.linear_fc2": ("columns", (_MOE + "shared_expert.down_proj",)),
-}
 _PATH = re.compile(r"(?:decoder\.layers\.(\d+)\.)?(.*?)(?:\.(\d+)(\.linear_fc\d))?")
 
 
@@ -125,7 +97,6 @@ class Placement:
 def placements(chunk: PackedGPT, topology: Topology) -> list[Placement]:
     """Call before adapters are attached: every module that holds a weight must be in the table."""
     architecture, found = chunk.architecture, []
-    gate, up, down = architecture.family.expert_projections
     for path, module in chunk.named_modules():
         weight = next(module.parameters(recurse=False), None)
         if weight is None:
@@ -133,20 +104,18 @@ def placements(chunk: PackedGPT, topology: Topology) -> list[Placement]:
         match = _PATH.fullmatch(path)
         assert match is not None
         layer, key, expert, linear = match.groups()
-        split, templates = TABLE[key + (linear or "")]
-        tied_copy = path == "output_layer" and architecture.tied
-        if tied_copy:
-            templates = TABLE["embedding.word_embeddings"][1]
-        elif path == "output_layer" and architecture.head == "scalar":
-            split, templates = "whole", ("score",)
-        fields: dict[str, object] = {"moe": architecture.family.moe_block, "gate": gate, "up": up, "down": down}
+        key += linear or ""
+        numbers = []
         if layer is not None:
             owner = chunk.decoder.layers[int(layer)]
-            fields["layer"] = owner.layer_number - 1
+            numbers.append(owner.layer_number - 1)
             if expert is not None:
-                fields["expert"] = owner.mlp.local_expert_indices[int(expert)]
+                numbers.append(owner.mlp.local_expert_indices[int(expert)])
+        tied_copy = key == "output_layer" and architecture.tied
+        names = hf_names(architecture, "embedding.word_embeddings" if tied_copy else key, *numbers)
+        split = "whole" if names == ["score"] else TABLE[key][1]
         group = topology.tp if expert is None else topology.etp
-        parts = _parts([template.format(**fields) for template in templates], split, len(weight), chunk, group)
+        parts = _parts(names, split, len(weight), chunk, group)
         found.append(Placement(path, module, weight, split, parts, group, expert is not None, tied_copy))
     return found
 

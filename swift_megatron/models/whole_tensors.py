@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from swift_megatron.models.adapter import PEFT_PREFIX
+from swift_megatron.models.adapter import factor_name
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.models.tensor_files import TensorInfo, write_tensors
 from swift_megatron.models.weight_table import Piece
@@ -69,7 +69,7 @@ class MergedWeights(WholeTensors):
 
     def gather(self, name: str) -> Tensor:
         whole = super().gather(name)
-        a, b = (f"{PEFT_PREFIX}{name.removesuffix('.weight')}.lora_{factor}.weight" for factor in "AB")
+        a, b = (factor_name(name.removesuffix(".weight"), factor) for factor in "AB")
         if a not in self._factors.infos:
             return whole
         factors = (self._factors.gather(factor).float() for factor in (b, a))
