@@ -11,6 +11,7 @@ Rule = tuple[object, str, str]
 
 _SMOOTHED_LOSSES = {"sigmoid", "robust", "exo_pair", "aot", "aot_unpaired"}
 _LORA = "lora_* use_rslora target_* modules_to_save merge_lora"
+_ADAPTER = "lora_rank lora_alpha lora_dropout lora_bias use_rslora target_* modules_to_save"
 _REFERENCE = "ref_model ref_adapters mcore_ref_* reference_pass"
 _COLOCATED = "vllm_gpu_* vllm_max_* vllm_tensor_* vllm_enable_* vllm_enforce_* vllm_engine_* sleep_level"
 
@@ -30,7 +31,7 @@ def rules(config: TrainConfig) -> list[Rule]:
 def _common(c: TrainConfig) -> Iterator[Rule]:
     resumes = c.resume_from_checkpoint or not c.finetune
     yield c.tuner_type == "full", _LORA, "--tuner_type is full"
-    yield c.adapters, "lora_rank lora_alpha lora_dropout", "the config of --adapters decides"
+    yield c.adapters, _ADAPTER, "the config of --adapters decides"
     yield c.target_regex, "target_modules", "--target_regex replaces it"
     yield not c.fp8_format, "fp8_*", "--fp8_format is not set"
     yield c.fp8_recipe != "delayed", "fp8_amax_*", "--fp8_recipe is not delayed"
