@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from swift_megatron.transfer import to_device
+
 
 @dataclass(frozen=True)
 class Sequences:
@@ -23,8 +25,8 @@ class Sequences:
     @classmethod
     def of(cls, lengths: Sequence[int], device: torch.device | str = "cpu") -> "Sequences":
         counts = np.array(lengths, dtype=np.int64)
-        index = torch.from_numpy(np.repeat(np.arange(len(counts)), counts))
-        return cls(index.to(device, non_blocking=True), torch.from_numpy(counts).double().to(device, non_blocking=True))
+        index = np.repeat(np.arange(len(counts)), counts)
+        return cls(to_device(index, device), to_device(counts, device, torch.float64))
 
     def sum(self, values: Tensor) -> Tensor:
         """[s] sums in float64: a log-ratio is a small difference of two long sums."""

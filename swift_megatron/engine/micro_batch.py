@@ -1,5 +1,6 @@
 """Samples packed into one row of tokens, with each prompt once, and the way back from tokens to sequences."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from swift_megatron.models.router_losses import RoutedTokens
 from swift_megatron.ops.attention import PackedAttention
 from swift_megatron.ops.packing import Segment, lay_out
 from swift_megatron.parallel.topology import Topology
+from swift_megatron.transfer import to_device
 from swift_megatron.types import Continuation, Sample, Tokens
 
 
@@ -105,9 +107,7 @@ class MicroBatch:
         local_sources = local_index[np.concatenate(sources)]
         slots = np.flatnonzero(local_sources >= 0)
 
-        def moved(array: NDArray[Any]) -> Tensor:
-            return torch.from_numpy(array).to(topology.device, non_blocking=True)
-
+        moved = functools.partial(to_device, device=topology.device)
         routing = None
         if router_metrics is not None:
             membership = np.zeros((len(members), len(segments)), np.float32)
@@ -135,7 +135,7 @@ class MicroBatch:
         return [continuation for sample in self.samples for continuation in sample.continuations]
 
     def tensor(self, values: Any, dtype: torch.dtype = torch.float64) -> Tensor:
-        return torch.as_tensor(values, dtype=dtype).to(self.tokens.device, non_blocking=True)
+        return to_device(values, self.tokens.device, dtype)
 
     def token_values(self, name: str) -> Tensor:
         """[n] values that a trainer attached to the continuations' tokens."""

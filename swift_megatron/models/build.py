@@ -15,6 +15,7 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 from swift_megatron.config import TrainConfig
 from swift_megatron.models.architecture import Architecture
 from swift_megatron.models.gpt import PackedGPT
+from swift_megatron.models.grouped_experts import group_experts, groups_experts
 from swift_megatron.models.layers import RMSNorm, SelfAttention
 from swift_megatron.models.router_losses import RouterLosses
 from swift_megatron.parallel.adaptations import can_fuse_weight_gradients, cuda_tensor_methods
@@ -47,10 +48,11 @@ def build_chunks(
                 share_embeddings_and_output_weights=architecture.tied,
                 vp_stage=vp_stage if layout.vpp > 1 else None,
             )
-        if config.moe_aux_loss_coeff or config.moe_z_loss_coeff:
-            for layer in chunk.decoder.layers:
-                if hasattr(layer.mlp, "router"):
-                    RouterLosses(layer, layer.mlp.router, config.moe_aux_loss_coeff, config.moe_z_loss_coeff)
+        for layer in (layer for layer in chunk.decoder.layers if hasattr(layer.mlp, "router")):
+            if config.moe_aux_loss_coeff or config.moe_z_loss_coeff:
+                RouterLosses(layer, layer.mlp.router, config.moe_aux_loss_coeff, config.moe_z_loss_coeff)
+            if groups_experts(config, topology.device, dtype):
+                group_experts(layer.mlp.experts)
         chunks.append(chunk)
     return chunks
 
@@ -89,6 +91,8 @@ def transformer_config(
             "fp8_recipe": config.fp8_recipe,
             "fp8_amax_history_len": config.fp8_amax_history_len,
             "fp8_amax_compute_algo": config.fp8_amax_compute_algo,
+            # Only the schedule refreshes cached FP8 weights, so the sampler would see those of the last step.
+            "disable_parameter_transpose_cache": True,
         }
     return TransformerConfig(
         num_layers=architecture.layers,

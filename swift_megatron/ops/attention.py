@@ -10,6 +10,7 @@ from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from torch import Tensor
 
 from swift_megatron.ops.packing import PackLayout
+from swift_megatron.transfer import to_device
 
 
 class AttentionContext(Protocol):
@@ -36,12 +37,11 @@ def uses_flash(device: torch.device, dtype: torch.dtype, dropout: float) -> bool
 class PackedAttention:
     def __init__(self, layout: PackLayout, device: torch.device, cp_group: dist.ProcessGroup | None = None) -> None:
         self.layout = layout
-        self.positions = torch.from_numpy(layout.positions).to(device, non_blocking=True)
-        self._keys = None if layout.keys is None else torch.from_numpy(layout.keys).to(device, non_blocking=True)
+        self.positions = to_device(layout.positions, device)
+        self._keys = None if layout.keys is None else to_device(layout.keys, device)
         self._cp_group = cp_group
-        self._bounds = torch.tensor(
-            [[0, *accumulate(lengths)] for lengths in (layout.query_lengths, layout.key_lengths)], dtype=torch.int32
-        ).to(device, non_blocking=True)
+        bounds = [[0, *accumulate(lengths)] for lengths in (layout.query_lengths, layout.key_lengths)]
+        self._bounds = to_device(bounds, device, torch.int32)
         self._masks: dict[tuple[int, int, int | None], Tensor] = {}
 
     def attend(
@@ -57,13 +57,9 @@ class PackedAttention:
             key, value = both.index_select(0, self._keys).unbind(1)
         if uses_flash(query.device, query.dtype, dropout):
             return self._flash(query, key, value, window)
-        spans = zip(
-            query.split(self.layout.query_lengths),
-            key.split(self.layout.key_lengths),
-            value.split(self.layout.key_lengths),
-            strict=True,
-        )
-        outputs = [self._span(*span, window, dropout) for span in spans]
+        queries = query.split(self.layout.query_lengths)
+        keys, values = (tensor.split(self.layout.key_lengths) for tensor in (key, value))
+        outputs = [self._span(q, k, v, window, dropout) for q, k, v in zip(queries, keys, values, strict=True)]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
     def _flash(self, query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
@@ -87,7 +83,9 @@ class PackedAttention:
     def _span(self, query: Tensor, key: Tensor, value: Tensor, window: int | None, dropout: float) -> Tensor:
         plain = len(query) == len(key) and (window is None or len(key) <= window)
         output = F.scaled_dot_product_attention(
-            *(tensor.transpose(0, 1)[None] for tensor in (query, key, value)),
+            query.transpose(0, 1)[None],
+            key.transpose(0, 1)[None],
+            value.transpose(0, 1)[None],
             attn_mask=None if plain else self._mask(query, len(key), window),
             is_causal=plain,
             dropout_p=dropout,

@@ -26,6 +26,7 @@ class Layout:
     sequence_parallel: bool = False
     first_stage_layers: int | None = None
     last_stage_layers: int | None = None
+    fp8_rows: int = 1
 
     @classmethod
     def of(cls, config: TrainConfig, world: int) -> "Layout":
@@ -41,6 +42,7 @@ class Layout:
             sequence_parallel=config.sequence_parallel,
             first_stage_layers=config.decoder_first_pipeline_num_layers,
             last_stage_layers=config.decoder_last_pipeline_num_layers,
+            fp8_rows={"mxfp8": 32, "blockwise": 128}.get(config.fp8_recipe, 16) if config.fp8_format else 1,
         )
         layout._check_ranks(tensor_model=layout.tp, pipeline_model=layout.pp, context=layout.cp)
         layout._check_ranks(expert_tensor=layout.etp, expert_model=layout.ep, pipeline_model=layout.pp)
@@ -52,9 +54,14 @@ class Layout:
         return self.world // (self.tp * self.pp * self.cp)
 
     @property
+    def forward_multiple(self) -> int:
+        """The tokens of a forward pass must be a multiple of this: SP cuts them, and FP8 kernels take whole blocks."""
+        return (self.tp if self.sequence_parallel else 1) * self.fp8_rows
+
+    @property
     def token_multiple(self) -> int:
-        """A pack's length must be a multiple of this: CP cuts it in two pieces a rank, and SP cuts those again."""
-        return (2 * self.cp if self.cp > 1 else 1) * (self.tp if self.sequence_parallel else 1)
+        """A pack's length must be a multiple of this, because CP first cuts it in two pieces a rank."""
+        return (2 * self.cp if self.cp > 1 else 1) * self.forward_multiple
 
     @property
     def micro_batch_multiple(self) -> int:

@@ -13,9 +13,6 @@ from swift_megatron.rollout.built_in.graphs import Graphs, bucket, uses_graphs
 from swift_megatron.rollout.built_in.lanes import Decode, Lane, Prefill
 from swift_megatron.rollout.interface import SamplingParams
 
-# The strictest FP8 recipe scales blocks of this many tokens.
-FP8_TOKENS = 32
-
 
 class LaneRunner:
     """A lane and its cache.
@@ -29,7 +26,7 @@ class LaneRunner:
         self.device, layout, config = model.topology.device, model.topology.layout, model.chunks[0].config
         self.current: Prefill | Decode | None = None
         self._token_shards = layout.tp if layout.sequence_parallel else 1
-        self._multiple = self._token_shards * (FP8_TOKENS if config.fp8 else 1)
+        self._multiple = layout.forward_multiple
         self._limit = DecodeShape(
             self._padded(lane.rows), lane.prompts, lane.width, lane.longest_prompt, params.max_tokens
         )
@@ -62,7 +59,7 @@ class LaneRunner:
             counts = [len(share.members) for share in self.current.slots]
             hidden = hidden[np.repeat(np.cumsum(_prompt_lengths(self.current)) - 1, counts).tolist()]
         hidden, weight = self.model.chunks[-1].head_operands(hidden[: len(answers)])
-        logits = gather_rows(hidden @ weight.t(), group).transpose(0, 1).flatten(1)
+        logits = gather_rows(_project(hidden, weight), group).transpose(0, 1).flatten(1)
         tokens, logprobs = draw(logits[:, : self.model.architecture.vocab_size].float(), answers, self.params)
         drawn = torch.stack([tokens.double(), logprobs.double()])
         if group.size() > 1:
@@ -116,3 +113,10 @@ class LaneRunner:
 
 def _prompt_lengths(prefill: Prefill) -> list[int]:
     return [len(share.request.prompt) for share in prefill.slots]
+
+
+def _project(hidden: Tensor, weight: Tensor) -> Tensor:
+    if hidden.is_cpu and hidden.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        # A CPU's product first repacks its second operand. For a few rows that outweighs the arithmetic, so swap them.
+        return torch.ops.mkldnn._linear_pointwise(weight, hidden, None, "none", [], "").t().contiguous()
+    return hidden @ weight.t()
