@@ -51,7 +51,7 @@ class Progress:
             if rows := trainer.take_completions():
                 self._log.write_completions(trainer.step, rows)
 
-    def write_line(self, learning_rate: float, evaluated: MetricWindow | None) -> dict[str, float]:
+    def write_line(self, learning_rate: float | None, evaluated: MetricWindow | None) -> dict[str, float]:
         """Reduce the window, with any evaluation, in one collective. Every rank gets the line's values."""
         trainer, device = self.trainer, self.trainer.topology.device
         trainer.metrics.add({"memory(GiB)": maximum(_number(_peak_bytes(device) / 2**30))})
@@ -61,8 +61,10 @@ class Progress:
         reduced = resolve(reduce_metrics(state, device))
         values = trainer.custom_log({key: value for key, value in reduced.items() if not key.startswith(_EVAL)})
         held_out = {key.removeprefix(_EVAL): value for key, value in reduced.items() if key.startswith(_EVAL)}
-        values["learning_rate"] = learning_rate
-        if device.type == "cuda" and (peak := peak_flops(torch.cuda.get_device_name(device))):
+        if learning_rate is not None:
+            values["learning_rate"] = learning_rate
+        peak = peak_flops(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
+        if peak and "flops_per_second" in values:
             values["mfu"] = values["flops_per_second"] / (peak * trainer.topology.layout.world)
         values |= {_EVAL + key: value for key, value in trainer.custom_log(held_out).items()}
         if self._main:

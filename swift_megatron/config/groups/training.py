@@ -68,6 +68,7 @@ class ScheduleFlags(FlagGroup):
     lr_warmup_fraction: float | None = flag(None, "Share of the steps spent warming up.", ge=0, lt=1)
     lr_warmup_iters: int = flag(0, "Steps spent warming up.", ge=0)
     eval_steps: int = derived(lambda c: c["save_steps"], "--save_steps", "Steps between evaluations.", ge=1)
+    eval_on_start: bool = flag(False, "Also evaluate before the first step, and log it as step 0.")
     eval_iters: int = flag(-1, "Batches in an evaluation; -1 takes every row and 0 none.", ge=-1)
 
 
