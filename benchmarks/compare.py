@@ -1,0 +1,98 @@
+"""Step time and peak memory of this package and TRL on the same model, rows, dtype and threads.
+
+On a CPU: SmolLM2-135M on GSM8K. On a GPU: random weights in the shape of a 1.5B model, on random rows.
+"""
+
+import argparse
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+from benchmarks.measure import Measurement, measure_ours, measure_trl, print_table
+from benchmarks.workloads import MODEL, ONLINE, SHAPE_1_5B, gsm8k_rows, random_model, random_rows, task_flags
+
+TASKS = ("sft", "dpo", "kto", "grpo", "rm", "orpo", "simpo", "cpo", "ppo")
+GPU = torch.cuda.is_available()
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("--data", type=Path, help="folder of gsm8k{,_pairs,_labelled}.jsonl; without it, random rows")
+    parser.add_argument("--model", default=None if GPU else MODEL, help="without one, a random 1.5B model")
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS[:4])
+    parser.add_argument("--dtypes", nargs="+", default=["bfloat16"] if GPU else ["float32", "bfloat16"])
+    parser.add_argument("--rows", type=int, default=64 if GPU else 8, help="rows a step; GRPO and PPO take a quarter")
+    parser.add_argument("--steps", type=int, default=5 if GPU else 2, help="timed steps")
+    parser.add_argument("--tokens", type=int, default=8192 if GPU else 640, help="our --max_tokens_per_microbatch")
+    parser.add_argument("--trl_sizes", type=int, nargs="+", default=[4, 8, 16, 32] if GPU else [1, 2, 4, 8])
+    parser.add_argument(
+        "--trl_without_checkpointing", action="store_true", help="also turn off TRL's default recompute"
+    )
+    return parser.parse_args()
+
+
+def matmul_rate(dtype: torch.dtype) -> float:
+    """The best FLOP/s of a few square matrix products."""
+    size, device = (8192, "cuda") if GPU else (2048, "cpu")
+    matrix, times = torch.randn(size, size, dtype=dtype, device=device), []
+    for _ in range(6):
+        start = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        times.append(time.perf_counter() - start)
+    return 2 * size**3 / min(times)
+
+
+def best_of_trl(task: str, flags: dict[str, object], sizes: list[int]) -> tuple[int, Measurement]:
+    # KTO needs a second row in each micro-batch; a GRPO step has twice as many completions as other steps have rows.
+    sizes = [2 * size for size in sizes] if task == "grpo" else [size for size in sizes if size > (task == "kto")]
+    results = {}
+    for size in sizes:
+        try:
+            results[size] = measure_trl(task, flags | {"micro_batch_size": size})
+        except RuntimeError as error:
+            if "out of memory" not in str(error) or not results:
+                raise
+            break
+        print(
+            f"{task}: TRL, micro-batch {size}: {results[size].seconds:.2f} s, {results[size].gib:.2f} GiB", flush=True
+        )
+    return min(results.items(), key=lambda item: item[1].seconds)
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    print(
+        f"{torch.cuda.get_device_name() if GPU else 'CPU'}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+    )
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        model = arguments.model or random_model(folder / "model", **SHAPE_1_5B)
+        for dtype in arguments.dtypes:
+            rate, table = matmul_rate(getattr(torch, dtype)), []
+            print(f"{dtype}: a matrix product reaches {rate / 1e9:.0f} GFLOP/s", flush=True)
+            for task in arguments.tasks:
+                per_step = arguments.rows // 4 if task in ONLINE else arguments.rows
+                count = per_step * arguments.steps
+                rows = gsm8k_rows(task, arguments.data, count) if arguments.data else random_rows(task, count, 256, 256)
+                flags = task_flags(task, rows, per_step, folder) | {"model": model, "torch_dtype": dtype}
+                ours = measure_ours(task, flags | {"max_tokens_per_microbatch": arguments.tokens})
+                print(f"{task}: ours: {ours.seconds:.2f} s, {ours.gib:.2f} GiB", flush=True)
+                share = sum(line["flops_per_second"] * line["step_time"] for line in ours.lines) / len(ours.lines)
+                cells = [task, ours.seconds, ours.gib, f"{share / ours.seconds / rate:.0%}"]
+                if task == "ppo":
+                    table.append([*cells, "TRL has no PPO", "", "", ""])
+                    continue
+                size, theirs = best_of_trl(task, flags, arguments.trl_sizes)
+                table.append([*cells, f"micro-batch {size}", theirs.seconds, theirs.gib, theirs.seconds / ours.seconds])
+                if arguments.trl_without_checkpointing:
+                    theirs = measure_trl(task, flags | {"micro_batch_size": size, "gradient_checkpointing": False})
+                    table.append(
+                        [*cells, "and no checkpointing", theirs.seconds, theirs.gib, theirs.seconds / ours.seconds]
+                    )
+            print_table(["Task", "Our s", "Our GiB", "Of matmul rate", "TRL", "TRL s", "TRL GiB", "Speed-up"], table)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""Runs one training in a process of its own, and reads back its step time and peak memory."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).parent.parent
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """Means over the steps after the first. Memory is the largest rank's peak: resident on a CPU, reserved on a GPU."""
+
+    seconds: float
+    gib: float
+    lines: list[dict[str, Any]]
+
+    def mean(self, key: str) -> float:
+        return statistics.mean(line[key] for line in self.lines)
+
+
+def _measure(command: list[str], folder: Path, environment: dict[str, str]) -> Measurement:
+    environment = os.environ | environment
+    result = subprocess.run([sys.executable, *command], cwd=ROOT, env=environment, capture_output=True, text=True)
+    if result.returncode:
+        raise RuntimeError(f"{' '.join(command)} failed:\n{result.stderr[-3000:]}")
+    lines = [json.loads(line) for line in (folder / "logging.jsonl").read_text().splitlines()][1:]
+    return Measurement(statistics.mean(line["step_time"] for line in lines), lines[-1]["memory(GiB)"], lines)
+
+
+def measure_ours(task: str, flags: dict[str, Any], ranks: int = 1) -> Measurement:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        fixed = {"dataset_shuffle": False, "logging_steps": 1, "save_strategy": "no", "report_to": []}
+        fixed |= {"output_dir": str(folder / "run"), "add_version": False}
+        fixed |= {} if task == "sft" else {"rlhf_type": task}
+        (folder / "flags.json").write_text(json.dumps(fixed | flags))
+        command = ["-m", "swift_megatron", "sft" if task == "sft" else "rlhf", str(folder / "flags.json")]
+        return _measure(command, folder / "run", {"NPROC_PER_NODE": str(ranks)} if ranks > 1 else {})
+
+
+def measure_trl(task: str, flags: dict[str, Any]) -> Measurement:
+    with tempfile.TemporaryDirectory() as name:
+        return _measure(["-m", "benchmarks.trl_side", task, name, json.dumps(flags)], Path(name), {})
+
+
+def print_table(header: list[str], rows: list[list[object]]) -> None:
+    for cells in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in cells) + " |")
+    print(flush=True)

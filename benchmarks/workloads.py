@@ -1,0 +1,83 @@
+"""The rows, models and flags that the benchmarks train on."""
+
+import json
+import random
+from pathlib import Path
+from typing import Any
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ONLINE = ("grpo", "ppo")
+Row = dict[str, Any]
+
+# Qwen2.5-1.5B's shape.
+SHAPE_1_5B = {
+    "hidden_size": 1536,
+    "intermediate_size": 8960,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 2,
+    "vocab_size": 151936,
+}
+
+
+def _row(task: str, question: str, answer: str, wrong: str = "", label: bool = True) -> Row:
+    prompt = [{"role": "user", "content": question}]
+    right, rejected = ([{"role": "assistant", "content": text}] for text in (answer, wrong))
+    if task in ONLINE:
+        return {"prompt": prompt}
+    if task in ("sft", "kto"):
+        return {"prompt": prompt, "completion": right} | ({"label": label} if task == "kto" else {})
+    return {"prompt": prompt, "chosen": right, "rejected": rejected}
+
+
+def gsm8k_rows(task: str, folder: Path, count: int) -> list[Row]:
+    name = "gsm8k" if task in ("sft", *ONLINE) else "gsm8k_labelled" if task == "kto" else "gsm8k_pairs"
+    rows = [json.loads(line) for line in (folder / f"{name}.jsonl").read_text(encoding="utf-8").splitlines()[:count]]
+    return [_row(task, row["question"], row["answer"]) for row in rows] if name == "gsm8k" else rows
+
+
+def random_rows(task: str, count: int, prompt_tokens: int, answer_tokens: int) -> list[Row]:
+    """Text of digits, each of which is one token."""
+    rng = random.Random(0)
+
+    def text(length: int) -> str:
+        return "".join(rng.choices("0123456789", k=length))
+
+    return [
+        _row(task, text(prompt_tokens), text(answer_tokens), text(answer_tokens), index % 2 == 0)
+        for index in range(count)
+    ]
+
+
+def task_flags(
+    task: str, rows: list[Row], rows_per_step: int, folder: Path, completion_tokens: int = 64
+) -> dict[str, Any]:
+    """Flags for one pass over `rows`, after a warm-up step of short rows that allocates the optimizer's state."""
+    path = folder / f"{task}.jsonl"
+    path.write_text("".join(json.dumps(row) + "\n" for row in random_rows(task, rows_per_step, 2, 4) + rows))
+    flags = {"dataset": [str(path)], "lr": 1e-6, "global_batch_size": rows_per_step}
+    flags["train_iters"] = 1 + len(rows) // rows_per_step
+    if task in ONLINE:
+        flags |= {"num_generations": 8, "global_batch_size": 8 * rows_per_step, "temperature": 1.0}
+        flags |= {"external_plugins": [str(Path(__file__).with_name("rewards.py"))], "reward_funcs": ["digit_share"]}
+        flags |= {"max_completion_length": completion_tokens}
+        flags |= {"beta": 0.04} if task == "grpo" else {"num_ppo_epochs": 1}
+    return flags
+
+
+def random_model(folder: Path, **shape: int) -> str:
+    """A Llama with random weights and a tokenizer of single bytes, so that nothing is downloaded."""
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    from tests.support.tokenizer import tiny_tokenizer
+
+    tokenizer = tiny_tokenizer()
+    # vLLM and our sampler never draw an id that the tokenizer lacks, and TRL's would.
+    tokenizer.add_tokens([f"<{index}>" for index in range(len(tokenizer), shape["vocab_size"])])
+    config = LlamaConfig(
+        **shape, tie_word_embeddings=True, max_position_embeddings=32768, eos_token_id=tokenizer.eos_token_id
+    )
+    LlamaForCausalLM(config).to(torch.bfloat16).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)

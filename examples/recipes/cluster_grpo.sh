@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# GRPO on maths problems with checkable answers, on eight 80 GB GPUs. Needs the math extra.
+set -euo pipefail
+
+MODEL="${MODEL:-Qwen/Qwen2.5-7B-Instruct}"
+OUT="${OUT:-output/recipes/grpo}"
+export NPROC_PER_NODE=8
+COMMON=(
+    --torch_dtype bfloat16 --tensor_model_parallel_size 2 --sequence_parallel true --pipeline_model_parallel_size 2
+    --max_length 4096 --max_tokens_per_microbatch 16384 --global_batch_size 128 --lr_warmup_fraction 0.03
+    --split_dataset_ratio 0.01 --eval_on_start true --dataset_num_proc 8 --resume_from_checkpoint auto
+)
+
+megatron rlhf --rlhf_type grpo --model "$MODEL" --dataset openai/gsm8k:main "${COMMON[@]}" \
+    --system 'Reason step by step, and put the final answer in \boxed{}.' \
+    --reward_funcs accuracy --max_completion_length 1024 --lr 1e-6 --train_iters 500 --output_dir "$OUT/grpo" "$@"

@@ -1,0 +1,69 @@
+import importlib
+import json
+import math
+from pathlib import Path
+
+import pytest
+
+from swift_megatron.config import parse_train_args
+from swift_megatron.parallel.layout import Layout
+from tests.examples.commands import ROOT, page_commands, run_in_root, script_commands
+from tests.support.ranks import run_ranks
+
+SCRIPTS = sorted(path.relative_to(ROOT) for path in (ROOT / "examples").rglob("*.sh"))
+PAGES = [Path("README.md"), *sorted(path.relative_to(ROOT) for path in (ROOT / "docs").glob("*.md"))]
+LAPTOP = [script for script in SCRIPTS if "SmolLM2" in (ROOT / script).read_text()]
+# One of each kind runs with the quick tests.
+QUICK = {"examples/demo.sh", "examples/recipes/laptop_ppo.sh", "examples/grpo/laptop.sh", "examples/lora/laptop.sh"}
+
+
+def parse(ranks, words):
+    if "--help" in words:
+        return
+    if words[0] in ("report", "export"):
+        importlib.import_module(f"swift_megatron.cli.{words[0]}").build_parser().parse_args(words[1:])
+        return
+    if words[0] in ("check", "verify"):
+        _, words = importlib.import_module(f"swift_megatron.cli.{words[0]}").build_parser().parse_known_args(words[1:])
+        words = words[next(index for index, word in enumerate(words) if word in ("pt", "sft", "rlhf")) :]
+        ranks = None
+    config = parse_train_args(words[0], words[1:]).config
+    if ranks:
+        assert Layout.of(config, ranks).dp >= 1
+
+
+@pytest.mark.parametrize("script", SCRIPTS, ids=str)
+def test_every_script_is_accepted(script):
+    commands = script_commands(script, NODE_RANK=0, MASTER_ADDR="127.0.0.1")
+    assert commands
+    for command in commands:
+        parse(*command)
+
+
+def test_every_command_in_the_docs_is_accepted():
+    commands = [(page, command) for page in PAGES for command in page_commands(ROOT / page)]
+    assert len(commands) > 10
+    for page, command in commands:
+        print(page, command)
+        parse(*command)
+
+
+@pytest.mark.parametrize(
+    "script",
+    [pytest.param(script, marks=() if str(script) in QUICK else pytest.mark.slow) for script in LAPTOP],
+    ids=str,
+)
+def test_laptop_scripts_train_a_tiny_model(script, tiny_model, tmp_path):
+    # A recipe's stages find each other through OUT.
+    folder = [] if script.parent.name == "recipes" else ["--output_dir", tmp_path]
+    flags = ["--train_iters", 2, "--num_train_epochs", "none", "--eval_iters", 1, "--report_to", "none", *folder]
+    commands = script_commands(script, *flags, MODEL=tiny_model(num_hidden_layers=2), OUT=tmp_path)
+    for ranks, words in commands:
+        assert run_ranks(ranks, run_in_root, words) == [0] * ranks
+    logs = list(tmp_path.rglob("logging.jsonl"))
+    assert len(logs) == len(commands)
+    for log in logs:
+        last = json.loads(log.read_text().splitlines()[-1])
+        assert last["step"] == 2
+        assert math.isfinite(last["loss"])
+        assert (log.parent / "checkpoint-2").is_dir()
