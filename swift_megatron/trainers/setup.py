@@ -16,6 +16,18 @@ from swift_megatron.models.source import find_adapter
 from swift_megatron.parallel.layout import Layout
 from swift_megatron.trainers.registry import find_task
 
+# The flags that undo any layout.
+ONE_RANK = {
+    "tensor_model_parallel_size": 1,
+    "pipeline_model_parallel_size": 1,
+    "virtual_pipeline_model_parallel_size": None,
+    "decoder_first_pipeline_num_layers": None,
+    "decoder_last_pipeline_num_layers": None,
+    "context_parallel_size": 1,
+    "expert_model_parallel_size": 1,
+    "expert_tensor_parallel_size": 1,
+}
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -32,7 +44,7 @@ class Setup:
         layout = Layout.of(config, world)
         _check_extras(config)
         flag = "--mcore_model" if config.mcore_model else "--model"
-        recipe = Recipe.find(config.mcore_model or config.model, flag, trust_remote_code=config.trust_remote_code)
+        recipe = cls.find_recipe(config, config.mcore_model or config.model, flag)
         if task.scalar_head:
             recipe = recipe.with_scalar_head()
         elif recipe.architecture.head == "scalar":
@@ -49,9 +61,13 @@ class Setup:
             config, layout, recipe, getattr(torch, config.torch_dtype or recipe.architecture.dtype), tokenizer, data
         )
 
+    @staticmethod
+    def find_recipe(config: TrainConfig, name: str, flag: str) -> Recipe:
+        return Recipe.find(name, flag, trust_remote_code=config.trust_remote_code)
+
     def companion(self, name: str, flag: str, *, reads_policy_tokens: bool = True) -> Recipe:
         """Another model that runs in this layout: a reference, a critic or a reward model."""
-        recipe = Recipe.find(name, flag, trust_remote_code=self.config.trust_remote_code)
+        recipe = self.find_recipe(self.config, name, flag)
         try:
             recipe.architecture.check_layout(self.layout)
         except ConfigError as error:
