@@ -1,5 +1,7 @@
 """From rewards to advantages, over a whole rollout, in float64. NaN stands for a missing reward throughout."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -53,3 +55,12 @@ def generalised_advantages(rewards: Array, values: Array, *, gamma: float, lam: 
     for index in reversed(range(len(errors))):
         advantages[index] = later = errors[index] + gamma * lam * later
     return advantages
+
+
+def whitened(advantages: Sequence[Array], kept: Sequence[bool]) -> list[Array]:
+    """Each sequence's advantages, standardised over the tokens of the kept ones if there are at least two."""
+    counted = np.concatenate([np.zeros(0), *(array for array, keep in zip(advantages, kept, strict=True) if keep)])
+    if len(counted) < 2:
+        return list(advantages)
+    middle, spread = counted.mean(), np.sqrt(counted.var(ddof=1) + 1e-8)
+    return [(array - middle) / spread for array in advantages]

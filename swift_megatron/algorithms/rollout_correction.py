@@ -15,7 +15,7 @@ _BOUNDED, _BOUNDED_SQUARED = PREFIX + "ess/weight", PREFIX + "ess/weight_squared
 
 @dataclass(frozen=True)
 class Mismatch:
-    """[n] float64 log-probs without gradient. A token lacking either is not `valid`: it has weight 1 and no metric."""
+    """[n] float64 log-probs without gradient. A token lacking either is not `valid`: it has ratio 1 and no metric."""
 
     trainer: Tensor
     sampler: Tensor

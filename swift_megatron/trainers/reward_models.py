@@ -18,10 +18,10 @@ from swift_megatron.types import Continuation, Sample
 
 
 class RewardModel:
-    """It reads each conversation as text, through its own template and tokenizer, which may differ from the policy's."""
+    """It reads each conversation as text, through its own template and tokenizer, which need not be the policy's."""
 
     def __init__(self, name: str, setup: Setup) -> None:
-        self.config = setup.config
+        self.name, self.config = name, setup.config
         self.recipe = setup.companion(name, "--reward_model", reads_policy_tokens=False)
         if self.recipe.architecture.head != "scalar":
             raise ModelError(
@@ -35,20 +35,31 @@ class RewardModel:
     def score(
         self, model: ShardedModel, pipeline: Pipeline, prompts: Sequence[Sample], answers: Sequence[str]
     ) -> NDArray[np.float64]:
-        units = [[self._sample(prompt, answer)] for prompt, answer in zip(prompts, answers, strict=True)]
+        units = [[self.sample(prompt, answer)] for prompt, answer in zip(prompts, answers, strict=True)]
         scored = continuations_of(pipeline.annotate(model.chunks, units, "score", Forward.values))
         return np.array([each.token_values["score"][-1] for each in scored], dtype=np.float64)
 
-    def _sample(self, prompt: Sample, answer: str) -> Sample:
-        turns = prompt.columns["messages"]
-        if self.config.use_chat_template:
-            whole = [*turns, {"role": "assistant", "content": answer}]
-            texts = [self.tokenizer.apply_chat_template(chat, tokenize=False) for chat in (turns, whole)]
-        else:
+    def sample(self, prompt: Sample, answer: str) -> Sample:
+        """The whole conversation in this model's ids, scored at its last token."""
+        turns, plain = prompt.columns["messages"], not self.config.use_chat_template
+        if plain:
             question = "".join(turn["content"] for turn in turns)
-            texts = [question, question + answer + self.tokenizer.eos_token]
-        start, tokens = self.tokenizer(texts, add_special_tokens=not self.config.use_chat_template)["input_ids"]
+            texts = [question, question + answer + (self.tokenizer.eos_token or "")]
+        else:
+            texts = [
+                self._render(chat, prompt.row) for chat in (turns, [*turns, {"role": "assistant", "content": answer}])
+            ]
+        start, tokens = self.tokenizer(texts, add_special_tokens=plain)["input_ids"]
         # Any cut gives the same score; this one lets a group's answers share their prompt.
         cut = max(1, min(len(start), len(tokens)))
         ids = np.array(tokens, dtype=np.int32)
         return Sample(prompt.row, ids[:cut], (scored_at_end(Continuation(ids[cut:], np.zeros(0, np.float32))),))
+
+    def _render(self, messages: list[dict[str, Any]], row: int) -> str:
+        try:
+            return self.tokenizer.apply_chat_template(messages, tokenize=False)
+        except Exception as error:  # A template is a program: it raises whatever its expressions raise.
+            raise ModelError(
+                f"The chat template of --reward_model {self.name} refuses dataset row {row}: {error}. "
+                "Change the row's turns, or give another reward model."
+            ) from None

@@ -1,16 +1,20 @@
 """Samples completions for prompts and rewards them. Every rank ends up with the whole rollout."""
 
 import json
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from swift_megatron.algorithms.advantages import centre, total_rewards
 from swift_megatron.engine.learner import Learner
 from swift_megatron.engine.pipeline import Pipeline, evaluating
 from swift_megatron.engine.stopwatch import Stopwatch
+from swift_megatron.engine.units import Unit
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.models.recipe import Recipe
 from swift_megatron.models.whole_tensors import MergedWeights
@@ -19,35 +23,48 @@ from swift_megatron.rewards.scorer import RewardScorer
 from swift_megatron.rollout.built_in import BuiltInSampler
 from swift_megatron.rollout.interface import Request, Sampler, SamplingParams
 from swift_megatron.rollout.vllm import check_vllm, create_vllm_sampler
+from swift_megatron.rollout.vllm.sampling import EngineLimits
 from swift_megatron.trainers.reward_models import RewardModel
 from swift_megatron.trainers.setup import Setup
-from swift_megatron.types import Completion, Sample
+from swift_megatron.types import Completion, Continuation, Sample
 
 
 @dataclass(frozen=True)
 class Group:
-    """One prompt, its completions and their [completions, sources] rewards, NaN where a source gave none."""
+    """One prompt and its completions. A reward that is missing is NaN.
+
+    Attributes:
+        rewards: [completions, sources] before weighting.
+        totals: [completions] their weighted sums.
+    """
 
     prompt: Sample
     completions: list[Completion]
     rewards: NDArray[np.float64]
+    totals: NDArray[np.float64]
+
+    @property
+    def spread(self) -> float:
+        """The standard deviation of the totals; a lone completion has none."""
+        return centre(self.totals, axis=None)[1].item() if len(self.totals) > 1 else math.nan
 
 
 class Rollouts:
-    """The constructor checks the rewards and the sampler's flags; `load` follows once the policy exists."""
+    """The constructor checks the rewards; `check_sampler` follows once the ranks have met, `load` after the policy."""
 
     def __init__(self, setup: Setup, total_steps: int) -> None:
-        config = setup.config
+        config, data = setup.config, setup.data
         self.setup, self.total_steps = setup, total_steps
         self.functions = RewardScorer(config, setup.tokenizer)
-        for rows in (setup.data.train, setup.data.val):
-            if rows is not None:
-                self.functions.check_columns(rows[0])
         self.reward_models = [RewardModel(name, setup) for name in config.reward_model]
+        stored = [rows for rows in (data.train, data.val) if rows is not None]
+        for sample in [*(rows[0] for rows in stored), *islice(data.live or (), 1)]:
+            self.functions.check_columns(sample)
+            for reward_model in self.reward_models:
+                reward_model.sample(sample, "An answer.")
+        self._longest_stored = max((int(rows.lengths.max()) for rows in stored), default=0)
         suffixes = [""] if len(self.reward_models) == 1 else [f"_{n + 1}" for n in range(len(self.reward_models))]
         self.names = [*self.functions.names, *(f"reward_model{suffix}" for suffix in suffixes)]
-        if config.use_vllm:
-            check_vllm(config)
         self.params = SamplingParams(
             max_tokens=config.max_completion_length,
             eos_ids=_end_tokens(setup),
@@ -58,6 +75,13 @@ class Rollouts:
             repetition_penalty=config.repetition_penalty,
         )
         self._synced_step: int | None = None
+
+    def check_sampler(self) -> None:
+        """Refuse what vLLM cannot sample, before any weights load. Collective."""
+        if self.setup.config.use_vllm:
+            model = self.setup.recipe.architecture
+            limits = EngineLimits(check_vllm(self.setup.config) or model.max_positions, model.hf_config.vocab_size)
+            limits.check(self._longest_stored, self.params.vocab_size)
 
     def load(
         self,
@@ -72,8 +96,7 @@ class Rollouts:
         self._models = [load_model(each.recipe) for each in self.reward_models]
         self.sampler: Sampler
         if config.use_vllm:
-            stored = [int(rows.lengths.max()) for rows in (data.train, data.val) if rows is not None]
-            longest = (data.max_length if data.train is None else max(stored)) + config.max_completion_length
+            longest = (data.max_length if data.train is None else self._longest_stored) + config.max_completion_length
             self.sampler = create_vllm_sampler(
                 config, MergedWeights(policy.model), self.setup.recipe.folder, folder, longest
             )
@@ -93,7 +116,23 @@ class Rollouts:
         with self.stopwatch.phase("rewards"):
             repeated = [sample for sample in prompts for _ in range(count)]
             rewards = self._reward(repeated, [each for group in completions for each in group], count, step)
-        return list(map(Group, prompts, completions, rewards.reshape(len(prompts), count, -1)))
+        rewards = rewards.reshape(len(prompts), count, -1)
+        totals = total_rewards(rewards, np.array(self.setup.config.reward_weights))
+        return list(map(Group, prompts, completions, rewards, totals))
+
+    def units(self, groups: Sequence[Group]) -> list[Unit]:
+        """A unit for each completion, with its rewards as values and the sampler's log-probs as token values."""
+        units, filtered = [], self.setup.config.overlong_filter
+        for group in groups:
+            spread = group.spread
+            for each, total, rewards in zip(group.completions, group.totals.tolist(), group.rewards, strict=True):
+                values = {f"rewards/{name}": float(value) for name, value in zip(self.names, rewards, strict=True)}
+                values |= {"reward": total, "group_std": spread, "truncated": float(each.truncated)}
+                values["kept"] = float(not (filtered and each.truncated))
+                weights = np.ones(len(each.tokens), np.float32)
+                answer = Continuation(each.tokens, weights, {"sampled": each.logprobs}, values)
+                units.append([Sample(group.prompt.row, group.prompt.prompt, (answer,))])
+        return units
 
     def text(self, completion: Completion) -> str:
         return self.setup.tokenizer.decode(completion.tokens, skip_special_tokens=True)
@@ -111,9 +150,8 @@ class Rollouts:
         shares = dict(share for share in gather_objects(scores) if share is not None)
         columns = [np.concatenate([shares[rank] for rank in range(ranks)])]
         for reward_model, model in zip(self.reward_models, self._models, strict=True):
-            columns.append(
-                reward_model.score(model, self.pipeline, prompts, list(map(self.text, completions)))[:, None]
-            )
+            answers = [self.text(each) for each in completions]
+            columns.append(reward_model.score(model, self.pipeline, prompts, answers)[:, None])
         return np.concatenate(columns, axis=1)
 
 

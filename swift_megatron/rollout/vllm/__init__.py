@@ -29,16 +29,20 @@ _MODE_FLAGS = {
 }
 
 
-def check_vllm(config: TrainConfig) -> None:
-    """Refuse a vLLM setup that cannot work, before any weights load. Collective."""
+def check_vllm(config: TrainConfig) -> int | None:
+    """Refuse a vLLM setup that cannot work, before any weights load. Collective.
+
+    Returns:
+        The most tokens in a sequence, or None where only the model limits them.
+    """
     other = "colocate" if config.vllm_mode == "server" else "server"
     for name in _MODE_FLAGS[other]:
         if getattr(config, name) != TrainConfig.model_fields[name].default and dist.get_rank() == 0:
             logger.warning("--%s has no effect here: it applies to --vllm_mode %s.", name, other)
     if config.vllm_mode == "server":
-        check_servers(config)
-    else:
-        check_colocate(config)
+        return check_servers(config)
+    check_colocate(config)
+    return config.vllm_max_model_len
 
 
 def create_vllm_sampler(

@@ -35,6 +35,18 @@ class EngineLimits:
     context: int
     logits: int
 
+    def check(self, prompt_tokens: int, known_ids: int) -> None:
+        if prompt_tokens >= self.context:
+            raise ConfigError(
+                f"a prompt has {prompt_tokens} tokens, but vLLM holds {self.context} with the answer. "
+                "Lower --max_length, or raise --vllm_max_model_len (on a server, --max-model-len)."
+            )
+        if self.logits - known_ids > MAX_BANNED_IDS:
+            raise ConfigError(
+                f"the model has {self.logits - known_ids} ids that its tokenizer lacks, and vLLM can ban "
+                f"{MAX_BANNED_IDS}. Use the built-in sampler: --use_vllm false."
+            )
+
     def warn_if_shorter_than(self, needed: int) -> None:
         if self.context < needed and dist.get_rank() == 0:
             logger.warning(
@@ -49,23 +61,12 @@ def sampling_options(request: Request, params: SamplingParams, limits: EngineLim
 
     Neutral values are spelt out, because a server fills what is absent from the model's generation_config.json.
     """
-    room = limits.context - len(request.prompt)
-    if room < 1:
-        raise ConfigError(
-            f"a prompt has {len(request.prompt)} tokens, but vLLM holds {limits.context} with the answer. "
-            "Lower --max_length, or raise --vllm_max_model_len (on a server, --max-model-len)."
-        )
-    unknown_ids = range(params.vocab_size, limits.logits)
-    if len(unknown_ids) > MAX_BANNED_IDS:
-        raise ConfigError(
-            f"the model has {len(unknown_ids)} ids that its tokenizer lacks, and vLLM can ban {MAX_BANNED_IDS}. "
-            "Use the built-in sampler: --use_vllm false."
-        )
+    limits.check(len(request.prompt), params.vocab_size)
     return {
         "n": _draws(request, params),
         # vLLM draws completion i from seed + i, so requests with neighbouring seeds would share their noise.
         "seed": int(np.random.SeedSequence(request.seed).generate_state(1, np.uint64)[0]) >> 2,
-        "max_tokens": min(params.max_tokens, room),
+        "max_tokens": min(params.max_tokens, limits.context - len(request.prompt)),
         "temperature": params.temperature,
         "top_k": max(params.top_k, 0),
         "top_p": params.top_p,
@@ -76,7 +77,7 @@ def sampling_options(request: Request, params: SamplingParams, limits: EngineLim
         # Only the trainer's end tokens stop an answer, whatever the engine's own tokenizer declares.
         "ignore_eos": True,
         "stop_token_ids": list(params.eos_ids),
-        "logit_bias": dict.fromkeys(unknown_ids, BAN) or None,
+        "logit_bias": dict.fromkeys(range(params.vocab_size, limits.logits), BAN) or None,
         "logprobs": 0,
     }
 

@@ -110,14 +110,18 @@ class ServerSampler:
         return read_completions(answers, request, params, options["max_tokens"])
 
 
-def check_servers(config: TrainConfig) -> None:
-    def check() -> None:
-        if not _inspect_all(config).nccl and on_cuda():
+def check_servers(config: TrainConfig) -> int:
+    """Returns the most tokens that every server holds in a sequence."""
+
+    def check() -> int:
+        offer = _inspect_all(config)
+        if not offer.nccl and on_cuda():
             logger.warning(
                 "A vLLM server has no NCCL weight transfer, so weights go through a folder, which is slower."
             )
+        return offer.context
 
-    on_first_rank(CONNECT, check)
+    return on_first_rank(CONNECT, check)
 
 
 def _clients(config: TrainConfig) -> list[Client]:
