@@ -67,6 +67,8 @@ class Pipeline:
     ) -> list[dict[str, Metric]]:
         """Forward and, unless gradients are off, backward. Returns the last stage's metrics of each micro-batch."""
         batches = [samples_of([units[index] for index in indices]) for indices in self.plan(units)]
+        if torch.is_grad_enabled():
+            batches += [[] for _ in range(len(batches), self.topology.layout.fewest_micro_batches)]
         # Backward costs two forwards, or one when the weights are frozen.
         passes = 1 + torch.is_grad_enabled() * (1 if self.config.tuner_type == "lora" else 2)
         self._count_flops(chunks, units, passes)

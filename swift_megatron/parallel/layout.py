@@ -68,6 +68,11 @@ class Layout:
         """The interleaved schedule takes micro-batches in groups of one per stage."""
         return self.pp if self.vpp > 1 else 1
 
+    @property
+    def fewest_micro_batches(self) -> int:
+        """With one group to train, early interleaved stages skip the steady state, and later ones wait forever."""
+        return 2 * self.pp if self.vpp > 1 else 1
+
     def chunk_layers(self, layers: int) -> list[int]:
         """Layers in each model chunk, in the order that a token meets them: chunk k runs on stage k % pp."""
         fixed = {0: self.first_stage_layers, self.pp - 1: self.last_stage_layers}
