@@ -120,3 +120,10 @@ def attach_lora(
     else:
         module.register_forward_hook(lambda _, args, output: (updated(args[0], output[0]), output[1]))
     return list(factors.values())
+
+
+def keep_bias_gradient(module: Any) -> None:
+    """Beside a frozen weight Megatron's own layer gives its bias no gradient, so add the bias outside it."""
+    if isinstance(module, mappings.ColumnParallelLinear) and module.bias is not None and module.bias.requires_grad:
+        module.skip_bias_add = True
+        module.register_forward_hook(lambda _, args, output: (output[0] + output[1], None))

@@ -7,7 +7,7 @@ from swift_megatron.config import TrainConfig
 from swift_megatron.models.adapter import Adapter
 from swift_megatron.models.build import build_chunks
 from swift_megatron.models.initial_values import InitialValues
-from swift_megatron.models.lora import attach_lora
+from swift_megatron.models.lora import attach_lora, keep_bias_gradient
 from swift_megatron.models.peft_format import file_name
 from swift_megatron.models.recipe import Recipe
 from swift_megatron.models.weight_table import Piece, Placement, mark_sharding, placements
@@ -89,6 +89,7 @@ class ShardedModel:
 
     def _attach(self, adapter: Adapter, placed: list[Placement], dtype: torch.dtype) -> None:
         for placement in placed:
+            keep_bias_gradient(placement.module)
             if parts := [part for part in placement.parts if part.name in self.recipe.coverage.adapted]:
                 for factors in attach_lora(placement, parts, adapter, dtype, self.topology.layout.sequence_parallel):
                     self.lora_pieces += factors.pieces()
