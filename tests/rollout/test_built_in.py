@@ -8,8 +8,13 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from swift_megatron.errors import RunError
 from swift_megatron.rollout.interface import SamplingParams
-from tests.rollout.built_in_ranks import generate, make_requests, token_lists
+from tests.rollout import built_in_ranks
+from tests.rollout.built_in_ranks import generate, make_requests, on_ranks, token_lists
+from tests.rollout.recorded_graphs import generate_with_recorded_graphs
+from tests.support.ranks import run_ranks
+from tests.support.training import make_config, ranks_needed
 
 REQUESTS = make_requests(lengths=[11, 1, 5, 16, 3], counts=[4, 3, 1, 5, 4])
 # Many end tokens, so that answers end at all lengths and others take their rows.
@@ -118,3 +123,96 @@ def test_every_layout_draws_what_one_rank_draws(tiny_model, family, layout):
     assert list(map(token_lists, results)) == list(map(token_lists, one_rank(folder)))
     for (requests, params, _), groups in zip(JOBS, results, strict=True):
         assert_logprobs_match(folder, requests, params, groups)
+
+
+def test_padded_and_unknown_ids_are_never_drawn(tiny_model):
+    folder, requests = tiny_model("llama", vocab_size=101), make_requests([2, 3], [32, 32])
+    hot = SamplingParams(max_tokens=24, eos_ids=(), vocab_size=101, temperature=50.0)
+    jobs = [(requests, hot, 64), (requests, dataclasses.replace(hot, vocab_size=98), 64)]
+    for (_, params, _), groups in zip(jobs, generate(folder, jobs, tp=2), strict=True):
+        assert np.unique(token_lists(groups)).tolist() == list(range(params.vocab_size))
+        assert_logprobs_match(folder, [dataclasses.replace(requests[0], count=2)], params, [groups[0][:2]])
+
+
+def test_a_prompt_is_read_once_and_a_finished_answer_costs_nothing(tiny_model):
+    [(groups, sizes)] = on_ranks(built_in_ranks.tokens_read, tiny_model("llama"), REQUESTS, WARM, 3)
+    answers = [answer for group in token_lists(groups) for answer in group]
+    assert sum(sizes) == sum(len(request.prompt) for request in REQUESTS) + sum(len(each) - 1 for each in answers)
+
+
+def test_replicas_share_a_lone_group(tiny_model):
+    endless = dataclasses.replace(WARM, eos_ids=())
+    for _, sizes in on_ranks(built_in_ranks.tokens_read, tiny_model("llama"), REQUESTS[:1], endless, 64, dp=2):
+        assert sizes == [len(REQUESTS[0].prompt)] + [REQUESTS[0].count // 2] * (WARM.max_tokens - 1)
+
+
+def test_diverged_weights_stop_the_run(tiny_model):
+    with pytest.raises(RunError, match="not a finite number"):
+        on_ranks(built_in_ranks.generate_after_divergence, tiny_model("llama"), *JOBS[1][:2])
+
+
+LORA = {"tuner_type": "lora", "target_modules": ["all-linear", "lm_head"]}
+
+
+@pytest.mark.parametrize(
+    ("family", "flags"),
+    [
+        ("llama", {}),
+        ("llama", LORA),
+        slow("qwen3", {"tp": 2, "sp": True, **LORA}),
+        slow("mistral", {"pp": 2, "recompute_granularity": "full"}),
+        slow("llama", {"cp": 2, "overlap_grad_reduce": True, "overlap_param_gather": True}),
+        slow("qwen2_moe", {"ep": 2}),
+    ],
+    ids=str,
+)
+def test_log_probs_follow_the_trainer_at_a_high_learning_rate(tiny_model, dataset, family, flags):
+    config = make_config("sft", tiny_model(family), dataset("sft"), lr=0.02, **flags)
+    steps = run_ranks(ranks_needed(config), built_in_ranks.logprobs_while_training, config, REQUESTS, WARM)[0]
+    for sampled, trained, _ in steps:
+        np.testing.assert_allclose(sampled, trained, rtol=0, atol=1e-4)
+    # A sampler that kept the first step's weights would be this far off.
+    assert np.abs(steps[-1][2] - steps[0][2]).max() > 0.1
+
+
+# About ten units in the last place of a logit near 4.
+HALF_PRECISION = [("bfloat16", 0.15), ("float16", 0.02)]
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), HALF_PRECISION)
+def test_half_precision_stays_near_float32(tiny_model, dtype, tolerance):
+    [groups] = generate(tiny_model("mistral"), JOBS[:1], torch_dtype=dtype)
+    assert_logprobs_match(tiny_model("mistral"), REQUESTS, WARM, groups, tolerance)
+
+
+@pytest.mark.parametrize("layout", [{}, slow({"pp": 2, "vpp": 2})], ids=str)
+def test_replayed_passes_draw_what_eager_ones_draw(tiny_model, layout):
+    folder = tiny_model("mistral")
+    results, replays = on_ranks(generate_with_recorded_graphs, folder, JOBS, **layout)[0]
+    assert replays > WARM.max_tokens
+    assert list(map(token_lists, results)) == list(map(token_lists, one_rank(folder)))
+    assert_logprobs_match(folder, REQUESTS, WARM, results[0])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), *HALF_PRECISION])
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_log_probs_from_cuda_graphs_match_transformers(tiny_model, family, dtype, tolerance):
+    # Long enough to outgrow the first bucket.
+    jobs = [*JOBS, (REQUESTS[:1], dataclasses.replace(WARM, max_tokens=300, eos_ids=()), 3)]
+    results = generate(tiny_model(family), jobs, cuda=True, torch_dtype=dtype)
+    for (requests, params, _), groups in zip(jobs, results, strict=True):
+        assert_logprobs_match(tiny_model(family), requests, params, groups, tolerance)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [("qwen3_moe", {}), ("llama", {"tp": 2, "sp": True}), ("llama", {"pp": 2, "vpp": 2}), ("qwen3_moe", {"ep": 2})],
+    ids=str,
+)
+def test_layouts_on_gpus_draw_what_a_cpu_draws(tiny_model, family, layout):
+    if layout and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    results = generate(tiny_model(family), JOBS, cuda=True, **layout)
+    assert list(map(token_lists, results)) == list(map(token_lists, one_rank(tiny_model(family))))
