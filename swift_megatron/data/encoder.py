@@ -54,6 +54,8 @@ class RowEncoder:
                 f"needs. Use one of {', '.join(allowed)}."
             )
         self.kind, self.max_length = kind, max_length
+        # transformers scores a chat at its very last token, so a reward model reads what follows the answer too.
+        self.keeps_ending = config.task == "rm"
         self.renames = plain_renames(config.columns)
         self.system = None if config.system is None else text_or_file(config.system, "system")
         self._config, self._tokenizer = config, tokenizer
@@ -194,6 +196,8 @@ class RowEncoder:
                 if not factor and start + begin == first_character:
                     first_character = start + stop
         weights[span.stop :] = 0.0
+        if self.keeps_ending:
+            weights[-1] = 1.0
         return _Tokenised(tokens, weights, first_character)
 
     def _render_plain(self, turns: Turns, row: Row) -> Rendered:

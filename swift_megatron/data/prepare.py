@@ -100,7 +100,7 @@ def _cache_key(
     described = [
         [__version__, version("transformers"), version("tokenizers")],
         config.model_dump(include=_FLAGS_THAT_SHAPE_ROWS),
-        [encoder.kind, encoder.max_length, encoder.system, encoder.placeholders],
+        [encoder.kind, encoder.keeps_ending, encoder.max_length, encoder.system, encoder.placeholders],
         [tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map],
         # Names are part of the key because the stored report cites them.
         [
