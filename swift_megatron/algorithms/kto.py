@@ -1,6 +1,6 @@
 """KTO (Ethayarajh et al., 2024): learning from answers that are only marked desirable or not."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import torch
 from torch import Tensor
@@ -18,10 +18,10 @@ def kto_loss(log_ratio: Tensor, desirable: Tensor, baseline: Tensor | float, *, 
     return torch.sigmoid(torch.where(desirable, -gain, gain))
 
 
-def mismatched_partners(rows: Sequence[int]) -> list[int] | None:
+def mismatched_partners(rows: Sequence[Hashable]) -> list[int] | None:
     """For each place in a step, the place whose answer its prompt takes, or None if all are one row.
 
-    That is the place before, wrapping round, or the nearest before it when a short dataset repeats a row.
+    That is the place before, wrapping round, or the nearest before it that holds no copy of this row.
     """
     if len(set(rows)) < 2:
         return None

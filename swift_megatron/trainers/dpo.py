@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from swift_megatron.algorithms.preference import Pairs, aot_loss, aot_partners, dpo_loss, length_discount
+from swift_megatron.algorithms.sequences import Sequences
 from swift_megatron.engine.micro_batch import MicroBatch
 from swift_megatron.engine.pipeline import LossOutput
 from swift_megatron.engine.scoring import Forward, vp_stage_of
-from swift_megatron.engine.units import Unit, samples_of, with_values
+from swift_megatron.engine.units import Unit, continuations_of, samples_of, with_values
 from swift_megatron.metrics import Metric, mean
 from swift_megatron.trainers.base import Batches, StageOutput
 from swift_megatron.trainers.reward import reward_metrics
@@ -43,17 +44,13 @@ class MegatronDPOTrainer(MegatronRLHFTrainer):
             units = self.with_reference(units)
         if _SORTED_LOSSES & set(self.config.loss_type):
             # These sort the whole step, so the policy must score it once before training on it.
-            step = self.get_batch(iter([samples_of(self.with_policy(units))]))
-            pairs = Pairs.of(step.pack.token_values("policy"), step.reference, step.weights, step.pack.sequences)
-            partners = aot_partners(pairs).repeat_interleave(2, dim=0).tolist()
+            partners = aot_partners(self._swept_pairs(self.with_policy(units))).repeat_interleave(2, dim=0).tolist()
             units = with_values(units, (dict(zip(_PARTNERS, row, strict=True)) for row in partners))
         return units
 
     def get_batch(self, data_iterator: Batches, vp_stage: int | None = None) -> PairBatch:
         pack = self.pack(next(data_iterator))
-        weights = pack.weights
-        if self.config.ld_alpha is not None:
-            weights = weights * length_discount(pack.sequences, self.config.ld_alpha)
+        weights = self._discounted(pack.weights, pack.sequences)
         swept = self.reference_recipe and not self.inline
         return PairBatch(pack, weights, pack.token_values("reference") if swept else torch.zeros_like(weights))
 
@@ -110,3 +107,21 @@ class MegatronDPOTrainer(MegatronRLHFTrainer):
         """The weight of the chosen tokens' mean negative log-likelihood in the loss."""
         weights = zip(self.config.loss_type, self.config.loss_weights, strict=True)
         return (self.config.rpo_alpha or 0.0) + sum(weight for name, weight in weights if name == "sft")
+
+    def _discounted(self, weights: Tensor, sequences: Sequences) -> Tensor:
+        alpha = self.config.ld_alpha
+        return weights if alpha is None else weights * length_discount(sequences, alpha)
+
+    def _swept_pairs(self, units: list[Unit]) -> Pairs:
+        """A whole step's pairs, on the host, from the log-probs that sweeps have attached."""
+        answers = continuations_of(units)
+        sequences = Sequences.of([int(np.count_nonzero(each.weights)) for each in answers])
+        weights = torch.from_numpy(np.concatenate([each.weights for each in answers]))
+        scored = weights != 0
+
+        def swept(name: str) -> Tensor:
+            return torch.from_numpy(np.concatenate([each.token_values[name] for each in answers]))[scored]
+
+        policy = swept("policy")
+        reference = swept("reference") if self.reference_recipe else torch.zeros_like(policy)
+        return Pairs.of(policy, reference, self._discounted(weights[scored], sequences), sequences)

@@ -36,6 +36,8 @@ class KTOBatch:
 
 
 class MegatronKTOTrainer(MegatronRLHFTrainer):
+    """A step in which no row has another to borrow an answer from estimates no KL, and its baseline is 0."""
+
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         report = setup.data.report
@@ -46,7 +48,9 @@ class MegatronKTOTrainer(MegatronRLHFTrainer):
     def reference_units(self, units: list[Unit]) -> list[Unit]:
         """Give each sample a second answer, another row's, from which the KL is estimated."""
         samples = samples_of(units)
-        partners = mismatched_partners([sample.row for sample in samples]) if self.config.calculate_KL else None
+        # By content, because the copies that `name#N` makes of a row have indices of their own.
+        rows = [(sample.prompt.tobytes(), sample.continuations[0].tokens.tobytes()) for sample in samples]
+        partners = mismatched_partners(rows) if self.config.calculate_KL else None
         if partners is None:
             return units
         answers = (samples[partner].continuations[0] for partner in partners)
@@ -99,8 +103,8 @@ class MegatronKTOTrainer(MegatronRLHFTrainer):
         metrics = {}
         baseline: Tensor | float = self.baseline
         if batch.mismatched:
-            baseline, rows = self._inline_baseline(forwards["policy_kl"], forwards["reference_kl"])
-            metrics["kl"] = mean(baseline, rows > 0)
+            baseline = self._inline_baseline(forwards["policy_kl"], forwards["reference_kl"])
+            metrics["kl"] = mean(baseline.expand(len(desirable)))
         policy = pack.sequences.sum(forwards["policy"].logprobs() * pack.weights)
         reference = forwards["reference"].logprobs() if self.inline else pack.token_values("reference")
         log_ratio = policy - pack.sequences.sum(reference * pack.weights)
@@ -117,11 +121,11 @@ class MegatronKTOTrainer(MegatronRLHFTrainer):
         return values
 
     @torch.no_grad()
-    def _inline_baseline(self, policy: Forward, reference: Forward) -> tuple[Tensor, Tensor]:
-        """The KL over the micro-batches that the DP ranks run together, and how many rows those hold."""
+    def _inline_baseline(self, policy: Forward, reference: Forward) -> Tensor:
+        """The KL over the micro-batches that the DP ranks run together."""
         pack = policy.batch
         log_ratios = pack.sequences.sum((policy.logprobs() - reference.logprobs()) * pack.weights)
         totals = torch.stack([log_ratios.sum(), torch.ones_like(log_ratios).sum()])
         if self.topology.dp.size() > 1:
             dist.all_reduce(totals, group=self.topology.dp)
-        return (totals[0] / totals[1].clamp(min=1)).clamp(min=0), totals[1]
+        return (totals[0] / totals[1].clamp(min=1)).clamp(min=0)

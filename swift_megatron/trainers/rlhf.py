@@ -1,6 +1,7 @@
 """Trainers that compare the policy with a frozen reference."""
 
 import contextlib
+import gc
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,6 +9,8 @@ from typing import ClassVar
 
 import torch
 from megatron.core.utils import unwrap_model
+from rich.console import Console
+from rich.progress import track
 from torch import Tensor, nn
 
 from swift_megatron.engine.micro_batch import MicroBatch
@@ -15,6 +18,7 @@ from swift_megatron.engine.pipeline import evaluating
 from swift_megatron.engine.reference_cache import ReferenceCache
 from swift_megatron.engine.scoring import Forward, vp_stage_of
 from swift_megatron.engine.units import Unit
+from swift_megatron.errors import ModelError
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.models.recipe import Recipe
 from swift_megatron.parallel.collectives import from_main_rank, gather_objects
@@ -123,28 +127,54 @@ class MegatronRLHFTrainer(BaseMegatronTrainer):
         name = config.ref_model or config.mcore_ref_model
         adapter = config.ref_adapters[0] if config.ref_adapters else config.mcore_ref_adapter
         recipe = self.setup.companion(name, "--ref_model") if name else policy
+        if recipe.architecture.head == "scalar":
+            raise ModelError(f"--ref_model {name} is a reward model. Give a language model.")
         if adapter:
             return recipe.with_adapter(read_adapter(adapter, "--ref_adapters"))
         # A new adapter changes nothing yet, so the model without it is the same and cheaper.
         return recipe if recipe.adapter and recipe.adapter.folder else recipe.with_adapter(None)
 
     def _steps_to_score(self) -> Iterator[list[Unit]]:
+        """Those of the whole run, wherever it resumes, so that a resumed run finds the same cache."""
+        position = self.stream.position
+        self.stream.seek(0)
         for _ in range(self.total_steps):
             yield self.reference_units(self.next_units())
-        self.stream.seek(0)
+        self.stream.seek(position)
         if units := self.evaluation_units():
             yield self.reference_units(units)
 
     def _precompute(self, recipe: Recipe) -> ReferenceCache:
-        cache = ReferenceCache(self._steps_to_score(), from_main_rank(recipe.fingerprint), str(self.setup.dtype))
+        config = self.config
+        precision = (
+            f"{self.setup.dtype} {config.lora_dtype} {config.fp8_format and config.fp8_recipe} {config.fp8_format}"
+        )
+        cache = ReferenceCache(self._steps_to_score(), from_main_rank(recipe.fingerprint), precision)
         if not all(gather_objects(cache.is_complete())):
             self.reference = self.load_model(recipe)
-            scored = map(self.with_reference, cache.unscored(self._steps_to_score()))
-            # Nodes need not share a disk, so each writes its own copy.
-            if int(os.environ.get("LOCAL_RANK", torch.distributed.get_rank())) == 0:
-                cache.write(scored, "reference")
-            for _ in scored:
-                pass
+            self._fill(cache)
             self.reference = None
-            torch.distributed.barrier()
+            # Hooks tie the modules into cycles, which would keep their weights until some later collection.
+            gc.collect()
+            # The time and work belong to no training step.
+            self.stopwatch.take()
+            self.pipeline.take_flops()
         return cache
+
+    def _fill(self, cache: ReferenceCache) -> None:
+        console = Console(stderr=True)
+        steps = track(
+            self._steps_to_score(),
+            "Scoring with the reference",
+            total=self.total_steps,
+            console=console,
+            transient=True,
+            disable=not (self.topology.is_main and console.is_terminal),
+        )
+        scored = map(self.with_reference, cache.unscored(steps))
+        # Nodes need not share a disk, so each writes its own copy.
+        if int(os.environ.get("LOCAL_RANK", torch.distributed.get_rank())) == 0:
+            cache.write(scored, "reference")
+        for _ in scored:
+            pass
+        torch.distributed.barrier()
