@@ -44,7 +44,9 @@ class Learner:
                 DistributedDataParallel(megatron_config, ddp_config, chunk, disable_bucketing=index > 0)
                 for index, chunk in enumerate(model.chunks)
             ]
-            self.optimizer = get_megatron_optimizer(self._optimizer_config(lr), self.chunks)
+            self.optimizer = get_megatron_optimizer(
+                self._optimizer_config(lr), self.chunks, use_gloo_process_groups=False
+            )
         for part in self.parts:
             if not part.is_stub_optimizer:
                 part.optimizer = self._torch_optimizer(part.optimizer.param_groups)

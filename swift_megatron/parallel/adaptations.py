@@ -42,6 +42,7 @@ def adapt_megatron(device_type: str) -> None:
                     vars(module)["torch"] = _CPU_TORCH
         _restore_rng_on_cpu()
         _accumulate_weight_gradients_on_cpu()
+        _share_groups_of_the_same_ranks()
         _skip_exchanges_with_oneself()
         _shorten_eager_swiglu()
 
@@ -112,6 +113,24 @@ def _accumulate_weight_gradients_on_cpu() -> None:
     layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(
         wgrad_gemm_accum_fp32=lambda inputs, grad_output, main_grad: main_grad.addmm_(grad_output.t(), inputs)
     )
+
+
+def _share_groups_of_the_same_ranks() -> None:
+    """All versions: Megatron makes some twenty groups a rank, and each Gloo group polls from a thread of its own.
+
+    Most have the same members. Those issue their collectives in one order, so one group can serve them all.
+    """
+    from megatron.core import parallel_state
+
+    create, groups = parallel_state.create_group, {}
+
+    def shared(ranks: list[int], timeout: Any = None, **options: Any) -> Any:
+        key = dist.group.WORLD, tuple(ranks), timeout
+        if key not in groups:
+            groups[key] = create(ranks, timeout=timeout, **options)
+        return groups[key]
+
+    parallel_state.create_group = shared
 
 
 def _skip_exchanges_with_oneself() -> None:

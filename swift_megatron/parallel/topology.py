@@ -73,6 +73,8 @@ def join_ranks(layout: Layout, timeout_seconds: int) -> Topology:
         expert_model_parallel_size=layout.ep,
         expert_tensor_parallel_size=layout.etp,
         distributed_timeout_minutes=timeout_seconds / 60,
+        # They serve only Megatron's own format of optimizer state, which checkpoints here do not use.
+        create_gloo_process_groups=False,
     )
     topology = Topology(
         layout,

@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.engine.gradients import whole_gradients
@@ -64,23 +63,12 @@ def ranks_needed(config, dp=1):
     )
 
 
-_joined = []
-
-
-def _topology(layout):
-    """Gloo's groups and their polling threads outlive a trainer, so the next one in the same layout takes them over."""
-    current = parallel_state.get_tensor_model_parallel_group(check_initialized=False)
-    if not _joined or _joined[0].layout != layout or _joined[0].tp is not current:
-        _joined[:] = [join_ranks(layout, 180)]
-    return _joined[0]
-
-
 def start_trainer(config):
     """On a rank: a trainer with its weights loaded."""
     load_plugins(config.external_plugins)
     setup = Setup.prepare(config, dist.get_world_size())
     trainer = find_task(config.task).trainer_class()(setup)
-    trainer.load(_topology(setup.layout), Path(config.output_dir))
+    trainer.load(join_ranks(setup.layout, 180), Path(config.output_dir))
     return trainer
 
 
