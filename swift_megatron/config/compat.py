@@ -78,6 +78,7 @@ ACCEPTED = (
     ),
     Accepted("a loss is always averaged over the whole step", _switches("calculate_per_token_loss")),
     Accepted("Hugging Face weights are read directly", _switches("load_safetensors", "use_cpu_initialization")),
+    Accepted("random state follows from the seed and the step", _switches("no_save_rng", "no_load_rng")),
     Accepted("the backend is NCCL on GPUs and Gloo on CPUs", {"ddp_backend": str}),
     Accepted("garbage collection is left to Python", {"manual_gc": bool, "manual_gc_steps": int}),
     Accepted(

@@ -32,13 +32,11 @@ class CheckpointFlags(FlagGroup):
     )
     async_save: bool = flag(False, "Write checkpoints while training goes on.")
     no_save_optim: bool = flag(False, "Leave the optimizer out of checkpoints.")
-    no_save_rng: bool = flag(False, "Leave the random state out of checkpoints.")
     resume_from_checkpoint: str | None = flag(
         None, "Checkpoint folder to go on from, or auto for the newest in --output_dir, if there is one."
     )
     finetune: bool = flag(True, "Take only weights from --mcore_model or --mcore_adapter; false resumes that run.")
     no_load_optim: bool = flag(False, "Resume with a fresh optimizer.")
-    no_load_rng: bool = flag(False, "Resume without the saved random state.")
 
 
 class ScheduleFlags(FlagGroup):
