@@ -37,6 +37,8 @@ def run_training(config: TrainConfig, notes: Sequence[str] = ()) -> Path:
     if saved:
         config = with_origin(config, saved)
         remarks += compare_flags(config, saved)
+    if config.mcore_model not in (None, config.model):
+        remarks.append("--model: no effect: --mcore_model has its own config and tokenizer.")
     run_folder = RunFolder.choose(config, saved.folder if saved else None)
     started_here = not dist.is_initialized()
     setup = Setup.prepare(config, int(os.environ.get("WORLD_SIZE", 1)) if started_here else dist.get_world_size())
