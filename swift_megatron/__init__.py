@@ -1,3 +1,47 @@
-"""Post-training of language models on Megatron-Core."""
+"""Post-training of language models on Megatron-Core. Each public name is imported when it is first used."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from swift_megatron.algorithms.preference import Pairs
+    from swift_megatron.api import train
+    from swift_megatron.config import TrainConfig
+    from swift_megatron.models.families import ModelFamily, register_model_family
+    from swift_megatron.rewards.registry import register_reward
+    from swift_megatron.trainers.dpo import MegatronDPOTrainer
+    from swift_megatron.trainers.registry import register_trainer
 
 __version__ = "0.1.0"
+
+__all__ = [
+    "MegatronDPOTrainer",
+    "ModelFamily",
+    "Pairs",
+    "TrainConfig",
+    "register_model_family",
+    "register_reward",
+    "register_trainer",
+    "train",
+]
+
+_MODULES = {
+    "MegatronDPOTrainer": "trainers.dpo",
+    "ModelFamily": "models.families",
+    "Pairs": "algorithms.preference",
+    "TrainConfig": "config",
+    "register_model_family": "models.families",
+    "register_reward": "rewards.registry",
+    "register_trainer": "trainers.registry",
+    "train": "api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,26 @@
+"""Starts a run from Python."""
+
+import os
+from pathlib import Path
+
+from swift_megatron.cli.cluster import is_rank, rank_environment, wants_torchrun
+from swift_megatron.config import TrainConfig
+from swift_megatron.errors import ConfigError
+
+
+def train(config: TrainConfig) -> Path:
+    """Train in this process, and return the folder with the run's logs and checkpoints.
+
+    For several ranks, start the script with torchrun, so that each rank calls this with the same config.
+    """
+    if wants_torchrun():
+        raise ConfigError(
+            "NPROC_PER_NODE or NNODES is set, but train() starts no processes. "
+            "Unset them, or run the script with `torchrun --nproc-per-node <n>`."
+        )
+    if config.print_config:
+        raise ConfigError("print_config is a flag of the command line. Print the TrainConfig instead.")
+    os.environ.update(rank_environment(int(os.environ.get("LOCAL_WORLD_SIZE", 1)), siblings_started=is_rank()))
+    from swift_megatron.trainers.run import run_training
+
+    return run_training(config)

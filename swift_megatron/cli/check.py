@@ -1,0 +1,58 @@
+"""`megatron check`: a training command's data, steps and memory, without weights."""
+
+import math
+
+from swift_megatron.cli.cluster import Cluster, wants_torchrun
+from swift_megatron.cli.command import parse_training_command
+from swift_megatron.cli.options import OptionParser, positive
+from swift_megatron.config import TrainConfig
+from swift_megatron.errors import ConfigError
+
+
+def build_parser() -> OptionParser:
+    parser = OptionParser("check")
+    ranks = "ranks to plan for (default: NPROC_PER_NODE x NNODES, or else the fewest that the layout needs)"
+    parser.add_argument("--gpus", type=positive(int, 2**16), metavar="N", help=ranks)
+    size = "each GPU's memory, to list the layouts that fit (default: this machine's GPU, or else plan for its CPU)"
+    parser.add_argument("--gpu_memory", type=positive(float, 2**16), metavar="GIB", help=size)
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    options, command = build_parser().parse_known_args(argv)
+    parsed = parse_training_command(command)
+    config = parsed.config
+    if config.print_config:
+        raise ConfigError("--print_config belongs to the training command itself. Remove it, or leave out `check`.")
+    world = options.gpus or (Cluster.from_environment().world_size if wants_torchrun() else _fewest_ranks(config))
+
+    import torch
+
+    from swift_megatron.planning.display import Display
+    from swift_megatron.planning.fitting import fitting_layouts
+    from swift_megatron.planning.memory import GIB
+    from swift_megatron.planning.plan import Plan
+    from swift_megatron.reporting.terminal import report_console
+
+    gpu_gib = options.gpu_memory
+    if gpu_gib is None and torch.cuda.is_available():
+        gpu_gib = torch.cuda.get_device_properties(0).total_memory / GIB
+    plan = Plan.of(config, world, on_gpu=bool(gpu_gib or options.gpus))
+    display = Display(plan, report_console())
+    display.model(parsed.notes)
+    display.data()
+    display.sample()
+    display.steps()
+    if not isinstance(plan.layout, ConfigError):
+        display.memory(plan.layout, gpu_gib)
+    if gpu_gib is not None:
+        display.fits(fitting_layouts(config, plan.memory, world, gpu_gib), world, gpu_gib)
+    if isinstance(plan.layout, ConfigError):
+        raise plan.layout
+    return 0
+
+
+def _fewest_ranks(config: TrainConfig) -> int:
+    dense = config.tensor_model_parallel_size * config.context_parallel_size
+    experts = config.expert_model_parallel_size * config.expert_tensor_parallel_size
+    return config.pipeline_model_parallel_size * math.lcm(dense, experts)

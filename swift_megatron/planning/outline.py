@@ -1,0 +1,92 @@
+"""The models that a run would load, known from their configs alone."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from swift_megatron.config import TrainConfig
+from swift_megatron.config.tasks import ALL_TASKS, WITH_REFERENCE
+from swift_megatron.errors import ConfigError
+from swift_megatron.models.adapter import Adapter
+from swift_megatron.models.architecture import Architecture
+from swift_megatron.models.recipe import Recipe
+from swift_megatron.models.source import find_model
+from swift_megatron.models.tensor_files import TensorFiles
+from swift_megatron.parallel.layout import Layout
+from swift_megatron.trainers.registry import find_task
+from swift_megatron.trainers.setup import ONE_RANK, Setup, read_adapter
+
+_WITHOUT_GPU = {"transformer_impl": "local", "fp8_format": None}
+
+
+class _UnreadFiles(TensorFiles):
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+
+class Outline(Setup):
+    """A run's own checks and data, with models whose weights need not be there."""
+
+    @classmethod
+    def of(cls, config: TrainConfig) -> Setup:
+        """On one rank, so that a layout that cannot work leaves the rest to be seen."""
+        return cls.prepare(config.replace(**ONE_RANK, **_WITHOUT_GPU, micro_batch_size=1), world=1)
+
+    @staticmethod
+    def find_recipe(config: TrainConfig, name: str, flag: str) -> Recipe:
+        folder = find_model(name, flag, weights=False)
+        architecture = Architecture.read(folder, flag, trust_remote_code=config.trust_remote_code)
+        return Recipe(name, _UnreadFiles(folder), architecture)
+
+
+@dataclass(frozen=True)
+class Models:
+    policy: Recipe
+    reference: Recipe | None
+    critic: Recipe | None
+    rewards: tuple[Recipe, ...]
+
+    @classmethod
+    def of(cls, setup: Setup) -> "Models":
+        config = setup.config
+        return cls(
+            policy=setup.recipe,
+            reference=_reference(setup) if _uses_reference(config) else None,
+            critic=_critic(setup) if config.task == "ppo" else None,
+            rewards=tuple(
+                setup.companion(name, "--reward_model", reads_policy_tokens=False) for name in config.reward_model
+            ),
+        )
+
+    def check_layout(self, layout: Layout) -> None:
+        self.policy.architecture.check_layout(layout)
+        for other in filter(None, (self.reference, self.critic, *self.rewards)):
+            try:
+                other.architecture.check_layout(layout)
+            except ConfigError as error:
+                raise ConfigError(f"{other.name} runs in the policy's layout, where {error}") from None
+
+
+def _reference(setup: Setup) -> Recipe:
+    config = setup.config
+    name = config.ref_model or config.mcore_ref_model
+    recipe = setup.companion(name, "--ref_model") if name else setup.recipe
+    if adapter := config.ref_adapters[0] if config.ref_adapters else config.mcore_ref_adapter:
+        return recipe.with_adapter(read_adapter(adapter, "--ref_adapters"))
+    return recipe if recipe.adapter and recipe.adapter.folder else recipe.with_adapter(None)
+
+
+def _critic(setup: Setup) -> Recipe:
+    config, recipe = setup.config, setup.recipe
+    if config.critic_model:
+        adapter = Adapter.from_flags(config) if config.tuner_type == "lora" else None
+        recipe = setup.companion(config.critic_model, "--critic_model").with_adapter(adapter)
+    return recipe.with_scalar_head()
+
+
+def _uses_reference(config: TrainConfig) -> bool:
+    """The trainers' own answer would cost the import of Megatron, which only a registered one has paid."""
+    if config.task in ("grpo", "ppo"):
+        return config.log_kl or bool(config.beta if config.task == "grpo" else config.kl_coef)
+    if config.task in ALL_TASKS:
+        return config.task in WITH_REFERENCE and not config.reference_free
+    return getattr(find_task(config.task).trainer_class(), "needs_reference", False) and not config.reference_free

@@ -1,0 +1,1 @@
+"""`megatron verify`: the same steps in the requested layout, on one rank and in transformers."""

@@ -1,0 +1,14 @@
+"""Users' scripts. Each runs on a rank of its own, so that nothing stays registered in the tests' process."""
+
+import swift_megatron
+
+
+def train_with_registered_reward(config):
+    swift_megatron.register_reward("prompt_length", lambda prompts, **_: [len(each[0]["content"]) for each in prompts])
+    return swift_megatron.train(config)
+
+
+def train_registered_family(config):
+    family = swift_megatron.ModelFamily(sliding_window=True)
+    swift_megatron.register_model_family("ministral", family)
+    return swift_megatron.train(config)

@@ -1,0 +1,86 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+
+from swift_megatron.config import TrainConfig, parse_train_args
+from swift_megatron.parallel.layout import Layout
+from swift_megatron.planning.parameters import Parameter
+from swift_megatron.planning.plan import Plan
+from swift_megatron.planning.state import trained_state
+from tests.check.measure import held_on_rank
+from tests.support.models import write_rows
+from tests.support.ranks import run_ranks
+from tests.support.training import make_config
+
+LORA, BF16 = {"tuner_type": "lora", "lora_rank": 3}, {"torch_dtype": "bfloat16"}
+EPOCHS = {"num_train_epochs": 3}
+SMALL_MOMENTS = {"use_precision_aware_optimizer": True, "exp_avg_dtype": "bf16", "main_grads_dtype": "bf16"}
+TWO_RANKS = [
+    ("dpo", "qwen3", {"pp": 2, **BF16, **EPOCHS}),
+    ("kto", "qwen2", {"modules_to_save": ["embed_tokens"], "lora_bias": "all", **LORA}),
+    ("sft", "qwen2_moe", {"ep": 2, "packing": True, "packing_length": 64, **EPOCHS}),
+]
+FOUR_RANKS = [
+    ("sft", "llama", {"pp": 2, "vpp": 2, "overlap_grad_reduce": True, **BF16}),
+    ("sft", "qwen2", {"cp": 2, "new_special_tokens": [f"<t{n}>" for n in range(7)], **BF16, **SMALL_MOMENTS}),
+    ("sft", "llama", {"tp": 2, "use_distributed_optimizer": False, "optimizer": "sgd", **BF16}),
+    ("dpo", "llama", {"tp": 2, "target_modules": ["lm_head", "k_proj", "linear_fc1"], **LORA}),
+    ("dpo", "qwen2", {"pp": 2, "lora_dtype": "float32", "lora_bias": "all", **LORA, **BF16}),
+    ("dpo", "mistral", {"precompute_ref_log_probs": True}),
+    ("orpo", "qwen3_moe", {"tp": 2, "sp": True, "ep": 2, "etp": 2, **BF16}),
+    ("simpo", "qwen2_moe", {"ep": 2, "target_modules": ["all-linear", "all-router"], **LORA}),
+    ("cpo", "mixtral", {"pp": 2, "decoder_first_pipeline_num_layers": 1}),
+    ("rm", "llama", {"tp": 2, "pp": 2, **LORA}),
+    ("grpo", "llama", {"beta": 0.0, "num_iterations": 2, "steps_per_generation": 2, **EPOCHS}),
+    ("ppo", "llama", {"pp": 2, **BF16, **EPOCHS}),
+    ("ppo", "qwen3", {"tp": 2, "reward_model": True, **LORA}),
+]
+
+
+@pytest.mark.parametrize(("world", "cases"), [(2, TWO_RANKS), pytest.param(4, FOUR_RANKS, marks=pytest.mark.slow)])
+def test_bytes_and_steps_equal_those_of_real_runs(world, cases, tiny_model, dataset, tmp_path):
+    def reward_model():
+        transformers.AutoTokenizer.from_pretrained(tiny_model()).save_pretrained(tmp_path)
+        classifier = transformers.AutoModelForSequenceClassification.from_pretrained(tiny_model(), num_labels=1)
+        classifier.save_pretrained(tmp_path)
+        return {"reward_model": [str(tmp_path)]}
+
+    configs = [
+        make_config(
+            task, tiny_model(family), dataset(task, 21), **flags | (reward_model() if "reward_model" in flags else {})
+        )
+        for task, family, flags in cases
+    ]
+    for case, config, *ranks in zip(cases, configs, *run_ranks(world, held_on_rank, configs), strict=True):
+        plan = Plan.of(config, world, on_gpu=False)
+        for stage, memory in enumerate(plan.memory.stages(config, plan.layout)):
+            real = {key: max(rank[key] for rank in ranks if rank["stage"] == stage) for key in ranks[0]}
+            planned = vars(memory) | {"stage": stage, "steps": plan.steps}
+            assert {key: planned[key] for key in real} == real, case
+
+
+def test_offloading_moves_the_moments_and_leaves_the_master_weights():
+    config = TrainConfig(task="sft", model="m", optimizer_cpu_offload=True, optimizer_offload_fraction=0.75)
+    state = trained_state([[Parameter("w", 1024, True)]], config, Layout(2), 0, torch.bfloat16, on_gpu=True)
+    assert (state.optimizer.tolist(), state.offloaded.tolist()) == ([512 * (4 + 2)] * 2, [512 * 6] * 2)
+
+
+@pytest.mark.slow
+def test_the_peak_is_within_a_quarter_of_a_real_run(tiny_model, tmp_path):
+    """Activations are about half of this peak, so the process's own size cannot carry the estimate."""
+    sizes = {"hidden_size": 128, "intermediate_size": 1024, "num_hidden_layers": 24}
+    rows = write_rows(tmp_path / "rows.jsonl", [{"text": "abcdefgh" * 60}] * 4)
+    flags = ["--model", str(tiny_model(**sizes)), "--dataset", str(rows), "--output_dir", str(tmp_path / "run")]
+    flags += ["--micro_batch_size=4", "--global_batch_size=4", "--train_iters=2"]
+    flags += ["--add_version=false", "--save_strategy=no"]
+    subprocess.run([sys.executable, "-m", "swift_megatron", "pt", *flags], check=True, capture_output=True)
+    measured = json.loads((tmp_path / "run/logging.jsonl").read_text().splitlines()[-1])["memory(GiB)"]
+    config = parse_train_args("pt", flags).config
+    memory = Plan.of(config, 1, on_gpu=False).memory.stage(config, Layout(), 0)
+    print(measured, memory.peak / 2**30, memory)
+    assert memory.activations > 0.4 * memory.peak
+    assert memory.peak / 2**30 == pytest.approx(measured, rel=0.25)
