@@ -35,7 +35,7 @@ def logits(model):
     [
         pytest.param(family, layout, marks=[slow] * ((family, name) not in {("qwen2", "tp2pp2"), ("mixtral", "ep2")}))
         for family in FAMILIES
-        for name, layout in {"tp2pp2": {"tp": 2, "pp": 2}, "ep2": {"ep": 2}}.items()
+        for name, layout in {"tp2pp2": {"tp": 2, "sp": True, "pp": 2}, "ep2": {"ep": 2}}.items()
         if name != "ep2" or family == "mixtral" or "moe" in family
     ],
     ids=str,
