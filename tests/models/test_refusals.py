@@ -135,5 +135,5 @@ def test_an_adapter_that_we_cannot_reproduce_is_refused_by_name(keys, tensors, m
 
 def test_an_adapter_given_as_the_model_is_pointed_to_its_flag(prepare, tiny_model, tmp_path):
     shutil.copy(tiny_model() / "config.json", tmp_path / "adapter_config.json")
-    with pytest.raises(ModelError, match="It is an adapter: pass it as --adapters"):
+    with pytest.raises(ModelError, match="holds a LoRA adapter.*Give it as --adapters"):
         prepare(tmp_path)

@@ -20,7 +20,10 @@ def _rank_main(rank, world, folder, environment, cuda, function, args):
     import torch
     import torch.distributed as dist
 
+    from tests.support.gloo import share_one_device
+
     torch.set_num_threads(1)
+    share_one_device()
     try:
         dist.init_process_group(
             "nccl" if cuda else "gloo", f"file://{folder}/store", timedelta(seconds=180), world_size=world, rank=rank
