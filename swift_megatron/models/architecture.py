@@ -59,10 +59,7 @@ class Architecture:
 
         path = folder / "config.json"
         if not path.exists():
-            remedy = "Give a model in Hugging Face format."
-            if (folder / "adapter_config.json").exists():
-                remedy = "It is an adapter: pass it as --adapters beside its base model, or use the merged checkpoint."
-            raise ModelError(f"{flag} {folder} has no config.json. {remedy}")
+            raise ModelError(f"{flag} {folder} has no config.json. Give a model in Hugging Face format.")
         try:
             model_type = dict(json.loads(path.read_bytes())).get("model_type")
             if model_type not in FAMILIES:
