@@ -14,7 +14,7 @@ from swift_megatron.planning.workload import Workload
 
 GIB = 2**30
 # On a CPU: Python with torch, transformers and Megatron imported. On a GPU: the CUDA context and NCCL's buffers.
-_PROCESS_BYTES = {False: int(0.7 * GIB), True: 2 * GIB}
+_PROCESS_BYTES = {False: GIB // 2, True: 2 * GIB}
 # An allocator holds on to more than is in use, because packs differ in length.
 _FRAGMENTATION = 1.15
 
