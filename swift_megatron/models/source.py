@@ -2,14 +2,23 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+from huggingface_hub.utils.tqdm import tqdm
 
 from swift_megatron.errors import ModelError
 
 MERGED = "-merged"
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
+
+
+class _LateBar(tqdm):
+    """Shows a real download, and nothing for files that are already here."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"delay": 2})
 
 
 def find_model(name: str, flag: str, *, weights: bool = True) -> Path:
@@ -77,7 +86,7 @@ def _find(name: str, flag: str, patterns: list[str]) -> Path:
     if path.exists() or name.startswith((".", "/", "~")):
         raise ModelError(f"{flag} {name} is not a folder. {remedy}")
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=_LateBar))
     except (HfHubHTTPError, HFValidationError, OSError) as error:
         cause = str(error).strip().splitlines()[0]
         raise ModelError(f"{flag} {name} is no folder, and the hub did not serve it ({cause}). {remedy}") from None
