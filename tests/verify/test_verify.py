@@ -80,6 +80,11 @@ def test_a_wrong_backward_pass_fails_and_names_the_tensor_nearest_to_it(tiny_mod
 
 
 @slow
+def test_a_padding_token_that_ends_turns_is_trained_like_any_other(tiny_model, dataset):
+    assert_agrees(run_verify(make_config("sft", tiny_model(pad_token_id=2), dataset("sft"))))
+
+
+@slow
 def test_a_wrong_update_fails_though_the_gradients_agree(tiny_model, dataset, tmp_path):
     flags = {"pp": 2, "external_plugins": plugin(tmp_path, WRONG_UPDATE)}
     first, tensor = run_verify(make_config("sft", tiny_model(), dataset("sft"), **flags)).conclusion()
