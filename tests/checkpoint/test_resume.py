@@ -104,7 +104,7 @@ def test_the_layout_may_change_at_each_resume(tiny_model, dataset, tmp_path, tas
     whole = run(resumable(task, model, rows, tmp_path / "whole", **flags))
     experts = {"ep": 2} if "moe" in family else {}
     for stop, dp, layout in (
-        (1, 1, {"tp": 2}),
+        (1, 1, {"tp": 2, "sp": True}),
         (3, 2, experts),
         (None, 1, {"pp": 2, "use_distributed_optimizer": False}),
     ):
