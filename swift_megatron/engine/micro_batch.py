@@ -1,7 +1,7 @@
 """Samples packed into one row of tokens, with each prompt once, and the way back from tokens to sequences."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from swift_megatron.algorithms.sequences import Sequences
 from swift_megatron.metrics import MetricWindow
+from swift_megatron.models.architecture import Architecture
 from swift_megatron.models.router_losses import RoutedTokens
 from swift_megatron.ops.attention import PackedAttention
 from swift_megatron.ops.packing import Segment, lay_out
@@ -59,6 +60,7 @@ class MicroBatch:
         sources: [m] the local token whose hidden state predicts each.
         targets: [m] their ids.
         real_tokens: The pack's tokens, counting a prompt once for each continuation, on CP rank 0; else 0.
+        on_last_chunk: Told of each model that the pack has gone through.
     """
 
     samples: Sequence[Sample]
@@ -71,6 +73,7 @@ class MicroBatch:
     sources: Tensor
     targets: Tensor
     real_tokens: Tensor
+    on_last_chunk: Callable[[Architecture], None] | None = None
 
     @classmethod
     def pack(

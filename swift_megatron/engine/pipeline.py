@@ -1,6 +1,8 @@
 """Plans a step's micro-batches and runs them through Megatron's pipeline schedules."""
 
 import contextlib
+import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -8,7 +10,6 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from megatron.core.pipeline_parallel import get_forward_backward_func
-from megatron.core.utils import unwrap_model
 from torch import Tensor, nn
 
 from swift_megatron.config import TrainConfig
@@ -17,6 +18,7 @@ from swift_megatron.engine.micro_batch import MicroBatch, packed_length, segment
 from swift_megatron.engine.scoring import Forward
 from swift_megatron.engine.units import Unit, continuations_of, samples_of, with_token_values
 from swift_megatron.metrics import Metric, MetricWindow
+from swift_megatron.models.architecture import Architecture
 from swift_megatron.models.flops import forward_flops
 from swift_megatron.parallel.topology import Topology
 from swift_megatron.types import Sample
@@ -44,7 +46,7 @@ class Pipeline:
         self._flops = 0.0
 
     def take_flops(self) -> float:
-        """The necessary arithmetic of all ranks' passes since the last call; recompute and filler are not in it."""
+        """The necessary arithmetic since the last call, without recompute. One rank holds each replica's."""
         flops, self._flops = self._flops, 0.0
         return flops
 
@@ -60,7 +62,10 @@ class Pipeline:
         return [sorted(indices) for indices in plan.micro_batches[self.topology.dp.rank()]]
 
     def pack(self, samples: Sequence[Sample], router_metrics: MetricWindow | None = None) -> MicroBatch:
-        return MicroBatch.pack(samples, self.topology, self.config.share_prompts, router_metrics)
+        batch = MicroBatch.pack(samples, self.topology, self.config.share_prompts, router_metrics)
+        if not self.topology.speaks_for_replica:
+            return batch
+        return dataclasses.replace(batch, on_last_chunk=functools.partial(self._count_flops, samples))
 
     def run(
         self, chunks: Sequence[nn.Module], units: Sequence[Unit], forward_step: ForwardStep
@@ -69,9 +74,6 @@ class Pipeline:
         batches = [samples_of([units[index] for index in indices]) for indices in self.plan(units)]
         if torch.is_grad_enabled():
             batches += [[] for _ in range(len(batches), self.topology.layout.fewest_micro_batches)]
-        # Backward costs two forwards, or one when the weights are frozen.
-        passes = 1 + torch.is_grad_enabled() * (1 if self.config.tuner_type == "lora" else 2)
-        self._count_flops(chunks, units, passes)
         return self._schedule(chunks, batches, forward_step)
 
     @torch.no_grad()
@@ -97,7 +99,6 @@ class Pipeline:
 
             return forward.hidden, store
 
-        self._count_flops(chunks, units, passes=1)
         with evaluating(chunks):
             self._schedule(chunks, self.plan(units), forward_step)
         if self.topology.layout.world > 1:
@@ -106,10 +107,11 @@ class Pipeline:
         arrays = np.split(values.cpu().numpy(), np.cumsum(lengths))
         return with_token_values(units, name, arrays)
 
-    def _count_flops(self, chunks: Sequence[nn.Module], units: Sequence[Unit], passes: int) -> None:
-        segments = segment_lengths(samples_of(units), self.config.share_prompts)
-        scored = sum(np.count_nonzero(each.weights) for each in continuations_of(units))
-        self._flops += passes * forward_flops(unwrap_model(chunks[0]).architecture, segments, int(scored))
+    def _count_flops(self, samples: Sequence[Sample], architecture: Architecture) -> None:
+        # Backward costs two forwards, or one when the weights are frozen.
+        passes = 1 + torch.is_grad_enabled() * (1 if self.config.tuner_type == "lora" else 2)
+        scored = sum(int(np.count_nonzero(each.weights)) for each in continuations_of([list(samples)]))
+        self._flops += passes * forward_flops(architecture, segment_lengths(samples, self.config.share_prompts), scored)
 
     def _schedule(
         self, chunks: Sequence[nn.Module], batches: Sequence[Any], forward_step: Callable[..., Any]

@@ -39,13 +39,15 @@ class Progress:
         metrics |= {
             "step_time": mean(_number(seconds)),
             "tokens_per_second": Metric("mean", _number(trainer.totals.tokens), _number(seconds)),
-            "flops_per_second": Metric("mean", _number(trainer.pipeline.take_flops()), _number(seconds)),
         }
         if update.grad_norm is None:
             metrics["skipped_steps"] = total(_number(1))
         else:
             metrics["grad_norm"] = mean(_number(update.grad_norm))
         trainer.record(metrics)
+        # Every replica adds its work, and rank 0 alone the time.
+        work = Metric("mean", _number(trainer.pipeline.take_flops()), _number(seconds * self._main))
+        trainer.metrics.add({"flops_per_second": work})
         if self._main:
             self._terminal.advance(trainer.step)
             if rows := trainer.take_completions():

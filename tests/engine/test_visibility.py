@@ -1,0 +1,36 @@
+import json
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import AutoModelForCausalLM
+
+from swift_megatron.models.architecture import Architecture
+from swift_megatron.models.flops import forward_flops
+from swift_megatron.trainers.run import run_training
+from tests.support.ranks import run_ranks
+from tests.support.training import make_config
+
+
+def test_forward_flops_are_torchs_count_less_the_masked_half_of_attention(tiny_model):
+    model = AutoModelForCausalLM.from_pretrained(tiny_model(), attn_implementation="eager")
+    with FlopCounterMode(display=False) as counter:
+        model(torch.zeros(1, 20, dtype=torch.int64))
+    masked_pairs, rotary_angles = 20 * 19 // 2, 2 * 20 * 4
+    counted = forward_flops(Architecture.of(model.config), [(20, 0)], 20) + 4 * 4 * 32 * masked_pairs
+    assert counted == pytest.approx(counter.get_total_flops(), abs=rotary_angles)
+
+
+def test_the_log_counts_the_same_work_in_any_layout_and_mode_and_a_trace_is_written(tiny_model, dataset, tmp_path):
+    work = []
+    for ranks, flags in ((1, {"profile": True}), (4, {"pp": 2, "reference_pass": "inline"})):
+        flags |= {"output_dir": str(tmp_path / str(ranks)), "train_iters": 1, "save_strategy": "no"}
+        run_ranks(ranks, run_training, make_config("dpo", tiny_model(), dataset("dpo"), micro_batch_size=2, **flags))
+        line = json.loads((tmp_path / str(ranks) / "logging.jsonl").read_text())
+        work.append([line[key] * line["step_time"] for key in ("flops_per_second", "tokens_per_second")])
+        assert {"time/forward_backward", "time/optimizer", "memory(GiB)"} <= line.keys()
+        assert ("time/reference" in line) == (ranks == 1)
+    assert work[0] == pytest.approx(work[1])
+    assert min(work[0]) > 0
+    events = json.loads((tmp_path / "1" / "trace-rank0.json").read_text())["traceEvents"]
+    assert {"reference", "forward_backward", "optimizer"} <= {event.get("name") for event in events}
