@@ -63,9 +63,7 @@ def best_of_trl(task: str, flags: dict[str, object], sizes: list[int]) -> tuple[
 
 def main() -> None:
     arguments = parse_arguments()
-    print(
-        f"{torch.cuda.get_device_name() if GPU else 'CPU'}, {torch.get_num_threads()} threads, torch {torch.__version__}"
-    )
+    print(f"{torch.cuda.get_device_name() if GPU else 'CPU'}, {torch.get_num_threads()} threads")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         model = arguments.model or random_model(folder / "model", **SHAPE_1_5B)

@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from swift_megatron.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from swift_megatron.algorithms.preference import Pairs
     from swift_megatron.api import train
@@ -11,8 +13,6 @@ if TYPE_CHECKING:
     from swift_megatron.rewards.registry import register_reward
     from swift_megatron.trainers.dpo import MegatronDPOTrainer
     from swift_megatron.trainers.registry import register_trainer
-
-__version__ = "0.1.0"
 
 __all__ = [
     "MegatronDPOTrainer",

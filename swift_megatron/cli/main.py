@@ -6,8 +6,8 @@ import os
 import signal
 import sys
 
-from swift_megatron import __version__
 from swift_megatron.errors import ConfigError, SwiftMegatronError
+from swift_megatron.version import __version__
 
 # Each module has `main(argv) -> int`. The training commands share one, which gets the command's name first.
 COMMANDS = {

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
 
-from swift_megatron import __version__
 from swift_megatron.config import TrainConfig
 from swift_megatron.data.build import build_store, open_store
 from swift_megatron.data.cache import cache_root, cached_folder
@@ -19,6 +18,7 @@ from swift_megatron.data.sources import Source, resolve_source
 from swift_megatron.data.store import SampleSet, to_record
 from swift_megatron.errors import ConfigError
 from swift_megatron.types import Sample, SampleKind
+from swift_megatron.version import __version__
 
 __all__ = ["DataReport", "PreparedData", "SampleSet", "cache_root", "prepare_data"]
 

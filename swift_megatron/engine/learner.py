@@ -106,7 +106,9 @@ class Learner:
         """Replaces the one that Megatron picks by what is installed, so that updates and state are alike anywhere."""
         config = self.config
         if config.optimizer == "adam":
-            dtypes = _STORAGE[config.exp_avg_dtype], _STORAGE[config.exp_avg_sq_dtype]
+            dtypes = torch.float32, torch.float32
+            if config.use_precision_aware_optimizer:
+                dtypes = _STORAGE[config.exp_avg_dtype], _STORAGE[config.exp_avg_sq_dtype]
             return StoredAdamW(groups, dtypes, config.optimizer_offload_fraction * config.optimizer_cpu_offload)
         sgd = torch.optim.SGD([{"params": []}], momentum=config.sgd_momentum)
         sgd.param_groups = [sgd.defaults | group for group in groups]

@@ -61,7 +61,7 @@ class PackedGPT(GPTModel):
         """[t, 1, hidden] states for [t] ids; under SP, this rank's t / tp of them."""
         hidden = None
         if self.pre_process:
-            hidden = self.embedding(input_ids=tokens[None], position_ids=None)
+            hidden = self._embed(tokens)
             if torch.is_grad_enabled() and not hidden.requires_grad and self.config.recompute_granularity == "full":
                 # Recompute runs backward only for an input that needs a gradient; a frozen embedding's does not.
                 hidden = hidden.detach().requires_grad_()
@@ -71,6 +71,15 @@ class PackedGPT(GPTModel):
             rotary_pos_emb=rotary_tables(attention.positions, self.rotary_frequencies, self.rotary_scale),
             packed_seq_params=ForwardPass(attention, routing),
         )
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        hidden = self.embedding(input_ids=tokens[None], position_ids=None)
+        padding = self.architecture.hf_config.pad_token_id
+        if padding is None or not hidden.requires_grad:
+            return hidden
+        # transformers trains no input embedding for this id, even where it also ends each turn.
+        own = tokens.view(-1, len(hidden))[self.pg_collection.tp.rank() if self.config.sequence_parallel else 0]
+        return torch.where((own == padding)[:, None, None], hidden.detach(), hidden)
 
     def head_operands(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """[n, k] inputs and this rank's [rows, k] weight, whose product is its shard of the head's output."""

@@ -22,7 +22,7 @@ def gather_rows(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
     if group.size() == 1:
         return tensor[None]
     gathered = tensor.new_empty(group.size() * tensor.numel())
-    dist.all_gather_into_tensor(gathered, tensor.reshape(-1), group=group)
+    dist.all_gather_single(gathered, tensor.reshape(-1), group=group)
     return gathered.view(group.size(), *tensor.shape)
 
 

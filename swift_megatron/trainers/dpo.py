@@ -39,7 +39,7 @@ class MegatronDPOTrainer(MegatronRLHFTrainer):
     """Another preference objective overrides `pair_loss`, and `rewards` or `nll_weight` if they differ."""
 
     def prepare_step(self, units: list[Unit]) -> list[Unit]:
-        self.chosen_tokens = sum(np.count_nonzero(sample.continuations[0].weights) for sample in samples_of(units))
+        self.chosen_tokens = sum(int(np.count_nonzero(each.continuations[0].weights)) for each in samples_of(units))
         if self.reference_recipe and not self.inline:
             units = self.with_reference(units)
         if _SORTED_LOSSES & set(self.config.loss_type):

@@ -43,8 +43,9 @@ class Leg:
 
     def __init__(self, setup: TrialSetup, recording: Recording) -> None:
         self.config, self.recording = setup.config, recording
-        self.trainer: Any = find_task(setup.config.task).trainer_class()(setup)
-        self._forward_backward, self.trainer.forward_backward = self.trainer.forward_backward, self._observed
+        trainer: Any = find_task(setup.config.task).trainer_class()(setup)
+        self._forward_backward, trainer.forward_backward = trainer.forward_backward, self._observed
+        self.trainer: Any = trainer
 
     def run(self, topology: Topology) -> None:
         trainer = self.trainer
@@ -158,8 +159,8 @@ class Replay(Leg):
             # A policy-gradient loss is near zero by design.
             error = abs(recorded[key] - line[key]) / max(abs(line[key]), 1.0)
             self.add(step, key, {"": error}, self.tolerance.values)
-        for key in [key for key in ("critic/grad_norm", "grad_norm") if key in line and key in recorded]:
-            self.add(step, key, {"": relative(abs(recorded[key] - line[key]), line[key])}, self.tolerance.gradients)
+        for norm in [key for key in ("critic/grad_norm", "grad_norm") if key in line and key in recorded]:
+            self.add(step, norm, {"": relative(abs(recorded[norm] - line[norm]), line[norm])}, self.tolerance.gradients)
 
     def add(self, step: int, quantity: str, errors: dict[str, float], limit: float) -> None:
         self.differences.append(Difference(step + 1, quantity, self.name, errors, limit))

@@ -56,7 +56,8 @@ class PlainPipeline(Pipeline):
     def annotate(
         self, chunks: Sequence[nn.Module], units: Sequence[Unit], name: str, score: Callable[..., Tensor]
     ) -> list[Unit]:
-        return super().annotate(chunks, units, name, PlainForward.values if score is Forward.values else score)
+        plain: Callable[..., Tensor] = PlainForward.values if score is Forward.values else score
+        return super().annotate(chunks, units, name, plain)
 
     def _schedule(
         self, chunks: Sequence[nn.Module], batches: Sequence[Any], forward_step: Callable[..., Any]

@@ -148,8 +148,6 @@ def _load(recipe: Recipe, dtype: torch.dtype) -> nn.Module:
     shape = recipe.architecture
     config = copy.deepcopy(shape.hf_config)
     config.num_hidden_layers = shape.layers
-    # transformers gives this token's input embedding no gradient. Packs have no padding, so here it is a real token.
-    config.pad_token_id = None
     if getattr(config, "layer_types", None):
         config.layer_types = config.layer_types[: shape.layers]
     # It would list the layers past a cut as unexpected.

@@ -79,9 +79,9 @@ def test_a_wrong_backward_pass_fails_and_names_the_tensor_nearest_to_it(tiny_mod
     assert "model.layers.2.self_attn.o_proj.weight, by 1.0e-02" in tensor
 
 
-@slow
-def test_a_padding_token_that_ends_turns_is_trained_like_any_other(tiny_model, dataset):
-    assert_agrees(run_verify(make_config("sft", tiny_model(pad_token_id=2), dataset("sft"))))
+def test_the_padding_token_gets_no_input_gradient_as_in_transformers(tiny_model, dataset):
+    config = make_config("sft", tiny_model(pad_token_id=2), dataset("sft"), tp=2, sp=True, micro_batch_size=8)
+    assert_agrees(run_verify(config))
 
 
 @slow
