@@ -22,10 +22,10 @@ demo: install
 	PATH="$(CURDIR)/$(BIN):$$PATH" bash examples/demo.sh
 
 test: install
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist loadfile
 
 test-all: install
-	$(BIN)/pytest -q -n 2 -m ''
+	$(BIN)/pytest -q -n 2 --dist loadfile -m ''
 
 test-layouts: install
 	$(BIN)/pytest -q -m '' tests/layouts

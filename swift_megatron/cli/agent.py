@@ -3,7 +3,7 @@
 torchrun alone would kill a saving rank 30 seconds after SIGTERM, wait as long for a stuck one after a failure, and
 leave the other nodes running. Off the main thread it installs no signal handlers, so those decisions are made here.
 
-Standard input is a pipe from the launcher. A byte on it is a signal to pass on; its end means stop everything.
+Standard input is a pipe from the launcher. A byte on it is a signal to pass on; its end means the launcher died.
 """
 
 import contextlib
@@ -74,6 +74,7 @@ class Supervisor:
         self.launcher_pipe = launcher_pipe
         self.torchrun = Torchrun(board, cluster)
         self.other_nodes = OtherNodes(cluster)
+        self.orphaned = False
 
     def run(self) -> Failure | None:
         """Run the ranks to their end, and return the failure that ended them early, if any."""
@@ -105,7 +106,8 @@ class Supervisor:
         if not select.select([self.launcher_pipe], [], [], _POLL_SECONDS)[0]:
             return None
         message = os.read(self.launcher_pipe, 1)
-        if not message:
+        self.orphaned = not message
+        if self.orphaned or message[0] == signal.SIGKILL:
             return Failure(None, 128 + signal.SIGINT, "Stopped at once, without saving.")
         number, pids = signal.Signals(message[0]), self.board.pids()
         if len(pids) < self.cluster.nproc_per_node:
@@ -143,8 +145,11 @@ def main() -> None:
     # A scheduler may signal every process of the job. A handler, unlike SIG_IGN, is not inherited by the ranks.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: None)
-    failure = Supervisor(board, cluster, launcher_pipe).run()
-    if os.getppid() != launcher:
+    supervisor = Supervisor(board, cluster, launcher_pipe)
+    failure = supervisor.run()
+    if supervisor.orphaned or os.getppid() != launcher:
+        # torchrun writes into the folder as it notices the ranks' end.
+        supervisor.torchrun.join(_GRACE_SECONDS)
         shutil.rmtree(board.folder, ignore_errors=True)
     elif failure:
         board.post_verdict(failure)

@@ -55,17 +55,15 @@ def launch(module: str, argv: list[str], nproc: int | None = None) -> int:
 
 @contextlib.contextmanager
 def _passing_signals_to(agent: IO[bytes]) -> Iterator[None]:
-    """The first SIGTERM or Ctrl-C is passed on. A Ctrl-C after that closes the pipe, as this process's death would."""
+    """The first SIGTERM or Ctrl-C is passed on. A Ctrl-C after that is passed on as SIGKILL."""
     passed_on = False
 
     def handle(number: int, _: FrameType | None) -> None:
         nonlocal passed_on
-        if not passed_on:
-            passed_on = True
+        if not passed_on or number == signal.SIGINT:
             with contextlib.suppress(BrokenPipeError):
-                agent.write(bytes([number]))
-        elif number == signal.SIGINT:
-            agent.close()
+                agent.write(bytes([signal.SIGKILL if passed_on else number]))
+        passed_on = True
 
     # Python delivers signals to the main thread only.
     numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()

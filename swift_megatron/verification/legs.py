@@ -159,8 +159,8 @@ class Replay(Leg):
             # A policy-gradient loss is near zero by design.
             error = abs(recorded[key] - line[key]) / max(abs(line[key]), 1.0)
             self.add(step, key, {"": error}, self.tolerance.values)
-        for norm in [key for key in ("critic/grad_norm", "grad_norm") if key in line and key in recorded]:
-            self.add(step, norm, {"": relative(abs(recorded[norm] - line[norm]), line[norm])}, self.tolerance.gradients)
+        for name in [key for key in ("critic/grad_norm", "grad_norm") if key in line and key in recorded]:
+            self.add(step, name, {"": relative(abs(recorded[name] - line[name]), line[name])}, self.tolerance.gradients)
 
     def add(self, step: int, quantity: str, errors: dict[str, float], limit: float) -> None:
         self.differences.append(Difference(step + 1, quantity, self.name, errors, limit))
