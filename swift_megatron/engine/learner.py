@@ -61,7 +61,8 @@ class Learner:
             no_sync = [chunk.no_sync for chunk in self.chunks]
             megatron_config.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
         self.schedule = self._schedule(lr, total_steps)
-        self._weights_complete = True
+        # Until a gather is forced, any forward would start one, and a sampler's idle rank runs no forward.
+        self._weights_complete = not config.overlap_param_gather
 
     @property
     def loss_scale(self) -> Tensor:
@@ -80,6 +81,9 @@ class Learner:
         learning_rate = self.schedule.get_lr({})
         # Megatron's own `step` looks for a non-finite gradient in fp16 only.
         overflowed = self.optimizer.prepare_grads()
+        if overflowed:
+            self._share_lowest_scale()
+        self._weights_complete = not self.config.overlap_param_gather
         grad_norm = math.inf if overflowed else float(self.optimizer.get_grad_norm())
         if not math.isfinite(grad_norm):
             return Update(None, learning_rate)
@@ -87,7 +91,6 @@ class Learner:
             for parameter in (parameter for part in self.parts for parameter in part.get_parameters()):
                 parameter.grad.mul_(self.config.clip_grad / (grad_norm + 1e-6))
         self.optimizer.step_with_ready_grads()
-        self._weights_complete = not self.config.overlap_param_gather
         return Update(grad_norm, learning_rate)
 
     @property
@@ -101,6 +104,14 @@ class Learner:
             for chunk in self.chunks:
                 chunk.start_param_sync(force_sync=True)
         self._weights_complete = True
+
+    def _share_lowest_scale(self) -> None:
+        """Dense weights and experts each lower a loss scale of their own, but the loss carries only the first."""
+        scalers = [part.grad_scaler for part in self.parts]
+        lowest = min((scaler.state_dict() for scaler in scalers), key=lambda state: float(state["scale"]))
+        with cuda_tensor_methods(self.device):
+            for scaler in scalers:
+                scaler.load_state_dict(lowest | {"growth_tracker": 0})
 
     def _torch_optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
         """Replaces the one that Megatron picks by what is installed, so that updates and state are alike anywhere."""

@@ -11,14 +11,14 @@ from swift_megatron.config import TrainConfig
 
 
 def groups_experts(config: TrainConfig, device: torch.device, dtype: torch.dtype) -> bool:
-    """torch's kernel wants bf16 on Hopper or later. The other three need each expert's own modules to be called."""
+    """torch's kernel wants bf16 on Hopper or later. The other three need each expert to run by itself."""
     return (
         device.type == "cuda"
         and dtype == torch.bfloat16
         and torch.cuda.get_device_capability(device) >= (9, 0)
         and config.tuner_type == "full"
         and config.transformer_impl == "local"
-        and not config.overlap_param_gather
+        and not config.overlap_grad_reduce
     )
 
 
@@ -43,6 +43,9 @@ class _GroupedLinear(torch.autograd.Function):
 def group_experts(experts: Any) -> None:
     """Replace the forward of Megatron's `SequentialMLP`. Its parameters, and so checkpoints, stay as they are."""
     one_by_one = experts.forward
+    for parameter in experts.parameters():
+        # After one fused pass of the fallback, DDP would otherwise discard the gradients that autograd delivers.
+        vars(parameter)["zero_out_wgrad"] = True
 
     def forward(hidden: Tensor, tokens_per_expert: Tensor, probs: Tensor, **options: Any) -> tuple[Tensor, None]:
         aligned = all(size * hidden.itemsize % 16 == 0 for size in experts.local_experts[0].linear_fc2.weight.shape)

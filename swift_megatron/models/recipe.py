@@ -89,6 +89,8 @@ class Recipe:
             if getattr(config, flag) and self.architecture.experts is None:
                 raise ConfigError(f"--{flag} needs a --model with experts, and {self.name} has none. Remove it.")
         dtype = config.torch_dtype or self.architecture.dtype
+        if config.main_grads_dtype == "bf16" and dtype != "bfloat16":
+            raise ConfigError(f"--main_grads_dtype bf16 needs --torch_dtype bfloat16, not {dtype}. Use fp32.")
         if self.adapter and config.lora_dtype not in (None, "float32", dtype):
             # Master weights and fp16's loss scaling follow the model's dtype.
             raise ConfigError(

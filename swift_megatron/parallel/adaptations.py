@@ -6,6 +6,7 @@ Nothing happens on import. `adapt_megatron` changes names inside Megatron's own 
 import contextlib
 import functools
 import importlib
+import logging
 import sys
 from collections.abc import Callable, Iterator
 from types import ModuleType, SimpleNamespace
@@ -99,6 +100,8 @@ def _restore_rng_on_cpu() -> None:
 
     random._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()
     random._set_cuda_rng_state = lambda state, *args, **kwargs: torch.set_rng_state(state)
+    # Megatron warns when the CPU's generator moves inside a fork, which here is the point.
+    logging.getLogger(random.__name__).addFilter(lambda record: "CPU RNG state changed" not in record.getMessage())
 
 
 def _accumulate_weight_gradients_on_cpu() -> None:

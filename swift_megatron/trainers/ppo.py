@@ -1,5 +1,7 @@
 """PPO (Schulman et al., 2017) with a critic that has its own optimizer."""
 
+import dataclasses
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -10,7 +12,7 @@ from swift_megatron.engine.learner import Learner, Update
 from swift_megatron.engine.pipeline import LossOutput
 from swift_megatron.engine.scoring import Forward, vp_stage_of
 from swift_megatron.engine.units import Unit, continuations_of, with_token_values, with_values
-from swift_megatron.metrics import mean
+from swift_megatron.metrics import MetricWindow, mean
 from swift_megatron.models.adapter import Adapter
 from swift_megatron.trainers.base import Batches, StageOutput
 from swift_megatron.trainers.online import MegatronOnlineTrainer, RolloutBatch
@@ -109,7 +111,9 @@ class MegatronPPOTrainer(MegatronOnlineTrainer):
 
     def critic_forward_step(self, data_iterator: Batches, model: nn.Module) -> StageOutput:
         batch = self.get_batch(data_iterator, vp_stage_of(model))
-        critic = Forward.run(model, batch.pack)
+        # The critic's routers are balanced too, but the log shows the policy's losses.
+        routing = batch.pack.routing and dataclasses.replace(batch.pack.routing, metrics=MetricWindow())
+        critic = Forward.run(model, dataclasses.replace(batch.pack, routing=routing))
         return critic.hidden, lambda _: self.critic_loss_func(batch, critic.values())
 
     def critic_loss_func(self, batch: RolloutBatch, values: Tensor) -> LossOutput:

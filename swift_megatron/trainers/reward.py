@@ -15,6 +15,9 @@ from swift_megatron.metrics import Metric, mean
 from swift_megatron.trainers.base import BaseMegatronTrainer, Batches, StageOutput
 from swift_megatron.types import Continuation
 
+# A policy that still equals its reference differs from it by rounding, whose sign changes with the layout.
+_TIE = 1e-5
+
 
 def scored_at_end(continuation: Continuation) -> Continuation:
     """A head reads the position before each scored token, so score one stand-in token behind the last real one."""
@@ -28,7 +31,7 @@ def reward_metrics(chosen: Tensor, rejected: Tensor) -> dict[str, Metric]:
     return {
         "rewards/chosen": mean(chosen),
         "rewards/rejected": mean(rejected),
-        "rewards/accuracies": mean(chosen > rejected),
+        "rewards/accuracies": mean(chosen - rejected > _TIE),
         "rewards/margins": mean(chosen - rejected),
     }
 

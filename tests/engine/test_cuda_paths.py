@@ -33,7 +33,7 @@ def test_grouped_experts_give_the_gradients_of_separate_ones_even_when_one_is_id
         ("cpu", torch.bfloat16, (9, 0), {}, False),
         ("cuda", torch.bfloat16, (9, 0), {"tuner_type": "lora"}, False),
         ("cuda", torch.bfloat16, (9, 0), {"transformer_impl": "transformer_engine"}, False),
-        ("cuda", torch.bfloat16, (9, 0), {"overlap_grad_reduce": True, "overlap_param_gather": True}, False),
+        ("cuda", torch.bfloat16, (9, 0), {"overlap_grad_reduce": True}, False),
     ],
 )
 def test_experts_are_grouped_only_where_that_works(device, dtype, capability, flags, expected, monkeypatch):

@@ -15,6 +15,8 @@ _TENSORS = ["task", "tuner_type", *_ADAPTER]
 _ORDER = ["data_seed", "dataset_shuffle", "train_dataloader_shuffle", "streaming", "packing"]
 _ROLLOUT = ["global_batch_size", "num_generations", "generation_batch_size", "num_iterations", "num_ppo_epochs"]
 _REWARDS = ["reward_funcs", "reward_model", "reward_weights", "beta", "kl_coef", "log_kl", "temperature"]
+_REWARDS += ["kl_in_reward", "advantage_estimator", "scale_rewards", "overlong_filter"]
+_REWARDS += ["gamma", "lam", "whiten_advantages"]
 # They say where the run is, not what it does.
 _PLACES = [
     "output_dir",
