@@ -21,7 +21,7 @@ setup(
     license="MIT",
     python_requires=">=3.11",
     packages=find_packages(include=["swift_megatron*"]),
-    package_data={"": ["py.typed", "*.html", "*.css", "*.js"]},
+    package_data={"": ["py.typed", "*.css"]},
     install_requires=requirements("runtime"),
     extras_require={name: requirements(name) for name in EXTRAS},
     entry_points={"console_scripts": ["megatron = swift_megatron.cli.main:main"]},

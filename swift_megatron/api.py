@@ -1,9 +1,8 @@
 """Starts a run from Python."""
 
-import os
 from pathlib import Path
 
-from swift_megatron.cli.cluster import is_rank, rank_environment, wants_torchrun
+from swift_megatron.cli.cluster import become_rank, wants_torchrun
 from swift_megatron.config import TrainConfig
 from swift_megatron.errors import ConfigError
 
@@ -20,7 +19,7 @@ def train(config: TrainConfig) -> Path:
         )
     if config.print_config:
         raise ConfigError("print_config is a flag of the command line. Print the TrainConfig instead.")
-    os.environ.update(rank_environment(int(os.environ.get("LOCAL_WORLD_SIZE", 1)), siblings_started=is_rank()))
+    become_rank()
     from swift_megatron.trainers.run import run_training
 
     return run_training(config)

@@ -66,6 +66,11 @@ def rank_environment(local_ranks: int, *, siblings_started: bool = False) -> dic
     return environment | {LAUNCH_ID: os.environ.get(LAUNCH_ID) or uuid.uuid5(uuid.NAMESPACE_OID, shared).hex}
 
 
+def become_rank() -> None:
+    """Set this process's own variables. Call it before torch is imported, which reads its thread count then."""
+    os.environ.update(rank_environment(int(os.environ.get("LOCAL_WORLD_SIZE", 1)), siblings_started=is_rank()))
+
+
 def _number(name: str, default: int, allowed: range) -> int:
     text = os.environ.get(name, "").strip()
     if not text:

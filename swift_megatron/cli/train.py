@@ -1,9 +1,8 @@
 """`megatron pt`, `megatron sft` and `megatron rlhf`."""
 
-import os
 import shutil
 
-from swift_megatron.cli.cluster import Cluster, is_rank, rank_environment, wants_torchrun
+from swift_megatron.cli.cluster import Cluster, become_rank, wants_torchrun
 from swift_megatron.cli.command import parse_training_command
 from swift_megatron.cli.launcher import launch
 from swift_megatron.cli.main import COMMANDS, show
@@ -27,8 +26,7 @@ def main(argv: list[str]) -> int:
         return 0
     if wants_torchrun():
         return launch(__name__, argv)
-    # torch reads its thread count on import, so the environment comes first.
-    os.environ.update(rank_environment(int(os.environ.get("LOCAL_WORLD_SIZE", 1)), siblings_started=is_rank()))
+    become_rank()
     from swift_megatron.trainers.run import run_training
 
     run_training(parsed.config, parsed.notes)

@@ -3,7 +3,7 @@
 import os
 import tempfile
 
-from swift_megatron.cli.cluster import is_rank, rank_environment, wants_torchrun
+from swift_megatron.cli.cluster import become_rank, wants_torchrun
 from swift_megatron.cli.command import parse_training_command
 from swift_megatron.cli.launcher import launch
 from swift_megatron.cli.options import OptionParser, positive
@@ -29,8 +29,7 @@ def main(argv: list[str]) -> int:
         with tempfile.TemporaryDirectory(prefix="swift-megatron-") as folder:
             os.environ["TMPDIR"] = folder
             return launch(__name__, argv)
-    # torch reads its thread count on import, so the environment comes first.
-    os.environ.update(rank_environment(int(os.environ.get("LOCAL_WORLD_SIZE", 1)), siblings_started=is_rank()))
+    become_rank()
     from swift_megatron.reporting.terminal import Terminal, report_console
     from swift_megatron.verification.run import verify
 

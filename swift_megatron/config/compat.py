@@ -158,7 +158,7 @@ UNSUPPORTED = (
         {"pipeline_model_parallel_layout": _UNSET},
     ),
     Unsupported(
-        "selective recompute covers norms and SwiGLU, and attention scores are never stored. --recompute_granularity full saves more",
+        "selective recompute covers norms and SwiGLU. --recompute_granularity full saves more",
         {"recompute_modules": ("core_attn",)},
     ),
     Unsupported(

@@ -1,5 +1,6 @@
 """Every module of an architecture that holds a weight, under both its names. Nothing here imports Megatron."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,6 +39,8 @@ TABLE: dict[str, tuple[Kind, Split, tuple[str, ...]]] = {
     "mlp.shared_experts.linear_fc1": ("linear", "rows", (_SHARED + "gate_proj", _SHARED + "up_proj")),
     "mlp.shared_experts.linear_fc2": ("linear", "columns", (_SHARED + "down_proj",)),
 }
+# A module's layer, its key in the table, and an expert's index and linear layer.
+MODULE_PATH = re.compile(r"(?:decoder\.layers\.(\d+)\.)?(.*?)(?:\.(\d+)(\.linear_fc\d))?")
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 That serves both directions: loading, saving, checkpoints and rollout sync all move the same pieces.
 """
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -11,10 +10,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from swift_megatron.models.gpt import PackedGPT
-from swift_megatron.models.inventory import TABLE, Split, hf_names
+from swift_megatron.models.inventory import MODULE_PATH, TABLE, Split, hf_names
 from swift_megatron.parallel.topology import Topology
-
-_PATH = re.compile(r"(?:decoder\.layers\.(\d+)\.)?(.*?)(?:\.(\d+)(\.linear_fc\d))?")
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,7 +98,7 @@ def placements(chunk: PackedGPT, topology: Topology) -> list[Placement]:
         weight = next(module.parameters(recurse=False), None)
         if weight is None:
             continue
-        match = _PATH.fullmatch(path)
+        match = MODULE_PATH.fullmatch(path)
         assert match is not None
         layer, key, expert, linear = match.groups()
         key += linear or ""

@@ -24,7 +24,6 @@ class Topology:
     pp: dist.ProcessGroup
     cp: dist.ProcessGroup
     dp: dist.ProcessGroup
-    ep: dist.ProcessGroup
     etp: dist.ProcessGroup
     dp_cp: dist.ProcessGroup
     expert_dp: dist.ProcessGroup
@@ -83,7 +82,6 @@ def join_ranks(layout: Layout, timeout_seconds: int) -> Topology:
         pp=parallel_state.get_pipeline_model_parallel_group(),
         cp=parallel_state.get_context_parallel_group(),
         dp=parallel_state.get_data_parallel_group(),
-        ep=parallel_state.get_expert_model_parallel_group(),
         etp=parallel_state.get_expert_tensor_parallel_group(),
         dp_cp=parallel_state.get_data_parallel_group(with_context_parallel=True),
         expert_dp=parallel_state.get_expert_data_parallel_group(),

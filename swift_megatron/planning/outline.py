@@ -6,14 +6,13 @@ from pathlib import Path
 from swift_megatron.config import TrainConfig
 from swift_megatron.config.tasks import ALL_TASKS, WITH_REFERENCE
 from swift_megatron.errors import ConfigError
-from swift_megatron.models.adapter import Adapter
 from swift_megatron.models.architecture import Architecture
 from swift_megatron.models.recipe import Recipe
 from swift_megatron.models.source import find_model
 from swift_megatron.models.tensor_files import TensorFiles
 from swift_megatron.parallel.layout import Layout
 from swift_megatron.trainers.registry import find_task
-from swift_megatron.trainers.setup import ONE_RANK, Setup, read_adapter
+from swift_megatron.trainers.setup import ONE_RANK, Setup
 
 _WITHOUT_GPU = {"transformer_impl": "local", "fp8_format": None}
 
@@ -50,8 +49,8 @@ class Models:
         config = setup.config
         return cls(
             policy=setup.recipe,
-            reference=_reference(setup) if _uses_reference(config) else None,
-            critic=_critic(setup) if config.task == "ppo" else None,
+            reference=setup.reference() if _uses_reference(config) else None,
+            critic=setup.critic() if config.task == "ppo" else None,
             rewards=tuple(
                 setup.companion(name, "--reward_model", reads_policy_tokens=False) for name in config.reward_model
             ),
@@ -64,23 +63,6 @@ class Models:
                 other.architecture.check_layout(layout)
             except ConfigError as error:
                 raise ConfigError(f"{other.name} runs in the policy's layout, where {error}") from None
-
-
-def _reference(setup: Setup) -> Recipe:
-    config = setup.config
-    name = config.ref_model or config.mcore_ref_model
-    recipe = setup.companion(name, "--ref_model") if name else setup.recipe
-    if adapter := config.ref_adapters[0] if config.ref_adapters else config.mcore_ref_adapter:
-        return recipe.with_adapter(read_adapter(adapter, "--ref_adapters"))
-    return recipe if recipe.adapter and recipe.adapter.folder else recipe.with_adapter(None)
-
-
-def _critic(setup: Setup) -> Recipe:
-    config, recipe = setup.config, setup.recipe
-    if config.critic_model:
-        adapter = Adapter.from_flags(config) if config.tuner_type == "lora" else None
-        recipe = setup.companion(config.critic_model, "--critic_model").with_adapter(adapter)
-    return recipe.with_scalar_head()
 
 
 def _uses_reference(config: TrainConfig) -> bool:

@@ -3,16 +3,13 @@
 import functools
 import itertools
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from swift_megatron.models.inventory import TABLE, Module, modules
+from swift_megatron.models.inventory import MODULE_PATH, TABLE, Module, modules
 from swift_megatron.models.recipe import Recipe
 from swift_megatron.parallel.layout import Layout
-
-_PATH = re.compile(r"(?:decoder\.layers\.(\d+)\.)?(.*?)(?:\.(\d+)(\.linear_fc\d))?")
 
 
 class Parameter(NamedTuple):
@@ -43,7 +40,7 @@ class Inventory:
         self.recipe, self.shape, self.adapter = recipe, recipe.architecture, recipe.adapter
         self._layers: dict[int | None, list[_Fused]] = defaultdict(list)
         for path, parts in itertools.groupby(modules(self.shape), key=lambda module: module.fused_into):
-            match = _PATH.fullmatch(path)
+            match = MODULE_PATH.fullmatch(path)
             assert match is not None
             layer, key, expert, linear = match.groups()
             fused = _Fused(key + (linear or ""), int(expert) if expert else None, list(parts))

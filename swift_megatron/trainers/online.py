@@ -15,8 +15,8 @@ from swift_megatron.engine.scoring import Forward
 from swift_megatron.engine.units import Unit, continuations_of, samples_of, units_from_json, units_to_json
 from swift_megatron.metrics import Metric, maximum, mean, minimum
 from swift_megatron.ops.logprobs import EntropyUse
-from swift_megatron.trainers.reward_metrics import completion_metrics, with_reward_deviations
 from swift_megatron.trainers.rlhf import MegatronRLHFTrainer
+from swift_megatron.trainers.rollout_metrics import completion_metrics, with_reward_deviations
 from swift_megatron.trainers.rollouts import Group, Rollouts
 from swift_megatron.trainers.setup import Setup
 from swift_megatron.trainers.steps import prompts_per_rollout, steps_per_rollout

@@ -13,7 +13,6 @@ from swift_megatron.engine.pipeline import LossOutput
 from swift_megatron.engine.scoring import Forward, vp_stage_of
 from swift_megatron.engine.units import Unit, continuations_of, with_token_values, with_values
 from swift_megatron.metrics import MetricWindow, mean
-from swift_megatron.models.adapter import Adapter
 from swift_megatron.trainers.base import Batches, StageOutput
 from swift_megatron.trainers.online import MegatronOnlineTrainer, RolloutBatch
 from swift_megatron.trainers.rollouts import Group
@@ -25,11 +24,7 @@ _MOMENTS = ("critic/returns_mean", "critic/returns_square", "critic/error_mean",
 class MegatronPPOTrainer(MegatronOnlineTrainer):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        recipe = setup.recipe
-        if self.config.critic_model:
-            adapter = Adapter.from_flags(self.config) if self.config.tuner_type == "lora" else None
-            recipe = setup.companion(self.config.critic_model, "--critic_model").with_adapter(adapter)
-        self.critic_recipe = recipe.with_scalar_head()
+        self.critic_recipe = setup.critic()
 
     def uses_reference(self) -> bool:
         return bool(self.config.kl_coef) or self.config.log_kl

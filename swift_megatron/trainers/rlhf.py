@@ -1,16 +1,12 @@
 """Trainers that compare the policy with a frozen reference."""
 
 import contextlib
-import gc
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
 from megatron.core.utils import unwrap_model
-from rich.console import Console
-from rich.progress import track
 from torch import Tensor, nn
 
 from swift_megatron.engine.micro_batch import MicroBatch
@@ -18,12 +14,10 @@ from swift_megatron.engine.pipeline import evaluating
 from swift_megatron.engine.reference_cache import ReferenceCache
 from swift_megatron.engine.scoring import Forward, vp_stage_of
 from swift_megatron.engine.units import Unit
-from swift_megatron.errors import ModelError
 from swift_megatron.models.model import ShardedModel
-from swift_megatron.models.recipe import Recipe
-from swift_megatron.parallel.collectives import from_main_rank, gather_objects
 from swift_megatron.trainers.base import BaseMegatronTrainer
-from swift_megatron.trainers.setup import Setup, read_adapter
+from swift_megatron.trainers.precompute import precompute_reference
+from swift_megatron.trainers.setup import Setup
 
 
 @dataclass(frozen=True)
@@ -50,7 +44,7 @@ class MegatronRLHFTrainer(BaseMegatronTrainer):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self.reference_recipe = self._find_reference() if self.uses_reference() else None
+        self.reference_recipe = setup.reference() if self.uses_reference() else None
         self.inline = self.reference_recipe is not None and self.config.reference_pass == "inline"
         self.reference: ShardedModel | None = None
         self._cache: ReferenceCache | None = None
@@ -62,7 +56,7 @@ class MegatronRLHFTrainer(BaseMegatronTrainer):
         recipe = self.reference_recipe
         if recipe and self.config.precompute_ref_log_probs:
             # Before the policy, so that the two never take memory together.
-            self._cache = self._precompute(recipe)
+            self._cache = precompute_reference(self, recipe)
         super().load_models()
         if recipe and not self._cache:
             self.reference = self.load_model(recipe, lender=self.policy.model)
@@ -121,60 +115,3 @@ class MegatronRLHFTrainer(BaseMegatronTrainer):
         if policy.post_process or len(packs) == 1:
             return forwards["policy"].hidden, forwards
         return layout.join({name: forward.hidden for name, forward in forwards.items()}), forwards
-
-    def _find_reference(self) -> Recipe:
-        config, policy = self.config, self.setup.recipe
-        name = config.ref_model or config.mcore_ref_model
-        adapter = config.ref_adapters[0] if config.ref_adapters else config.mcore_ref_adapter
-        recipe = self.setup.companion(name, "--ref_model") if name else policy
-        if recipe.architecture.head == "scalar":
-            raise ModelError(f"--ref_model {name} is a reward model. Give a language model.")
-        if adapter:
-            return recipe.with_adapter(read_adapter(adapter, "--ref_adapters"))
-        # A new adapter changes nothing yet, so the model without it is the same and cheaper.
-        return recipe if recipe.adapter and recipe.adapter.folder else recipe.with_adapter(None)
-
-    def _steps_to_score(self) -> Iterator[list[Unit]]:
-        """Those of the whole run, wherever it resumes, so that a resumed run finds the same cache."""
-        position = self.stream.position
-        self.stream.seek(0)
-        for _ in range(self.total_steps):
-            yield self.reference_units(self.next_units())
-        self.stream.seek(position)
-        if units := self.evaluation_units():
-            yield self.reference_units(units)
-
-    def _precompute(self, recipe: Recipe) -> ReferenceCache:
-        config = self.config
-        precision = (
-            f"{self.setup.dtype} {config.lora_dtype} {config.fp8_format and config.fp8_recipe} {config.fp8_format}"
-        )
-        cache = ReferenceCache(self._steps_to_score(), from_main_rank(recipe.fingerprint), precision)
-        if not all(gather_objects(cache.is_complete())):
-            self.reference = self.load_model(recipe)
-            self._fill(cache)
-            self.reference = None
-            # Hooks tie the modules into cycles, which would keep their weights until some later collection.
-            gc.collect()
-            # The time and work belong to no training step.
-            self.stopwatch.take()
-            self.pipeline.take_flops()
-        return cache
-
-    def _fill(self, cache: ReferenceCache) -> None:
-        console = Console(stderr=True)
-        steps = track(
-            self._steps_to_score(),
-            "Scoring with the reference",
-            total=self.total_steps,
-            console=console,
-            transient=True,
-            disable=not (self.topology.is_main and console.is_terminal),
-        )
-        scored = map(self.with_reference, cache.unscored(steps))
-        # Nodes need not share a disk, so each writes its own copy.
-        if int(os.environ.get("LOCAL_RANK", torch.distributed.get_rank())) == 0:
-            cache.write(scored, "reference")
-        for _ in scored:
-            pass
-        torch.distributed.barrier()

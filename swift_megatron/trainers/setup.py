@@ -81,6 +81,24 @@ class Setup:
             )
         return recipe.changed(vocab_size=max(recipe.architecture.vocab_size, len(self.tokenizer)))
 
+    def reference(self) -> Recipe:
+        config = self.config
+        name = config.ref_model or config.mcore_ref_model
+        recipe = self.companion(name, "--ref_model") if name else self.recipe
+        if recipe.architecture.head == "scalar":
+            raise ModelError(f"--ref_model {name} is a reward model. Give a language model.")
+        if adapter := config.ref_adapters[0] if config.ref_adapters else config.mcore_ref_adapter:
+            return recipe.with_adapter(read_adapter(adapter, "--ref_adapters"))
+        # A new adapter changes nothing yet, so the model without it is the same and cheaper.
+        return recipe if recipe.adapter and recipe.adapter.folder else recipe.with_adapter(None)
+
+    def critic(self) -> Recipe:
+        config, recipe = self.config, self.recipe
+        if config.critic_model:
+            adapter = Adapter.from_flags(config) if config.tuner_type == "lora" else None
+            recipe = self.companion(config.critic_model, "--critic_model").with_adapter(adapter)
+        return recipe.with_scalar_head()
+
 
 def read_adapter(name: str, flag: str) -> Adapter:
     return Adapter.read(find_adapter(name, flag), flag)

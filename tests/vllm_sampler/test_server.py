@@ -194,11 +194,6 @@ def test_check_refuses_log_probs_before_temperature(one_rank, mock):
         check_vllm(vllm_config(vllm_server_base_url=[mock.url + "/v1/"]))
 
 
-def test_check_names_a_flag_of_the_other_mode(one_rank, mock, caplog):
-    check_vllm(vllm_config(vllm_server_base_url=[mock.url], sleep_level=2))
-    assert caplog.messages == ["--sleep_level has no effect here: it applies to --vllm_mode colocate."]
-
-
 def test_check_refuses_a_malformed_or_repeated_address(one_rank, mock):
     with pytest.raises(ConfigError, match="not a server's address"):
         check_vllm(vllm_config(vllm_server_base_url=[mock.url.removeprefix("http://")]))

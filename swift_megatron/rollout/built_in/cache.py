@@ -27,7 +27,7 @@ class Store:
     def __init__(self, model: ShardedModel, slots: int, length: int) -> None:
         layers = [layer.layer_number - 1 for chunk in model.chunks for layer in chunk.decoder.layers]
         self.heads = model.architecture.kv_groups // model.topology.layout.tp
-        self.slots, self.length = slots, length
+        self.length = length
         shape = (len(layers), 2, slots, self.heads, length, model.architecture.head_dim)
         self._whole = torch.empty(shape, dtype=model.dtype, device=model.topology.device)
         self._layers = {layer: pair.flatten(1, 2).unbind() for layer, pair in zip(layers, self._whole, strict=True)}

@@ -1,0 +1,66 @@
+"""`--precompute_ref_log_probs`: the reference scores a run's data once, and is freed."""
+
+import gc
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import torch.distributed as dist
+from rich.console import Console
+from rich.progress import track
+
+from swift_megatron.engine.reference_cache import ReferenceCache
+from swift_megatron.engine.units import Unit
+from swift_megatron.models.recipe import Recipe
+from swift_megatron.parallel.collectives import from_main_rank, gather_objects
+
+if TYPE_CHECKING:
+    from swift_megatron.trainers.rlhf import MegatronRLHFTrainer
+
+
+def precompute_reference(trainer: "MegatronRLHFTrainer", recipe: Recipe) -> ReferenceCache:
+    config = trainer.config
+    precision = (
+        f"{trainer.setup.dtype} {config.lora_dtype} {config.fp8_format and config.fp8_recipe} {config.fp8_format}"
+    )
+    cache = ReferenceCache(_steps_to_score(trainer), from_main_rank(recipe.fingerprint), precision)
+    if not all(gather_objects(cache.is_complete())):
+        trainer.reference = trainer.load_model(recipe)
+        _fill(trainer, cache)
+        trainer.reference = None
+        # Hooks tie the modules into cycles, which would keep their weights until some later collection.
+        gc.collect()
+        # The time and work belong to no training step.
+        trainer.stopwatch.take()
+        trainer.pipeline.take_flops()
+    return cache
+
+
+def _steps_to_score(trainer: "MegatronRLHFTrainer") -> Iterator[list[Unit]]:
+    """Those of the whole run, wherever it resumes, so that a resumed run finds the same cache."""
+    position = trainer.stream.position
+    trainer.stream.seek(0)
+    for _ in range(trainer.total_steps):
+        yield trainer.reference_units(trainer.next_units())
+    trainer.stream.seek(position)
+    if units := trainer.evaluation_units():
+        yield trainer.reference_units(units)
+
+
+def _fill(trainer: "MegatronRLHFTrainer", cache: ReferenceCache) -> None:
+    console = Console(stderr=True)
+    steps = track(
+        _steps_to_score(trainer),
+        "Scoring with the reference",
+        total=trainer.total_steps,
+        console=console,
+        transient=True,
+        disable=not (trainer.topology.is_main and console.is_terminal),
+    )
+    scored = map(trainer.with_reference, cache.unscored(steps))
+    # Nodes need not share a disk, so each writes its own copy.
+    if int(os.environ.get("LOCAL_RANK", dist.get_rank())) == 0:
+        cache.write(scored, "reference")
+    for _ in scored:
+        pass
+    dist.barrier()
