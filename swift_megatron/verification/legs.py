@@ -69,11 +69,12 @@ class Leg:
         """After the update."""
 
     def _observed(self, learner: Any, units: list[Unit], *args: Any, **kwargs: Any) -> None:
-        self._forward_backward(learner, units, *args, **kwargs)
         role = next(role for role, each in self.trainer.learners.items() if each is learner)
         score = Forward.values if learner.model.architecture.head == "scalar" else lambda each: each.logprobs()
         answers = continuations_of(self.trainer.pipeline.annotate(learner.chunks, units, "score", score))
         scores = np.concatenate([each.token_values["score"][each.weights != 0] for each in answers])
+        # Scoring comes first: Megatron would take a forward after backward for the next step's gather of weights.
+        self._forward_backward(learner, units, *args, **kwargs)
         self.observe(self.trainer.step, role, units, torch.from_numpy(scores))
 
 
