@@ -7,11 +7,14 @@ import argparse
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from benchmarks.measure import Measurement, measure_ours, measure_trl, print_table
 from benchmarks.workloads import MODEL, ONLINE, SHAPE_1_5B, gsm8k_rows, random_model, random_rows, task_flags
+from swift_megatron.config import TrainConfig
+from swift_megatron.trainers.setup import Setup
 
 TASKS = ("sft", "dpo", "kto", "grpo", "rm", "orpo", "simpo", "cpo", "ppo")
 GPU = torch.cuda.is_available()
@@ -25,7 +28,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--dtypes", nargs="+", default=["bfloat16"] if GPU else ["float32", "bfloat16"])
     parser.add_argument("--rows", type=int, default=64 if GPU else 8, help="rows a step; GRPO and PPO take a quarter")
     parser.add_argument("--steps", type=int, default=5 if GPU else 2, help="timed steps")
-    parser.add_argument("--tokens", type=int, default=8192 if GPU else 640, help="our --max_tokens_per_microbatch")
+    parser.add_argument("--tokens", type=int, default=8192 if GPU else 400, help="our token budget, or the longest row")
     parser.add_argument("--trl_sizes", type=int, nargs="+", default=[4, 8, 16, 32] if GPU else [1, 2, 4, 8])
     parser.add_argument(
         "--trl_without_checkpointing", action="store_true", help="also turn off TRL's default recompute"
@@ -37,11 +40,17 @@ def matmul_rate(dtype: torch.dtype) -> float:
     """The best FLOP/s of a few square matrix products."""
     size, device = (8192, "cuda") if GPU else (2048, "cpu")
     matrix, times = torch.randn(size, size, dtype=dtype, device=device), []
-    for _ in range(6):
+    for _ in range(10):
         start = time.perf_counter()
         (matrix @ matrix)[0, 0].item()
         times.append(time.perf_counter() - start)
     return 2 * size**3 / min(times)
+
+
+def longest_row(task: str, flags: dict[str, Any]) -> int:
+    rows = Setup.prepare(TrainConfig(task=task, **flags), world=1).data.train
+    assert rows is not None
+    return int(rows.lengths.max())
 
 
 def best_of_trl(task: str, flags: dict[str, object], sizes: list[int]) -> tuple[int, Measurement]:
@@ -75,8 +84,9 @@ def main() -> None:
                 count = per_step * arguments.steps
                 rows = gsm8k_rows(task, arguments.data, count) if arguments.data else random_rows(task, count, 256, 256)
                 flags = task_flags(task, rows, per_step, folder) | {"model": model, "torch_dtype": dtype}
-                ours = measure_ours(task, flags | {"max_tokens_per_microbatch": arguments.tokens})
-                print(f"{task}: ours: {ours.seconds:.2f} s, {ours.gib:.2f} GiB", flush=True)
+                budget = max(arguments.tokens, longest_row(task, flags))
+                ours = measure_ours(task, flags | {"max_tokens_per_microbatch": budget})
+                print(f"{task}: ours, {budget} tokens: {ours.seconds:.2f} s, {ours.gib:.2f} GiB", flush=True)
                 share = sum(line["flops_per_second"] * line["step_time"] for line in ours.lines) / len(ours.lines)
                 cells = [task, ours.seconds, ours.gib, f"{share / ours.seconds / rate:.0%}"]
                 if task == "ppo":

@@ -1,6 +1,7 @@
 """Where the ranks of a launch run, and the environment that each of them gets."""
 
 import os
+import shutil
 import socket
 import uuid
 from dataclasses import dataclass
@@ -53,10 +54,17 @@ def wants_torchrun() -> bool:
     return bool(os.environ.get("NPROC_PER_NODE") or os.environ.get("NNODES")) and not is_rank()
 
 
+def allocator_environment() -> dict[str, str]:
+    """For a CPU run. glibc's caches of small blocks keep freed tensors apart, so that their room is not used again."""
+    has_gpu = shutil.which("nvidia-smi") and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
+    return {} if has_gpu else {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}
+
+
 def rank_environment(local_ranks: int, *, siblings_started: bool = False) -> dict[str, str]:
     """Variables for each of a node's ranks. The user's own settings win."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     defaults = {"CUDA_DEVICE_MAX_CONNECTIONS": "1", "OMP_NUM_THREADS": str(max(1, cores // local_ranks))}
+    defaults |= allocator_environment()
     environment = {name: os.environ.get(name) or value for name, value in defaults.items()}
     if not siblings_started:
         return environment | {LAUNCH_ID: uuid.uuid4().hex}

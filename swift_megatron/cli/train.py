@@ -1,8 +1,10 @@
 """`megatron pt`, `megatron sft` and `megatron rlhf`."""
 
+import os
 import shutil
+import sys
 
-from swift_megatron.cli.cluster import Cluster, become_rank, wants_torchrun
+from swift_megatron.cli.cluster import Cluster, allocator_environment, become_rank, is_rank, wants_torchrun
 from swift_megatron.cli.command import parse_training_command
 from swift_megatron.cli.launcher import launch
 from swift_megatron.cli.main import COMMANDS, show
@@ -26,6 +28,9 @@ def main(argv: list[str]) -> int:
         return 0
     if wants_torchrun():
         return launch(__name__, argv)
+    if sys.argv[1:] == argv and not is_rank() and allocator_environment().keys() - os.environ.keys():
+        # glibc reads these only as a process starts. The launcher's ranks have them already.
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | allocator_environment())
     become_rank()
     from swift_megatron.trainers.run import run_training
 

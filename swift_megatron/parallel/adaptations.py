@@ -18,6 +18,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from swift_megatron.parallel.cpu_matmul import matmul
+
 # Megatron imports these late or not at all; they must be loaded to be adapted.
 _MODULES = (
     "megatron.core.dist_checkpointing.strategies.torch",
@@ -260,6 +262,7 @@ _CPU_TORCH = _StandIn(
         Event=_Finished,
         Stream=_Finished,
     ),
+    matmul=matmul,
     distributed=_StandIn(dist, all_gather=_all_gather, all_to_all_single=_all_to_all_single),
     **{name: _on_cpu(getattr(torch, name)) for name in ("arange", "empty", "full", "ones", "tensor", "zeros")},
 )
