@@ -29,10 +29,6 @@ class Cluster:
         return self.nproc_per_node * self.nnodes
 
     @classmethod
-    def local(cls, nproc: int) -> Self:
-        return cls(nproc, 1, 0, _LOOPBACK, _free_port())
-
-    @classmethod
     def from_environment(cls) -> Self:
         """What `NPROC_PER_NODE`, `NNODES`, `NODE_RANK`, `MASTER_ADDR` and `MASTER_PORT` ask for."""
         nnodes = _number("NNODES", 1, range(1, 65537))
@@ -41,7 +37,7 @@ class Cluster:
             nnodes=nnodes,
             node_rank=_number("NODE_RANK", 0, range(nnodes)),
             master_addr=os.environ.get("MASTER_ADDR") or _LOOPBACK,
-            master_port=_number("MASTER_PORT", _free_port() if nnodes == 1 else _TORCHRUN_PORT, range(1, 65536)),
+            master_port=_number("MASTER_PORT", free_port() if nnodes == 1 else _TORCHRUN_PORT, range(1, 65536)),
         )
 
 
@@ -89,7 +85,7 @@ def _number(name: str, default: int, allowed: range) -> int:
     return int(text)
 
 
-def _free_port() -> int:
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind((_LOOPBACK, 0))
         return int(probe.getsockname()[1])

@@ -19,13 +19,9 @@ from swift_megatron.cli.cluster import Cluster, rank_environment
 from swift_megatron.cli.failures import Failure
 
 
-def launch(module: str, argv: list[str], nproc: int | None = None) -> int:
-    """Call `module.main(argv)` in every rank, under torchrun. Print the first real error and return the exit status.
-
-    Args:
-        nproc: Ranks to start on this machine alone; None follows `NPROC_PER_NODE`, `NNODES` and the rest.
-    """
-    cluster = Cluster.from_environment() if nproc is None else Cluster.local(nproc)
+def launch(module: str, argv: list[str]) -> int:
+    """Call `module.main(argv)` in every rank, under torchrun. Print the first real error; return the status."""
+    cluster = Cluster.from_environment()
     log_level = os.environ.get("TORCH_CPP_LOG_LEVEL", "WARNING")
     environment = os.environ | rank_environment(cluster.nproc_per_node) | {"TORCH_CPP_LOG_LEVEL": "ERROR"}
     with tempfile.TemporaryDirectory(prefix="swift-megatron-", ignore_cleanup_errors=True) as folder:

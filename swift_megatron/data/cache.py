@@ -5,13 +5,10 @@ import hashlib
 import json
 import os
 import shutil
-import socket
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-
-import psutil
 
 from swift_megatron.data.store import SAMPLES_FILE
 from swift_megatron.errors import DataError
@@ -31,7 +28,7 @@ def cached_folder(key: str, build: Callable[[Path], None], *, keep: bool) -> Ite
     Without `keep` the folder belongs to this launch alone, and a later launch clears it once nobody reads it.
     """
     root = cache_root() / f"data-v{FORMAT_VERSION}"
-    launch = hashlib.sha256(_launch_id().encode()).hexdigest()[:16]
+    launch = hashlib.sha256((os.environ.get("SWIFT_MEGATRON_LAUNCH_ID") or uuid.uuid4().hex).encode()).hexdigest()[:16]
     folder = root / (key if keep else f"{key}.{launch}")
     partial = root / f"{key}.partial"
     try:
@@ -54,16 +51,6 @@ def cached_folder(key: str, build: Callable[[Path], None], *, keep: bool) -> Ite
             f"{root}: the prepared data cannot be stored: {error.strerror or error}. "
             "Free some space, or set SWIFT_MEGATRON_CACHE to a folder that can be written."
         ) from error
-
-
-def _launch_id() -> str:
-    if launch := os.environ.get("SWIFT_MEGATRON_LAUNCH_ID"):
-        return launch
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        # torchrun's own run id is often "none"; the agent process that started this machine's ranks is unique.
-        agent = psutil.Process(os.getppid())
-        return f"{socket.gethostname()}:{agent.pid}:{agent.create_time():.0f}"
-    return uuid.uuid4().hex
 
 
 def _lock_file(root: Path, key: str) -> Path:

@@ -122,8 +122,6 @@ def _warnings(config: TrainConfig, tokenizer: Any, report: DataReport, sources: 
     for source in sources:
         if source.left_out:
             warnings.append(f"{source.name}: files of another split are left out: {', '.join(source.left_out[:5])}.")
-    if config.val_dataset and config.split_dataset_ratio:
-        warnings.append("--split_dataset_ratio has no effect, because --val_dataset gives the validation rows.")
     if config.enable_thinking is not None and not (
         config.use_chat_template and "enable_thinking" in str(tokenizer.chat_template)
     ):

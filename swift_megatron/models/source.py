@@ -1,6 +1,5 @@
 """Finds a model's files: in a folder, in a run's output or on the Hugging Face hub."""
 
-import re
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +8,8 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.utils.tqdm import tqdm
 
 from swift_megatron.errors import ModelError
+from swift_megatron.run_names import MERGED, newest_checkpoints
 
-MERGED = "-merged"
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
 
 
@@ -41,28 +40,6 @@ def find_adapter(name: str, flag: str) -> Path:
 def lasting_name(name: str, folder: Path) -> str:
     """A name that finds `folder` from any directory, and after its run has saved more."""
     return str(folder.resolve()) if Path(name).expanduser().is_dir() else name
-
-
-def numbered(folder: Path, pattern: str) -> list[tuple[int, Path]]:
-    """The subfolders whose whole name matches, each with the number in the pattern's group, highest first."""
-    matches = ((re.fullmatch(pattern, path.name, re.ASCII), path) for path in folder.glob("*") if path.is_dir())
-    return sorted(((int(match[1]), path) for match, path in matches if match), reverse=True)
-
-
-def versions_in(output: Path) -> list[tuple[int, Path]]:
-    return numbered(output, r"v(\d+)-\d+-\d+")
-
-
-def checkpoints_in(run: Path) -> list[tuple[int, Path]]:
-    return numbered(run, r"checkpoint-(\d+)")
-
-
-def newest_checkpoints(output: Path) -> list[Path]:
-    """The checkpoints of the folder's own run, or else of its newest version that has any. The newest comes first."""
-    for run in (output, *(path for _, path in versions_in(output))):
-        if found := checkpoints_in(run):
-            return [path for _, path in found]
-    return []
 
 
 def refuse_foreign_checkpoint(folder: Path, flag: str) -> None:

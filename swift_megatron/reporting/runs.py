@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any, TypeVar
 
 from swift_megatron.errors import UserError
 from swift_megatron.reporting.jsonl import COMPLETIONS_FILE, LOG_FILE, read_records
+from swift_megatron.run_names import numbered
 
 SAMPLED_STEPS = 6
 SAMPLES_PER_STEP = 6
@@ -58,17 +58,14 @@ def _run_folders(path: Path) -> list[Path]:
         raise UserError(f"{path} is not a folder. Give a run's --output_dir.")
     if (path / LOG_FILE).is_file():
         return [path]
-    versions = [
-        (int(match[1]), child)
-        for child in path.iterdir()
-        if (match := re.match(r"v(\d+)-", child.name)) and (child / LOG_FILE).is_file()
-    ]
+    # A user may have renamed a version after its number.
+    versions = [child for _, child in reversed(numbered(path, r"v(\d+)-.*")) if (child / LOG_FILE).is_file()]
     if not versions:
         raise UserError(
             f"{path} holds no {LOG_FILE}, nor does a v<N>-... folder in it. "
             f"Give the --output_dir of a run that has logged at least one step."
         )
-    return [child for _, child in sorted(versions)]
+    return versions
 
 
 def _load(folder: Path, name: str) -> Run:

@@ -38,10 +38,10 @@ _TASKS = {
 }
 
 
-def register_trainer(name: str, trainer: "type[BaseMegatronTrainer]", rows: SampleKind = "pair") -> None:
-    """Make `--rlhf_type <name>` run `trainer`. It takes the flags of DPO."""
+def register_trainer(name: str, trainer: "type[BaseMegatronTrainer]") -> None:
+    """Make `--rlhf_type <name>` run `trainer`. It takes the rows and flags of DPO."""
     register_task(name)
-    _TASKS[name] = Task(trainer, rows)
+    _TASKS[name] = Task(trainer, "pair")
 
 
 def find_task(name: str) -> Task:

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from swift_megatron.cli.cluster import LAUNCH_ID, Cluster
+from swift_megatron.cli.cluster import LAUNCH_ID, free_port
 
 ROOT = Path(__file__).parents[2]
 LAUNCH = "import sys; from swift_megatron.cli.launcher import launch; sys.exit(launch('tests.cli.ranks', sys.argv[1:]))"
@@ -46,7 +46,7 @@ class Launches:
         return self.started[-1]
 
     def start_two_nodes(self, *command):
-        shared = {"NNODES": "2", "NPROC_PER_NODE": "1", "MASTER_PORT": str(Cluster.local(1).master_port)}
+        shared = {"NNODES": "2", "NPROC_PER_NODE": "1", "MASTER_PORT": str(free_port())}
         return [self.start(*command, NODE_RANK=rank, MASTER_ADDR="127.0.0.1", **shared) for rank in "01"]
 
     def wait_for_both(self, stem):
@@ -205,7 +205,7 @@ def test_a_busy_port_is_named(launches):
 
 @pytest.mark.slow
 def test_ctrl_c_ends_the_wait_for_a_missing_node(launches):
-    launcher = launches.start("succeed", NNODES="2", MASTER_PORT=str(Cluster.local(1).master_port))
+    launcher = launches.start("succeed", NNODES="2", MASTER_PORT=str(free_port()))
     eventually(lambda: any((launches.folder / "tmp").glob("swift-megatron-*/torchrun")))
     launcher.send_signal(signal.SIGINT)
     assert launches.finish(launcher) == (130, "error: Stopped by SIGINT before the ranks had started.\n")

@@ -13,7 +13,6 @@ TASKS = {"text": "pt", "completion": "sft", "pair": "dpo", "labelled": "kto", "p
 def private_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("SWIFT_MEGATRON_CACHE", str(tmp_path / "cache"))
     monkeypatch.delenv("SWIFT_MEGATRON_LAUNCH_ID", raising=False)
-    monkeypatch.delenv("TORCHELASTIC_RUN_ID", raising=False)
 
 
 @pytest.fixture(scope="session")

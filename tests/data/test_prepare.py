@@ -226,9 +226,8 @@ def in_processes(count, work):
     return [process.exitcode for process in processes]
 
 
-@pytest.mark.parametrize("variable", ["SWIFT_MEGATRON_LAUNCH_ID", "TORCHELASTIC_RUN_ID"])
-def test_the_ranks_of_a_launch_share_one_preparation(prepare, write, builds, monkeypatch, variable):
-    monkeypatch.setenv(variable, "none")
+def test_the_ranks_of_a_launch_share_one_preparation(prepare, write, builds, monkeypatch):
+    monkeypatch.setenv("SWIFT_MEGATRON_LAUNCH_ID", "shared")
     path = write(numbered(100))
     assert in_processes(3, lambda: prepare(path).train[99]) == [0, 0, 0] and builds() == 1
 

@@ -44,6 +44,21 @@ def poisoned_step(config):
     return skipped.grad_norm, unchanged, trainer.train_step().grad_norm
 
 
+def scales_after_an_experts_overflow(config):
+    trainer = start_trainer(config)
+    prepare = trainer.policy.update
+
+    def update(step):
+        next(trainer.policy.model.chunks[0].decoder.layers[0].mlp.experts.parameters()).main_grad.fill_(torch.inf)
+        return prepare(step)
+
+    trainer.policy.update = update
+    first = float(trainer.policy.loss_scale)
+    while trainer.step < trainer.total_steps:
+        trainer.train_step()
+    return first, [float(part.get_loss_scale()) for part in trainer.policy.parts]
+
+
 def learning_rates(config):
     trainer = start_trainer(config)
     return [trainer.train_step().learning_rate for _ in range(trainer.total_steps)]

@@ -8,7 +8,7 @@ import sys
 import pytest
 from safetensors.torch import load_file
 
-from swift_megatron.cli.cluster import Cluster
+from swift_megatron.cli.cluster import free_port
 from tests.support.training import TOLERANCE, assert_same_tensors, make_config, train
 
 
@@ -21,7 +21,7 @@ def test_two_nodes_train_as_one_does(tiny_model, dataset, tmp_path):
     flags["rlhf_type"] = flags.pop("task")
     (tmp_path / "flags.json").write_text(json.dumps(flags))
     cluster = {"NNODES": "2", "NPROC_PER_NODE": "1", "MASTER_ADDR": "127.0.0.1", "CUDA_VISIBLE_DEVICES": ""}
-    cluster["MASTER_PORT"] = str(Cluster.local(1).master_port)
+    cluster["MASTER_PORT"] = str(free_port())
     command = [sys.executable, "-m", "swift_megatron", "rlhf", str(tmp_path / "flags.json")]
     nodes = [subprocess.Popen(command, env=os.environ | cluster | {"NODE_RANK": rank}) for rank in "01"]
     try:

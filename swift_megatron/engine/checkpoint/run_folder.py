@@ -14,8 +14,8 @@ from typing import IO
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.errors import ConfigError
-from swift_megatron.models.source import MERGED, checkpoints_in, numbered, versions_in
 from swift_megatron.reporting.jsonl import COMPLETIONS_FILE, LOG_FILE
+from swift_megatron.run_names import MERGED, checkpoints_in, numbered, versions_in
 
 ARGS_FILE = "args.json"
 LOGS = (LOG_FILE, COMPLETIONS_FILE)

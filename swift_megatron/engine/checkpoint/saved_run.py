@@ -8,7 +8,8 @@ from typing import Any
 from swift_megatron.config import TrainConfig
 from swift_megatron.errors import CheckpointError
 from swift_megatron.models.manifest import MANIFEST_FILE, Manifest, NewerFormatError
-from swift_megatron.models.source import newest_checkpoints, refuse_foreign_checkpoint
+from swift_megatron.models.source import refuse_foreign_checkpoint
+from swift_megatron.run_names import newest_checkpoints
 
 STATE_FILE = "run_state.json"
 

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import json
 import shutil
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from datetime import timedelta
@@ -13,6 +12,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from swift_megatron.background import in_background
 from swift_megatron.config import TrainConfig
 from swift_megatron.engine.checkpoint.blocks import Block, weight_blocks
 from swift_megatron.engine.checkpoint.learner_state import optimizer_blocks, optimizer_counters
@@ -24,7 +24,7 @@ from swift_megatron.errors import CheckpointError, RunError
 from swift_megatron.models.export import save_adapter, save_model
 from swift_megatron.models.manifest import Listing, Manifest, list_files, sync
 from swift_megatron.models.shard_files import INDEX_FILE
-from swift_megatron.models.source import MERGED, checkpoints_in
+from swift_megatron.run_names import MERGED, checkpoints_in
 
 
 class CheckpointWriter:
@@ -67,7 +67,7 @@ class CheckpointWriter:
             return folder
 
         if config.async_save:
-            self._pending = _in_background(finish)
+            self._pending = in_background(finish)
         else:
             self._announce(finish())
 
@@ -142,17 +142,3 @@ def _sync_all(folder: Path) -> None:
 
 def _merged(folder: Path) -> Path:
     return folder.with_name(folder.name + MERGED)
-
-
-def _in_background(work: Callable[[], Path]) -> Future[Path]:
-    """An executor's thread would be joined at exit, where a failed rank would wait for its peers."""
-    future: Future[Path] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future

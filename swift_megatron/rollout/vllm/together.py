@@ -2,11 +2,12 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from concurrent.futures import FIRST_EXCEPTION, wait
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
+from swift_megatron.background import in_background
 from swift_megatron.errors import RunError, SwiftMegatronError
 
 T = TypeVar("T")
@@ -14,20 +15,6 @@ T = TypeVar("T")
 
 def on_cuda() -> bool:
     return "nccl" in dist.get_backend()
-
-
-def in_background(work: Callable[[], T]) -> Future[T]:
-    """An executor joins its threads at exit; this daemon lets a run stop while a dead peer blocks `work`."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return future
 
 
 def concurrently(jobs: Sequence[Callable[[], T]], limit: int | None = None) -> list[T]:

@@ -15,10 +15,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from swift_megatron.background import in_background
 from swift_megatron.errors import RunError
 from swift_megatron.rollout.interface import PolicyWeights
 from swift_megatron.rollout.vllm.client import Client
-from swift_megatron.rollout.vllm.together import concurrently, in_background, on_every_rank, on_first_rank
+from swift_megatron.rollout.vllm.together import concurrently, on_every_rank, on_first_rank
 
 SYNC = "Sending weights to vLLM"
 
