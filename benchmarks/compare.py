@@ -48,9 +48,10 @@ def matmul_rate(dtype: torch.dtype) -> float:
 
 
 def longest_row(task: str, flags: dict[str, Any]) -> int:
+    """In tokens. A prompt counts with all its completions, so that they share it."""
     rows = Setup.prepare(TrainConfig(task=task, **flags), world=1).data.train
     assert rows is not None
-    return int(rows.lengths.max())
+    return int(rows.lengths.max()) + flags.get("num_generations", 0) * flags.get("max_completion_length", 0)
 
 
 def best_of_trl(task: str, flags: dict[str, object], sizes: list[int]) -> tuple[int, Measurement]:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.utils import unwrap_model
 from torch import Tensor, nn
 
 from swift_megatron.config import TrainConfig
@@ -20,6 +21,7 @@ from swift_megatron.engine.units import Unit, continuations_of, samples_of, with
 from swift_megatron.metrics import Metric, MetricWindow
 from swift_megatron.models.architecture import Architecture
 from swift_megatron.models.flops import forward_flops
+from swift_megatron.parallel.cpu_matmul import fast_products
 from swift_megatron.parallel.topology import Topology
 from swift_megatron.types import Sample
 
@@ -116,13 +118,14 @@ class Pipeline:
     def _schedule(
         self, chunks: Sequence[nn.Module], batches: Sequence[Any], forward_step: Callable[..., Any]
     ) -> list[Any]:
-        return get_forward_backward_func()(
-            forward_step_func=forward_step,
-            data_iterator=[iter(batches) for _ in chunks],
-            model=list(chunks),
-            num_microbatches=len(batches),
-            # Stages tell each other every pack's shape, so these two are not used.
-            seq_length=self.topology.layout.token_multiple,
-            micro_batch_size=1,
-            forward_only=not torch.is_grad_enabled(),
-        )
+        with fast_products(self.topology.device, unwrap_model(chunks[0]).config.params_dtype):
+            return get_forward_backward_func()(
+                forward_step_func=forward_step,
+                data_iterator=[iter(batches) for _ in chunks],
+                model=list(chunks),
+                num_microbatches=len(batches),
+                # Stages tell each other every pack's shape, so these two are not used.
+                seq_length=self.topology.layout.token_multiple,
+                micro_batch_size=1,
+                forward_only=not torch.is_grad_enabled(),
+            )

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from swift_megatron.parallel.collectives import gather_rows
+from swift_megatron.parallel.cpu_matmul import linear
 
 # Logits held at once. A GPU needs large products to stay busy; a CPU is faster with less memory to touch.
 CHUNK_ELEMENTS = {"cpu": 1 << 23, "cuda": 1 << 27}
@@ -45,14 +46,12 @@ class _Shard:
         self.chunk_tokens = projection.chunk_tokens or max(1, CHUNK_ELEMENTS[weight.device.type] // len(weight))
 
     def chunks(self, hidden: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        """Each chunk's fp32 logits, of about equal size, in one buffer that the next chunk overwrites."""
+        """Each chunk's fp32 logits, of about equal size."""
         count = -(-len(hidden) // self.chunk_tokens)
         size = -(-len(hidden) // max(count, 1))
-        buffer = hidden.new_empty(size, len(self.weight))
         for index in range(count):
             rows = slice(index * size, (index + 1) * size)
-            part = hidden[rows]
-            logits = torch.mm(part, self.weight.t(), out=buffer[: len(part)]).float()
+            logits = linear(hidden[rows], self.weight).float()
             yield rows, logits if self.projection.temperature == 1 else logits.div_(self.projection.temperature)
 
     def locate(self, targets: Tensor) -> tuple[Tensor, Tensor]:

@@ -49,24 +49,20 @@ class _RmsNorm(torch.autograd.Function):
 
 
 def rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return _RmsNorm.apply(hidden, weight, eps)
+    return _RmsNorm.apply(hidden, weight, eps) if torch.is_grad_enabled() else _norm_forward(hidden, weight, eps)[0]
 
 
 def rotary_tables(positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
-    """[2, t, 1, d/2] cosines and sines. An elementwise product, unlike a matrix product, stays fp32 under autocast."""
-    angles = positions.float()[:, None, None] * frequencies
+    """[2, t, 1, d] cosines and sines; the first half of a head turns the other way."""
+    # An elementwise product, unlike a matrix product, stays fp32 under autocast.
+    angles = positions.float()[:, None, None] * torch.cat([-frequencies, frequencies])
     return torch.stack([angles.cos(), angles.sin()]) * scale
 
 
 @compiled_on_cuda
 def _turn(heads: Tensor, tables: Tensor, direction: int) -> Tensor:
     cos, sin = tables.unbind()
-    first, second = heads.chunk(2, dim=-1)
-    halves = [
-        (first * cos).addcmul_(second, sin, value=-direction),
-        (second * cos).addcmul_(first, sin, value=direction),
-    ]
-    return torch.cat(halves, dim=-1).to(heads.dtype)
+    return (heads * cos).addcmul_(heads.roll(heads.shape[-1] // 2, -1), sin, value=direction).to(heads.dtype)
 
 
 class _Rotate(torch.autograd.Function):
@@ -82,4 +78,4 @@ class _Rotate(torch.autograd.Function):
 
 def rotate(heads: Tensor, tables: Tensor) -> Tensor:
     """Rotary embedding of [t, heads, d], pairing each channel with the one half a head away."""
-    return _Rotate.apply(heads, tables)
+    return _Rotate.apply(heads, tables) if torch.is_grad_enabled() else _turn(heads, tables, 1)

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from swift_megatron.parallel.cpu_matmul import matmul
+from swift_megatron.parallel.cpu_matmul import linear, matmul
 
 # Megatron imports these late or not at all; they must be loaded to be adapted.
 _MODULES = (
@@ -48,6 +48,7 @@ def adapt_megatron(device_type: str) -> None:
         _share_groups_of_the_same_ranks()
         _skip_exchanges_with_oneself()
         _shorten_eager_swiglu()
+        _shorten_inference()
 
 
 def _order_shape_exchange() -> None:
@@ -162,6 +163,41 @@ def _shorten_eager_swiglu() -> None:
         return result
 
     fused_bias_swiglu.swiglu_back = backward
+
+
+def _shorten_inference() -> None:
+    """All versions: a decoded token spends as long in wrappers for autograd and unused features as in products.
+
+    A GPU replays a graph instead. Modules are still called, so that LoRA's and the DDP's hooks run.
+    """
+    from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+    from megatron.core.transformer.mlp import MLP
+    from megatron.core.transformer.transformer_layer import TransformerLayer
+
+    def product(self: Any, inputs: Tensor) -> tuple[Tensor, None]:
+        return linear(inputs, self.weight), None
+
+    def swiglu(self: Any, hidden: Tensor, **_: Any) -> Any:
+        gate, up = self.linear_fc1(hidden)[0].chunk(2, dim=-1)
+        return self.linear_fc2(F.silu(gate).mul_(up))
+
+    def layer(self: Any, hidden_states: Tensor, **inputs: Any) -> tuple[Tensor, None]:
+        hidden = hidden_states + self.self_attention(self.input_layernorm(hidden_states), **inputs)[0]
+        return hidden + self.mlp(self.pre_mlp_layernorm(hidden))[0], None
+
+    def shorten(owner: Any, short: Callable[..., Any], suits: Callable[[Any], bool]) -> None:
+        full = owner.forward
+
+        def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+            plain = not (self.training or torch.is_grad_enabled() or self.config.num_moe_experts) and suits(self)
+            return (short if plain else full)(self, *args, **kwargs)
+
+        owner.forward = forward
+
+    for owner in (ColumnParallelLinear, RowParallelLinear):
+        shorten(owner, product, lambda self: self.config.tensor_model_parallel_size == 1 and self.bias is None)
+    shorten(MLP, swiglu, lambda self: True)
+    shorten(TransformerLayer, layer, lambda self: True)
 
 
 def can_fuse_weight_gradients(device: torch.device, dtype: torch.dtype) -> bool:

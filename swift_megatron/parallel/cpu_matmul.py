@@ -1,25 +1,59 @@
-"""A faster product of activations and a linear layer's weight on a CPU."""
+"""Faster matrix products on a CPU."""
+
+import contextlib
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 _SMALLEST_WEIGHT, _FEW_ROWS = 1 << 16, 32
+_ONEDNN = torch.ops.mkldnn._linear_pointwise.default if torch.backends.mkldnn.is_available() else None
+
+
+def linear(inputs: Tensor, weight: Tensor) -> Tensor:
+    """`F.linear`. Outside autograd an fp32 product goes through oneDNN, which threads it better."""
+    if (
+        _ONEDNN is None
+        or torch.is_grad_enabled()
+        or not (inputs.is_cpu and inputs.dtype == weight.dtype == torch.float32 and inputs.numel())
+        or not (weight.is_contiguous() and weight.numel() >= _SMALLEST_WEIGHT)
+    ):
+        return F.linear(inputs, weight)
+    *leading, width = inputs.shape
+    if inputs.numel() > _FEW_ROWS * width:
+        return _ONEDNN(inputs.contiguous(), weight, None, "none", [], "")
+    # The second operand is repacked first. For a few rows that outweighs the arithmetic, so swap them.
+    product = _ONEDNN(weight, inputs.reshape(-1, width).contiguous(), None, "none", [], "")
+    return product.t().view(*leading, -1).clone(memory_format=torch.contiguous_format)
 
 
 def matmul(inputs: Tensor, other: Tensor, **options: Tensor) -> Tensor:
-    """`torch.matmul`. An fp32 product with a transposed weight goes through oneDNN, which threads it better."""
-    if (
-        options
-        or torch.is_grad_enabled()
-        or not (inputs.is_cpu and inputs.dtype == other.dtype == torch.float32 and inputs.numel())
-        or not (other.dim() == 2 and other.t().is_contiguous() and other.numel() >= _SMALLEST_WEIGHT)
-        or not torch.backends.mkldnn.is_available()
-    ):
-        return torch.matmul(inputs, other, **options)
-    rows, weight = inputs.reshape(-1, len(other)).contiguous(), other.t()
-    linear = torch.ops.mkldnn._linear_pointwise
-    if len(rows) > _FEW_ROWS:
-        return linear(rows.view(inputs.shape), weight, None, "none", [], "")
-    # The second operand is repacked first. For a few rows that outweighs the arithmetic, so swap them.
-    product = linear(weight, rows, None, "none", [], "").t()
-    return inputs.new_empty(*inputs.shape[:-1], len(weight)).copy_(product.view(*inputs.shape[:-1], -1))
+    """`torch.matmul`, which Megatron calls with a transposed weight."""
+    return torch.matmul(inputs, other, **options) if options or other.dim() != 2 else linear(inputs, other.t())
+
+
+def has_fast_products(dtype: torch.dtype) -> bool:
+    """Whether torch has more than a plain loop for this CPU and dtype."""
+    if dtype == torch.float32:
+        return True
+    name = "bf16" if dtype == torch.bfloat16 else "fp16"
+    return _ONEDNN is not None and getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")()
+
+
+def fast_products(device: torch.device, dtype: torch.dtype) -> contextlib.AbstractContextManager[Any]:
+    """Where half precision would be up to a hundred times slower, multiply in fp32 and round, as hardware does."""
+    return _WidenedProducts() if device.type == "cpu" and not has_fast_products(dtype) else contextlib.nullcontext()
+
+
+class _WidenedProducts(TorchDispatchMode):
+    _OPERATORS = ("mm", "bmm", "addmm", "_scaled_dot_product_flash_attention_for_cpu_backward")
+    _WIDENED = frozenset(getattr(torch.ops.aten, name).default for name in _OPERATORS)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in self._WIDENED or args[0].dtype.itemsize != 2:
+            return func(*args, **(kwargs or {}))
+        wide_args, wide_kwargs = tree_map_only(Tensor, Tensor.float, (args, kwargs or {}))
+        return tree_map_only(Tensor, lambda result: result.to(args[0].dtype), func(*wide_args, **wide_kwargs))

@@ -77,11 +77,11 @@ class Activations:
         return kept + sum(width * (copies * readers or 1) for width, readers in inputs)
 
     def _vocabulary(self, stage: int, tokens: float) -> float:
-        """Bytes of one chunk of logits, and of a whole gradient on its way into the buffer."""
+        """Bytes of two chunks of logits, and of a whole gradient on its way into the buffer."""
         shape = self.model.shape
         rows = shape.padded_vocab(self.layout.tp) // self.layout.tp
         has_head = stage == self.layout.pp - 1 and shape.head == "vocabulary"
-        logits = min(tokens * rows, CHUNK_ELEMENTS["cuda" if self.on_gpu else "cpu"]) * (4 if self.size == 4 else 8)
+        logits = min(tokens * rows, CHUNK_ELEMENTS["cuda" if self.on_gpu else "cpu"]) * 8
         makes_gradient = self.model.adapter is None and (stage == 0 or (has_head and self.size < 4))
         return logits * has_head + rows * shape.hidden * self.size * makes_gradient
 

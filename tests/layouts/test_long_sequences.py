@@ -46,7 +46,9 @@ def test_a_bf16_model_turns_by_the_angles_of_fp32(cp, tiny_model, dataset):
     assert set(torch.cat([positions for positions, _, _ in results]).tolist()) == set(range(32_001))
     rotary = LlamaRotaryEmbedding(AutoConfig.from_pretrained(model))
     for positions, *tables in results:
-        expected = torch.cat(rotary(torch.zeros(1), positions[None])).chunk(2, dim=-1)[0]
+        expected = torch.cat(rotary(torch.zeros(1), positions[None]))
+        # Our tables hold the sign that transformers applies to the first half of a head.
+        expected[1].chunk(2, dim=-1)[0].neg_()
         for table in tables:
             torch.testing.assert_close(table[:, :, 0], expected, rtol=0, atol=0)
 

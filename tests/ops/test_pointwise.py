@@ -42,7 +42,7 @@ def test_rotation_is_a_complex_product(device):
 
 @pytest.mark.slow
 def test_the_kernels_that_cuda_compiles_trace_whole():
-    hidden, weight, tables = torch.randn(7, 3, 16), torch.randn(16), torch.randn(2, 7, 1, 8)
+    hidden, weight, tables = torch.randn(7, 3, 16), torch.randn(16), torch.randn(2, 7, 1, 16)
     for kernel, arguments in (
         (pointwise._norm_forward, (hidden, weight, 0.1)),
         (pointwise._norm_backward, (hidden.flip(0), hidden, weight, torch.rand(7, 3, 1))),

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.parallel.collectives import gather_rows
-from swift_megatron.parallel.cpu_matmul import matmul
+from swift_megatron.parallel.cpu_matmul import linear
 from swift_megatron.rollout.built_in.cache import DecodeAttention, DecodeShape, PrefillAttention, Store
 from swift_megatron.rollout.built_in.draws import draw
 from swift_megatron.rollout.built_in.graphs import Graphs, bucket, uses_graphs
@@ -60,7 +60,7 @@ class LaneRunner:
             counts = [len(share.members) for share in self.current.slots]
             hidden = hidden[np.repeat(np.cumsum(_prompt_lengths(self.current)) - 1, counts).tolist()]
         hidden, weight = self.model.chunks[-1].head_operands(hidden[: len(answers)])
-        logits = gather_rows(matmul(hidden, weight.t()), group).transpose(0, 1).flatten(1)
+        logits = gather_rows(linear(hidden, weight), group).transpose(0, 1).flatten(1)
         tokens, logprobs = draw(logits[:, : self.model.architecture.vocab_size].float(), answers, self.params)
         drawn = torch.stack([tokens.double(), logprobs.double()])
         if group.size() > 1:

@@ -11,6 +11,7 @@ from torch import Tensor
 from swift_megatron.errors import RunError
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.parallel.collectives import gather_objects
+from swift_megatron.parallel.cpu_matmul import fast_products
 from swift_megatron.rollout.built_in.lanes import Answer, Lane, deal
 from swift_megatron.rollout.built_in.passes import LaneRunner
 from swift_megatron.rollout.interface import Request, SamplingParams
@@ -38,7 +39,8 @@ class BuiltInSampler:
         lanes = [
             Lane(shares[lane::count], len(range(lane, self.max_sequences, count)), params) for lane in range(count)
         ]
-        self._circulate([LaneRunner(self.model, lane, params) for lane in lanes])
+        with fast_products(topology.device, self.model.dtype):
+            self._circulate([LaneRunner(self.model, lane, params) for lane in lanes])
         own = {}
         if topology.is_last_stage and topology.tp.rank() == 0:
             finished = (answer for lane in lanes for answer in lane.finished)
