@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # SFT on six GPUs: three tensor-parallel ranks in each of two pipeline stages. See docs/sft.md.
-# TP must divide the model's attention heads, and the default model has nine. For a 7B model on eight GPUs:
+# TP must divide the model's key-value heads, and the default model has three. For a 7B model on eight GPUs:
 #   MODEL=Qwen/Qwen2.5-7B-Instruct TP=4 examples/sft/multi_gpu.sh
 set -euo pipefail
 

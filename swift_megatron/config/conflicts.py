@@ -65,6 +65,10 @@ def _data(c: "TrainConfig") -> Iterator[str]:
         )
     if c.streaming and not c.train_iters:
         yield "--streaming needs --train_iters, because a stream's length is unknown."
+    if c.streaming and c.save_strategy == "epoch":
+        yield "--save_strategy epoch needs an epoch's length, which --streaming lacks. Use steps."
+    if c.streaming and c.split_dataset_ratio and not c.val_dataset:
+        yield "--split_dataset_ratio cannot hold rows out of a --streaming dataset. Use --val_dataset."
 
 
 def _schedule(c: "TrainConfig") -> Iterator[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
-from swift_megatron.config.tasks import ONLINE, flag_task
+from swift_megatron.config.tasks import ONLINE, flag_task, uses_reference
 from swift_megatron.config.train_config import TrainConfig
 
 # Whether the rule holds, the flags that it then leaves idle (patterns, separated by spaces), and why.
@@ -68,9 +68,8 @@ def _objective(c: TrainConfig) -> Iterator[Rule]:
 def _online(c: TrainConfig) -> Iterator[Rule]:
     if c.task not in ONLINE:
         return
-    kl_weight = c.kl_coef if c.task == "ppo" else c.beta
-    yield not kl_weight and not c.log_kl, _REFERENCE, "the KL term has weight 0, so no reference is loaded"
-    yield not kl_weight, "kl_in_reward", "--beta is 0"
+    yield not uses_reference(c), _REFERENCE, "the KL term has weight 0, so no reference is loaded"
+    yield not c.beta, "kl_in_reward", "--beta is 0"
     yield "sapo" not in c.loss_type, "tau_*", "--loss_type is not sapo"
     yield "sapo" in c.loss_type, "epsilon epsilon_high delta", "--loss_type sapo does not clip"
     yield "cispo" in c.loss_type, "delta", "--loss_type cispo is capped by --epsilon_high"

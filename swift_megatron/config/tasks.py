@@ -1,6 +1,11 @@
 """The tasks, and the families of tasks that share flags."""
 
+from typing import TYPE_CHECKING
+
 from swift_megatron.config.wording import did_you_mean
+
+if TYPE_CHECKING:
+    from swift_megatron.config.train_config import TrainConfig
 
 SUPERVISED = ("pt", "sft")
 REFERENCE_FREE = ("orpo", "simpo", "cpo")
@@ -24,6 +29,13 @@ def is_known_task(name: str) -> bool:
 def flag_task(task: str) -> str:
     """The built-in task whose flags and defaults `task` takes."""
     return task if task in ALL_TASKS else "dpo"
+
+
+def uses_reference(config: "TrainConfig") -> bool:
+    """Whether the task and its flags call for a reference model. A registered trainer may still do without."""
+    if config.task in ONLINE:
+        return config.log_kl or bool(config.kl_coef if config.task == "ppo" else config.beta)
+    return flag_task(config.task) in WITH_REFERENCE and not config.reference_free
 
 
 def command_of(task: str) -> str:

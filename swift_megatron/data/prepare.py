@@ -58,8 +58,6 @@ def prepare_data(config: TrainConfig, tokenizer: Any, kind: SampleKind, max_leng
     """Read, check and tokenise the datasets. Of the ranks on one machine, one does the work while the others wait."""
     if not config.dataset:
         raise ConfigError("--dataset is missing. Give a file, a folder or a hub id.")
-    if config.streaming and config.split_dataset_ratio and not config.val_dataset:
-        raise ConfigError("--split_dataset_ratio cannot hold rows out of a --streaming dataset. Use --val_dataset.")
     encoder = RowEncoder(config, tokenizer, kind, max_length)
     train_sources = [resolve_source(spec, streaming=config.streaming) for spec in config.dataset]
     val_sources = [resolve_source(spec, validation=True) for spec in config.val_dataset]

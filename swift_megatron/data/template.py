@@ -65,12 +65,12 @@ class ChatTemplate:
         header = self._headers.get((bool(tools), repr(arguments)))
         if not header or [turn.role for turn in turns] not in (["user", "assistant"], ["system", "user", "assistant"]):
             return []
-        if not self._end_token or text.count(header) != 1:
+        if not self.end_token or text.count(header) != 1:
             return []
         start = text.index(header) + len(header)
-        end = text.rfind(self._end_token, start)
+        end = text.rfind(self.end_token, start)
         return (
-            [(start, end + len(self._end_token))]
+            [(start, end + len(self.end_token))]
             if end >= 0 and text.endswith(turns[-2].content + header, 0, start)
             else []
         )
@@ -93,9 +93,9 @@ class ChatTemplate:
             shared = os.path.commonprefix([header, text[anchor : anchor + len(header)]])
             # The generation prompt may go on with `<think>` where this answer happens to start with `<table>`.
             start = anchor + len(shared if shared == header else _UNFINISHED_TAG.sub("", shared))
-            end = text.rfind(self._end_token, start, limit) if self._end_token else -1
+            end = text.rfind(self.end_token, start, limit) if self.end_token else -1
             if end >= 0:
-                end += len(self._end_token)
+                end += len(self.end_token)
             else:  # Some templates end a tool call with another token, or have no end token.
                 so_far = self._apply(messages[: index + 1], tools, arguments).rstrip()
                 end = min(limit, len(so_far)) if text.startswith(so_far) else start
@@ -149,7 +149,7 @@ class ChatTemplate:
             return ""
 
     @cached_property
-    def _end_token(self) -> str:
+    def end_token(self) -> str:
         """The first special token that the template writes after an answer, if any."""
         after = self._probe([Turn("user", "question"), Turn("assistant", _CLOSE)], []).rpartition(_CLOSE)[2]
         found = [token for token in self._tokenizer.get_added_vocab() if token.strip() and token in after]

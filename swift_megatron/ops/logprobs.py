@@ -90,7 +90,7 @@ class _Shard:
         scale = 1 / self.projection.temperature
         if grad_weight is not None:
             rows = grad_weight[: len(self.weight)]
-            if rows.dtype == hidden.dtype:
+            if rows.dtype == hidden.dtype == torch.float32:
                 rows.addmm_(grad_logits.t(), hidden, alpha=scale)
             else:
                 rows.add_(grad_logits.t() @ hidden, alpha=scale)

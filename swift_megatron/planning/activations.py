@@ -2,22 +2,24 @@
 
 from dataclasses import dataclass
 
+import torch
+
 from swift_megatron.config import TrainConfig
 from swift_megatron.config.tasks import ONLINE
 from swift_megatron.ops.logprobs import CHUNK_ELEMENTS
+from swift_megatron.parallel.cpu_matmul import has_fast_products
 from swift_megatron.parallel.layout import Layout
 from swift_megatron.planning.parameters import Inventory
 from swift_megatron.planning.workload import Load
+from swift_megatron.rollout.interface import PROMPT_SLACK
 
 
 @dataclass(frozen=True)
 class Activations:
-    """`size` is the bytes in one element."""
-
     model: Inventory
     config: TrainConfig
     layout: Layout
-    size: int
+    dtype: torch.dtype
     on_gpu: bool
 
     def peak(self, stage: int, load: Load, longest_row: int) -> int:
@@ -83,15 +85,24 @@ class Activations:
         has_head = stage == self.layout.pp - 1 and shape.head == "vocabulary"
         logits = min(tokens * rows, CHUNK_ELEMENTS["cuda" if self.on_gpu else "cpu"]) * 8
         makes_gradient = self.model.adapter is None and (stage == 0 or (has_head and self.size < 4))
-        return logits * has_head + rows * shape.hidden * self.size * makes_gradient
+        # A widened product copies the head's weight to fp32.
+        widened = has_head and not (self.on_gpu or has_fast_products(self.dtype))
+        return logits * has_head + rows * shape.hidden * (self.size * makes_gradient + 4 * widened)
 
     def _sampler_cache(self, layers: int, longest_prompt: int) -> float:
         config, shape = self.config, self.model.shape
         if config.task not in ONLINE or config.use_vllm:
             return 0
         answers = min(config.sampler_max_sequences, -(-config.generation_batch_size // self.layout.dp))
-        tokens = answers * config.max_completion_length + -(-answers // config.num_generations) * longest_prompt
+        groups = -(-config.generation_batch_size // (self.layout.dp * config.num_generations))
+        prompts = min(groups, PROMPT_SLACK * -(-answers // config.num_generations))
+        tokens = answers * config.max_completion_length + prompts * longest_prompt
         return tokens * layers * 2 * shape.kv_groups * shape.head_dim / self.layout.tp * self.size
+
+    @property
+    def size(self) -> int:
+        """The bytes in one element."""
+        return self.dtype.itemsize
 
     @property
     def _sequence_shards(self) -> int:

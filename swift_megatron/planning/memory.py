@@ -70,8 +70,7 @@ class MemoryEstimator:
         reference = beside_policy(self._reference) if self._reference and not config.precompute_ref_log_probs else []
         load, longest = self.workload.load(config, layout), int(self.workload.lengths.max())
         activations = max(
-            Activations(model, config, layout, self.dtype.itemsize, self.on_gpu).peak(stage, load, longest)
-            for model in trained
+            Activations(model, config, layout, self.dtype, self.on_gpu).peak(stage, load, longest) for model in trained
         )
         return StageMemory(
             weights=sum(state.weights for state in states),

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from swift_megatron.config import TrainConfig
-from swift_megatron.config.tasks import ALL_TASKS, WITH_REFERENCE
+from swift_megatron.config.tasks import ALL_TASKS, uses_reference
 from swift_megatron.errors import ConfigError
 from swift_megatron.models.architecture import Architecture
 from swift_megatron.models.recipe import Recipe
@@ -49,7 +49,7 @@ class Models:
         config = setup.config
         return cls(
             policy=setup.recipe,
-            reference=setup.reference() if _uses_reference(config) else None,
+            reference=setup.reference() if _loads_reference(config) else None,
             critic=setup.critic() if config.task == "ppo" else None,
             rewards=tuple(
                 setup.companion(name, "--reward_model", reads_policy_tokens=False) for name in config.reward_model
@@ -65,10 +65,8 @@ class Models:
                 raise ConfigError(f"{other.name} runs in the policy's layout, where {error}") from None
 
 
-def _uses_reference(config: TrainConfig) -> bool:
-    """The trainers' own answer would cost the import of Megatron, which only a registered one has paid."""
-    if config.task in ("grpo", "ppo"):
-        return config.log_kl or bool(config.beta if config.task == "grpo" else config.kl_coef)
-    if config.task in ALL_TASKS:
-        return config.task in WITH_REFERENCE and not config.reference_free
-    return getattr(find_task(config.task).trainer_class(), "needs_reference", False) and not config.reference_free
+def _loads_reference(config: TrainConfig) -> bool:
+    """Asking the trainer costs the import of Megatron, which only a registered one has paid."""
+    if config.task not in ALL_TASKS and not getattr(find_task(config.task).trainer_class(), "needs_reference", False):
+        return False
+    return uses_reference(config)

@@ -10,6 +10,9 @@ from torch import Tensor
 
 from swift_megatron.types import Completion, Tokens
 
+# A prompt stays until its slowest answer ends, so a full batch holds more groups than would fit it whole.
+PROMPT_SLACK = 3
+
 
 @dataclass(frozen=True)
 class SamplingParams:

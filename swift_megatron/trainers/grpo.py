@@ -19,9 +19,6 @@ _ENTROPY_TIE = 2e-6
 
 
 class MegatronGRPOTrainer(MegatronOnlineTrainer):
-    def uses_reference(self) -> bool:
-        return bool(self.config.beta) or self.config.log_kl
-
     def draw_groups(self) -> list[Group]:
         first = super().draw_groups()
         if not self.config.dynamic_sample:

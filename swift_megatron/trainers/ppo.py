@@ -26,9 +26,6 @@ class MegatronPPOTrainer(MegatronOnlineTrainer):
         super().__init__(setup)
         self.critic_recipe = setup.critic()
 
-    def uses_reference(self) -> bool:
-        return bool(self.config.kl_coef) or self.config.log_kl
-
     def load_models(self) -> None:
         super().load_models()
         model = self.load_model(self.critic_recipe, trainable=True, lender=self.policy.model)

@@ -9,6 +9,7 @@ import torch
 from megatron.core.utils import unwrap_model
 from torch import Tensor, nn
 
+from swift_megatron.config.tasks import uses_reference
 from swift_megatron.engine.micro_batch import MicroBatch
 from swift_megatron.engine.pipeline import evaluating
 from swift_megatron.engine.reference_cache import ReferenceCache
@@ -44,13 +45,10 @@ class MegatronRLHFTrainer(BaseMegatronTrainer):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self.reference_recipe = setup.reference() if self.uses_reference() else None
+        self.reference_recipe = setup.reference() if self.needs_reference and uses_reference(self.config) else None
         self.inline = self.reference_recipe is not None and self.config.reference_pass == "inline"
         self.reference: ShardedModel | None = None
         self._cache: ReferenceCache | None = None
-
-    def uses_reference(self) -> bool:
-        return self.needs_reference and not self.config.reference_free
 
     def load_models(self) -> None:
         recipe = self.reference_recipe

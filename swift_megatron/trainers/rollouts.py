@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from swift_megatron.algorithms.advantages import centre, total_rewards
+from swift_megatron.data.template import ChatTemplate
 from swift_megatron.engine.learner import Learner
 from swift_megatron.engine.pipeline import Pipeline, evaluating
 from swift_megatron.engine.stopwatch import Stopwatch
@@ -160,4 +161,7 @@ def _end_tokens(setup: Setup) -> tuple[int, ...]:
     generation = setup.recipe.folder / "generation_config.json"
     if generation.exists():
         declared.append(json.loads(generation.read_bytes()).get("eos_token_id"))
+    # A base model often declares only its end of text, while SFT teaches it the template's end of turn.
+    if setup.config.use_chat_template and setup.tokenizer.chat_template:
+        declared.append(setup.tokenizer.get_added_vocab().get(ChatTemplate(setup.tokenizer, None).end_token))
     return tuple(sorted({int(token) for ids in declared if ids is not None for token in np.atleast_1d(ids)}))

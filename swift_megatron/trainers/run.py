@@ -13,7 +13,6 @@ from swift_megatron.config import TrainConfig
 from swift_megatron.engine.checkpoint.changes import compare_flags, with_origin
 from swift_megatron.engine.checkpoint.run_folder import RunFolder
 from swift_megatron.engine.checkpoint.saved_run import SavedRun, find_saved_run
-from swift_megatron.errors import ConfigError
 from swift_megatron.parallel.collectives import from_main_rank
 from swift_megatron.reporting.run_log import check_dashboards
 from swift_megatron.reporting.terminal import Terminal
@@ -31,8 +30,6 @@ def run_training(config: TrainConfig, notes: Sequence[str] = ()) -> Path:
     warnings.filterwarnings("ignore", module=r"megatron\.")
     load_plugins(config.external_plugins)
     check_dashboards(config)
-    if config.streaming and config.save_strategy == "epoch":
-        raise ConfigError("--save_strategy epoch needs an epoch's length, which --streaming lacks. Use steps.")
     saved, remarks = find_saved_run(config)
     if saved:
         config = with_origin(config, saved)

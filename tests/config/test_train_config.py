@@ -64,6 +64,8 @@ def test_defaults_follow_the_task_and_survive_json(task, given, expected):
         ("sft", {"target_regex": "("}, "--target_regex"),
         ("sft", {"truncation_strategy": "split"}, "--truncation_strategy pt"),
         ("sft", {"streaming": True}, "--streaming --train_iters"),
+        ("sft", {"streaming": True, "train_iters": 3, "save_strategy": "epoch"}, "--streaming --save_strategy"),
+        ("sft", {"streaming": True, "train_iters": 3, "split_dataset_ratio": 0.1}, "--streaming --split_dataset_ratio"),
         ("sft", {"min_lr": 1.0}, "--min_lr --lr"),
         ("sft", {"lr_warmup_fraction": 0.1, "lr_warmup_iters": 2}, "--lr_warmup_fraction --lr_warmup_iters"),
         ("sft", {"metric_for_best_model": "loss"}, "--metric_for_best_model --val_dataset"),

@@ -11,11 +11,14 @@ import torch
 
 from swift_megatron.algorithms.advantages import group_advantages
 from swift_megatron.errors import ConfigError, DataError, RunError
+from swift_megatron.trainers.rollouts import Rollouts
+from swift_megatron.trainers.setup import Setup
 from tests.online import oracle
 from tests.online.runs import PLAIN_SGD, assert_matches, assert_refused_before_weights_load, run, run_everywhere
 from tests.support.fixed_sampler import FixedSampler, use_fixed_completions
 from tests.support.models import write_rows
 from tests.support.ranks import run_ranks
+from tests.support.tokenizer import tiny_tokenizer
 from tests.support.training import start_trainer
 from tests.vllm_sampler.mock_server import MockServer
 
@@ -178,6 +181,18 @@ def test_what_vllm_cannot_sample_is_refused_before_any_weights_load(server, conf
     server.model_config["max_model_len"] = 64
     padded = configure(model=tiny_model("llama", vocab_size=1400), **flags)
     assert_refused_before_weights_load(padded, ConfigError, "ids that its tokenizer lacks")
+
+
+@pytest.mark.parametrize(("use_chat_template", "expected"), [(True, (0, 2)), (False, (0,))])
+def test_a_base_model_also_stops_where_its_template_ends_a_turn(
+    use_chat_template, expected, configure, tiny_model, tmp_path
+):
+    shutil.copytree(tiny_model(eos_token_id=0), tmp_path / "base")
+    tokenizer = tiny_tokenizer()
+    tokenizer.eos_token = "<|endoftext|>"
+    tokenizer.save_pretrained(tmp_path / "base")
+    setup = Setup.prepare(configure(model=tmp_path / "base", use_chat_template=use_chat_template), world=1)
+    assert Rollouts(setup, total_steps=1).params.eos_ids == expected
 
 
 def test_the_first_update_has_ratio_1_and_any_declared_end_token_stops(configure, model, tmp_path):

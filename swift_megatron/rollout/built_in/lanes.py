@@ -8,15 +8,13 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from swift_megatron.rollout.interface import Request, SamplingParams
+from swift_megatron.rollout.interface import PROMPT_SLACK, Request, SamplingParams
 
 T = TypeVar("T")
 Moves = list[tuple[int, int]]
 
 # Prompt tokens in one pass, unless a single prompt is longer.
 PREFILL_TOKENS = 4096
-# A prompt stays until its slowest answer ends, so a full batch holds more groups than would fit it whole.
-PROMPT_SLACK = 3
 
 
 @dataclass(frozen=True, eq=False)
