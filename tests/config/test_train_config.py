@@ -142,7 +142,8 @@ def test_every_declared_flag_is_read():
     """A read is `<...config>.flag` or `args.flag` outside config/, where checking a flag would count as using it."""
     read = {"ignore_args_error"}  # Its whole job is done while parsing.
     for path in PACKAGE.rglob("*.py"):
-        if PACKAGE / "config" not in path.parents:
+        # tasks.py checks nothing: it tells the trainers what the flags call for.
+        if PACKAGE / "config" not in path.parents or path.name == "tasks.py":
             for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
                 if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load):
                     owner = getattr(node.value, "id", None) or getattr(node.value, "attr", "")

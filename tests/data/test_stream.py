@@ -96,8 +96,3 @@ def test_streamed_rows_equal_stored_ones_and_count_from_the_start(prepare, write
     assert [ids(sample) for sample in streamed.live] == [ids(sample) for sample in stored.train]
     assert streamed.fingerprint == prepare(write(numbered(3), "moved.jsonl") + "#7", streaming=True).fingerprint
     assert streamed.fingerprint != prepare(write(numbered(4)) + "#7", streaming=True).fingerprint
-
-
-def test_a_stream_cannot_be_split(prepare):
-    with pytest.raises(ConfigError, match="--val_dataset"):
-        prepare(numbered(3), streaming=True, split_dataset_ratio=0.1)

@@ -191,7 +191,8 @@ def test_a_base_model_also_stops_where_its_template_ends_a_turn(
     tokenizer = tiny_tokenizer()
     tokenizer.eos_token = "<|endoftext|>"
     tokenizer.save_pretrained(tmp_path / "base")
-    setup = Setup.prepare(configure(model=tmp_path / "base", use_chat_template=use_chat_template), world=1)
+    config = configure(model=tmp_path / "base", use_chat_template=use_chat_template, reward_funcs=["format"])
+    setup = Setup.prepare(config, world=1)
     assert Rollouts(setup, total_steps=1).params.eos_ids == expected
 
 
