@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from swift_megatron.parallel.cpu_matmul import linear, matmul
+from swift_megatron.parallel.cpu_matmul import matmul, strided_linear
 
 # Megatron imports these late or not at all; they must be loaded to be adapted.
 _MODULES = (
@@ -175,7 +175,7 @@ def _shorten_inference() -> None:
     from megatron.core.transformer.transformer_layer import TransformerLayer
 
     def product(self: Any, inputs: Tensor) -> tuple[Tensor, None]:
-        return linear(inputs, self.weight), None
+        return strided_linear(inputs, self.weight), None
 
     def swiglu(self: Any, hidden: Tensor, **_: Any) -> Any:
         gate, up = self.linear_fc1(hidden)[0].chunk(2, dim=-1)

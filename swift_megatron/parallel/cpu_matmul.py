@@ -11,23 +11,35 @@ from torch.utils._pytree import tree_map_only
 
 _SMALLEST_WEIGHT, _FEW_ROWS = 1 << 16, 32
 _ONEDNN = torch.ops.mkldnn._linear_pointwise.default if torch.backends.mkldnn.is_available() else None
+# Chosen by maker, not by timing, so that a resumed run rounds as the first did.
+_MKL_IS_TUNED = torch.backends.mkl.is_available() and "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """MKL is the faster on Intel's CPUs, and oneDNN on others."""
+    if _MKL_IS_TUNED or _ONEDNN is None:
+        return F.linear(left, right)
+    return _ONEDNN(left.contiguous(), right.contiguous(), None, "none", [], "")
 
 
 def linear(inputs: Tensor, weight: Tensor) -> Tensor:
-    """`F.linear`. Outside autograd an fp32 product goes through oneDNN, which threads it better."""
+    """`F.linear`. Outside autograd an fp32 product takes the library and the operand order that suit it."""
+    return strided_linear(inputs, weight).contiguous()
+
+
+def strided_linear(inputs: Tensor, weight: Tensor) -> Tensor:
+    """`linear` for a caller that can read a transposed result."""
     if (
-        _ONEDNN is None
-        or torch.is_grad_enabled()
+        torch.is_grad_enabled()
         or not (inputs.is_cpu and inputs.dtype == weight.dtype == torch.float32 and inputs.numel())
         or not (weight.is_contiguous() and weight.numel() >= _SMALLEST_WEIGHT)
     ):
         return F.linear(inputs, weight)
     *leading, width = inputs.shape
     if inputs.numel() > _FEW_ROWS * width:
-        return _ONEDNN(inputs.contiguous(), weight, None, "none", [], "")
+        return _product(inputs, weight)
     # The second operand is repacked first. For a few rows that outweighs the arithmetic, so swap them.
-    product = _ONEDNN(weight, inputs.reshape(-1, width).contiguous(), None, "none", [], "")
-    return product.t().view(*leading, -1).clone(memory_format=torch.contiguous_format)
+    return _product(weight, inputs.reshape(-1, width)).t().view(*leading, -1)
 
 
 def matmul(inputs: Tensor, other: Tensor, **options: Tensor) -> Tensor:

@@ -6,8 +6,10 @@ from swift_megatron.parallel import cpu_matmul
 
 
 @pytest.mark.parametrize("shape", [(0, 256), (1, 256), (16, 1, 256), (3, 5, 256), (100, 1, 256)])
+@pytest.mark.parametrize("on_intel", [False, True])
 @torch.no_grad()
-def test_products_of_few_and_many_rows_match_float64(shape):
+def test_products_of_few_and_many_rows_match_float64(shape, on_intel, monkeypatch):
+    monkeypatch.setattr(cpu_matmul, "_MKL_IS_TUNED", on_intel)
     torch.manual_seed(0)
     inputs, weight = torch.randn(shape), torch.randn(300, 256)
     product = cpu_matmul.matmul(inputs, weight.t())

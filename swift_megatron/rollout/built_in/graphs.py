@@ -15,14 +15,17 @@ EAGER_PASSES = 3
 SHORTEST_ANSWER_BUCKET = 256
 
 
-def uses_graphs(device: torch.device, megatron_config: Any) -> bool:
+def is_self_contained(megatron_config: Any) -> bool:
     """Whether a chunk's pass is free of collectives, of sizes that depend on routing, and of Transformer Engine."""
     return (
-        device.type == "cuda"
-        and megatron_config.tensor_model_parallel_size == 1
+        megatron_config.tensor_model_parallel_size == 1
         and not megatron_config.num_moe_experts
         and megatron_config.transformer_impl == "local"
     )
+
+
+def uses_graphs(device: torch.device, megatron_config: Any) -> bool:
+    return device.type == "cuda" and is_self_contained(megatron_config)
 
 
 def bucket(shape: DecodeShape, limit: DecodeShape) -> DecodeShape:

@@ -10,7 +10,7 @@ from swift_megatron.parallel.collectives import gather_rows
 from swift_megatron.parallel.cpu_matmul import linear
 from swift_megatron.rollout.built_in.cache import DecodeAttention, DecodeShape, PrefillAttention, Store
 from swift_megatron.rollout.built_in.draws import draw
-from swift_megatron.rollout.built_in.graphs import Graphs, bucket, uses_graphs
+from swift_megatron.rollout.built_in.graphs import Graphs, bucket, is_self_contained, uses_graphs
 from swift_megatron.rollout.built_in.lanes import Decode, Lane, Prefill
 from swift_megatron.rollout.interface import SamplingParams
 
@@ -34,6 +34,9 @@ class LaneRunner:
         self._prompts = Store(model, self._limit.prompts, self._limit.prompt_length)
         self._answers = Store(model, self._limit.rows, self._limit.answer_length)
         self._graphs = Graphs() if uses_graphs(self.device, config) else None
+        # Inference mode spares a CPU some dispatch. Other passes keep buffers, which training could then not use.
+        is_lean = self.device.type == "cpu" and is_self_contained(config)
+        self._decoding_mode = torch.inference_mode if is_lean else torch.no_grad
 
     def incoming(self) -> Tensor:
         """Room for what the stage before sends of the current pass."""
@@ -49,7 +52,8 @@ class LaneRunner:
         assert self.current is not None
         if isinstance(self.current, Prefill):
             return self._prefill(self.current, vp_stage, received)
-        return self._decode(self.current, vp_stage, received)
+        with self._decoding_mode():
+            return self._decode(self.current, vp_stage, received)
 
     def choose(self, hidden: Tensor) -> Tensor:
         """On the last stage: [2, answers] float64 next tokens and their log-probs."""
