@@ -35,7 +35,7 @@ class LaneRunner:
         self._answers = Store(model, self._limit.rows, self._limit.answer_length)
         self._graphs = Graphs() if uses_graphs(self.device, config) else None
         # Inference mode spares a CPU some dispatch. Other passes keep buffers, which training could then not use.
-        is_lean = self.device.type == "cpu" and is_self_contained(config)
+        is_lean = self._graphs is None and is_self_contained(config)
         self._decoding_mode = torch.inference_mode if is_lean else torch.no_grad
 
     def incoming(self) -> Tensor:
