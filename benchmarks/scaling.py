@@ -51,7 +51,8 @@ def layouts(base: dict[str, object], folder: Path) -> None:
 def _loss_peak(tokens: int, vocabulary: int, width: int) -> int:
     from swift_megatron.ops.logprobs import Projection, token_logprobs
 
-    hidden, weight = (torch.randn(count, width).requires_grad_() for count in (tokens, vocabulary))
+    # Logits of unit size: wider ones make denormal probabilities, which some CPUs multiply very slowly.
+    hidden, weight = (torch.randn(count, width).mul_(width**-0.25).requires_grad_() for count in (tokens, vocabulary))
     before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     logprobs, _ = token_logprobs(hidden, weight, torch.randint(vocabulary, (tokens,)), Projection(vocabulary))
     logprobs.sum().backward()
