@@ -1,5 +1,7 @@
 """`megatron check`: a training command's data, steps and memory, without weights."""
 
+import atexit
+import gc
 import math
 
 from swift_megatron.cli.cluster import Cluster, wants_torchrun
@@ -25,6 +27,10 @@ def main(argv: list[str]) -> int:
     if config.print_config:
         raise ConfigError("--print_config belongs to the training command itself. Remove it, or leave out `check`.")
     world = options.gpus or (Cluster.from_environment().world_size if wants_torchrun() else _fewest_ranks(config))
+
+    # Importing torch and transformers is most of the wait, and collecting garbage among their objects a sixth of that.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
 
     import torch
 
