@@ -65,7 +65,7 @@ class TrainConfig(
 
     def is_default(self, name: str) -> bool:
         """Whether a flag has the value that it would have if left out."""
-        default = type(self).model_fields[name].get_default(call_default_factory=True, validated_data=dict(self))
+        default = type(self).model_fields[name].get_default(call_default_factory=True, validated_data=vars(self))
         return bool(getattr(self, name) == default)
 
     @model_validator(mode="wrap")
