@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Protocol
 
 import numpy as np
@@ -18,7 +19,10 @@ WINDOW = 1000
 
 
 class SampleStream(Protocol):
-    """Serves units, epoch after epoch. A unit is one row, or with `--packing` one pack of rows."""
+    """Serves units, epoch after epoch. A unit is one row, or with `--packing` one pack of rows.
+
+    A thread reads the next rows while these train. What it has read is no part of `position`.
+    """
 
     position: int
     units_per_epoch: int | None
@@ -70,13 +74,22 @@ class _StoredStream:
         self.units_per_epoch: int | None = len(self._bounds) - 1
         self.position = 0
         self._epoch, self._units = -1, np.arange(0)
+        self._reader = ThreadPoolExecutor(1)
+        self._ahead: dict[range, Future[list[list[Sample]]]] = {}
 
     def take(self, count: int) -> list[list[Sample]]:
+        wanted = range(self.position, self.position + count)
         self.position += count
-        return [self._unit(position) for position in range(self.position - count, self.position)]
+        units = self._ahead.get(wanted) or self._reader.submit(self._read, wanted)
+        following = range(self.position, self.position + count)
+        self._ahead = {following: self._reader.submit(self._read, following)}
+        return units.result()
 
     def seek(self, position: int) -> None:
         self.position = position
+
+    def _read(self, positions: range) -> list[list[Sample]]:
+        return [self._unit(position) for position in positions]
 
     def _unit(self, position: int) -> list[Sample]:
         units = len(self._bounds) - 1
@@ -92,6 +105,7 @@ class _LiveStream:
         self._samples, self._seed, self._capacity = samples, seed, capacity
         self.units_per_epoch: int | None = None
         self.position = 0
+        self._reader = ThreadPoolExecutor(1)
         self._units = self._read()
 
     def take(self, count: int) -> list[list[Sample]]:
@@ -107,6 +121,15 @@ class _LiveStream:
         self.position = position
 
     def _read(self) -> Iterator[list[Sample]]:
+        """A fault in the window ahead is raised only when training reaches that window."""
+        windows = self._windows()
+        ahead = self._reader.submit(windows.__next__)
+        while True:
+            units = ahead.result()
+            ahead = self._reader.submit(windows.__next__)
+            yield from units
+
+    def _windows(self) -> Iterator[list[list[Sample]]]:
         for epoch in itertools.count():
             samples = iter(self._samples)
             for number in itertools.count():
@@ -115,5 +138,4 @@ class _LiveStream:
                 units = [[row] for row in range(len(window))]
                 if self._capacity is not None:
                     units = _pack([sample_length(sample) for sample in window], self._capacity, self._seed)
-                for unit in _order(len(units), self._seed, epoch, number):
-                    yield [window[row] for row in units[unit]]
+                yield [[window[row] for row in units[unit]] for unit in _order(len(units), self._seed, epoch, number)]

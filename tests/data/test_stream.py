@@ -1,10 +1,13 @@
+import dataclasses
 import itertools
 import random
+import threading
 
 import pytest
 
 from swift_megatron.data import stream
 from swift_megatron.data.planner import plan_step
+from swift_megatron.data.store import SampleSet
 from swift_megatron.data.stream import open_stream
 from swift_megatron.errors import ConfigError, DataError
 from tests.data.conftest import make_config
@@ -96,3 +99,38 @@ def test_streamed_rows_equal_stored_ones_and_count_from_the_start(prepare, write
     assert [ids(sample) for sample in streamed.live] == [ids(sample) for sample in stored.train]
     assert streamed.fingerprint == prepare(write(numbered(3), "moved.jsonl") + "#7", streaming=True).fingerprint
     assert streamed.fingerprint != prepare(write(numbered(4)) + "#7", streaming=True).fingerprint
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_the_next_rows_are_read_while_these_train(prepare, monkeypatch, streaming):
+    monkeypatch.setattr(stream, "WINDOW", 4)
+    data, read_ahead = prepare(numbered(12), streaming=streaming), threading.Event()
+
+    def noted(sample):
+        if sample.row == 7:
+            read_ahead.set()
+        return sample
+
+    if streaming:
+        data = dataclasses.replace(data, live=map(noted, data.live))
+    else:
+        read = SampleSet.__getitem__
+        monkeypatch.setattr(SampleSet, "__getitem__", lambda self, index: noted(read(self, index)))
+    cursor = open_stream(make_config(dataset_shuffle=False), data)
+
+    assert rows(cursor.take(4)) == [[0], [1], [2], [3]]
+    assert read_ahead.wait(30) and cursor.position == 4
+
+
+def test_a_fault_in_rows_read_ahead_waits_until_they_are_due(prepare, monkeypatch):
+    monkeypatch.setattr(stream, "WINDOW", 4)
+    data = prepare(numbered(4), streaming=True)
+
+    def failing():
+        yield from data.live
+        raise DataError("row 5")
+
+    cursor = open_stream(make_config(), dataclasses.replace(data, live=failing()))
+    assert len(cursor.take(4)) == 4
+    with pytest.raises(DataError, match="row 5"):
+        cursor.take(1)
