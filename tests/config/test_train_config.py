@@ -1,4 +1,5 @@
 import ast
+import inspect
 import json
 import re
 from pathlib import Path
@@ -9,6 +10,7 @@ from pydantic import ValidationError
 import swift_megatron
 from swift_megatron.config import TrainConfig, register_task, tasks
 from swift_megatron.config.reference import markdown
+from swift_megatron.config.tasks import uses_reference
 from swift_megatron.errors import ConfigError
 
 PACKAGE = Path(swift_megatron.__file__).parent
@@ -141,13 +143,13 @@ def test_the_flag_reference_is_current():
 def test_every_declared_flag_is_read():
     """A read is `<...config>.flag` or `args.flag` outside config/, where checking a flag would count as using it."""
     read = {"ignore_args_error"}  # Its whole job is done while parsing.
-    for path in PACKAGE.rglob("*.py"):
-        # tasks.py checks nothing: it tells the trainers what the flags call for.
-        if PACKAGE / "config" not in path.parents or path.name == "tasks.py":
-            for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-                if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load):
-                    owner = getattr(node.value, "id", None) or getattr(node.value, "attr", "")
-                    if re.fullmatch("_?(train_)?(config|args|flags)", owner):
-                        read.add(node.attr)
+    paths = [path for path in PACKAGE.rglob("*.py") if PACKAGE / "config" not in path.parents]
+    # `uses_reference` checks nothing: it tells the trainers what the flags call for.
+    for source in [inspect.getsource(uses_reference), *(path.read_text(encoding="utf-8") for path in paths)]:
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load):
+                owner = getattr(node.value, "id", None) or getattr(node.value, "attr", "")
+                if re.fullmatch("_?(train_)?(config|args|flags)", owner):
+                    read.add(node.attr)
     unread = sorted(TrainConfig.model_fields.keys() - read)
     assert not unread, f"declared but read by nothing: {' '.join(unread)}"
