@@ -30,18 +30,3 @@ def mismatched_partners(rows: Sequence[Hashable]) -> list[int] | None:
         next((place - back) % count for back in range(1, count) if rows[place - back] != row)
         for place, row in enumerate(rows)
     ]
-
-
-def imbalance_warning(
-    desirable: int, undesirable: int, desirable_weight: float, undesirable_weight: float
-) -> str | None:
-    """The paper advises a weighted ratio of desirable to undesirable rows between 1 and 4/3."""
-    if desirable == undesirable or not desirable or not undesirable:
-        return None
-    even = undesirable_weight * undesirable / desirable
-    if even <= desirable_weight <= 1.33 * even:
-        return None
-    return (
-        f"The data has {desirable} desirable and {undesirable} undesirable rows. With --undesirable_weight "
-        f"{undesirable_weight:g}, KTO works best with a --desirable_weight from {even:.2f} to {1.33 * even:.2f}."
-    )

@@ -2,7 +2,11 @@
 
 import atexit
 import gc
+import importlib
 import math
+import os
+import shutil
+import sys
 
 from swift_megatron.cli.cluster import Cluster, wants_torchrun
 from swift_megatron.cli.command import parse_training_command
@@ -28,21 +32,18 @@ def main(argv: list[str]) -> int:
         raise ConfigError("--print_config belongs to the training command itself. Remove it, or leave out `check`.")
     world = options.gpus or (Cluster.from_environment().world_size if wants_torchrun() else _fewest_ranks(config))
 
-    # Importing torch and transformers is most of the wait, and collecting garbage among their objects a sixth of that.
+    # Imports are most of the wait, and collecting garbage among their objects a sixth of that.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
-
-    import torch
+    gpu_gib = options.gpu_memory or _own_gpu_gib()
+    if not (config.external_plugins or config.trust_remote_code):
+        _import_transformers_without_torch()
 
     from swift_megatron.planning.display import Display
     from swift_megatron.planning.fitting import fitting_layouts
-    from swift_megatron.planning.memory import GIB
     from swift_megatron.planning.plan import Plan
     from swift_megatron.reporting.terminal import report_console
 
-    gpu_gib = options.gpu_memory
-    if gpu_gib is None and torch.cuda.is_available():
-        gpu_gib = torch.cuda.get_device_properties(0).total_memory / GIB
     plan = Plan.of(config, world, on_gpu=bool(gpu_gib or options.gpus))
     display = Display(plan, report_console())
     display.model(parsed.notes)
@@ -56,6 +57,23 @@ def main(argv: list[str]) -> int:
     if isinstance(plan.layout, ConfigError):
         raise plan.layout
     return 0
+
+
+def _own_gpu_gib() -> float | None:
+    if shutil.which("nvidia-smi") is None:
+        return None
+    import torch
+
+    return torch.cuda.get_device_properties(0).total_memory / 2**30 if torch.cuda.is_available() else None
+
+
+def _import_transformers_without_torch() -> None:
+    """Configs and tokenizers need no torch, whose import would double the wait. Users' own code might."""
+    if "torch" not in sys.modules:
+        os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
+        sys.modules["torch"] = None  # type: ignore[assignment]
+        importlib.import_module("transformers")
+        del sys.modules["torch"]
 
 
 def _fewest_ranks(config: TrainConfig) -> int:

@@ -138,3 +138,18 @@ class DataReport:
 
 def _rows(count: int) -> str:
     return f"{count:,} row{'' if count == 1 else 's'}"
+
+
+def imbalance_warning(
+    desirable: int, undesirable: int, desirable_weight: float, undesirable_weight: float
+) -> str | None:
+    """KTO's paper advises a weighted ratio of desirable to undesirable rows between 1 and 4/3."""
+    if desirable == undesirable or not desirable or not undesirable:
+        return None
+    even = undesirable_weight * undesirable / desirable
+    if even <= desirable_weight <= 1.33 * even:
+        return None
+    return (
+        f"The data has {desirable} desirable and {undesirable} undesirable rows. With --undesirable_weight "
+        f"{undesirable_weight:g}, KTO works best with a --desirable_weight from {even:.2f} to {1.33 * even:.2f}."
+    )

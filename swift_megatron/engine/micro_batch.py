@@ -1,49 +1,25 @@
 """Samples packed into one row of tokens, with each prompt once, and the way back from tokens to sequences."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from swift_megatron.algorithms.sequences import Sequences
+from swift_megatron.engine.sharing import Runs, packed_length
+from swift_megatron.engine.units import continuations_of
 from swift_megatron.metrics import MetricWindow
 from swift_megatron.models.architecture import Architecture
 from swift_megatron.models.router_losses import RoutedTokens
 from swift_megatron.ops.attention import PackedAttention
-from swift_megatron.ops.packing import Segment, lay_out
+from swift_megatron.ops.packing import Segment, lay_out, prefixes_of
 from swift_megatron.parallel.topology import Topology
 from swift_megatron.transfer import to_device
-from swift_megatron.types import Continuation, Sample, Tokens
-
-
-def _walk(samples: Sequence[Sample], share_prompts: bool) -> Iterator[tuple[Tokens | None, Continuation]]:
-    """Each continuation, with its prompt unless the one before it had the same."""
-    previous = None
-    for sample in samples:
-        for continuation in sample.continuations:
-            shared = share_prompts and previous is not None and np.array_equal(previous, sample.prompt)
-            yield None if shared else sample.prompt, continuation
-            previous = sample.prompt
-
-
-def segment_lengths(samples: Sequence[Sample], share_prompts: bool) -> list[tuple[int, int]]:
-    """Each run of tokens that the model reads, and the prefix that it sees. A last token is only ever a target."""
-    lengths, prefix = [], 0
-    for prompt, continuation in _walk(samples, share_prompts):
-        if prompt is not None:
-            prefix = len(prompt)
-            lengths.append((prefix, 0))
-        lengths.append((len(continuation.tokens) - 1, prefix))
-    return lengths
-
-
-def packed_length(samples: Sequence[Sample], share_prompts: bool) -> int:
-    return sum(length for length, _ in segment_lengths(samples, share_prompts))
+from swift_megatron.types import Continuation, Sample
 
 
 @dataclass(frozen=True)
@@ -77,32 +53,27 @@ class MicroBatch:
 
     @classmethod
     def pack(
-        cls, samples: Sequence[Sample], topology: Topology, share_prompts: bool, router_metrics: MetricWindow | None
+        cls,
+        samples: Sequence[Sample],
+        topology: Topology,
+        router_metrics: MetricWindow | None = None,
+        *,
+        share_prompts: bool = False,
+        transformer_engine: bool = False,
     ) -> "MicroBatch":
         """Router losses are taken only where there is a `router_metrics` to record them."""
-        segments: list[Segment] = []
-        reads: list[NDArray[Any]] = []
+        runs = Runs.of(samples, share_prompts)
+        bounds = np.cumsum([0, *map(len, runs.tokens)])
         sources, targets, weights = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)], [np.zeros(0, np.float32)]
-        members: list[tuple[int, int]] = []
-        length = root = prompt_end = 0
-        for prompt, continuation in _walk(samples, share_prompts):
-            if prompt is not None:
-                root, length = len(segments), length + len(prompt)
-                prompt_end = length - 1
-                segments.append(Segment(len(prompt)))
-                reads.append(prompt)
-            read, scored = continuation.tokens[:-1], continuation.weights != 0
-            members.append((root, len(segments)))
-            segments.append(Segment(len(read), prefix=root))
-            reads.append(read)
-            sources.append(np.concatenate([[prompt_end], np.arange(length, length + len(read))])[scored])
+        for index, continuation in zip(runs.answers, continuations_of([list(samples)]), strict=True):
+            prompt_end = bounds[prefixes_of(runs.segments, index)[-1] + 1] - 1
+            scored = continuation.weights != 0
+            sources.append(np.concatenate([[prompt_end], np.arange(bounds[index], bounds[index + 1])])[scored])
             targets.append(continuation.tokens[scored])
             weights.append(continuation.weights[scored])
-            length += len(read)
-        multiple = topology.layout.token_multiple
+        length, multiple = int(bounds[-1]), topology.layout.token_multiple
         padding = -length % multiple if length else multiple
-        segments.append(Segment(padding))
-        reads.append(np.zeros(padding, np.int64))
+        segments = [*runs.segments, Segment(padding)]
 
         layout = lay_out(segments, topology.cp.size(), topology.cp.rank())
         local_index = np.full(length + padding, -1)
@@ -113,17 +84,17 @@ class MicroBatch:
         moved = functools.partial(to_device, device=topology.device)
         routing = None
         if router_metrics is not None:
-            membership = np.zeros((len(members), len(segments)), np.float32)
-            for sequence, pair in enumerate(members):
-                membership[sequence, pair] = 1
+            membership = np.zeros((len(runs.answers), len(segments)), np.float32)
+            for sequence, index in enumerate(runs.answers):
+                membership[sequence, [*prefixes_of(segments, index), index]] = 1
             shards = topology.tp.size() if topology.layout.sequence_parallel else 1
             routed = np.split(layout.segments, shards)[topology.tp.rank() % shards]
             routing = RoutedTokens(moved(routed), moved(membership), router_metrics)
         real_tokens = packed_length(samples, share_prompts=False) if topology.cp.rank() == 0 else 0
         return cls(
             samples=samples,
-            tokens=moved(np.concatenate(reads)[layout.tokens]),
-            attention=PackedAttention(layout, topology.device, topology.cp),
+            tokens=moved(np.concatenate([*runs.tokens, np.zeros(padding, np.int64)])[layout.tokens]),
+            attention=PackedAttention(layout, topology.device, topology.cp, transformer_engine=transformer_engine),
             routing=routing,
             sequences=Sequences.of([len(scored) for scored in targets[1:]], topology.device),
             weights=moved(np.concatenate(weights)),

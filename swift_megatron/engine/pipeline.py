@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,14 @@ from torch import Tensor, nn
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.data.planner import plan_step
-from swift_megatron.engine.micro_batch import MicroBatch, packed_length, segment_lengths
+from swift_megatron.engine.micro_batch import MicroBatch
 from swift_megatron.engine.scoring import Forward
+from swift_megatron.engine.sharing import Runs, packed_length
 from swift_megatron.engine.units import Unit, continuations_of, samples_of, with_token_values
 from swift_megatron.metrics import Metric, MetricWindow
 from swift_megatron.models.architecture import Architecture
 from swift_megatron.models.flops import forward_flops
+from swift_megatron.ops.packing import first_positions
 from swift_megatron.parallel.cpu_matmul import fast_products
 from swift_megatron.parallel.topology import Topology
 from swift_megatron.types import Sample
@@ -64,7 +67,13 @@ class Pipeline:
         return [sorted(indices) for indices in plan.micro_batches[self.topology.dp.rank()]]
 
     def pack(self, samples: Sequence[Sample], router_metrics: MetricWindow | None = None) -> MicroBatch:
-        batch = MicroBatch.pack(samples, self.topology, self.config.share_prompts, router_metrics)
+        batch = MicroBatch.pack(
+            samples,
+            self.topology,
+            router_metrics,
+            share_prompts=self.config.share_prompts,
+            transformer_engine=self.config.transformer_impl == "transformer_engine",
+        )
         if not self.topology.speaks_for_replica:
             return batch
         return dataclasses.replace(batch, on_last_chunk=functools.partial(self._count_flops, samples))
@@ -80,9 +89,22 @@ class Pipeline:
 
     @torch.no_grad()
     def annotate(
-        self, chunks: Sequence[nn.Module], units: Sequence[Unit], name: str, score: Callable[[Forward], Tensor]
+        self,
+        chunks: Sequence[nn.Module],
+        units: Sequence[Unit],
+        name: str,
+        score: Callable[[Forward], Tensor],
+        joined: int = 1,
     ) -> list[Unit]:
-        """A forward-only sweep. Every rank gets all of `units` back, with the scores as token values `name`."""
+        """A forward-only sweep. Every rank gets all of `units` back, with the scores as token values `name`.
+
+        Args:
+            joined: Micro-batches to run as one, where that is faster and takes less memory than training does.
+        """
+        if self.topology.layout.pp > 1 or self.config.recompute_granularity == "full":
+            joined = 1
+        planned = self.plan(units)
+        plan = [sorted(chain(*planned[start : start + joined])) for start in range(0, len(planned), joined)]
         continuations = [continuations_of([unit]) for unit in units]
         scored = [np.concatenate([each.weights != 0 for each in unit]) for unit in continuations]
         starts = np.cumsum([0, *map(len, scored)])
@@ -102,7 +124,7 @@ class Pipeline:
             return forward.hidden, store
 
         with evaluating(chunks):
-            self._schedule(chunks, self.plan(units), forward_step)
+            self._schedule(chunks, plan, forward_step)
         if self.topology.layout.world > 1:
             dist.all_reduce(values)
         lengths = [len(each.tokens) for unit in continuations for each in unit]
@@ -113,7 +135,9 @@ class Pipeline:
         # Backward costs two forwards, or one when the weights are frozen.
         passes = 1 + torch.is_grad_enabled() * (1 if self.config.tuner_type == "lora" else 2)
         scored = sum(int(np.count_nonzero(each.weights)) for each in continuations_of([list(samples)]))
-        self._flops += passes * forward_flops(architecture, segment_lengths(samples, self.config.share_prompts), scored)
+        segments = Runs.of(samples, self.config.share_prompts).segments
+        lengths = [(each.length, first) for each, first in zip(segments, first_positions(segments), strict=True)]
+        self._flops += passes * forward_flops(architecture, lengths, scored)
 
     def _schedule(
         self, chunks: Sequence[nn.Module], batches: Sequence[Any], forward_step: Callable[..., Any]

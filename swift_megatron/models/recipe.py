@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from swift_megatron.config import TrainConfig
 from swift_megatron.errors import ConfigError
 from swift_megatron.models.adapter import Adapter
@@ -40,7 +38,7 @@ class Recipe:
         recipe = cls(name, files, architecture)
         recipe._check_files()
         both_stored = {EMBEDDING, HEAD} <= files.shapes.keys()
-        if architecture.tied and both_stored and not torch.equal(files.read(EMBEDDING), files.read(HEAD)):
+        if architecture.tied and both_stored and not files.read(EMBEDDING).equal(files.read(HEAD)):
             return recipe.changed(tied=False)
         return recipe
 

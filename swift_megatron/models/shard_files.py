@@ -3,19 +3,22 @@
 Megatron's loader finds blocks through `.metadata`, a pickle. Here `index.json` says the same, so no code can run.
 """
 
+from __future__ import annotations
+
 import io
 import json
 import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING
 
 from swift_megatron.errors import CheckpointError
 from swift_megatron.models.manifest import MANIFEST_FILE, Manifest
 from swift_megatron.models.tensor_files import TensorFiles
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 SHARDS = "megatron"
 INDEX_FILE = f"{SHARDS}/index.json"
@@ -35,6 +38,8 @@ class StoredBlock:
 
 class Shards:
     def __init__(self, manifest: Manifest) -> None:
+        import torch
+
         self.folder = manifest.folder
         names = [name for name in manifest.files if name.startswith(f"{SHARDS}/")]
         manifest.check_sizes(names)
@@ -61,6 +66,8 @@ class Shards:
             raise CheckpointError(f"{self.folder} does not hold all of the tensor {key}. Use another checkpoint.")
 
     def _load(self, block: StoredBlock) -> Tensor:
+        import torch
+
         path = self.folder / SHARDS / Path(block.file).name
         try:
             with path.open("rb") as file:
@@ -83,6 +90,8 @@ class ShardFiles(TensorFiles):
         }
 
     def read(self, name: str, block: tuple[slice, ...] = (slice(None),)) -> Tensor:
+        import torch
+
         key, shape = POLICY_WEIGHTS + name, self.shapes[name]
         spans = [range(size)[cut] for size, cut in zip(shape, (*block, slice(None)), strict=False)]
         tensor = torch.empty([len(span) for span in spans], dtype=self._shards.dtypes[key])

@@ -1,21 +1,25 @@
 """Safetensors files, read a block and written a tensor at a time."""
 
+from __future__ import annotations
+
 import json
 import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
 
 from swift_megatron.errors import ModelError
 
-TensorInfo = tuple[str, torch.dtype, tuple[int, ...]]
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+TensorInfo = tuple[str, "torch.dtype", tuple[int, ...]]
 
 SHARD_BYTES = 5 * 10**9
-_DTYPE_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
+_DTYPE_NAMES = {"torch.float32": "F32", "torch.bfloat16": "BF16", "torch.float16": "F16"}
 
 
 class TensorFiles:
@@ -56,6 +60,8 @@ def _open(path: Path) -> Any:
 
 def write_tensors(folder: Path, stem: str, infos: Sequence[TensorInfo], tensors: Iterable[tuple[str, Tensor]]) -> None:
     """Write `tensors`, which arrive in the order of `infos`. The library's writer would need them all at once."""
+    import torch
+
     shards: list[dict[str, Any]] = []
     used = total = 0
     for name, dtype, shape in infos:
@@ -64,7 +70,7 @@ def write_tensors(folder: Path, stem: str, infos: Sequence[TensorInfo], tensors:
         if not shards or (stem == "model" and used + size > SHARD_BYTES):
             shards.append({})
             used = 0
-        shards[-1][name] = {"dtype": _DTYPE_NAMES[dtype], "shape": shape, "data_offsets": [used, used + size]}
+        shards[-1][name] = {"dtype": _DTYPE_NAMES[str(dtype)], "shape": shape, "data_offsets": [used, used + size]}
         used, total = used + size, total + size
 
     stream, weight_map = iter(tensors), {}

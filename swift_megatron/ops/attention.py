@@ -1,7 +1,8 @@
 """Causal attention over a pack, at the cost of each sequence's own squared length."""
 
+import functools
 from itertools import accumulate
-from typing import Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 import torch.distributed as dist
@@ -11,6 +12,9 @@ from torch import Tensor
 
 from swift_megatron.ops.packing import PackLayout
 from swift_megatron.transfer import to_device
+
+# torch's causal kernel for a CPU skips keys in blocks of this many.
+_KEY_BLOCK = 512
 
 
 class AttentionContext(Protocol):
@@ -34,9 +38,40 @@ def uses_flash(device: torch.device, dtype: torch.dtype, dropout: float) -> bool
     )
 
 
+def choose_kernel(
+    device: torch.device, dtype: torch.dtype, dropout: float, window: int | None, transformer_engine: bool
+) -> Literal["spans", "flash", "transformer_engine"]:
+    if not uses_flash(device, dtype, dropout):
+        return "spans"
+    # Where cuDNN lacks a sliding window, Transformer Engine would pad the pack and store all scores.
+    return "transformer_engine" if transformer_engine and window is None else "flash"
+
+
+@functools.cache
+def _engine_attention(heads: int, groups: int, depth: int) -> Any:
+    """It has no weights and stays outside the model, so checkpoints are the same without it."""
+    from transformer_engine.pytorch import DotProductAttention
+
+    return DotProductAttention(
+        heads,
+        depth,
+        num_gqa_groups=groups,
+        qkv_format="thd",
+        attn_mask_type="padding_causal_bottom_right",
+        attention_type="cross",
+    )
+
+
 class PackedAttention:
-    def __init__(self, layout: PackLayout, device: torch.device, cp_group: dist.ProcessGroup | None = None) -> None:
-        self.layout = layout
+    def __init__(
+        self,
+        layout: PackLayout,
+        device: torch.device,
+        cp_group: dist.ProcessGroup | None = None,
+        *,
+        transformer_engine: bool = False,
+    ) -> None:
+        self.layout, self._transformer_engine = layout, transformer_engine
         self.positions = to_device(layout.positions, device)
         self._keys = None if layout.keys is None else to_device(layout.keys, device)
         self._cp_group = cp_group
@@ -55,12 +90,33 @@ class PackedAttention:
                     both, tensor_parallel_output_grad=True, group=self._cp_group
                 )
             key, value = both.index_select(0, self._keys).unbind(1)
-        if uses_flash(query.device, query.dtype, dropout):
+        kernel = choose_kernel(query.device, query.dtype, dropout, window, self._transformer_engine)
+        if kernel == "transformer_engine":
+            return self._engine(query, key, value)
+        if kernel == "flash":
             return self._flash(query, key, value, window)
         queries = query.split(self.layout.query_lengths)
         keys, values = (tensor.split(self.layout.key_lengths) for tensor in (key, value))
         outputs = [self._span(q, k, v, window, dropout) for q, k, v in zip(queries, keys, values, strict=True)]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+    def _engine(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        from transformer_engine.pytorch import autocast
+
+        # cuDNN builds a plan for each pair of longest lengths; Transformer Engine rounds its own likewise.
+        queries, keys = (-(-max(each) // 64) * 64 for each in (self.layout.query_lengths, self.layout.key_lengths))
+        # All layers call one module, which must therefore keep no FP8 history.
+        with autocast(enabled=False):
+            output = _engine_attention(query.shape[1], *key.shape[1:])(
+                query.contiguous(),
+                key.contiguous(),
+                value.contiguous(),
+                cu_seqlens_q=self._bounds[0],
+                cu_seqlens_kv=self._bounds[1],
+                max_seqlen_q=queries,
+                max_seqlen_kv=keys,
+            )
+        return output.view(query.shape)
 
     def _flash(self, query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
         from torch.nn.attention.varlen import varlen_attn
@@ -81,7 +137,12 @@ class PackedAttention:
         return output
 
     def _span(self, query: Tensor, key: Tensor, value: Tensor, window: int | None, dropout: float) -> Tensor:
-        plain = len(query) == len(key) and (window is None or len(key) <= window)
+        sees_all = window is None or len(key) <= window
+        if sees_all and len(key) > len(query) > len(key) // 2 + _KEY_BLOCK // 2:
+            # Behind a short prefix, idle queries cost less than a mask, with which the kernel skips nothing.
+            idle = len(key) - len(query)
+            return self._span(F.pad(query, (0, 0, 0, 0, idle, 0)), key, value, window, dropout)[idle:]
+        plain = len(query) == len(key) and sees_all
         output = F.scaled_dot_product_attention(
             query.transpose(0, 1)[None],
             key.transpose(0, 1)[None],

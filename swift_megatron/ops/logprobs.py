@@ -1,10 +1,10 @@
 """The output projection fused with log-softmax, a chunk of tokens and a shard of the vocabulary at a time.
 
-Full logits never exist: ranks exchange four numbers a token, and backward projects each chunk again. Everything
-after the projection is fp32, whatever the weights' dtype and any autocast.
+Full logits never exist: ranks exchange four numbers a token, and backward projects every chunk but the last again.
+Everything after the projection is fp32, whatever the weights' dtype and any autocast.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -12,11 +12,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from swift_megatron.ops.pointwise import compiled_on_cuda
+from swift_megatron.ops.sizes import BLOCK_WORDS, CHUNK_ELEMENTS
 from swift_megatron.parallel.collectives import gather_rows
 from swift_megatron.parallel.cpu_matmul import linear
-
-# Logits held at once. A GPU needs large products to stay busy; a CPU is faster with less memory to touch.
-CHUNK_ELEMENTS = {"cpu": 1 << 23, "cuda": 1 << 27}
 
 EntropyUse = Literal["none", "metric", "loss"]
 
@@ -38,63 +37,112 @@ class Projection:
     in_place: bool = False
 
 
+def _scaled(logits: Tensor, temperature: float) -> Tensor:
+    return logits.float() if temperature == 1 else logits.float() / temperature
+
+
+def _locate(columns: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    """[n, 1] column of each target in a block, and whether it is there at all."""
+    columns = columns[:, None]
+    return columns.clamp(0, width - 1), (columns >= 0) & (columns < width)
+
+
+@compiled_on_cuda
+def _block_statistics(logits: Tensor, columns: Tensor, temperature: float, entropy: bool) -> Tensor:
+    """[4, n] the peak; and with x = logit - peak, the sum of exp(x), the target's x and the sum of x exp(x)."""
+    logits = _scaled(logits, temperature)
+    peak = logits.amax(-1)
+    centred = logits - peak[:, None]
+    columns, owned = _locate(columns, logits.shape[1])
+    picked = torch.where(owned, centred.gather(1, columns), -torch.inf)[:, 0]
+    moment = centred.exp().mul_(centred).sum(-1) if entropy else torch.zeros_like(peak)
+    return torch.stack([peak, centred.exp_().sum(-1), picked, moment])
+
+
+def _merged(parts: Tensor) -> Tensor:
+    """The statistics of several blocks, [blocks, 4, n], as those of one."""
+    peaks, masses, picks, moments = parts.unbind(1)
+    peak = peaks.amax(0)
+    shifts = peaks - peak
+    scales = shifts.exp()
+    moment = ((moments + masses * shifts) * scales).sum(0)
+    return torch.stack([peak, (masses * scales).sum(0), (picks + shifts).amax(0), moment])
+
+
+@compiled_on_cuda
+def _block_gradient(
+    logits: Tensor,
+    columns: Tensor,
+    temperature: float,
+    statistics: Tensor,
+    grad_logprobs: Tensor,
+    grad_entropy: Tensor | None,
+) -> Tensor:
+    """The gradient of the scaled logits, in their dtype. `statistics` ends with `normalise`'s last rows."""
+    log_p = (_scaled(logits, temperature) - statistics[-2, :, None]).sub_(statistics[-1, :, None])
+    factor = -grad_logprobs[:, None]
+    if grad_entropy is not None:
+        # d entropy / d logit = -p (log p + entropy)
+        factor = (log_p + statistics[-3, :, None]).mul_(-grad_entropy[:, None]).add_(factor)
+    columns, owned = _locate(columns, logits.shape[1])
+    return log_p.exp_().mul_(factor).scatter_add_(1, columns, grad_logprobs[:, None] * owned).to(logits.dtype)
+
+
 class _Shard:
+    """This rank's words, in blocks."""
+
     def __init__(self, weight: Tensor, projection: Projection) -> None:
-        self.projection = projection
-        self.start = len(weight) * (projection.group.rank() if projection.group else 0)
-        self.weight = weight[: projection.vocab_size - self.start]
+        self.group, self.temperature = projection.group, projection.temperature
+        start = len(weight) * (self.group.rank() if self.group else 0)
+        self.words = BLOCK_WORDS[weight.device.type] or len(weight)
+        self.blocks = weight[: projection.vocab_size - start].split(self.words)
+        self.starts = [start + index * self.words for index in range(len(self.blocks))]
         self.chunk_tokens = projection.chunk_tokens or max(1, CHUNK_ELEMENTS[weight.device.type] // len(weight))
 
-    def chunks(self, hidden: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        """Each chunk's fp32 logits, of about equal size."""
-        count = -(-len(hidden) // self.chunk_tokens)
-        size = -(-len(hidden) // max(count, 1))
-        for index in range(count):
-            rows = slice(index * size, (index + 1) * size)
-            logits = linear(hidden[rows], self.weight).float()
-            yield rows, logits if self.projection.temperature == 1 else logits.div_(self.projection.temperature)
+    def chunks(self, tokens: int) -> list[slice]:
+        """Of about equal size."""
+        count = -(-tokens // self.chunk_tokens)
+        size = -(-tokens // max(count, 1))
+        return [slice(index * size, (index + 1) * size) for index in range(count)]
 
-    def locate(self, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """[n, 1] column of each target in this shard, and whether it is there at all."""
-        columns = targets[:, None] - self.start
-        return columns.clamp(0, len(self.weight) - 1), (columns >= 0) & (columns < len(self.weight))
+    def project(self, hidden: Tensor) -> Iterator[Tensor]:
+        return (linear(hidden, block) for block in self.blocks)
 
-    def normalise(self, logits: Tensor, targets: Tensor, entropy: bool) -> tuple[Tensor, Tensor]:
-        """Overwrite the logits with exp(logit - this shard's peak), and reduce over the whole vocabulary.
-
-        Returns:
-            [n] this shard's peak, and [4, n] target log-prob, entropy, peak and log of the sum of exp(logit - peak).
-        """
-        own_peak = logits.amax(-1)
-        centred = logits.sub_(own_peak[:, None])
-        columns, owned = self.locate(targets)
-        picked = torch.where(owned, centred.gather(1, columns), -torch.inf)[:, 0]
-        moment = centred.exp().mul_(centred).sum(-1) if entropy else torch.zeros_like(own_peak)
-        statistics = torch.stack([own_peak, centred.exp_().sum(-1), picked, moment])
-        group = self.projection.group
-        peaks, masses, picks, moments = (gather_rows(statistics, group) if group else statistics[None]).unbind(1)
-        peak = peaks.amax(0)
-        shifts = peaks - peak
-        mass = (masses * shifts.exp()).sum(0)
-        mean_logit = ((moments + masses * shifts) * shifts.exp()).sum(0) / mass
+    def normalise(self, logits: Iterable[Tensor], targets: Tensor, entropy: bool) -> Tensor:
+        """[4, n] over the whole vocabulary: target log-prob, entropy, peak and log of the sum of exp(logit - peak)."""
+        parts = [
+            _block_statistics(block, targets - start, self.temperature, entropy)
+            for block, start in zip(logits, self.starts, strict=True)
+        ]
+        own = _merged(torch.stack(parts)) if len(parts) > 1 else parts[0]
+        peak, mass, picked, moment = _merged(gather_rows(own, self.group)) if self.group else own
         log_mass = mass.log()
-        return own_peak, torch.stack([(picks + shifts).amax(0) - log_mass, log_mass - mean_logit, peak, log_mass])
+        return torch.stack([picked - log_mass, log_mass - moment / mass, peak, log_mass])
 
     def project_back(
-        self, grad_logits: Tensor, targets: Tensor, grad_logprobs: Tensor, hidden: Tensor, grad_weight: Tensor | None
+        self,
+        logits: Iterable[Tensor],
+        hidden: Tensor,
+        targets: Tensor,
+        statistics: Tensor,
+        grads: tuple[Tensor, Tensor | None],
+        grad_weight: Tensor | None,
     ) -> Tensor:
-        """Add each target's own term to the logits' gradient, and carry it to the weight and the hidden states."""
-        columns, owned = self.locate(targets)
-        grad_logits.scatter_add_(1, columns, grad_logprobs[:, None] * owned)
-        grad_logits = grad_logits.to(hidden.dtype)
-        scale = 1 / self.projection.temperature
-        if grad_weight is not None:
-            rows = grad_weight[: len(self.weight)]
-            if rows.dtype == hidden.dtype == torch.float32:
-                rows.addmm_(grad_logits.t(), hidden, alpha=scale)
-            else:
-                rows.add_(grad_logits.t() @ hidden, alpha=scale)
-        return (grad_logits @ self.weight).mul_(scale)
+        """Add to the weight's gradient, and return that of the hidden states, from those of log-probs and entropy."""
+        grad_hidden, scale = torch.zeros_like(hidden, dtype=torch.float32), 1 / self.temperature
+        for index, (block, weight) in enumerate(zip(logits, self.blocks, strict=True)):
+            grad = _block_gradient(block, targets - self.starts[index], self.temperature, statistics, *grads)
+            _add_product(grad_hidden, grad, weight, scale)
+            if grad_weight is not None:
+                _add_product(grad_weight.narrow(0, index * self.words, len(weight)), grad.t(), hidden, scale)
+        return grad_hidden
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor, scale: float) -> None:
+    if total.dtype == left.dtype == torch.float32:
+        total.addmm_(left, right, alpha=scale)
+    else:
+        total.add_(left @ right, alpha=scale)
 
 
 def _gradient_buffer(weight: Tensor, projection: Projection) -> Tensor | None:
@@ -110,14 +158,24 @@ def _handed_to_autograd(buffer: Tensor | None, weight: Tensor, projection: Proje
 class _LogProbs(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, projection: Projection, entropy: EntropyUse
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        projection: Projection,
+        entropy: EntropyUse,
+        keep: bool,
     ) -> tuple[Tensor, Tensor]:
         shard = _Shard(weight, projection)
         results = hidden.new_empty(4, len(hidden), dtype=torch.float32)
-        for rows, logits in shard.chunks(hidden):
-            _, results[:, rows] = shard.normalise(logits, targets[rows], entropy != "none")
+        chunks = shard.chunks(len(hidden))
+        kept: list[Tensor] = []
+        for rows in chunks:
+            if rows is chunks[-1] and keep:
+                kept = list(shard.project(hidden[rows]))
+            results[:, rows] = shard.normalise(kept or shard.project(hidden[rows]), targets[rows], entropy != "none")
         logprobs, entropies = results[0].clone(), results[1].clone()
-        ctx.save_for_backward(hidden, targets, results[1:].clone() if entropy == "loss" else results[2:].clone())
+        ctx.save_for_backward(hidden, targets, results[1 if entropy == "loss" else 2 :].clone(), *kept)
         ctx.weight, ctx.projection, ctx.entropy = weight, projection, entropy
         if entropy != "loss":
             ctx.mark_non_differentiable(entropies)
@@ -126,22 +184,19 @@ class _LogProbs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         grad_logprobs, grad_entropy = grads
-        hidden, targets, statistics = ctx.saved_tensors
-        peak, log_mass = statistics[-2:, :, None]
+        hidden, targets, statistics, *kept = ctx.saved_tensors
         shard = _Shard(ctx.weight, ctx.projection)
         grad_hidden = torch.empty_like(hidden)
         grad_weight = _gradient_buffer(ctx.weight, ctx.projection)
+        chunks = shard.chunks(len(hidden))
         with torch.autocast(hidden.device.type, enabled=False):
-            for rows, logits in shard.chunks(hidden):
-                log_p = logits.sub_(peak[rows]).sub_(log_mass[rows])
-                factor = -grad_logprobs[rows, None]
-                if ctx.entropy == "loss":
-                    # d entropy / d logit = -p (log p + entropy)
-                    factor = (log_p + statistics[0, rows, None]).mul_(-grad_entropy[rows, None]).add_(factor)
+            for rows in chunks:
+                logits = kept if rows is chunks[-1] else shard.project(hidden[rows])
+                own = grad_logprobs[rows], grad_entropy[rows] if ctx.entropy == "loss" else None
                 grad_hidden[rows] = shard.project_back(
-                    log_p.exp_().mul_(factor), targets[rows], grad_logprobs[rows], hidden[rows], grad_weight
+                    logits, hidden[rows], targets[rows], statistics[:, rows], own, grad_weight
                 )
-        return grad_hidden, _handed_to_autograd(grad_weight, ctx.weight, ctx.projection), None, None, None
+        return grad_hidden, _handed_to_autograd(grad_weight, ctx.weight, ctx.projection), None, None, None, None
 
 
 def token_logprobs(
@@ -152,7 +207,7 @@ def token_logprobs(
     The gradient of `hidden` covers this rank's shard only: the caller sums it over the group.
     """
     with torch.autocast(hidden.device.type, enabled=False):
-        logprobs, entropies = _LogProbs.apply(hidden, weight, targets, projection, entropy)
+        logprobs, entropies = _LogProbs.apply(hidden, weight, targets, projection, entropy, torch.is_grad_enabled())
     return logprobs, None if entropy == "none" else entropies
 
 
@@ -166,13 +221,14 @@ class _WeightedLogProb(torch.autograd.Function):
         ctx.grad_hidden = torch.empty_like(hidden)
         grad_weight = _gradient_buffer(weight, projection)
         total = hidden.new_zeros((), dtype=torch.float64)
-        for rows, logits in shard.chunks(hidden):
-            own_peak, (logprobs, _, peak, log_mass) = shard.normalise(logits, targets[rows], entropy=False)
-            total += (logprobs * weights[rows]).sum(dtype=torch.float64)
-            factor = (own_peak - peak - log_mass).exp() * -grad_logprobs[rows]
+        for rows in shard.chunks(len(hidden)):
+            logits = list(shard.project(hidden[rows]))
+            statistics = shard.normalise(logits, targets[rows], entropy=False)
+            total += (statistics[0] * weights[rows]).sum(dtype=torch.float64)
             ctx.grad_hidden[rows] = shard.project_back(
-                logits.mul_(factor[:, None]), targets[rows], grad_logprobs[rows], hidden[rows], grad_weight
+                logits, hidden[rows], targets[rows], statistics, (grad_logprobs[rows], None), grad_weight
             )
+            del logits
         ctx.grad_weight = _handed_to_autograd(grad_weight, weight, projection)
         return total
 

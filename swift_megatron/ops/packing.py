@@ -1,7 +1,8 @@
 """Where each token of a pack sits and which keys it may see.
 
-A pack is a row of segments. A segment sees itself causally and, if it has one, the whole of its prefix segment:
-that is how several answers share one prompt. Context parallelism only changes which queries a rank holds.
+A pack is a row of segments. A segment sees itself causally and, if it has one, the whole of its prefix segment and
+all that this one sees: that is how answers share a prompt, and prompts a system prompt. Context parallelism only
+changes which queries a rank holds.
 """
 
 from collections.abc import Sequence
@@ -40,6 +41,17 @@ class PackLayout:
     keys: Indices | None
 
 
+def prefixes_of(segments: Sequence[Segment], index: int) -> list[int]:
+    """The segments that come before one in its sequence, in order."""
+    prefix = segments[index].prefix
+    return [] if prefix is None else [*prefixes_of(segments, prefix), prefix]
+
+
+def first_positions(segments: Sequence[Segment]) -> list[int]:
+    """Where in its sequence each segment starts."""
+    return [sum(segments[each].length for each in prefixes_of(segments, index)) for index in range(len(segments))]
+
+
 def _shares(total: int, ranks: int, rank: int) -> list[tuple[int, int]]:
     if ranks == 1:
         return [(0, total)]
@@ -57,7 +69,7 @@ def lay_out(segments: Sequence[Segment], cp_size: int = 1, cp_rank: int = 0) -> 
     lengths = np.array([segment.length for segment in segments], dtype=np.int64)
     stops = np.cumsum(lengths)
     starts, total = stops - lengths, int(stops[-1])
-    offsets = np.array([0 if segment.prefix is None else lengths[segment.prefix] for segment in segments])
+    offsets = np.array(first_positions(segments))
     owner = np.repeat(np.arange(len(segments)), lengths)
 
     query_lengths: list[int] = []
@@ -67,9 +79,8 @@ def lay_out(segments: Sequence[Segment], cp_size: int = 1, cp_rank: int = 0) -> 
         for index in np.unique(owner[low:high]):
             prefix = segments[index].prefix
             start, stop = max(low, starts[index]), min(high, stops[index])
-            keys = np.arange(starts[index], stop)
-            if prefix is not None:
-                keys = np.concatenate([np.arange(starts[prefix], stops[prefix]), keys])
+            seen = [np.arange(starts[each], stops[each]) for each in prefixes_of(segments, index)]
+            keys = np.concatenate([*seen, np.arange(starts[index], stop)])
             if prefix is not None and prefix == previous:
                 # A prompt and the answer right behind it are one plain causal sequence.
                 query_lengths[-1] += int(stop - start)

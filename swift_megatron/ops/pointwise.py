@@ -23,7 +23,8 @@ def compiled_on_cuda(function: Kernel) -> Kernel:
 @compiled_on_cuda
 def _norm_forward(hidden: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     exact = hidden.float()
-    scale = torch.rsqrt(exact.square().mean(-1, keepdim=True) + eps)
+    length = torch.linalg.vector_norm(exact, dim=-1, keepdim=True)
+    scale = torch.rsqrt(length * length / hidden.shape[-1] + eps)
     return (exact * scale).to(hidden.dtype).mul_(weight), scale
 
 
@@ -36,6 +37,16 @@ def _norm_backward(grad: Tensor, hidden: Tensor, weight: Tensor, scale: Tensor) 
     return grad_hidden.to(hidden.dtype), product.flatten(0, -2).sum(0).to(weight.dtype)
 
 
+def _norm_backward_on_cpu(grad: Tensor, hidden: Tensor, weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    """Only a layer norm has a fused kernel here. With a mean of 0 it differs by one term, which is added back."""
+    grad, exact_weight = grad.float(), weight.float()
+    grad_hidden, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
+        grad, hidden.float(), weight.shape, torch.zeros_like(scale), scale, exact_weight, None, [True, True, False]
+    )
+    grad_hidden.add_((grad @ exact_weight)[..., None].mul_(scale), alpha=1 / len(weight))
+    return grad_hidden.to(hidden.dtype), grad_weight.to(weight.dtype)
+
+
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -45,7 +56,8 @@ class _RmsNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, None]:
-        return *_norm_backward(grads[0], *ctx.saved_tensors), None
+        backward = _norm_backward_on_cpu if grads[0].is_cpu else _norm_backward
+        return *backward(grads[0], *ctx.saved_tensors), None
 
 
 def rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -154,6 +154,10 @@ def _shorten_eager_swiglu() -> None:
     """All versions: SwiGLU's backward is written for a compiler, and makes ten passes over memory without one."""
     from megatron.core.fusions import fused_bias_swiglu
 
+    def forward(inputs: Tensor) -> Tensor:
+        gate, up = inputs.chunk(2, dim=-1)
+        return F.silu(gate).mul_(up)
+
     def backward(grad: Tensor, inputs: Tensor) -> Tensor:
         gate, up = inputs.chunk(2, dim=-1)
         result = torch.empty_like(inputs)
@@ -162,7 +166,7 @@ def _shorten_eager_swiglu() -> None:
         torch.ops.aten.silu(gate, out=grad_up).mul_(grad)
         return result
 
-    fused_bias_swiglu.swiglu_back = backward
+    fused_bias_swiglu.swiglu, fused_bias_swiglu.swiglu_back = forward, backward
 
 
 def _shorten_inference() -> None:

@@ -2,14 +2,12 @@
 
 from dataclasses import dataclass
 
-import torch
-
 from swift_megatron.config import TrainConfig
 from swift_megatron.config.tasks import ONLINE
-from swift_megatron.ops.logprobs import CHUNK_ELEMENTS
-from swift_megatron.parallel.cpu_matmul import has_fast_products
+from swift_megatron.ops.sizes import CHUNK_ELEMENTS
 from swift_megatron.parallel.layout import Layout
 from swift_megatron.planning.parameters import Inventory
+from swift_megatron.planning.state import item_size
 from swift_megatron.planning.workload import Load
 from swift_megatron.rollout.interface import PROMPT_SLACK
 
@@ -19,7 +17,7 @@ class Activations:
     model: Inventory
     config: TrainConfig
     layout: Layout
-    dtype: torch.dtype
+    dtype: str
     on_gpu: bool
 
     def peak(self, stage: int, load: Load, longest_row: int) -> int:
@@ -79,15 +77,13 @@ class Activations:
         return kept + sum(width * (copies * readers or 1) for width, readers in inputs)
 
     def _vocabulary(self, stage: int, tokens: float) -> float:
-        """Bytes of two chunks of logits, and of a whole gradient on its way into the buffer."""
+        """Bytes of a chunk of logits (twice on a GPU), and of a whole gradient on its way into the buffer."""
         shape = self.model.shape
         rows = shape.padded_vocab(self.layout.tp) // self.layout.tp
         has_head = stage == self.layout.pp - 1 and shape.head == "vocabulary"
-        logits = min(tokens * rows, CHUNK_ELEMENTS["cuda" if self.on_gpu else "cpu"]) * 8
+        logits = min(tokens * rows, CHUNK_ELEMENTS["cuda" if self.on_gpu else "cpu"]) * self.size
         makes_gradient = self.model.adapter is None and (stage == 0 or (has_head and self.size < 4))
-        # A widened product copies the head's weight to fp32.
-        widened = has_head and not (self.on_gpu or has_fast_products(self.dtype))
-        return logits * has_head + rows * shape.hidden * (self.size * makes_gradient + 4 * widened)
+        return logits * has_head * (1 + self.on_gpu) + rows * shape.hidden * self.size * makes_gradient
 
     def _sampler_cache(self, layers: int, longest_prompt: int) -> float:
         config, shape = self.config, self.model.shape
@@ -102,7 +98,7 @@ class Activations:
     @property
     def size(self) -> int:
         """The bytes in one element."""
-        return self.dtype.itemsize
+        return item_size(self.dtype)
 
     @property
     def _sequence_shards(self) -> int:

@@ -43,10 +43,9 @@ class Display:
     def model(self, notes: Sequence[str]) -> None:
         memory = self.plan.memory
         shape, (parameters, trained) = memory.models.policy.architecture, memory.parameters()
-        dtype = str(memory.dtype).removeprefix("torch.")
         self._section(
             "Model",
-            f"{memory.models.policy.name} ({shape.hf_config.model_type}, {shape.layers} layers, {dtype})",
+            f"{memory.models.policy.name} ({shape.hf_config.model_type}, {shape.layers} layers, {memory.dtype})",
             f"{parameters:,} parameters, {'all' if trained == parameters else f'{trained:,}'} trained",
             *(f"Note: {note}" for note in notes),
         )

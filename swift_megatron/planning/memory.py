@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
-
 from swift_megatron.config import TrainConfig
 from swift_megatron.parallel.layout import Layout
 from swift_megatron.planning.activations import Activations
@@ -42,7 +40,7 @@ class StageMemory:
 
 
 class MemoryEstimator:
-    def __init__(self, models: Models, workload: Workload, dtype: torch.dtype, *, on_gpu: bool) -> None:
+    def __init__(self, models: Models, workload: Workload, dtype: str, *, on_gpu: bool) -> None:
         self.models, self.workload, self.dtype, self.on_gpu = models, workload, dtype, on_gpu
         self._policy = Inventory(models.policy)
         self._critic, self._reference = (each and Inventory(each) for each in (models.critic, models.reference))

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from swift_megatron.algorithms.kto import imbalance_warning
 from swift_megatron.config import TrainConfig
 from swift_megatron.config.tasks import ONLINE
 from swift_megatron.data.prepare import PreparedData
+from swift_megatron.data.report import imbalance_warning
 from swift_megatron.data.stream import open_stream
 from swift_megatron.errors import ConfigError
 from swift_megatron.parallel.layout import Layout
@@ -44,7 +44,7 @@ class Plan:
             RewardScorer(config, tokenizer).check_columns(workload.first_rows[0])
         weights = config.desirable_weight, config.undesirable_weight
         imbalance = imbalance_warning(data.report.desirable, data.report.undesirable, *weights)
-        memory = MemoryEstimator(models, workload, setup.dtype, on_gpu=on_gpu)
+        memory = MemoryEstimator(models, workload, setup.dtype_name, on_gpu=on_gpu)
         layout = _layout(config, world, models)
         return cls(
             config, tokenizer, data, layout, count_steps(config, units), units, memory, [*filter(None, [imbalance])]

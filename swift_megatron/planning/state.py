@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from swift_megatron.config import TrainConfig
@@ -33,7 +32,11 @@ class State:
     offloaded: NDArray[np.int64]
 
 
-def frozen_bytes(chunks: Chunks, config: TrainConfig, dtype: torch.dtype) -> int:
+def item_size(dtype: str) -> int:
+    return {"float64": 8, "float32": 4}.get(dtype, 2)
+
+
+def frozen_bytes(chunks: Chunks, config: TrainConfig, dtype: str) -> int:
     base, lora = _item_sizes(config, dtype)
     return sum(each.elements * (lora if each.lora else base) for chunk in chunks for each in chunk)
 
@@ -45,7 +48,7 @@ def without_borrowed(chunks: Chunks, lender: Chunks, *, adapted: bool) -> Chunks
 
 
 def trained_state(
-    chunks: Chunks, config: TrainConfig, layout: Layout, stage: int, dtype: torch.dtype, *, on_gpu: bool
+    chunks: Chunks, config: TrainConfig, layout: Layout, stage: int, dtype: str, *, on_gpu: bool
 ) -> State:
     base, lora = _item_sizes(config, dtype)
     ranks = np.arange(layout.world // layout.pp)
@@ -56,7 +59,7 @@ def trained_state(
     masters, owned = np.zeros_like(ranks), np.zeros_like(ranks)
     for index, chunk in enumerate(chunks):
         buffers: dict[tuple[bool, bool], list[Parameter]] = defaultdict(list)
-        own_dtype = config.lora_dtype is not None and getattr(torch, config.lora_dtype) != dtype
+        own_dtype = config.lora_dtype not in (None, dtype)
         for each in chunk:
             if each.trained:
                 buffers[each.expert, each.lora and own_dtype].append(each)
@@ -101,9 +104,9 @@ def _sharded_buffer(parameters: Sequence[Parameter], shards: int, bucket_size: f
     return ends[-1], np.diff(np.interp(cuts, edges, filled).round(), axis=0).sum(1).astype(np.int64)
 
 
-def _item_sizes(config: TrainConfig, dtype: torch.dtype) -> tuple[int, int]:
+def _item_sizes(config: TrainConfig, dtype: str) -> tuple[int, int]:
     """Bytes in an element of the base model and of an adapter."""
-    return dtype.itemsize, (getattr(torch, config.lora_dtype) if config.lora_dtype else dtype).itemsize
+    return item_size(dtype), item_size(config.lora_dtype or dtype)
 
 
 def _moment_bytes(config: TrainConfig) -> int:

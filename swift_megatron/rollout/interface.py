@@ -1,14 +1,17 @@
 """What a trainer asks of a sampler."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
-
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING, Protocol
 
 from swift_megatron.types import Completion, Tokens
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
 
 # A prompt stays until its slowest answer ends, so a full batch holds more groups than would fit it whole.
 PROMPT_SLACK = 3

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from swift_megatron.data.stream import open_stream
 from swift_megatron.engine.learner import Learner, Update
-from swift_megatron.engine.micro_batch import MicroBatch, packed_length
+from swift_megatron.engine.micro_batch import MicroBatch
 from swift_megatron.engine.pipeline import ForwardStep, LossOutput, Pipeline, evaluating
+from swift_megatron.engine.sharing import packed_length
 from swift_megatron.engine.stopwatch import Stopwatch
 from swift_megatron.engine.units import Unit, samples_of
 from swift_megatron.metrics import Metric, MetricWindow

@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from swift_megatron.algorithms.kto import imbalance_warning, kto_loss, mismatched_partners
+from swift_megatron.algorithms.kto import kto_loss, mismatched_partners
+from swift_megatron.data.report import imbalance_warning
 from swift_megatron.engine.micro_batch import MicroBatch
 from swift_megatron.engine.pipeline import LossOutput
 from swift_megatron.engine.scoring import Forward, vp_stage_of
@@ -37,6 +38,9 @@ class KTOBatch:
 
 class MegatronKTOTrainer(MegatronRLHFTrainer):
     """A step in which no row has another to borrow an answer from estimates no KL, and its baseline is 0."""
+
+    # Its sweeps read other answers than training does, so their packs differ anyway.
+    _joined_in_sweeps = 4
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)

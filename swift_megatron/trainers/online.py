@@ -10,8 +10,9 @@ from torch import Tensor
 
 from swift_megatron.algorithms.policy_gradient import near_sampler
 from swift_megatron.algorithms.rollout_correction import Mismatch, with_effective_sample_size
-from swift_megatron.engine.micro_batch import MicroBatch, packed_length
+from swift_megatron.engine.micro_batch import MicroBatch
 from swift_megatron.engine.scoring import Forward
+from swift_megatron.engine.sharing import packed_length
 from swift_megatron.engine.units import Unit, continuations_of, samples_of, units_from_json, units_to_json
 from swift_megatron.metrics import Metric, maximum, mean, minimum
 from swift_megatron.ops.logprobs import EntropyUse

@@ -39,7 +39,7 @@ class Origin:
         return {
             "model": lasting_name(recipe.name, recipe.folder),
             "adapter": str(recipe.adapter.folder.resolve()) if recipe.adapter and recipe.adapter.folder else None,
-            "dtype": str(self._setup.dtype).removeprefix("torch."),
+            "dtype": self._setup.dtype_name,
             "data": self._setup.data.fingerprint,
             "models": models,
         }

@@ -42,6 +42,8 @@ class MegatronRLHFTrainer(BaseMegatronTrainer):
     """The reference is always read from the files that the run started from, so resuming cannot move it."""
 
     needs_reference: ClassVar[bool] = True
+    # With 1 the reference reads the policy's own packs, so that equal weights give equal bits.
+    _joined_in_sweeps: ClassVar[int] = 1
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -83,13 +85,18 @@ class MegatronRLHFTrainer(BaseMegatronTrainer):
             if self._cache:
                 return self._cache.annotate(units, "reference")
             with self.null_ref_context() as chunks:
-                return self.pipeline.annotate(chunks, units, "reference", lambda each: each.logprobs(temperature))
+                return self._sweep(chunks, units, "reference", temperature)
 
     def with_policy(self, units: list[Unit], temperature: float = 1.0) -> list[Unit]:
         """Attach the token values "policy", from a sweep without gradient."""
         with self.stopwatch.phase("scoring"):
             self.policy.finish_weights()
-            return self.pipeline.annotate(self.policy.chunks, units, "policy", lambda each: each.logprobs(temperature))
+            return self._sweep(self.policy.chunks, units, "policy", temperature)
+
+    def _sweep(self, chunks: Sequence[nn.Module], units: list[Unit], name: str, temperature: float) -> list[Unit]:
+        return self.pipeline.annotate(
+            chunks, units, name, lambda each: each.logprobs(temperature), self._joined_in_sweeps
+        )
 
     def forward_passes(self, model: nn.Module, packs: Mapping[str, MicroBatch]) -> tuple[Tensor, dict[str, Forward]]:
         """Run several passes of one chunk within one pipeline step, each on its own part of the input tensor.

@@ -2,9 +2,7 @@
 
 import importlib.util
 from dataclasses import dataclass
-from typing import Any
-
-import torch
+from typing import TYPE_CHECKING, Any
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.data.prepare import PreparedData, prepare_data
@@ -15,6 +13,9 @@ from swift_megatron.models.recipe import Recipe
 from swift_megatron.models.source import find_adapter
 from swift_megatron.parallel.layout import Layout
 from swift_megatron.trainers.registry import find_task
+
+if TYPE_CHECKING:
+    import torch
 
 # The flags that undo any layout.
 ONE_RANK = {
@@ -34,7 +35,6 @@ class Setup:
     config: TrainConfig
     layout: Layout
     recipe: Recipe
-    dtype: torch.dtype
     tokenizer: Any
     data: PreparedData
 
@@ -57,9 +57,17 @@ class Setup:
             recipe = recipe.with_adapter(read_adapter(start, "--adapters") if start else Adapter.from_flags(config))
         recipe.check_flags(config)
         data = prepare_data(config, tokenizer, task.rows, config.max_length or recipe.architecture.max_positions)
-        return cls(
-            config, layout, recipe, getattr(torch, config.torch_dtype or recipe.architecture.dtype), tokenizer, data
-        )
+        return cls(config, layout, recipe, tokenizer, data)
+
+    @property
+    def dtype_name(self) -> str:
+        return self.config.torch_dtype or self.recipe.architecture.dtype
+
+    @property
+    def dtype(self) -> "torch.dtype":
+        import torch
+
+        return getattr(torch, self.dtype_name)
 
     @staticmethod
     def find_recipe(config: TrainConfig, name: str, flag: str) -> Recipe:
@@ -110,7 +118,9 @@ def _check_extras(config: TrainConfig) -> None:
     if importlib.util.find_spec("transformer_engine") is None:
         raise ConfigError(
             "--transformer_impl transformer_engine needs Transformer Engine. Install it with `pip install "
-            '--no-build-isolation "transformer-engine[pytorch]"`, or use --transformer_impl local.'
+            '--no-build-isolation "transformer-engine[pytorch]>=2.9"`, or use --transformer_impl local.'
         )
+    import torch
+
     if not torch.cuda.is_available():
         raise ConfigError("--transformer_impl transformer_engine needs a GPU. Use --transformer_impl local.")

@@ -19,8 +19,7 @@ def summarise(trainer: BaseMegatronTrainer) -> tuple[dict[str, str], list[str]]:
     micro = f"up to {budget} tokens" if budget else str(config.micro_batch_size)
     rows = {
         "Model": f"{config.model} ({architecture.hf_config.model_type}, {architecture.layers} layers)",
-        "Weights": f"{str(setup.dtype).removeprefix('torch.')}, "
-        + (f"LoRA of rank {adapter.rank}" if adapter else "all trained"),
+        "Weights": f"{setup.dtype_name}, " + (f"LoRA of rank {adapter.rank}" if adapter else "all trained"),
         "Device": f"{topology.layout.world} x {device}",
         "Layout": str(topology.layout),
         "Data": "\n".join(setup.data.report.summary_lines()),

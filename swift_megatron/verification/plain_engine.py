@@ -54,7 +54,12 @@ class PlainPipeline(Pipeline):
     """A loop over the micro-batches in place of Megatron's schedule."""
 
     def annotate(
-        self, chunks: Sequence[nn.Module], units: Sequence[Unit], name: str, score: Callable[..., Tensor]
+        self,
+        chunks: Sequence[nn.Module],
+        units: Sequence[Unit],
+        name: str,
+        score: Callable[..., Tensor],
+        joined: int = 1,
     ) -> list[Unit]:
         plain: Callable[..., Tensor] = PlainForward.values if score is Forward.values else score
         return super().annotate(chunks, units, name, plain)

@@ -72,4 +72,4 @@ def _compare(setup: TrialSetup, slack: float, say: Callable[[str], None]) -> Ver
     differences += replay(Transformers(setup, recording, tolerance, recipes))
     dist.destroy_process_group()
     learned = any(line.get("grad_norm") for line in recording.lines)
-    return Verdict(str(setup.layout), str(setup.dtype).removeprefix("torch."), differences, learned, recording.notes)
+    return Verdict(str(setup.layout), setup.dtype_name, differences, learned, recording.notes)

@@ -101,11 +101,14 @@ def test_a_reward_that_lacks_its_column_is_refused(check, dataset):
     assert "needs a `solution` column" in check("rlhf --rlhf_type grpo --reward_funcs accuracy", dataset("grpo"), 2)
 
 
-@pytest.mark.slow
-def test_it_imports_no_megatron(large_model, dataset):
+def test_it_imports_neither_torch_nor_megatron_and_answers_the_same(large_model, dataset, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "120")
     words = ["check", "rlhf", "--rlhf_type", "ppo", "--reward_funcs", "format", "--gpus", "64", "--gpu_memory", "80"]
     words += ["--model", str(large_model), "--dataset", str(dataset("ppo")), "--global_batch_size", "64"]
-    script = (
-        f"import sys; from swift_megatron.cli.main import main; sys.exit(main({words}) or 'megatron' in sys.modules)"
-    )
-    subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+    words += ["--load_from_cache_file", "false"]
+    script = f"import sys; from swift_megatron.cli.main import main; main({words}); "
+    script += "print({'torch', 'megatron'} & sys.modules.keys())"
+    alone = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True)
+    assert main(words) == 0
+    assert alone.stdout == capsys.readouterr().out + "set()\n"
+    assert "PyTorch" not in alone.stderr

@@ -3,7 +3,6 @@ import subprocess
 import sys
 
 import pytest
-import torch
 import transformers
 
 from swift_megatron.config import TrainConfig, parse_train_args
@@ -65,7 +64,7 @@ def test_bytes_and_steps_equal_those_of_real_runs(world, cases, tiny_model, data
 
 def test_offloading_moves_the_moments_and_leaves_the_master_weights():
     config = TrainConfig(task="sft", model="m", optimizer_cpu_offload=True, optimizer_offload_fraction=0.75)
-    state = trained_state([[Parameter("w", 1024, True)]], config, Layout(2), 0, torch.bfloat16, on_gpu=True)
+    state = trained_state([[Parameter("w", 1024, True)]], config, Layout(2), 0, "bfloat16", on_gpu=True)
     assert (state.optimizer.tolist(), state.offloaded.tolist()) == ([512 * (4 + 2)] * 2, [512 * 6] * 2)
 
 

@@ -40,8 +40,7 @@ def configs(policy, reference, tmp_path_factory):
 def test_no_split_of_a_step_and_no_sharing_of_prompts_changes_it(tasks, configs):
     whole = train_each({task: configs[task].replace(micro_batch_size=8) for task in tasks})
     in_ones = {task: configs[task].replace(micro_batch_size=1) for task in tasks}
-    # An SFT row has no prompt to share, and so no such flag.
-    unshared = {task: configs[task].replace(micro_batch_size=4, share_prompts=task == "sft") for task in tasks}
+    unshared = {task: configs[task].replace(micro_batch_size=4, share_prompts=False) for task in tasks}
     for traces in (train_each(in_ones, dp=2), train_each(unshared)):
         for task, trace in traces.items():
             assert len(trace.lines) == 2

@@ -5,7 +5,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from swift_megatron.algorithms.kto import imbalance_warning, mismatched_partners
+from swift_megatron.algorithms.kto import mismatched_partners
+from swift_megatron.data.report import imbalance_warning
 from swift_megatron.errors import ConfigError
 from tests.offline.formulas import assert_first_step_is, kto_formula, load, log_ratios, mismatched
 from tests.offline.probes import empty_window_line, passes_of_a_step, warnings_of

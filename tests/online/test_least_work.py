@@ -75,9 +75,9 @@ def count_work(trainer):
         ):
             return step()
 
-    def counted_sweep(chunks, units, name, score):
+    def counted_sweep(chunks, units, name, *rest):
         sweeps.append(name)
-        return annotate(chunks, units, name, score)
+        return annotate(chunks, units, name, *rest)
 
     trainer.train_step, trainer.pipeline.annotate = counted_step, counted_sweep
     trainer.custom_log = lambda values: (

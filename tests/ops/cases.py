@@ -1,11 +1,13 @@
 """The fused log-prob op against float64, on whatever ranks and device the caller has."""
 
 import itertools
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 from swift_megatron.ops.logprobs import Projection, token_logprobs, weighted_logprob
+from swift_megatron.ops.sizes import BLOCK_WORDS
 
 VOCABULARY, TOKENS, WIDTH = 101, 23, 16
 
@@ -41,6 +43,12 @@ def _assert_gradients(hidden, shard, exact_hidden, exact_weight):
 
 
 def check_entropy(device_type):
+    with mock.patch.dict(BLOCK_WORDS, {device_type: 24}):
+        in_blocks = _check_entropy(device_type)
+    return in_blocks + _check_entropy(device_type)
+
+
+def _check_entropy(device_type):
     device = torch.device("cuda", dist.get_rank()) if device_type == "cuda" else torch.device("cpu")
     checked = 0
     for autocast, masked, use, chunk, offset in itertools.product(
@@ -65,6 +73,7 @@ def check_entropy(device_type):
     return checked
 
 
+@mock.patch.dict(BLOCK_WORDS, cpu=24)
 def check_single_projection():
     hidden, weight, targets, weights, _ = _operands("cpu")
     shard = _shard(weight).requires_grad_()

@@ -4,30 +4,28 @@ import numpy as np
 import pytest
 import torch
 
-from swift_megatron.ops.attention import PackedAttention, uses_flash
+from swift_megatron.ops.attention import PackedAttention, choose_kernel, uses_flash
 from swift_megatron.ops.packing import Segment, lay_out
 
 
 def random_pack(rng, multiple):
-    segments = []
+    segments = [Segment(rng.randint(1, 5))]
     for _ in range(rng.randint(1, 4)):
         root = len(segments)
-        segments.append(Segment(rng.randint(1, 9)))
+        segments.append(Segment(rng.randint(1, 9), prefix=rng.choice([None, 0])))
         segments += [Segment(rng.randint(0, 7), prefix=root) for _ in range(rng.randint(1, 3))]
     return [*segments, Segment(-sum(segment.length for segment in segments) % multiple)]
 
 
 def histories(segments):
     """For each token, the tokens of its own sequence up to and including it."""
-    spans, start = [], 0
-    for segment in segments:
-        spans.append(list(range(start, start + segment.length)))
-        start += segment.length
-    return [
-        (spans[segment.prefix] if segment.prefix is not None else []) + span[: at + 1]
-        for segment, span in zip(segments, spans, strict=True)
-        for at in range(len(span))
-    ]
+    whole, seen = {None: []}, []
+    for index, segment in enumerate(segments):
+        whole[index] = whole[segment.prefix]
+        for _ in range(segment.length):
+            whole[index] = [*whole[index], len(seen)]
+            seen.append(whole[index])
+    return seen
 
 
 @pytest.mark.parametrize("cp", [1, 2, 3])
@@ -63,10 +61,13 @@ def test_attention_work_follows_each_sequence_and_not_the_pack():
         pytest.param("cuda", torch.bfloat16, 5e-2, marks=pytest.mark.gpu),
     ],
 )
-def test_outputs_and_gradients_match_a_dense_mask_in_float64(window, device, dtype, tolerance):
-    for seed in range(5):
+@pytest.mark.parametrize("engine", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_outputs_and_gradients_match_a_dense_mask_in_float64(window, device, dtype, tolerance, engine):
+    if engine:
+        pytest.importorskip("transformer_engine")
+    behind_a_short_prefix = [Segment(20), Segment(3, 0), Segment(600, 0)]
+    for seed, segments in enumerate([*(random_pack(random.Random(n), 1) for n in range(5)), behind_a_short_prefix]):
         torch.manual_seed(seed)
-        segments = random_pack(random.Random(seed), 1)
         visible = torch.zeros(2 * [len(histories(segments))], dtype=torch.bool)
         for token, history in enumerate(histories(segments)):
             visible[token, history[-(window or 0) :]] = True
@@ -76,7 +77,8 @@ def test_outputs_and_gradients_match_a_dense_mask_in_float64(window, device, dty
         expected = torch.einsum(
             "hqk,khd->qhd", scores.where(visible, -torch.inf).softmax(-1), value.repeat_interleave(2, 1)
         )
-        actual = PackedAttention(lay_out(segments), torch.device(device)).attend(*inputs, 0, window, 0.0)
+        attention = PackedAttention(lay_out(segments), torch.device(device), transformer_engine=engine)
+        actual = attention.attend(*inputs, 0, window, 0.0)
         direction = torch.randn_like(expected)
         results = [actual, *torch.autograd.grad(actual, inputs, direction.to(device, dtype))]
         for result, wanted in zip(results, [expected, *torch.autograd.grad(expected, exact, direction)], strict=True):
@@ -97,6 +99,11 @@ def test_outputs_and_gradients_match_a_dense_mask_in_float64(window, device, dty
 def test_flash_is_chosen_only_where_its_kernel_works(device, dtype, dropout, capability, expected, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     assert uses_flash(torch.device(device), dtype, dropout) is expected
+    kernels = [
+        choose_kernel(torch.device(device), dtype, dropout, window, engine)
+        for window, engine in ((None, False), (None, True), (4, True))
+    ]
+    assert kernels == (["flash", "transformer_engine", "flash"] if expected else ["spans"] * 3)
 
 
 def test_torch_accepts_the_flash_call():

@@ -5,7 +5,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from swift_megatron.ops.logprobs import CHUNK_ELEMENTS, Projection, token_logprobs
+from swift_megatron.ops.logprobs import Projection, token_logprobs
+from swift_megatron.ops.sizes import BLOCK_WORDS, CHUNK_ELEMENTS
 from tests.ops.cases import check_entropy, check_single_projection
 from tests.support.ranks import run_ranks
 
@@ -15,7 +16,7 @@ from tests.support.ranks import run_ranks
 def test_values_and_gradients_match_float64_under_autocast_masks_chunks_and_shifted_logits(tp, device):
     if device == "cuda" and torch.cuda.device_count() < tp:
         pytest.skip(f"needs {tp} GPUs")
-    assert run_ranks(tp, check_entropy, device, cuda=device == "cuda") == [48] * tp
+    assert run_ranks(tp, check_entropy, device, cuda=device == "cuda") == [96] * tp
 
 
 @pytest.mark.parametrize("tp", [1, 2])
@@ -37,11 +38,20 @@ def _saved_bytes(entropy):
     sizes = []
     hidden, weight = torch.randn(40, 8, requires_grad=True), torch.randn(300, 8, requires_grad=True)
     with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.untyped_storage().nbytes()), lambda x: x):
-        token_logprobs(hidden, weight, torch.arange(40), Projection(300), entropy)
+        token_logprobs(hidden, weight, torch.arange(40), Projection(300, chunk_tokens=2), entropy)
     return sum(sizes)
 
 
-def test_backward_keeps_no_logits_and_nothing_for_a_logged_entropy():
+@pytest.mark.parametrize(("chunk", "projections"), [(None, 0), (10, 3)])
+def test_backward_projects_every_chunk_but_the_last_again(chunk, projections):
+    hidden = torch.randn(40, 8, requires_grad=True)
+    logprobs, _ = token_logprobs(hidden, torch.randn(300, 8), torch.arange(40), Projection(300, chunk_tokens=chunk))
+    with torch.profiler.profile() as profiler:
+        logprobs.sum().backward()
+    assert [event.name for event in profiler.events()].count("aten::linear") == projections
+
+
+def test_backward_keeps_one_chunk_of_logits_and_nothing_for_a_logged_entropy():
     assert _saved_bytes("metric") == _saved_bytes("none") < _saved_bytes("loss") < 40 * 300
 
 
@@ -58,6 +68,7 @@ class LargestTensor(TorchDispatchMode):
 def test_no_tensor_grows_with_tokens_times_a_150k_vocabulary(tokens, monkeypatch):
     # Meta tensors have shapes and no data, so the real sizes cost nothing.
     monkeypatch.setitem(CHUNK_ELEMENTS, "meta", CHUNK_ELEMENTS["cpu"])
+    monkeypatch.setitem(BLOCK_WORDS, "meta", None)
     monkeypatch.setattr(torch, "autocast", lambda *args, **kwargs: contextlib.nullcontext())
     hidden, weight = (torch.empty(rows, 8, device="meta", requires_grad=True) for rows in (tokens, 150_000))
     targets = torch.empty(tokens, dtype=torch.int64, device="meta")

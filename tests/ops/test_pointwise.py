@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from swift_megatron.ops import pointwise
+from swift_megatron.ops import logprobs, pointwise
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -40,13 +40,23 @@ def test_rotation_is_a_complex_product(device):
     assert_matches(lambda heads: pointwise.rotate(heads, tables), formula, [torch.randn(7, 3, 16, device=device)])
 
 
+def test_the_norms_backward_for_cuda_equals_that_for_a_cpu():
+    torch.manual_seed(0)
+    operands = *torch.randn(2, 7, 3, 16), torch.randn(16), torch.rand(7, 3, 1)
+    torch.testing.assert_close(pointwise._norm_backward(*operands), pointwise._norm_backward_on_cpu(*operands))
+
+
 @pytest.mark.slow
 def test_the_kernels_that_cuda_compiles_trace_whole():
     hidden, weight, tables = torch.randn(7, 3, 16), torch.randn(16), torch.randn(2, 7, 1, 16)
+    logits, columns = torch.randn(7, 20).bfloat16(), torch.arange(-2, 26, 4)
     for kernel, arguments in (
         (pointwise._norm_forward, (hidden, weight, 0.1)),
         (pointwise._norm_backward, (hidden.flip(0), hidden, weight, torch.rand(7, 3, 1))),
         (pointwise._turn, (hidden, tables, -1)),
+        (logprobs._block_statistics, (logits, columns, 0.5, True)),
+        (logprobs._block_gradient, (logits, columns, 0.5, torch.rand(3, 7), *torch.randn(2, 7))),
+        (logprobs._block_gradient, (logits, columns, 1.0, torch.rand(2, 7), torch.randn(7), None)),
     ):
         traced = torch.compile(kernel.__wrapped__, dynamic=True, fullgraph=True, backend="aot_eager")
         torch.testing.assert_close(traced(*arguments), kernel(*arguments))

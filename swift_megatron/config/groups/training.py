@@ -4,7 +4,6 @@ from pathlib import PurePath
 from typing import Literal
 
 from swift_megatron.config.fields import FlagGroup, derived, flag
-from swift_megatron.config.tasks import RLHF
 
 MomentDtype = Literal["fp32", "bf16"]
 
@@ -47,7 +46,7 @@ class ScheduleFlags(FlagGroup):
     max_tokens_per_microbatch: int | None = flag(
         None, "Fill micro-batches up to this many tokens instead of by --micro_batch_size.", ge=2
     )
-    share_prompts: bool = flag(True, "Compute a prompt once for all the answers that follow it.", tasks=RLHF)
+    share_prompts: bool = flag(True, "Compute once a prompt that answers share, or a start that prompts share.")
     train_iters: int | None = flag(None, "Optimizer steps, over as many epochs as they need.", ge=1)
     num_train_epochs: int | None = derived(
         lambda c: None if c["train_iters"] else 1,

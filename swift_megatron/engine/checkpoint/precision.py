@@ -23,7 +23,7 @@ def output_differences(megatron: Source, hugging_face: Source, topology: Topolog
 def _through_megatron(source: Source, topology: Topology, tokens: np.ndarray) -> Tensor:
     chunk = source.in_float32().load(topology).chunks[0].eval()
     sample = Sample(0, tokens[:1], (Continuation(tokens[1:], np.ones(len(tokens) - 1, np.float32)),))
-    forward = Forward.run(chunk, MicroBatch.pack([sample], topology, False, None))
+    forward = Forward.run(chunk, MicroBatch.pack([sample], topology))
     return forward.values() if source.recipe.architecture.head == "scalar" else forward.logprobs()
 
 
