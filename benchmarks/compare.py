@@ -27,8 +27,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS[:4])
     parser.add_argument("--dtypes", nargs="+", default=["bfloat16"] if GPU else ["float32", "bfloat16"])
     parser.add_argument("--rows", type=int, default=64 if GPU else 8, help="rows a step; GRPO and PPO take a quarter")
-    parser.add_argument("--steps", type=int, default=5 if GPU else 2, help="timed steps")
-    parser.add_argument("--tokens", type=int, default=8192 if GPU else 400, help="our token budget, or the longest row")
+    parser.add_argument("--steps", type=int, default=5 if GPU else 2, help="timed steps, all on the same rows")
+    parser.add_argument("--tokens", type=int, default=8192 if GPU else 800, help="our token budget, or the longest row")
     parser.add_argument("--trl_sizes", type=int, nargs="+", default=[4, 8, 16, 32] if GPU else [1, 2, 4, 8])
     parser.add_argument(
         "--trl_without_checkpointing", action="store_true", help="also turn off TRL's default recompute"
@@ -65,10 +65,38 @@ def best_of_trl(task: str, flags: dict[str, object], sizes: list[int]) -> tuple[
             if "out of memory" not in str(error) or not results:
                 raise
             break
-        print(
-            f"{task}: TRL, micro-batch {size}: {results[size].seconds:.2f} s, {results[size].gib:.2f} GiB", flush=True
-        )
+        print(f"{task}: TRL, micro-batch {size}: {results[size]}", flush=True)
     return min(results.items(), key=lambda item: item[1].seconds)
+
+
+def compare(task: str, flags: dict[str, Any], arguments: argparse.Namespace) -> list[list[object]]:
+    """The task's rows of the table. We run before and after TRL, because a machine's speed drifts."""
+    budget, dtype = max(arguments.tokens, longest_row(task, flags)), getattr(torch, flags["torch_dtype"])
+    rates, lines = [], []
+
+    def run_ours() -> None:
+        rates.append(matmul_rate(dtype))
+        result = measure_ours(task, flags | {"max_tokens_per_microbatch": budget})
+        rates.append(matmul_rate(dtype))
+        print(
+            f"{task}: ours, {budget} tokens: {result}; matrix product {max(rates[-2:]) / 1e9:.0f} GFLOP/s", flush=True
+        )
+        lines.extend(result.lines)
+
+    run_ours()
+    peers = {}
+    if task != "ppo":
+        size, theirs = best_of_trl(task, flags, arguments.trl_sizes)
+        peers[f"micro-batch {size}"] = theirs
+        if arguments.trl_without_checkpointing:
+            plain = flags | {"micro_batch_size": size, "gradient_checkpointing": False}
+            peers["and no checkpointing"] = measure_trl(task, plain)
+    run_ours()
+    ours = Measurement(lines)
+    share = max(line["flops_per_second"] for line in lines) / max(rates)
+    cells = [task, ours.seconds, ours.gib, f"{share:.1%} of {max(rates) / 1e9:.0f}"]
+    table = [[*cells, name, each.seconds, each.gib, each.seconds / ours.seconds] for name, each in peers.items()]
+    return table or [[*cells, "TRL has no PPO", "", "", ""]]
 
 
 def main() -> None:
@@ -78,29 +106,14 @@ def main() -> None:
         folder = Path(name)
         model = arguments.model or random_model(folder / "model", **SHAPE_1_5B)
         for dtype in arguments.dtypes:
-            rate, table = matmul_rate(getattr(torch, dtype)), []
-            print(f"{dtype}: a matrix product reaches {rate / 1e9:.0f} GFLOP/s", flush=True)
+            print(dtype, flush=True)
+            table = []
             for task in arguments.tasks:
-                per_step = arguments.rows // 4 if task in ONLINE else arguments.rows
-                count = per_step * arguments.steps
+                count = arguments.rows // 4 if task in ONLINE else arguments.rows
                 rows = gsm8k_rows(task, arguments.data, count) if arguments.data else random_rows(task, count, 256, 256)
-                flags = task_flags(task, rows, per_step, folder) | {"model": model, "torch_dtype": dtype}
-                budget = max(arguments.tokens, longest_row(task, flags))
-                ours = measure_ours(task, flags | {"max_tokens_per_microbatch": budget})
-                print(f"{task}: ours, {budget} tokens: {ours.seconds:.2f} s, {ours.gib:.2f} GiB", flush=True)
-                share = sum(line["flops_per_second"] * line["step_time"] for line in ours.lines) / len(ours.lines)
-                cells = [task, ours.seconds, ours.gib, f"{share / ours.seconds / rate:.0%}"]
-                if task == "ppo":
-                    table.append([*cells, "TRL has no PPO", "", "", ""])
-                    continue
-                size, theirs = best_of_trl(task, flags, arguments.trl_sizes)
-                table.append([*cells, f"micro-batch {size}", theirs.seconds, theirs.gib, theirs.seconds / ours.seconds])
-                if arguments.trl_without_checkpointing:
-                    theirs = measure_trl(task, flags | {"micro_batch_size": size, "gradient_checkpointing": False})
-                    table.append(
-                        [*cells, "and no checkpointing", theirs.seconds, theirs.gib, theirs.seconds / ours.seconds]
-                    )
-            print_table(["Task", "Our s", "Our GiB", "Of matmul rate", "TRL", "TRL s", "TRL GiB", "Speed-up"], table)
+                flags = task_flags(task, rows * arguments.steps, count, folder) | {"model": model, "torch_dtype": dtype}
+                table += compare(task, flags, arguments)
+            print_table(["Task", "Our s", "Our GiB", "Of matmul GFLOP/s", "TRL", "TRL s", "TRL GiB", "Speed-up"], table)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -15,14 +14,22 @@ ROOT = Path(__file__).parent.parent
 
 @dataclass(frozen=True)
 class Measurement:
-    """Means over the steps after the first. Memory is the largest rank's peak: resident on a CPU, reserved on a GPU."""
+    """The log lines of the steps after the warm-up."""
 
-    seconds: float
-    gib: float
     lines: list[dict[str, Any]]
 
-    def mean(self, key: str) -> float:
-        return statistics.mean(line[key] for line in self.lines)
+    @property
+    def seconds(self) -> float:
+        """The fastest step's. The steps do the same work, and other programs on a machine only ever add time."""
+        return min(line["step_time"] for line in self.lines)
+
+    @property
+    def gib(self) -> float:
+        """The largest rank's peak: resident on a CPU, reserved on a GPU."""
+        return max(line["memory(GiB)"] for line in self.lines)
+
+    def __str__(self) -> str:
+        return ", ".join(f"{line['step_time']:.2f}" for line in self.lines) + f" s; {self.gib:.2f} GiB"
 
 
 def _measure(command: list[str], folder: Path, environment: dict[str, str]) -> Measurement:
@@ -31,7 +38,7 @@ def _measure(command: list[str], folder: Path, environment: dict[str, str]) -> M
     if result.returncode:
         raise RuntimeError(f"{' '.join(command)} failed:\n{result.stderr[-3000:]}")
     lines = [json.loads(line) for line in (folder / "logging.jsonl").read_text().splitlines()][1:]
-    return Measurement(statistics.mean(line["step_time"] for line in lines), lines[-1]["memory(GiB)"], lines)
+    return Measurement(lines)
 
 
 def measure_ours(task: str, flags: dict[str, Any], ranks: int = 1) -> Measurement:

@@ -45,6 +45,12 @@ def trainer_for(task: str) -> tuple[Any, Any]:
     return getattr(trl, f"{name}Trainer"), getattr(trl, f"{name}Config")
 
 
+def before_shuffle(rows: list[Any], seed: int) -> list[Any]:
+    """TRL's KTO shuffles its rows, which would move the short ones of the warm-up into timed steps."""
+    order = Dataset.from_dict({"index": range(len(rows))}).shuffle(seed=seed)["index"]
+    return [rows[place] for _, place in sorted((index, place) for place, index in enumerate(order))]
+
+
 def main(task: str, folder: Path, flags: dict[str, Any]) -> None:
     trainer_class, config_class = trainer_for(task)
     rows = [json.loads(line) for line in Path(flags["dataset"][0]).read_text().splitlines()]
@@ -74,6 +80,8 @@ def main(task: str, folder: Path, flags: dict[str, Any]) -> None:
         disable_tqdm=True,
         **options,
     )
+    if task == "kto":
+        rows = before_shuffle(rows, config.seed)
     trainer_class(
         model=flags["model"],
         args=config,
