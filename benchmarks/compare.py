@@ -70,7 +70,7 @@ def best_of_trl(task: str, flags: dict[str, object], sizes: list[int]) -> tuple[
 
 
 def compare(task: str, flags: dict[str, Any], arguments: argparse.Namespace) -> list[list[object]]:
-    """The task's rows of the table. We run before and after TRL, because a machine's speed drifts."""
+    """The task's rows of the table. The sides take turns, twice each, because a machine's speed drifts."""
     budget, dtype = max(arguments.tokens, longest_row(task, flags)), getattr(torch, flags["torch_dtype"])
     rates, lines = [], []
 
@@ -84,14 +84,17 @@ def compare(task: str, flags: dict[str, Any], arguments: argparse.Namespace) -> 
         lines.extend(result.lines)
 
     run_ours()
+    best = None if task == "ppo" else best_of_trl(task, flags, arguments.trl_sizes)
+    run_ours()
     peers = {}
-    if task != "ppo":
-        size, theirs = best_of_trl(task, flags, arguments.trl_sizes)
-        peers[f"micro-batch {size}"] = theirs
+    if best:
+        size, first = best
+        second = measure_trl(task, flags | {"micro_batch_size": size})
+        print(f"{task}: TRL, micro-batch {size} again: {second}", flush=True)
+        peers[f"micro-batch {size}"] = Measurement(first.lines + second.lines)
         if arguments.trl_without_checkpointing:
             plain = flags | {"micro_batch_size": size, "gradient_checkpointing": False}
             peers["and no checkpointing"] = measure_trl(task, plain)
-    run_ours()
     ours = Measurement(lines)
     share = max(line["flops_per_second"] for line in lines) / max(rates)
     cells = [task, ours.seconds, ours.gib, f"{share:.1%} of {max(rates) / 1e9:.0f}"]

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parent.parent
+_LENGTH = "completions/mean_length"
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Measurement:
 
     @property
     def seconds(self) -> float:
-        """The fastest step's. The steps do the same work, and other programs on a machine only ever add time."""
+        """The fastest step's. The steps read the same rows, and other programs on a machine only ever add time."""
         return min(line["step_time"] for line in self.lines)
 
     @property
@@ -29,7 +30,10 @@ class Measurement:
         return max(line["memory(GiB)"] for line in self.lines)
 
     def __str__(self) -> str:
-        return ", ".join(f"{line['step_time']:.2f}" for line in self.lines) + f" s; {self.gib:.2f} GiB"
+        text = ", ".join(f"{line['step_time']:.2f}" for line in self.lines) + f" s; {self.gib:.2f} GiB"
+        # Sampled steps differ, and a run with shorter completions does less work.
+        lengths = [f"{line[_LENGTH]:.1f}" for line in self.lines if _LENGTH in line]
+        return f"{text}; completions of {', '.join(lengths)} tokens" if lengths else text
 
 
 def _measure(command: list[str], folder: Path, environment: dict[str, str]) -> Measurement:

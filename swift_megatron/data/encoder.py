@@ -1,5 +1,6 @@
 """Turns one row into token samples."""
 
+import copy
 import re
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass, replace
@@ -64,7 +65,8 @@ class RowEncoder:
         names = {"{{NAME}}": config.model_name, "{{AUTHOR}}": config.model_author}
         self.placeholders = {placeholder: values for placeholder, values in names.items() if values}
         # A tokenizer.json may carry padding or truncation, which transformers too turns off before it encodes.
-        self._backend = tokenizer.backend_tokenizer
+        # A stream encodes while rewards run, and they may turn either on again.
+        self._backend = copy.deepcopy(tokenizer.backend_tokenizer) if config.streaming else tokenizer.backend_tokenizer
         self._backend.no_padding()
         self._backend.no_truncation()
 

@@ -7,6 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
+from swift_megatron.background import in_background
 from swift_megatron.config import TrainConfig
 from swift_megatron.data.packing import pack_in_order, pack_tightly
 from swift_megatron.data.prepare import PreparedData
@@ -105,7 +106,6 @@ class _LiveStream:
         self._samples, self._seed, self._capacity = samples, seed, capacity
         self.units_per_epoch: int | None = None
         self.position = 0
-        self._reader = ThreadPoolExecutor(1)
         self._units = self._read()
 
     def take(self, count: int) -> list[list[Sample]]:
@@ -123,10 +123,10 @@ class _LiveStream:
     def _read(self) -> Iterator[list[Sample]]:
         """A fault in the window ahead is raised only when training reaches that window."""
         windows = self._windows()
-        ahead = self._reader.submit(windows.__next__)
+        ahead = in_background(windows.__next__)
         while True:
             units = ahead.result()
-            ahead = self._reader.submit(windows.__next__)
+            ahead = in_background(windows.__next__)
             yield from units
 
     def _windows(self) -> Iterator[list[list[Sample]]]:

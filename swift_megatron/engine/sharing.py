@@ -48,7 +48,9 @@ class Runs:
 
 
 def packed_length(samples: Sequence[Sample], share_prompts: bool) -> int:
-    return sum(map(len, Runs.of(samples, share_prompts).tokens))
+    """The most tokens that these samples add to a pack. A shared start counts in full: others can cut it short."""
+    walk = _walk(samples, share_prompts)
+    return sum(len(each.tokens) - 1 + (0 if prompt is None else len(prompt)) for prompt, each in walk)
 
 
 def _walk(samples: Sequence[Sample], share_prompts: bool) -> Iterator[tuple[Tokens | None, Continuation]]:

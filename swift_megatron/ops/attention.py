@@ -43,8 +43,9 @@ def choose_kernel(
 ) -> Literal["spans", "flash", "transformer_engine"]:
     if not uses_flash(device, dtype, dropout):
         return "spans"
-    # Where cuDNN lacks a sliding window, Transformer Engine would pad the pack and store all scores.
-    return "transformer_engine" if transformer_engine and window is None else "flash"
+    # cuDNN's packed kernel is sure only here. Without it Transformer Engine pads the pack and stores all scores.
+    fused = window is None and torch.cuda.get_device_capability(device)[0] in (9, 10)
+    return "transformer_engine" if transformer_engine and fused else "flash"
 
 
 @functools.cache
@@ -76,7 +77,8 @@ class PackedAttention:
         self._keys = None if layout.keys is None else to_device(layout.keys, device)
         self._cp_group = cp_group
         bounds = [[0, *accumulate(lengths)] for lengths in (layout.query_lengths, layout.key_lengths)]
-        self._bounds = to_device(bounds, device, torch.int32)
+        # Two tensors, because cuDNN wants each aligned.
+        self._bounds = [to_device(each, device, torch.int32) for each in bounds]
         self._masks: dict[tuple[int, int, int | None], Tensor] = {}
 
     def attend(

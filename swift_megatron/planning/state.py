@@ -33,7 +33,7 @@ class State:
 
 
 def item_size(dtype: str) -> int:
-    return {"float64": 8, "float32": 4}.get(dtype, 2)
+    return {"float64": 8, "double": 8, "float32": 4, "float": 4}.get(dtype, 2)
 
 
 def frozen_bytes(chunks: Chunks, config: TrainConfig, dtype: str) -> int:

@@ -51,8 +51,9 @@ class Workload:
             added = config.max_completion_length
         elif not config.share_prompts:
             added = float(np.mean([len(row.prompt) * (len(row.continuations) - 1) for row in self.first_rows]))
-        elif config.packing:
-            longest = usual = min(config.packing_length or self.max_length, float(self.lengths.sum()))
+        if config.packing and config.task not in ONLINE:
+            pack = min(config.packing_length or self.max_length, float(self.lengths.sum()))
+            longest, usual, added = pack, pack, added * pack / usual
         longest, usual = longest + added, usual + added
         rows = math.ceil(config.global_batch_size / layout.dp)
         if budget := config.max_tokens_per_microbatch:

@@ -22,6 +22,10 @@ def sample(prompt, *answers):
     return Sample(0, np.array(prompt, np.int32), tuple(continuations))
 
 
+def tokens_read(samples):
+    return sum(map(len, Runs.of(samples, share_prompts=True).tokens))
+
+
 def test_each_answer_follows_exactly_its_own_prompt():
     shared_starts = 0
     for seed in range(300):
@@ -40,6 +44,8 @@ def test_each_answer_follows_exactly_its_own_prompt():
         assert [[token for index in chain for token in runs.tokens[index]] for chain in chains] == wanted
         assert all(len(runs.tokens[chain[-2]]) for chain in chains)
         assert packed_length(samples, share_prompts=False) == sum(map(len, wanted))
+        # The planner adds up the sizes of units to keep a pack within its budget.
+        assert tokens_read(samples) <= sum(packed_length(unit, True) for unit in (samples[:2], samples[2:]))
         shared_starts += any(len(chain) == 3 for chain in chains)
     assert shared_starts > 100
 
@@ -47,13 +53,13 @@ def test_each_answer_follows_exactly_its_own_prompt():
 @pytest.mark.parametrize(("start", "answer", "saved"), [(30, 10, 60), (15, 10, 0), (30, 1000, 0)])
 def test_a_start_is_shared_only_where_that_pays(start, answer, saved):
     samples = [sample([0] * start + [number, 9], [1] * answer) for number in (1, 2, 3)]
-    assert packed_length(samples, share_prompts=False) - packed_length(samples, share_prompts=True) == saved
+    assert packed_length(samples, share_prompts=False) - tokens_read(samples) == saved
 
 
 def test_a_shared_system_prompt_gives_the_gradients_of_transformers(tiny_model, dataset):
     result = run(make_config("sft", tiny_model(), dataset("sft"), system=SYSTEM, micro_batch_size=8, train_iters=1))
     (samples,) = result.steps
-    assert packed_length(samples, share_prompts=False) - packed_length(samples, share_prompts=True) > 7 * len(SYSTEM)
+    assert packed_length(samples, share_prompts=False) - tokens_read(samples) > 7 * len(SYSTEM)
     model = oracle.load(tiny_model(), torch.float64)
     loss = -oracle.logprobs(model, samples).mean()
     loss.backward()

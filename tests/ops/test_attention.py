@@ -103,7 +103,8 @@ def test_flash_is_chosen_only_where_its_kernel_works(device, dtype, dropout, cap
         choose_kernel(torch.device(device), dtype, dropout, window, engine)
         for window, engine in ((None, False), (None, True), (4, True))
     ]
-    assert kernels == (["flash", "transformer_engine", "flash"] if expected else ["spans"] * 3)
+    asked = "transformer_engine" if capability == (9, 0) else "flash"
+    assert kernels == (["flash", asked, "flash"] if expected else ["spans"] * 3)
 
 
 def test_torch_accepts_the_flash_call():
