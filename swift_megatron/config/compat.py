@@ -61,15 +61,33 @@ ACCEPTED = (
             *("gradient_accumulation_fusion", "no_gradient_accumulation_fusion", "masked_softmax_fusion"),
             *("no_masked_softmax_fusion", "bias_dropout_fusion", "no_bias_dropout_fusion", "bias_activation_fusion"),
             *("no_bias_swiglu_fusion", "apply_rope_fusion", "no_rope_fusion", "tp_comm_overlap"),
+            *("optimizer_cuda_graph", "attention_softmax_in_fp32", "apply_query_key_layer_scaling"),
         ),
     ),
+    Accepted(
+        "the exchanges between ranks have a fixed schedule, and CP always gathers keys and values",
+        _switches(
+            *("overlap_p2p_comm", "batch_p2p_comm", "align_param_gather", "align_grad_reduce", "nccl_comm_warmup"),
+            "overlap_param_gather_with_optimizer_step",
+        )
+        | {"cp_comm_type": str, "cp_partition_mode": str, "microbatch_group_size_per_vp_stage": int},
+    ),
+    Accepted(
+        "checkpoints have one format, which loads in any layout",
+        _switches(
+            *("use_persistent_ckpt_worker", "dist_ckpt_save_pre_mcore_014", "dist_ckpt_optim_fully_reshardable"),
+            "distrib_optim_fully_reshardable_mem_efficient",
+        )
+        | {"max_shard_size": str},
+    ),
+    Accepted("--main_grads_dtype decides, and is fp32 by default", _switches("accumulate_allreduce_grads_in_fp32")),
     Accepted(
         "no token is ever dropped, since dropping would make results depend on the layout",
         {"moe_expert_capacity_factor": float, "moe_pad_expert_input_to_capacity": bool, "moe_token_drop_policy": str},
     ),
     Accepted(
         "rows are tokenised before training, so there are no loader processes",
-        {"dataloader_num_workers": int, "dataloader_prefetch_factor": int}
+        {"dataloader_num_workers": int, "dataloader_prefetch_factor": int, "dataloader_multiprocessing_context": str}
         | _switches("dataloader_pin_memory", "dataloader_persistent_workers", "lazy_tokenize"),
     ),
     Accepted(
@@ -77,15 +95,25 @@ ACCEPTED = (
         _switches("padding_free", "mlp_padding_free", "group_by_length"),
     ),
     Accepted("a loss is always averaged over the whole step", _switches("calculate_per_token_loss")),
-    Accepted("Hugging Face weights are read directly", _switches("load_safetensors", "use_cpu_initialization")),
-    Accepted("random state follows from the seed and the step", _switches("no_save_rng", "no_load_rng")),
+    Accepted(
+        "Hugging Face weights are read directly",
+        _switches("load_safetensors", "use_cpu_initialization", "perform_initialization", "check_model")
+        | {"bridge_backend": str},
+    ),
+    Accepted(
+        "random state follows from the seed and the step", _switches("no_save_rng", "no_load_rng", "te_rng_tracker")
+    ),
     Accepted("the backend is NCCL on GPUs and Gloo on CPUs", {"ddp_backend": str}),
-    Accepted("garbage collection is left to Python", {"manual_gc": bool, "manual_gc_steps": int}),
+    Accepted(
+        "garbage collection is left to Python", {"manual_gc": bool, "manual_gc_steps": int, "manual_gc_eval": bool}
+    ),
     Accepted(
         "the trainer stays on the device while sampling; --sleep_level and --optimizer_cpu_offload save memory",
         _switches("offload_model", "offload_optimizer", "offload_bridge"),
     ),
-    Accepted("vLLM receives the merged weights", _switches("vllm_enable_lora")),
+    Accepted(
+        "vLLM receives the merged weights, tensor by tensor", {"vllm_enable_lora": bool, "move_model_batches": int}
+    ),
     Accepted("weights are kept and gathered in the training dtype", _switches("fp8_param_gather")),
     Accepted(
         "the model's own config and chat template decide",
@@ -103,8 +131,21 @@ class Unsupported:
 
 
 _OFF = ("false", "0")
+_ON = ("true", "1")
 _UNSET = ("none",)
 NO_DISTILLATION = "distillation is not supported. Generate answers with the teacher and train on them with sft"
+_NO_MTP = "multi-token prediction is not supported. Leave it out to train the next-token head alone"
+_NO_HEADS = "classification, embedding and reranker heads are not supported. --rlhf_type rm trains a scalar head"
+_ONE_TURN = "rollouts have one turn. Put the earlier turns in the prompt and score the last with --reward_funcs"
+_FIXED_REFERENCE = "the reference stays fixed. Start a new run from a checkpoint to move it"
+_TEXT_ONLY = "only text models are supported"
+_NO_FREEZING = (
+    "single modules cannot be frozen. Use --tuner_type lora, with --modules_to_save for those to train in full"
+)
+_SIZED_STAGES = (
+    "stages are set by their sizes. Use --decoder_first_pipeline_num_layers and --decoder_last_pipeline_num_layers"
+)
+_SELECTIVE = "selective recompute covers norms and SwiGLU. --recompute_granularity full saves more"
 
 UNSUPPORTED = (
     Unsupported(
@@ -117,15 +158,15 @@ UNSUPPORTED = (
         {"main_params_dtype": ("fp32",)},
     ),
     Unsupported(
-        "multi-token prediction is not supported. Leave it out to train the next-token head alone",
+        _NO_MTP,
         {"mtp_num_layers": ("none", "0"), "mtp_loss_scaling_factor": ("0.1",)},
     ),
     Unsupported(
-        "classification, embedding and reranker heads are not supported. --rlhf_type rm trains a scalar head",
+        _NO_HEADS,
         {"task_type": ("causal_lm",), "num_labels": _UNSET, "problem_type": _UNSET},
     ),
     Unsupported(
-        "rollouts have one turn. Put the earlier turns in the prompt and score the last with --reward_funcs",
+        _ONE_TURN,
         {"multi_turn_scheduler": _UNSET, "max_turns": ("none", "1"), "gym_env": _UNSET, "use_gym_env": _OFF},
     ),
     Unsupported(
@@ -135,18 +176,18 @@ UNSUPPORTED = (
     Unsupported(
         "sampling does not overlap training. --steps_per_generation samples less often", {"async_generate": _OFF}
     ),
-    Unsupported("the reference stays fixed. Start a new run from a checkpoint to move it", {"sync_ref_model": _OFF}),
+    Unsupported(_FIXED_REFERENCE, {"sync_ref_model": _OFF}),
     Unsupported(
         "the real and fipo losses are not supported. The nearest are --loss_type sapo and dapo",
         {"real_tau": ("0.5",), "fipo_*": ()},
     ),
     Unsupported("Muon is not supported. Use --optimizer adam", {"muon_*": ()}),
     Unsupported(
-        "only text models are supported",
-        {"freeze_llm": _OFF, "freeze_vit": ("true", "1"), "freeze_aligner": ("true", "1"), "max_pixels": _UNSET},
+        _TEXT_ONLY,
+        {"freeze_llm": _OFF, "freeze_vit": _ON, "freeze_aligner": _ON, "max_pixels": _UNSET},
     ),
     Unsupported(
-        "single modules cannot be frozen. Use --tuner_type lora, with --modules_to_save for those to train in full",
+        _NO_FREEZING,
         {"freeze_parameters": _UNSET, "freeze_parameters_ratio": ("0", "0.0"), "trainable_parameters": _UNSET},
     ),
     Unsupported(
@@ -154,11 +195,11 @@ UNSUPPORTED = (
         {"enable_dft_loss": _OFF, "enable_channel_loss": _OFF},
     ),
     Unsupported(
-        "stages are set by their sizes. Use --decoder_first_pipeline_num_layers and --decoder_last_pipeline_num_layers",
+        _SIZED_STAGES,
         {"pipeline_model_parallel_layout": _UNSET},
     ),
     Unsupported(
-        "selective recompute covers norms and SwiGLU. --recompute_granularity full saves more",
+        _SELECTIVE,
         {"recompute_modules": ("core_attn",)},
     ),
     Unsupported(
@@ -168,6 +209,73 @@ UNSUPPORTED = (
     Unsupported(
         "ms-swift's exported caches cannot be read. Use --dataset with --load_from_cache_file true",
         {"cached_dataset": _UNSET, "cached_val_dataset": _UNSET},
+    ),
+)
+
+# Refused likewise, unless --ignore_args_error skips them.
+SKIPPABLE = (
+    Unsupported(NO_DISTILLATION, {"teacher_*": (), "gkd_logits_topk": _UNSET, "sft_alpha": ("0", "0.0")}),
+    Unsupported(_NO_MTP, {"mtp_decoder_input_detach": _OFF, "mtp_shared_weights": _OFF}),
+    Unsupported(_NO_HEADS, {"mrl_dims": _UNSET}),
+    Unsupported(_ONE_TURN, {"completion_length_limit_scope": ("per_round",), "vllm_server_pass_dataset": _OFF}),
+    Unsupported(_FIXED_REFERENCE, {"ref_model_sync_steps": ("512",), "ref_model_mixup_alpha": ("0.6",)}),
+    Unsupported(
+        _TEXT_ONLY,
+        {"vit_*": (), "aligner_lr": _UNSET, "language_model_only": _OFF}
+        | {"vllm_limit_mm_per_prompt": _UNSET, "vllm_mm_processor_cache_gb": _UNSET},
+    ),
+    Unsupported(_NO_FREEZING, {"freeze_parameters_regex": _UNSET, "trainable_parameters_regex": _UNSET}),
+    Unsupported(
+        _SIZED_STAGES, {"account_for_embedding_in_pipeline_split": _OFF, "account_for_loss_in_pipeline_split": _OFF}
+    ),
+    Unsupported(_SELECTIVE, {"moe_layer_recompute": _OFF}),
+    Unsupported("routers always compute in fp32. Leave it out", {"moe_router_dtype": ("fp32",)}),
+    Unsupported(
+        "experts are balanced over each sequence. Set the weight of that loss with --moe_aux_loss_coeff",
+        {"moe_router_load_balancing_type": ("seq_aux_loss",)},
+    ),
+    Unsupported(
+        "warm-up starts from 0, and there is no WSD schedule. Use --lr_warmup_iters and --lr_decay_style",
+        {"lr_warmup_init": ("0", "0.0"), "lr_wsd_decay_style": ("exponential",), "lr_wsd_decay_iters": _UNSET},
+    ),
+    Unsupported(
+        "weight decay is constant, and spares norms. Use --weight_decay",
+        {"weight_decay_incr_style": ("constant",), "start_weight_decay": _UNSET, "end_weight_decay": _UNSET}
+        | {"apply_wd_to_qk_layernorm": _OFF},
+    ),
+    Unsupported(
+        "FSDP is not supported. --use_distributed_optimizer shards the optimizer, and TP and PP the weights",
+        {"use_megatron_fsdp": _OFF, "strict_fsdp_dtensor_load": _ON}
+        | {"data_parallel_sharding_strategy": ("optim_grads_params",)},
+    ),
+    Unsupported("FP4 is not supported. The nearest is --fp8_format", {"fp4_*": ()}),
+    Unsupported(
+        "all ranks share one order of rows and one set of weights. --max_tokens_per_microbatch evens out their work",
+        {"data_sharding": _OFF, "data_parallel_random_init": _OFF, "sequence_packing_scheduler": _UNSET},
+    ),
+    Unsupported(
+        "it belongs to a model family that is not supported. Leave it out",
+        {"dsa_*": (), "apply_dsa_kernel_fusion": _OFF, "csa_dense_mode": _OFF, "use_fused_mhc": _OFF}
+        | {"mhc_recompute_layer_num": _UNSET, "engram_tokenizer_map": _UNSET, "linear_decoupled_in_proj": _OFF}
+        | {"save_missing_weights": _OFF},
+    ),
+    Unsupported(
+        "ms-swift's hooks are not supported. Register a reward or a trainer in --external_plugins",
+        {"callbacks": _UNSET, "reward_model_plugin": _UNSET, "megatron_extra_kwargs": _UNSET},
+    ),
+    Unsupported(
+        "ranks start through NPROC_PER_NODE and NNODES, or torchrun. Leave it out",
+        {"use_ray": _OFF, "local_rank": _UNSET, "skip_megatron_init": _OFF},
+    ),
+    Unsupported("a run's flags are saved and shown. Set HF_TOKEN in the environment", {"hub_token": _UNSET}),
+    Unsupported(
+        "a run's folder stands for its newest checkpoint, and a command names all its flags. Leave it out",
+        {"create_checkpoint_symlink": _OFF, "load_args": _OFF},
+    ),
+    Unsupported(
+        "this setting is fixed. Leave it out",
+        {"vllm_server_group_port": _UNSET, "vllm_disable_cascade_attn": _OFF}
+        | {"wandb_log_unique_prompts": ("none", *_OFF), "tensorboard_queue_size": ("50",)},
     ),
 )
 

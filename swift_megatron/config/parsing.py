@@ -127,13 +127,14 @@ class _Resolver:
             if field in accepted.flags:
                 _checked(name, words, accepted.flags[field])
                 return Fate(name, "no effect", accepted.note)
-        for feature in compat.UNSUPPORTED:
+        for feature in compat.UNSUPPORTED + (() if self._ignores_unknown else compat.SKIPPABLE):
             for pattern, off in feature.flags.items():
                 if not fnmatchcase(name, pattern):
                     continue
                 if (" ".join(words).lower() or "true") in off:
                     return Fate(name, "no effect", "this value leaves an unsupported feature off")
-                raise ConfigError(f"--{as_typed([name, *words])} is refused: {feature.reason}.")
+                shown = [name] if name == "hub_token" else [name, *words]
+                raise ConfigError(f"--{as_typed(shown)} is refused: {feature.reason}.")
         return self._unknown(name)
 
     def _set(self, name: str, field: str, given: list[str]) -> Fate:
@@ -152,8 +153,12 @@ class _Resolver:
             return Fate(name, "honoured")
         return Fate(name, "translated", f"--{as_typed([field, *words])}")
 
+    @property
+    def _ignores_unknown(self) -> bool:
+        return _checked("ignore_args_error", self.flags.get("ignore_args_error", ["false"]), bool)
+
     def _unknown(self, name: str) -> Fate:
-        if _checked("ignore_args_error", self.flags.get("ignore_args_error", ["false"]), bool):
+        if self._ignores_unknown:
             return Fate(name, "ignored", "unknown, and --ignore_args_error is on")
         if name in compat.TRL_NAMES:
             raise ConfigError(f"--{name} is a flag of TRL. The nearest here is --{compat.TRL_NAMES[name]}.")

@@ -60,7 +60,10 @@ def markdown() -> str:
         ("`--load` or `--adapter_load` without `--finetune`", "also `--finetune false`, which resumes"),
         ("`--use_hf false`", "`--use_hf true`: hub ids always mean Hugging Face"),
     ]
-    refused = [(_flags(feature.flags), feature.reason) for feature in compat.UNSUPPORTED]
+    by_reason: dict[str, list[str]] = {}
+    for feature in compat.UNSUPPORTED + compat.SKIPPABLE:
+        by_reason.setdefault(feature.reason, []).extend(feature.flags)
+    refused = [(_flags(flags), reason) for reason, flags in by_reason.items()]
     refused += [(f"`--{name} {value}`", reason) for (name, value), reason in compat.UNSUPPORTED_VALUES.items()]
     parts += [
         "## Translated",

@@ -115,6 +115,9 @@ def test_honoured_flags_leave_no_note(line, field, value):
         ("sft --lora_rank 4 --lora_alpha 8", {}, "--lora_rank, --lora_alpha: no effect: --tuner_type is full"),
         ("sft --moe_expert_capacity_factor 2", {}, "no token is ever dropped"),
         ("sft --mtp_num_layers 0", {}, "--mtp_num_layers: no effect"),
+        ("sft --moe_router_dtype fp32", {}, "--moe_router_dtype: no effect"),
+        ("sft --moe_router_dtype fp64 --ignore_args_error", {}, "--moe_router_dtype: ignored"),
+        ("sft --cp_comm_type a2a", {}, "CP always gathers keys and values"),
         ("sft --owl 1 --ignore_args_error", {}, "--owl: ignored"),
         ("rlhf --loss_type hinge --label_smoothing 0.1", {}, "--label_smoothing: no effect: --loss_type hinge"),
         (f"rlhf {GRPO} --sleep_level 1", {}, "--use_vllm is off"),
@@ -126,6 +129,12 @@ def test_a_flag_not_honoured_as_written_gets_one_line(line, expected, note):
     parsed = parse(line)
     assert {name: getattr(parsed.config, name) for name in expected} == expected
     assert len(parsed.notes) == 1 and note in parsed.notes[0]
+
+
+def test_a_hub_token_is_refused_without_being_shown():
+    with pytest.raises(ConfigError, match="^--hub_token is refused.*HF_TOKEN") as error:
+        parse("sft --hub_token hf_secret")
+    assert "hf_secret" not in str(error.value)
 
 
 @pytest.mark.parametrize(
@@ -220,7 +229,7 @@ def test_a_bad_file_of_flags_is_named(tmp_path, name, content, message):
 def test_the_tables_agree_with_the_fields():
     fields = TrainConfig.model_fields
     accepted = [name for group in compat.ACCEPTED for name in group.flags]
-    unsupported = [name for feature in compat.UNSUPPORTED for name in feature.flags]
+    unsupported = [name for feature in compat.UNSUPPORTED + compat.SKIPPABLE for name in feature.flags]
     names = [*fields, *accepted, *unsupported, *compat.RENAMED, *compat.TRL_NAMES]
     assert len(names) == len(set(names))
     assert {*compat.RENAMED.values(), *compat.TRL_NAMES.values(), *compat.RESPELLED} <= {*fields, *accepted}
