@@ -28,7 +28,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--dtypes", nargs="+", default=["bfloat16"] if GPU else ["float32", "bfloat16"])
     parser.add_argument("--rows", type=int, default=64 if GPU else 8, help="rows a step; GRPO and PPO take a quarter")
     parser.add_argument("--steps", type=int, default=5 if GPU else 2, help="timed steps, all on the same rows")
-    parser.add_argument("--tokens", type=int, default=8192 if GPU else 800, help="our token budget, or the longest row")
+    parser.add_argument("--tokens", type=int, default=8192 if GPU else 600, help="our token budget, or the longest row")
     parser.add_argument("--trl_sizes", type=int, nargs="+", default=[4, 8, 16, 32] if GPU else [1, 2, 4, 8])
     parser.add_argument(
         "--trl_without_checkpointing", action="store_true", help="also turn off TRL's default recompute"
@@ -36,15 +36,16 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def matmul_rate(dtype: torch.dtype) -> float:
-    """The best FLOP/s of a few square matrix products."""
-    size, device = (8192, "cuda") if GPU else (2048, "cpu")
+def matmul_rates(dtype: torch.dtype) -> tuple[float, float]:
+    """FLOP/s of square matrix products: the fastest one's, and that of all in about the time of a step."""
+    size, device, seconds = (8192, "cuda", 1) if GPU else (2048, "cpu", 10)
     matrix, times = torch.randn(size, size, dtype=dtype, device=device), []
-    for _ in range(10):
+    (matrix @ matrix)[0, 0].item()
+    while sum(times) < seconds:
         start = time.perf_counter()
         (matrix @ matrix)[0, 0].item()
         times.append(time.perf_counter() - start)
-    return 2 * size**3 / min(times)
+    return 2 * size**3 / min(times), 2 * size**3 * len(times) / sum(times)
 
 
 def longest_row(task: str, flags: dict[str, Any]) -> int:
@@ -75,12 +76,10 @@ def compare(task: str, flags: dict[str, Any], arguments: argparse.Namespace) -> 
     rates, lines = [], []
 
     def run_ours() -> None:
-        rates.append(matmul_rate(dtype))
+        rates.append(matmul_rates(dtype))
         result = measure_ours(task, flags | {"max_tokens_per_microbatch": budget})
-        rates.append(matmul_rate(dtype))
-        print(
-            f"{task}: ours, {budget} tokens: {result}; matrix product {max(rates[-2:]) / 1e9:.0f} GFLOP/s", flush=True
-        )
+        rates.append(matmul_rates(dtype))
+        print(f"{task}: ours, {budget} tokens: {result}", flush=True)
         lines.extend(result.lines)
 
     run_ours()
@@ -96,8 +95,9 @@ def compare(task: str, flags: dict[str, Any], arguments: argparse.Namespace) -> 
             plain = flags | {"micro_batch_size": size, "gradient_checkpointing": False}
             peers["and no checkpointing"] = measure_trl(task, plain)
     ours = Measurement(lines)
-    share = max(line["flops_per_second"] for line in lines) / max(rates)
-    cells = [task, ours.seconds, ours.gib, f"{share:.1%} of {max(rates) / 1e9:.0f}"]
+    achieved = max(line["flops_per_second"] for line in lines)
+    shares = [f"{achieved / rate:.1%} of {rate / 1e9:.0f}" for rate in map(max, zip(*rates, strict=True))]
+    cells = [task, ours.seconds, ours.gib, *shares]
     table = [[*cells, name, each.seconds, each.gib, each.seconds / ours.seconds] for name, each in peers.items()]
     return table or [[*cells, "TRL has no PPO", "", "", ""]]
 
@@ -116,7 +116,8 @@ def main() -> None:
                 rows = gsm8k_rows(task, arguments.data, count) if arguments.data else random_rows(task, count, 256, 256)
                 flags = task_flags(task, rows * arguments.steps, count, folder) | {"model": model, "torch_dtype": dtype}
                 table += compare(task, flags, arguments)
-            print_table(["Task", "Our s", "Our GiB", "Of matmul GFLOP/s", "TRL", "TRL s", "TRL GiB", "Speed-up"], table)
+            ours = ["Our s", "Our GiB", "Of peak GFLOP/s", "Of sustained"]
+            print_table(["Task", *ours, "TRL", "TRL s", "TRL GiB", "Speed-up"], table)
 
 
 if __name__ == "__main__":
