@@ -68,6 +68,13 @@ def test_offloading_moves_the_moments_and_leaves_the_master_weights():
     assert (state.optimizer.tolist(), state.offloaded.tolist()) == ([512 * (4 + 2)] * 2, [512 * 6] * 2)
 
 
+def test_a_pack_is_sized_as_a_pack_whether_or_not_prompts_are_shared(tiny_model, dataset):
+    for share in (True, False):
+        config = make_config("sft", tiny_model(), dataset("sft"), packing=True, packing_length=200, share_prompts=share)
+        plan = Plan.of(config, 1, on_gpu=False)
+        assert plan.memory.workload.load(config, plan.layout).largest == 200
+
+
 @pytest.mark.slow
 def test_the_peak_is_within_a_quarter_of_a_real_run(tiny_model, tmp_path):
     """Activations are about half of this peak, so the process's own size cannot carry the estimate."""

@@ -7,7 +7,7 @@ import pytest
 
 from swift_megatron.data import stream
 from swift_megatron.data.planner import plan_step
-from swift_megatron.data.store import SampleSet
+from swift_megatron.data.store import SampleSet, sample_length
 from swift_megatron.data.stream import open_stream
 from swift_megatron.errors import ConfigError, DataError
 from tests.data.conftest import make_config
@@ -134,3 +134,13 @@ def test_a_fault_in_rows_read_ahead_waits_until_they_are_due(prepare, monkeypatc
     assert len(cursor.take(4)) == 4
     with pytest.raises(DataError, match="row 5"):
         cursor.take(1)
+
+
+def test_a_reward_that_truncates_with_the_tokenizer_does_not_cut_streamed_rows(prepare, tokenizer):
+    data = prepare(numbered(3), streaming=True)
+    whole = [sample_length(sample) for sample in data.live]
+    tokenizer("a reward's own text", truncation=True, max_length=4)
+    try:
+        assert [sample_length(sample) for sample in data.live] == whole
+    finally:
+        tokenizer.backend_tokenizer.no_truncation()
