@@ -3,6 +3,7 @@
 import argparse
 import multiprocessing
 import resource
+import statistics
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -19,11 +20,17 @@ SHAPE |= {"num_hidden_layers": 8, "vocab_size": 4096}
 
 def sharing(base: dict[str, object], folder: Path) -> None:
     table = []
-    for task, per_step, micro_batch in (("dpo", 2, 1), ("grpo", 1, 8)):
+    # DPO's ratio cannot pass 2, so drift matters more there, and its two sides take three turns.
+    for task, per_step, micro_batch, turns in (("dpo", 2, 1, 3), ("grpo", 1, 8, 1)):
         flags = task_flags(task, random_rows(task, 2 * per_step, 1000, 16), per_step, folder, completion_tokens=16)
         flags |= base | {"micro_batch_size": micro_batch}
-        on, off = (measure_ours(task, flags | {"share_prompts": share}) for share in (True, False))
-        table.append([task, on.seconds, off.seconds, off.seconds / on.seconds])
+        seconds = []
+        for share in (True, False) * turns:
+            result = measure_ours(task, flags | {"share_prompts": share})
+            print(f"{task}, sharing {share}: {result}", flush=True)
+            seconds.append(statistics.mean(line["step_time"] for line in result.lines))
+        on, off = statistics.mean(seconds[0::2]), statistics.mean(seconds[1::2])
+        table.append([task, on, off, off / on])
     print_table(["1,000-token prompts", "Shared, s", "Not shared, s", "Speed-up"], table)
 
 
