@@ -50,10 +50,15 @@ def wants_torchrun() -> bool:
     return bool(os.environ.get("NPROC_PER_NODE") or os.environ.get("NNODES")) and not is_rank()
 
 
+def may_have_gpu() -> bool:
+    """Answered without importing torch."""
+    return bool(shutil.which("nvidia-smi")) and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
+
+
 def allocator_environment() -> dict[str, str]:
-    """For a CPU run. glibc's caches of small blocks keep freed tensors apart, so that their room is not used again."""
-    has_gpu = shutil.which("nvidia-smi") and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
-    return {} if has_gpu else {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"}
+    """For a CPU run: huge pages, and none of glibc's caches of small blocks, which keep freed tensors apart."""
+    tunables = "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
+    return {} if may_have_gpu() else {"GLIBC_TUNABLES": tunables}
 
 
 def rank_environment(local_ranks: int, *, siblings_started: bool = False) -> dict[str, str]:

@@ -19,6 +19,7 @@ from swift_megatron.models.grouped_experts import group_experts, groups_experts
 from swift_megatron.models.layers import RMSNorm, SelfAttention
 from swift_megatron.models.router_losses import RouterLosses
 from swift_megatron.parallel.adaptations import can_fuse_weight_gradients, cuda_tensor_methods
+from swift_megatron.parallel.allocator import keep_few_kernels
 from swift_megatron.parallel.topology import Topology
 
 
@@ -27,6 +28,9 @@ def build_chunks(
 ) -> list[PackedGPT]:
     """The weights start on the CPU, untouched, so that ones shared with another model cost no device memory."""
     layout = topology.layout
+    if topology.device.type == "cpu" and not architecture.experts:
+        # Experts' products have hundreds of shapes, which do come again.
+        keep_few_kernels()
     megatron_config = transformer_config(architecture, config, topology, dtype)
     backend = _transformer_engine_backend() if config.transformer_impl == "transformer_engine" else LocalSpecProvider()
     counts = layout.chunk_layers(architecture.layers)

@@ -10,11 +10,9 @@ import torch.nn.functional as F
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from torch import Tensor
 
+from swift_megatron.ops.cpu_attention import attend_in_parts
 from swift_megatron.ops.packing import PackLayout
 from swift_megatron.transfer import to_device
-
-# torch's causal kernel for a CPU skips keys in blocks of this many.
-_KEY_BLOCK = 512
 
 
 class AttentionContext(Protocol):
@@ -76,6 +74,7 @@ class PackedAttention:
         self.positions = to_device(layout.positions, device)
         self._keys = None if layout.keys is None else to_device(layout.keys, device)
         self._cp_group = cp_group
+        self._parts = layout.parts() if device.type == "cpu" else []
         bounds = [[0, *accumulate(lengths)] for lengths in (layout.query_lengths, layout.key_lengths)]
         # Two tensors, because cuDNN wants each aligned.
         self._bounds = [to_device(each, device, torch.int32) for each in bounds]
@@ -84,14 +83,15 @@ class PackedAttention:
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, layer: int, window: int | None, dropout: float
     ) -> Tensor:
+        if self._cp_group is not None and self._cp_group.size() > 1:
+            # The backward pass sums each key's gradient over the ranks that read it.
+            key, value = gather_from_sequence_parallel_region(
+                torch.stack([key, value], dim=1), tensor_parallel_output_grad=True, group=self._cp_group
+            ).unbind(1)
+        if self._parts and not dropout and (window is None or max(self.layout.key_lengths) <= window):
+            return attend_in_parts(query, key, value, self._parts)
         if self._keys is not None:
-            both = torch.stack([key, value], dim=1)
-            if self._cp_group is not None and self._cp_group.size() > 1:
-                # The backward pass sums each key's gradient over the ranks that read it.
-                both = gather_from_sequence_parallel_region(
-                    both, tensor_parallel_output_grad=True, group=self._cp_group
-                )
-            key, value = both.index_select(0, self._keys).unbind(1)
+            key, value = key.index_select(0, self._keys), value.index_select(0, self._keys)
         kernel = choose_kernel(query.device, query.dtype, dropout, window, self._transformer_engine)
         if kernel == "transformer_engine":
             return self._engine(query, key, value)
@@ -139,12 +139,7 @@ class PackedAttention:
         return output
 
     def _span(self, query: Tensor, key: Tensor, value: Tensor, window: int | None, dropout: float) -> Tensor:
-        sees_all = window is None or len(key) <= window
-        if sees_all and len(key) > len(query) > len(key) // 2 + _KEY_BLOCK // 2:
-            # Behind a short prefix, idle queries cost less than a mask, with which the kernel skips nothing.
-            idle = len(key) - len(query)
-            return self._span(F.pad(query, (0, 0, 0, 0, idle, 0)), key, value, window, dropout)[idle:]
-        plain = len(query) == len(key) and sees_all
+        plain = len(query) == len(key) and (window is None or len(key) <= window)
         output = F.scaled_dot_product_attention(
             query.transpose(0, 1)[None],
             key.transpose(0, 1)[None],

@@ -15,7 +15,7 @@ from torch import Tensor
 from swift_megatron.ops.pointwise import compiled_on_cuda
 from swift_megatron.ops.sizes import BLOCK_WORDS, CHUNK_ELEMENTS
 from swift_megatron.parallel.collectives import gather_rows
-from swift_megatron.parallel.cpu_matmul import linear
+from swift_megatron.parallel.cpu_matmul import add_weight_gradient, input_gradient, linear
 
 EntropyUse = Literal["none", "metric", "loss"]
 
@@ -78,14 +78,15 @@ def _block_gradient(
     grad_logprobs: Tensor,
     grad_entropy: Tensor | None,
 ) -> Tensor:
-    """The gradient of the scaled logits, in their dtype. `statistics` ends with `normalise`'s last rows."""
+    """The gradient of the logits, in their dtype. `statistics` ends with `normalise`'s last rows."""
     log_p = (_scaled(logits, temperature) - statistics[-2, :, None]).sub_(statistics[-1, :, None])
-    factor = -grad_logprobs[:, None]
+    grad_logprobs = grad_logprobs[:, None] / temperature
+    factor = -grad_logprobs
     if grad_entropy is not None:
         # d entropy / d logit = -p (log p + entropy)
-        factor = (log_p + statistics[-3, :, None]).mul_(-grad_entropy[:, None]).add_(factor)
+        factor = (log_p + statistics[-3, :, None]).mul_(grad_entropy[:, None] / -temperature).add_(factor)
     columns, owned = _locate(columns, logits.shape[1])
-    return log_p.exp_().mul_(factor).scatter_add_(1, columns, grad_logprobs[:, None] * owned).to(logits.dtype)
+    return log_p.exp_().mul_(factor).scatter_add_(1, columns, grad_logprobs * owned).to(logits.dtype)
 
 
 class _Shard:
@@ -129,20 +130,13 @@ class _Shard:
         grad_weight: Tensor | None,
     ) -> Tensor:
         """Add to the weight's gradient, and return that of the hidden states, from those of log-probs and entropy."""
-        grad_hidden, scale = torch.zeros_like(hidden, dtype=torch.float32), 1 / self.temperature
+        grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         for index, (block, weight) in enumerate(zip(logits, self.blocks, strict=True)):
             grad = _block_gradient(block, targets - self.starts[index], self.temperature, statistics, *grads)
-            _add_product(grad_hidden, grad, weight, scale)
+            grad_hidden.add_(input_gradient(grad, weight))
             if grad_weight is not None:
-                _add_product(grad_weight.narrow(0, index * self.words, len(weight)), grad.t(), hidden, scale)
+                add_weight_gradient(grad_weight.narrow(0, index * self.words, len(weight)), grad, hidden)
         return grad_hidden
-
-
-def _add_product(total: Tensor, left: Tensor, right: Tensor, scale: float) -> None:
-    if total.dtype == left.dtype == torch.float32:
-        total.addmm_(left, right, alpha=scale)
-    else:
-        total.add_(left @ right, alpha=scale)
 
 
 def _gradient_buffer(weight: Tensor, projection: Projection) -> Tensor | None:

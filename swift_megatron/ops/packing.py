@@ -7,6 +7,7 @@ changes which queries a rank holds.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +19,14 @@ Indices = NDArray[np.int64]
 class Segment:
     length: int
     prefix: int | None = None
+
+
+class Part(NamedTuple):
+    """Queries that see all of a run of keys or, if `causal`, are those keys' own tokens."""
+
+    queries: slice
+    keys: slice
+    causal: bool
 
 
 @dataclass(frozen=True)
@@ -39,6 +48,21 @@ class PackLayout:
     query_lengths: list[int]
     key_lengths: list[int]
     keys: Indices | None
+
+    def parts(self) -> list[Part]:
+        """The same attention without gathering keys. Causal parts come first, and neighbours meet a prefix together."""
+        own: list[Part] = []
+        readers: dict[tuple[int, int], list[slice]] = {}
+        all_keys = np.arange(len(self.tokens)) if self.keys is None else self.keys
+        start = 0
+        for count, keys in zip(self.query_lengths, np.split(all_keys, np.cumsum(self.key_lengths)[:-1]), strict=True):
+            own.append(Part(slice(start, start + count), slice(int(keys[-count]), int(keys[-1]) + 1), causal=True))
+            earlier = keys[:-count]
+            for run in np.split(earlier, np.flatnonzero(np.diff(earlier) != 1) + 1) if len(earlier) else ():
+                rows = readers.setdefault((int(run[0]), int(run[-1]) + 1), [])
+                rows.append(slice(rows.pop().start if rows and rows[-1].stop == start else start, start + count))
+            start += count
+        return own + [Part(each, slice(*run), causal=False) for run, rows in readers.items() for each in rows]
 
 
 def prefixes_of(segments: Sequence[Segment], index: int) -> list[int]:

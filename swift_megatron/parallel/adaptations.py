@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from swift_megatron.parallel.cpu_matmul import matmul, strided_linear
+from swift_megatron.parallel.cpu_matmul import add_weight_gradient, input_gradient, matmul, strided_linear
 
 # Megatron imports these late or not at all; they must be loaded to be adapted.
 _MODULES = (
@@ -45,6 +45,7 @@ def adapt_megatron(device_type: str) -> None:
                     vars(module)["torch"] = _CPU_TORCH
         _restore_rng_on_cpu()
         _accumulate_weight_gradients_on_cpu()
+        _choose_products_in_backward()
         _share_groups_of_the_same_ranks()
         _skip_exchanges_with_oneself()
         _shorten_eager_swiglu()
@@ -117,8 +118,27 @@ def _accumulate_weight_gradients_on_cpu() -> None:
     layers.F = _StandIn(F, embedding=lambda ids, table: F.embedding(ids, table, sparse=table.dtype == torch.float32))
     layers._grad_accum_fusion_available = True
     layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(
-        wgrad_gemm_accum_fp32=lambda inputs, grad_output, main_grad: main_grad.addmm_(grad_output.t(), inputs)
+        wgrad_gemm_accum_fp32=lambda inputs, grad_output, main_grad: add_weight_gradient(main_grad, grad_output, inputs)
     )
+
+
+def _choose_products_in_backward() -> None:
+    """All versions: a linear layer's backward multiplies by a tensor's method, which no module name can replace."""
+    from megatron.core.tensor_parallel import layers
+
+    class Products(TorchFunctionMode):
+        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return (input_gradient if func is Tensor.matmul else func)(*args, **(kwargs or {}))
+
+    def within_mode(backward: Callable[..., Any]) -> Any:
+        def run(*args: Any) -> Any:
+            with Products():
+                return backward(*args)
+
+        return staticmethod(run)
+
+    for owner in (layers.LinearWithFrozenWeight, layers.LinearWithGradAccumulationAndAsyncCommunication):
+        owner.backward = within_mode(owner.backward)
 
 
 def _share_groups_of_the_same_ranks() -> None:

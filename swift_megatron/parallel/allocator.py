@@ -1,6 +1,7 @@
 """Host memory for a CPU run."""
 
 import ctypes
+import os
 import platform
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -12,3 +13,12 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, (1 << 31) - 1)
+
+
+def keep_few_kernels() -> None:
+    """oneDNN keeps up to a MiB for each of its last 1,024 shapes, and a pack's length seldom comes again.
+
+    It reads these before its first product. A micro-batch has about twenty shapes, of a millisecond each to prepare.
+    """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "24")

@@ -1,6 +1,7 @@
 """Faster matrix products on a CPU."""
 
 import contextlib
+import math
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-_SMALLEST_WEIGHT, _FEW_ROWS = 1 << 16, 32
+_SMALLEST_WEIGHT, _FEW_ROWS, _ROWS_WORTH_TRANSPOSING = 1 << 16, 32, 160
 _ONEDNN = torch.ops.mkldnn._linear_pointwise.default if torch.backends.mkldnn.is_available() else None
 # Chosen by maker, not by timing, so that a resumed run rounds as the first did.
 _MKL_IS_TUNED = torch.backends.mkl.is_available() and "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
@@ -19,7 +20,19 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
     """MKL is the faster on Intel's CPUs, and oneDNN on others."""
     if _MKL_IS_TUNED or _ONEDNN is None:
         return F.linear(left, right)
-    return _ONEDNN(left.contiguous(), right.contiguous(), None, "none", [], "")
+    # oneDNN reads a transposed second operand as it is, and falls back to a plain loop for other strides.
+    return _ONEDNN(left.contiguous(), right if right.t().is_contiguous() else right.contiguous(), None, "none", [], "")
+
+
+def _is_tunable(inputs: Tensor, weight: Tensor) -> bool:
+    return (
+        not torch.is_grad_enabled()
+        and inputs.is_cpu
+        and inputs.dtype == weight.dtype == torch.float32
+        and inputs.numel() > 0
+        and weight.numel() >= _SMALLEST_WEIGHT
+        and weight.is_contiguous()
+    )
 
 
 def linear(inputs: Tensor, weight: Tensor) -> Tensor:
@@ -29,11 +42,7 @@ def linear(inputs: Tensor, weight: Tensor) -> Tensor:
 
 def strided_linear(inputs: Tensor, weight: Tensor) -> Tensor:
     """`linear` for a caller that can read a transposed result."""
-    if (
-        torch.is_grad_enabled()
-        or not (inputs.is_cpu and inputs.dtype == weight.dtype == torch.float32 and inputs.numel())
-        or not (weight.is_contiguous() and weight.numel() >= _SMALLEST_WEIGHT)
-    ):
+    if not _is_tunable(inputs, weight):
         return F.linear(inputs, weight)
     *leading, width = inputs.shape
     if inputs.numel() > _FEW_ROWS * width:
@@ -45,6 +54,29 @@ def strided_linear(inputs: Tensor, weight: Tensor) -> Tensor:
 def matmul(inputs: Tensor, other: Tensor, **options: Tensor) -> Tensor:
     """`torch.matmul`, which Megatron calls with a transposed weight."""
     return torch.matmul(inputs, other, **options) if options or other.dim() != 2 else linear(inputs, other.t())
+
+
+def input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
+    """`grad @ weight`."""
+    return _product(grad, weight.t()) if _is_tunable(grad, weight) else torch.matmul(grad, weight)
+
+
+def add_weight_gradient(total: Tensor, grad: Tensor, inputs: Tensor) -> None:
+    """Add `grad.t() @ inputs` to `total`."""
+    if total.dtype != grad.dtype:
+        total.add_(grad.t() @ inputs)
+    elif _MKL_IS_TUNED or len(grad) < _ROWS_WORTH_TRANSPOSING or not _is_tunable(grad, total):
+        total.addmm_(grad.t(), inputs)
+    else:
+        total.add_(_product(_transposed(grad), inputs.t()))
+
+
+def _transposed(matrix: Tensor) -> Tensor:
+    """A third of the time of `.t().contiguous()`: a channel shuffle transposes strips that fit the cache."""
+    rows, columns = matrix.shape
+    strips = matrix.unflatten(1, (-1, math.gcd(columns, 64))).transpose(0, 1).contiguous()
+    channels_last = strips.view(len(strips), 1, 1, -1).permute(0, 3, 1, 2)
+    return torch.channel_shuffle(channels_last, rows).reshape(columns, rows)
 
 
 def has_fast_products(dtype: torch.dtype) -> bool:
