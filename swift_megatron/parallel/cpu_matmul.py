@@ -11,6 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 _SMALLEST_WEIGHT, _FEW_ROWS, _ROWS_WORTH_TRANSPOSING = 1 << 16, 32, 160
+# Of a weight's gradient, so that each block is added while it is in the cache.
+_BLOCK_ROWS = 1024
 _ONEDNN = torch.ops.mkldnn._linear_pointwise.default if torch.backends.mkldnn.is_available() else None
 # Chosen by maker, not by timing, so that a resumed run rounds as the first did.
 _MKL_IS_TUNED = torch.backends.mkl.is_available() and "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
@@ -68,7 +70,8 @@ def add_weight_gradient(total: Tensor, grad: Tensor, inputs: Tensor) -> None:
     elif _MKL_IS_TUNED or len(grad) < _ROWS_WORTH_TRANSPOSING or not _is_tunable(grad, total):
         total.addmm_(grad.t(), inputs)
     else:
-        total.add_(_product(_transposed(grad), inputs.t()))
+        for block, columns in zip(total.split(_BLOCK_ROWS), grad.split(_BLOCK_ROWS, 1), strict=True):
+            block.add_(_product(_transposed(columns), inputs.t()))
 
 
 def _transposed(matrix: Tensor) -> Tensor:
