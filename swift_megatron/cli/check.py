@@ -5,10 +5,9 @@ import gc
 import importlib
 import math
 import os
-import shutil
 import sys
 
-from swift_megatron.cli.cluster import Cluster, wants_torchrun
+from swift_megatron.cli.cluster import Cluster, may_have_gpu, wants_torchrun
 from swift_megatron.cli.command import parse_training_command
 from swift_megatron.cli.options import OptionParser, positive
 from swift_megatron.config import TrainConfig
@@ -60,7 +59,7 @@ def main(argv: list[str]) -> int:
 
 
 def _own_gpu_gib() -> float | None:
-    if shutil.which("nvidia-smi") is None:
+    if not may_have_gpu():
         return None
     import torch
 
@@ -68,7 +67,7 @@ def _own_gpu_gib() -> float | None:
 
 
 def _import_transformers_without_torch() -> None:
-    """Configs and tokenizers need no torch, whose import would double the wait. Users' own code might."""
+    """Configs and tokenizers need no torch, whose import takes seconds. Users' own code might."""
     if "torch" not in sys.modules:
         os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
         sys.modules["torch"] = None  # type: ignore[assignment]

@@ -37,6 +37,7 @@ class MicroBatch:
         targets: [m] their ids.
         real_tokens: The pack's tokens, counting a prompt once for each continuation, on CP rank 0; else 0.
         on_last_chunk: Told of each model that the pack has gone through.
+        segments: The pack's runs of tokens, without padding.
     """
 
     samples: Sequence[Sample]
@@ -50,6 +51,7 @@ class MicroBatch:
     targets: Tensor
     real_tokens: Tensor
     on_last_chunk: Callable[[Architecture], None] | None = None
+    segments: Sequence[Segment] = ()
 
     @classmethod
     def pack(
@@ -102,6 +104,7 @@ class MicroBatch:
             sources=moved(local_sources[slots]),
             targets=moved(np.concatenate(targets)[slots]),
             real_tokens=moved(np.array(real_tokens, np.int32)),
+            segments=runs.segments,
         )
 
     @property

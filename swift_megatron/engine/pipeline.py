@@ -18,7 +18,7 @@ from swift_megatron.config import TrainConfig
 from swift_megatron.data.planner import plan_step
 from swift_megatron.engine.micro_batch import MicroBatch
 from swift_megatron.engine.scoring import Forward
-from swift_megatron.engine.sharing import Runs, packed_length
+from swift_megatron.engine.sharing import packed_length
 from swift_megatron.engine.units import Unit, continuations_of, samples_of, with_token_values
 from swift_megatron.metrics import Metric, MetricWindow
 from swift_megatron.models.architecture import Architecture
@@ -76,7 +76,7 @@ class Pipeline:
         )
         if not self.topology.speaks_for_replica:
             return batch
-        return dataclasses.replace(batch, on_last_chunk=functools.partial(self._count_flops, samples))
+        return dataclasses.replace(batch, on_last_chunk=functools.partial(self._count_flops, batch))
 
     def run(
         self, chunks: Sequence[nn.Module], units: Sequence[Unit], forward_step: ForwardStep
@@ -131,13 +131,12 @@ class Pipeline:
         arrays = np.split(values.cpu().numpy(), np.cumsum(lengths))
         return with_token_values(units, name, arrays)
 
-    def _count_flops(self, samples: Sequence[Sample], architecture: Architecture) -> None:
+    def _count_flops(self, batch: MicroBatch, architecture: Architecture) -> None:
         # Backward costs two forwards, or one when the weights are frozen.
         passes = 1 + torch.is_grad_enabled() * (1 if self.config.tuner_type == "lora" else 2)
-        scored = sum(int(np.count_nonzero(each.weights)) for each in continuations_of([list(samples)]))
-        segments = Runs.of(samples, self.config.share_prompts).segments
+        segments = batch.segments
         lengths = [(each.length, first) for each, first in zip(segments, first_positions(segments), strict=True)]
-        self._flops += passes * forward_flops(architecture, lengths, scored)
+        self._flops += passes * forward_flops(architecture, lengths, len(batch.weights))
 
     def _schedule(
         self, chunks: Sequence[nn.Module], batches: Sequence[Any], forward_step: Callable[..., Any]

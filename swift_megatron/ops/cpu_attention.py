@@ -47,20 +47,21 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        *inputs, output, log_mass = ctx.saved_tensors
+        # In half precision this kernel takes up to four times as long.
+        grad, *inputs, output, log_mass = (each.float() for each in (grads[0].contiguous(), *ctx.saved_tensors))
         groups = inputs[1].shape[1]
-        totals = [each.new_zeros(each.shape, dtype=torch.float32) for each in inputs]
+        totals = [each.new_zeros(each.shape) for each in inputs]
         grad, output, log_mass, grad_query, grad_key, grad_value = (
-            _by_group(each, groups) for each in (grads[0].contiguous(), output, log_mass, *totals)
+            _by_group(each, groups) for each in (grad, output, log_mass, *totals)
         )
         query, key, value = _operands(*inputs)
         for rows, keys, causal in ctx.parts:
             operands = query[:, :, rows], key[:, :, keys], value[:, :, keys]
             own = _BACKWARD(grad[:, :, rows], *operands, output[:, :, rows], log_mass[:, :, rows], 0.0, causal)
             grad_query[:, :, rows].add_(own[0])
-            grad_key[:, :, keys].add_(own[1].sum(1, keepdim=True, dtype=torch.float32))
-            grad_value[:, :, keys].add_(own[2].sum(1, keepdim=True, dtype=torch.float32))
-        return *(total.to(query.dtype) for total in totals), None
+            grad_key[:, :, keys].add_(own[1].sum(1, keepdim=True))
+            grad_value[:, :, keys].add_(own[2].sum(1, keepdim=True))
+        return *(total.to(grads[0].dtype) for total in totals), None
 
 
 def attend_in_parts(query: Tensor, key: Tensor, value: Tensor, parts: list[Part]) -> Tensor:

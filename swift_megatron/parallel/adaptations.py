@@ -109,13 +109,17 @@ def _restore_rng_on_cpu() -> None:
 
 
 def _accumulate_weight_gradients_on_cpu() -> None:
-    """All versions: adding a weight's gradient straight into its buffer needs Apex; `addmm_` does it in fp32.
+    """All versions: adding a weight's gradient straight into its buffer needs Apex; torch does it in fp32.
 
     The embedding's gradient would likewise be a new table of mostly zeros in every micro-batch.
     """
     from megatron.core.tensor_parallel import layers
 
-    layers.F = _StandIn(F, embedding=lambda ids, table: F.embedding(ids, table, sparse=table.dtype == torch.float32))
+    def embedding(ids: Tensor, table: Tensor) -> Tensor:
+        # Added one at a time to a half-precision buffer, a frequent token's rows would be rounded away.
+        return F.embedding(ids, table, sparse=getattr(table, "main_grad", table).dtype == torch.float32)
+
+    layers.F = _StandIn(F, embedding=embedding)
     layers._grad_accum_fusion_available = True
     layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(
         wgrad_gemm_accum_fp32=lambda inputs, grad_output, main_grad: add_weight_gradient(main_grad, grad_output, inputs)
@@ -194,6 +198,7 @@ def _shorten_inference() -> None:
 
     A GPU replays a graph instead. Modules are still called, so that LoRA's and the DDP's hooks run.
     """
+    from megatron.core.fusions import fused_bias_swiglu
     from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
     from megatron.core.transformer.mlp import MLP
     from megatron.core.transformer.transformer_layer import TransformerLayer
@@ -202,8 +207,7 @@ def _shorten_inference() -> None:
         return strided_linear(inputs, self.weight), None
 
     def swiglu(self: Any, hidden: Tensor, **_: Any) -> Any:
-        gate, up = self.linear_fc1(hidden)[0].chunk(2, dim=-1)
-        return self.linear_fc2(F.silu(gate).mul_(up))
+        return self.linear_fc2(fused_bias_swiglu.swiglu(self.linear_fc1(hidden)[0]))
 
     def layer(self: Any, hidden_states: Tensor, **inputs: Any) -> tuple[Tensor, None]:
         hidden = hidden_states + self.self_attention(self.input_layernorm(hidden_states), **inputs)[0]

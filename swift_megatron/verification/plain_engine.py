@@ -61,6 +61,7 @@ class PlainPipeline(Pipeline):
         score: Callable[..., Tensor],
         joined: int = 1,
     ) -> list[Unit]:
+        """`joined` only saves time, so the oracle keeps to the planned micro-batches."""
         plain: Callable[..., Tensor] = PlainForward.values if score is Forward.values else score
         return super().annotate(chunks, units, name, plain)
 
