@@ -14,6 +14,7 @@ import torch
 from benchmarks.measure import Measurement, measure_ours, measure_trl, print_table
 from benchmarks.workloads import MODEL, ONLINE, SHAPE_1_5B, gsm8k_rows, random_model, random_rows, task_flags
 from swift_megatron.config import TrainConfig
+from swift_megatron.parallel.cpu_matmul import linear
 from swift_megatron.trainers.setup import Setup
 
 TASKS = ("sft", "dpo", "kto", "grpo", "rm", "orpo", "simpo", "cpo", "ppo")
@@ -36,16 +37,21 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def matmul_rates(dtype: torch.dtype) -> tuple[float, float]:
-    """FLOP/s of square matrix products: the fastest one's, and that of all in about the time of a step."""
-    size, device, seconds = (8192, "cuda", 1) if GPU else (2048, "cpu", 10)
-    matrix, times = torch.randn(size, size, dtype=dtype, device=device), []
-    (matrix @ matrix)[0, 0].item()
-    while sum(times) < seconds:
-        start = time.perf_counter()
-        (matrix @ matrix)[0, 0].item()
-        times.append(time.perf_counter() - start)
-    return 2 * size**3 / min(times), 2 * size**3 * len(times) / sum(times)
+@torch.no_grad()
+def matmul_rates(dtype: torch.dtype) -> dict[str, float]:
+    """FLOP/s of square matrix products, by torch's default kernel and by the one we choose, which may be faster."""
+    size, device, seconds = (8192, "cuda", 1) if GPU else (2048, "cpu", 5)
+    matrix, rates = torch.randn(size, size, dtype=dtype, device=device), {}
+    for name, product in (("torch.matmul", torch.matmul), ("our kernel", linear)):
+        times: list[float] = []
+        product(matrix, matrix)[0, 0].item()
+        while sum(times) < seconds:
+            start = time.perf_counter()
+            product(matrix, matrix)[0, 0].item()
+            times.append(time.perf_counter() - start)
+        rates[f"{name}, fastest"] = 2 * size**3 / min(times)
+        rates[f"{name}, sustained"] = 2 * size**3 * len(times) / sum(times)
+    return rates
 
 
 def longest_row(task: str, flags: dict[str, Any]) -> int:
@@ -96,8 +102,10 @@ def compare(task: str, flags: dict[str, Any], arguments: argparse.Namespace) -> 
             peers["and no checkpointing"] = measure_trl(task, plain)
     ours = Measurement(lines)
     achieved = max(line["flops_per_second"] for line in lines)
-    shares = [f"{achieved / rate:.1%} of {rate / 1e9:.0f}" for rate in map(max, zip(*rates, strict=True))]
-    cells = [task, ours.seconds, ours.gib, *shares]
+    for name in rates[0]:
+        rate = max(each[name] for each in rates)
+        print(f"{task}: {achieved / rate:.1%} of {rate / 1e9:.0f} GFLOP/s ({name})", flush=True)
+    cells = [task, ours.seconds, ours.gib, f"{achieved / 1e9:.0f}"]
     table = [[*cells, name, each.seconds, each.gib, each.seconds / ours.seconds] for name, each in peers.items()]
     return table or [[*cells, "TRL has no PPO", "", "", ""]]
 
@@ -116,7 +124,7 @@ def main() -> None:
                 rows = gsm8k_rows(task, arguments.data, count) if arguments.data else random_rows(task, count, 256, 256)
                 flags = task_flags(task, rows * arguments.steps, count, folder) | {"model": model, "torch_dtype": dtype}
                 table += compare(task, flags, arguments)
-            ours = ["Our s", "Our GiB", "Of peak GFLOP/s", "Of sustained"]
+            ours = ["Our s", "Our GiB", "Our GFLOP/s"]
             print_table(["Task", *ours, "TRL", "TRL s", "TRL GiB", "Speed-up"], table)
 
 

@@ -24,14 +24,15 @@ def sharing(base: dict[str, object], folder: Path) -> None:
     for task, per_step, micro_batch, turns in (("dpo", 2, 1, 3), ("grpo", 1, 8, 1)):
         flags = task_flags(task, random_rows(task, 2 * per_step, 1000, 16), per_step, folder, completion_tokens=16)
         flags |= base | {"micro_batch_size": micro_batch}
-        seconds = []
+        seconds: dict[bool, list[float]] = {True: [], False: []}
         for share in (True, False) * turns:
             result = measure_ours(task, flags | {"share_prompts": share})
             print(f"{task}, sharing {share}: {result}", flush=True)
-            seconds.append(statistics.mean(line["step_time"] for line in result.lines))
-        on, off = statistics.mean(seconds[0::2]), statistics.mean(seconds[1::2])
-        table.append([task, on, off, off / on])
-    print_table(["1,000-token prompts", "Shared, s", "Not shared, s", "Speed-up"], table)
+            seconds[share] += [line["step_time"] for line in result.lines]
+        for name, statistic in (("mean", statistics.mean), ("fastest", min)):
+            on, off = statistic(seconds[True]), statistic(seconds[False])
+            table.append([task, name, on, off, off / on])
+    print_table(["1,000-token prompts", "Step", "Shared, s", "Not shared, s", "Speed-up"], table)
 
 
 def rows(base: dict[str, object], folder: Path) -> None:

@@ -1,13 +1,16 @@
 """What the engine's tests run on ranks."""
 
 import sys
+from unittest import mock
 
 import torch
 
 from swift_megatron.engine.gradients import whole_gradients
 from swift_megatron.metrics import maximum, mean, minimum
 from swift_megatron.models.grouped_experts import group_experts
+from swift_megatron.parallel import cpu_matmul
 from swift_megatron.parallel.adaptations import adapt_megatron
+from tests.models.support import run_on_rank
 from tests.support.training import log_line, start_trainer, weights_of
 
 
@@ -108,3 +111,12 @@ def with_grouped_experts(trainer):
         group_experts(layer.mlp.experts)
         for expert in layer.mlp.experts.local_experts:
             expert.forward = None
+
+
+def run_on_a_cpu_of(intel, config):
+    """The run, and how many blocks of weights' gradients went through oneDNN."""
+    with (
+        mock.patch.object(cpu_matmul, "_MKL_IS_TUNED", intel),
+        mock.patch.object(cpu_matmul, "_transposed", wraps=cpu_matmul._transposed) as transposed,
+    ):
+        return run_on_rank(config), transposed.call_count

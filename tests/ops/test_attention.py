@@ -45,6 +45,16 @@ def test_every_token_is_on_one_rank_and_sees_exactly_its_own_sequence(cp):
             ]
             assert seen == [expected[token] for token in layout.tokens]
             assert layout.positions.tolist() == [len(history) - 1 for history in seen]
+            in_parts = [[] for _ in seen]
+            for rows, run, causal in layout.parts():
+                for at, row in enumerate(range(rows.start, rows.stop)):
+                    in_parts[row] += gathered[run][: at + 1 if causal else None].tolist()
+            assert list(map(sorted, in_parts)) == seen
+
+
+def test_a_group_meets_its_prompt_in_one_part():
+    parts = lay_out([Segment(10), *(Segment(5, 0) for _ in range(8))]).parts()
+    assert [(part.queries, part.keys) for part in parts if not part.causal] == [(slice(15, 50), slice(0, 10))]
 
 
 def test_attention_work_follows_each_sequence_and_not_the_pack():
@@ -57,6 +67,7 @@ def test_attention_work_follows_each_sequence_and_not_the_pack():
     ("device", "dtype", "tolerance"),
     [
         ("cpu", torch.float32, 1e-5),
+        ("cpu", torch.bfloat16, 5e-2),
         pytest.param("cuda", torch.float32, 1e-4, marks=pytest.mark.gpu),
         pytest.param("cuda", torch.bfloat16, 5e-2, marks=pytest.mark.gpu),
     ],

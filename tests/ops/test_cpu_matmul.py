@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -15,6 +19,41 @@ def test_products_of_few_and_many_rows_match_float64(shape, on_intel, monkeypatc
     product = cpu_matmul.matmul(inputs, weight.t())
     assert product.is_contiguous()
     torch.testing.assert_close(product.double(), inputs.double() @ weight.double().t(), rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.parametrize(("rows", "outputs"), [(0, 256), (7, 256), (161, 320), (200, 1025), (173, 2111)])
+@pytest.mark.parametrize("on_intel", [False, True])
+@torch.no_grad()
+def test_the_products_of_backward_match_float64(rows, outputs, on_intel, monkeypatch):
+    monkeypatch.setattr(cpu_matmul, "_MKL_IS_TUNED", on_intel)
+    torch.manual_seed(0)
+    inputs, weight = torch.randn(rows, 260)[:, :256], torch.randn(outputs, 256)
+    grad, total = torch.randn(rows, outputs), torch.randn(outputs, 256)
+    expected = total.double() + grad.double().t() @ inputs.double()
+    cpu_matmul.add_weight_gradient(total, grad, inputs)
+    torch.testing.assert_close(total.double(), expected, rtol=1e-5, atol=1e-4)
+    product = cpu_matmul.input_gradient(grad[:, None], weight)[:, 0]
+    torch.testing.assert_close(product.double(), grad.double() @ weight.double(), rtol=1e-5, atol=1e-3)
+
+
+_MANY_SHAPES = """
+import psutil, torch
+from swift_megatron.parallel import allocator, cpu_matmul
+allocator.keep_few_kernels()
+cpu_matmul._MKL_IS_TUNED = False
+inputs, weight, sizes = torch.ones(400, 576), torch.ones(576, 576), []
+with torch.no_grad():
+    for rows in range(400, 40, -1):
+        cpu_matmul.linear(inputs[:rows], weight)
+        sizes.append(psutil.Process().memory_info().rss)
+print((sizes[-1] - sizes[60]) >> 20)
+"""
+
+
+def test_packs_of_ever_new_lengths_do_not_fill_the_memory():
+    # A model that another test built in this process has set the two limits already.
+    environment = {name: value for name, value in os.environ.items() if not name.endswith("_CACHE_CAPACITY")}
+    assert int(subprocess.check_output([sys.executable, "-c", _MANY_SHAPES], env=environment)) < 40
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
