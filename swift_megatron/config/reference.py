@@ -138,6 +138,8 @@ every resolved value and what became of each flag, without touching model, data 
 | `MASTER_PORT` | a free port; 29500 with several nodes | Port on node 0. |
 | `OMP_NUM_THREADS` | usable cores / local ranks | Threads of each rank. |
 | `CUDA_DEVICE_MAX_CONNECTIONS` | 1 | Keeps kernels in launch order, so that communication overlaps computation. |
+| `GLIBC_TUNABLES` | without a GPU: huge pages, no caches of small blocks | Your own value replaces all of these. |
+| `ONEDNN_PRIMITIVE_CACHE_CAPACITY`, `LRU_CACHE_CAPACITY` | 24 on a CPU, without experts | Kernels kept, 1 MiB each. |
 
 SIGTERM or a first Ctrl-C is passed to the ranks once, and the launcher waits for as long as they need to finish the
 step and save. A second Ctrl-C kills them. When a rank fails, every node stops and shows that rank's error."""

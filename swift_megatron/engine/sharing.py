@@ -9,7 +9,7 @@ import numpy as np
 from swift_megatron.ops.packing import Segment
 from swift_megatron.types import Continuation, Sample, Tokens
 
-# Attention copies a shared start's keys for each prompt. A shorter start, or a smaller saving, does not pay for that.
+# Attention spends a copy of its keys, or a call, on a shared start. A shorter start or smaller saving does not pay.
 _SHORTEST_START, _LEAST_SAVING = 16, 0.03
 
 

@@ -39,6 +39,7 @@ class _Attention(torch.autograd.Function):
         for rows, keys, causal in parts:
             result, mass = _FORWARD(query[:, :, rows], key[:, :, keys], value[:, :, keys], 0.0, causal)
             if not causal:
+                # Causal parts come first, so these rows have a result already.
                 share = (masses[:, :, rows] - mass).sigmoid_()[..., None]
                 result = result.float().lerp_(outputs[:, :, rows].float(), share)
                 mass = torch.logaddexp(mass, masses[:, :, rows])

@@ -60,7 +60,10 @@ class PackLayout:
             earlier = keys[:-count]
             for run in np.split(earlier, np.flatnonzero(np.diff(earlier) != 1) + 1) if len(earlier) else ():
                 rows = readers.setdefault((int(run[0]), int(run[-1]) + 1), [])
-                rows.append(slice(rows.pop().start if rows and rows[-1].stop == start else start, start + count))
+                if rows and rows[-1].stop == start:
+                    rows[-1] = slice(rows[-1].start, start + count)
+                else:
+                    rows.append(slice(start, start + count))
             start += count
         return own + [Part(each, slice(*run), causal=False) for run, rows in readers.items() for each in rows]
 

@@ -116,8 +116,11 @@ def _accumulate_weight_gradients_on_cpu() -> None:
     from megatron.core.tensor_parallel import layers
 
     def embedding(ids: Tensor, table: Tensor) -> Tensor:
-        # Added one at a time to a half-precision buffer, a frequent token's rows would be rounded away.
-        return F.embedding(ids, table, sparse=getattr(table, "main_grad", table).dtype == torch.float32)
+        if table.dtype == torch.float32 or not (table.requires_grad and torch.is_grad_enabled()):
+            return F.embedding(ids, table, sparse=True)
+        # Summed in half precision, most of a frequent token's gradient would be rounded away.
+        distinct, places = ids.unique(return_inverse=True)
+        return F.embedding(places, F.embedding(distinct, table, sparse=True).float()).to(table.dtype)
 
     layers.F = _StandIn(F, embedding=embedding)
     layers._grad_accum_fusion_available = True
@@ -132,6 +135,7 @@ def _choose_products_in_backward() -> None:
 
     class Products(TorchFunctionMode):
         def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            # An unfused weight's gradient comes here too, and is the same product with other operands.
             return (input_gradient if func is Tensor.matmul else func)(*args, **(kwargs or {}))
 
     def within_mode(backward: Callable[..., Any]) -> Any:

@@ -65,7 +65,7 @@ def input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
 
 def add_weight_gradient(total: Tensor, grad: Tensor, inputs: Tensor) -> None:
     """Add `grad.t() @ inputs` to `total`."""
-    if total.dtype != grad.dtype:
+    if not total.dtype == grad.dtype == torch.float32:
         total.add_(grad.t() @ inputs)
     elif _MKL_IS_TUNED or len(grad) < _ROWS_WORTH_TRANSPOSING or not _is_tunable(grad, total):
         total.addmm_(grad.t(), inputs)

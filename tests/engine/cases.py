@@ -120,3 +120,14 @@ def run_on_a_cpu_of(intel, config):
         mock.patch.object(cpu_matmul, "_transposed", wraps=cpu_matmul._transposed) as transposed,
     ):
         return run_on_rank(config), transposed.call_count
+
+
+def gradient_of_a_frequent_token(dtype, times):
+    """Beside a tied head's dense gradient, which autograd adds it to."""
+    from megatron.core.tensor_parallel import layers
+
+    adapt_megatron("cpu")
+    table = torch.ones(3, 2, dtype=dtype, requires_grad=True)
+    rows = layers.F.embedding(torch.ones(1, times, dtype=torch.int64), table)
+    (rows.float().sum() + (table * 32).float().sum()).backward()
+    return table.grad[:, 0].tolist()

@@ -41,3 +41,8 @@ def test_a_model_wide_enough_for_the_chosen_products_has_the_gradients_of_transf
     assert result.trace.lines[0]["loss"] == pytest.approx(loss.item(), rel=1e-5)
     assert_same_tensors(result.trace.gradients[0], oracle.gradients(model))
     assert (calls > 0) != on_intel
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_keeps_the_whole_gradient_of_a_frequent_token(dtype):
+    assert run_ranks(1, cases.gradient_of_a_frequent_token, dtype, 4096) == [[32, 4128, 32]]
