@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from swift_megatron.config import parse_train_args
+from swift_megatron.config.tasks import ONLINE
 from swift_megatron.parallel.layout import Layout
 from tests.examples.commands import ROOT, page_commands, run_in_root, script_commands
 from tests.support.ranks import run_ranks
@@ -15,6 +16,10 @@ PAGES = [Path("README.md"), *sorted(path.relative_to(ROOT) for path in (ROOT / "
 LAPTOP = [script for script in SCRIPTS if "SmolLM2" in (ROOT / script).read_text()]
 # One of each kind runs with the quick tests.
 QUICK = {"examples/demo.sh", "examples/recipes/laptop_ppo.sh", "examples/grpo/laptop.sh", "examples/lora/laptop.sh"}
+
+# In place of the hub datasets that the scripts for several GPUs name.
+LOCAL_ROWS = {"sft": "data/sft", "dpo": "data/pairs", "kto": "data/labelled"}
+LOCAL_ROWS |= dict.fromkeys(("grpo", "ppo"), "grpo/capitals")
 
 
 def parse(ranks, words):
@@ -57,7 +62,15 @@ def test_laptop_scripts_train_a_tiny_model(script, tiny_model, tmp_path):
     # A recipe's stages find each other through OUT.
     folder = [] if script.parent.name == "recipes" else ["--output_dir", tmp_path]
     flags = ["--train_iters", 2, "--num_train_epochs", "none", "--eval_iters", 1, "--report_to", "none", *folder]
-    commands = script_commands(script, *flags, MODEL=tiny_model(num_hidden_layers=2), OUT=tmp_path)
+    variables = {"MODEL": tiny_model(num_hidden_layers=2), "OUT": tmp_path}
+    if script.name == "multi_gpu.sh":
+        task = script.parent.name
+        variables["MODEL"] = tiny_model(
+            num_hidden_layers=2, hidden_size=48, num_attention_heads=6, num_key_value_heads=3
+        )
+        variables["DATASET"] = f"examples/{LOCAL_ROWS[task]}.jsonl"
+        flags += ["--global_batch_size", 16, *(["--max_completion_length", 4] if task in ONLINE else [])]
+    commands = script_commands(script, *flags, **variables)
     for ranks, words in commands:
         assert run_ranks(ranks, run_in_root, words) == [0] * ranks
     logs = list(tmp_path.rglob("logging.jsonl"))
