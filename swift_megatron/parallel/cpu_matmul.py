@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -14,13 +15,21 @@ _SMALLEST_WEIGHT, _FEW_ROWS, _ROWS_WORTH_TRANSPOSING = 1 << 16, 32, 160
 # Of a weight's gradient, so that each block is added while it is in the cache.
 _BLOCK_ROWS = 1024
 _ONEDNN = torch.ops.mkldnn._linear_pointwise.default if torch.backends.mkldnn.is_available() else None
-# Chosen by maker, not by timing, so that a resumed run rounds as the first did.
-_MKL_IS_TUNED = torch.backends.mkl.is_available() and "Intel" in torch.cpu.get_capabilities().get("cpu_name", "")
+
+
+def _fewest_rows_for_mkl(cpu: Mapping[str, Any]) -> float:
+    """Smaller products go to oneDNN. Chosen by CPU, not by timing, so that a resumed run rounds as the first did."""
+    if "Intel" in cpu.get("cpu_name", ""):
+        return 0
+    # On other makers' CPUs MKL is slow for few rows, and leaves AVX-512 unused.
+    return math.inf if cpu.get("avx512_f") else 128
+
+
+_MKL_FROM_ROWS = _fewest_rows_for_mkl(torch.cpu.get_capabilities()) if torch.backends.mkl.is_available() else math.inf
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
-    """MKL is the faster on Intel's CPUs, and oneDNN on others."""
-    if _MKL_IS_TUNED or _ONEDNN is None:
+    if _ONEDNN is None or min(left.shape[:-1].numel(), len(right)) >= _MKL_FROM_ROWS:
         return F.linear(left, right)
     # oneDNN reads a transposed second operand as it is, and falls back to a plain loop for other strides.
     return _ONEDNN(left.contiguous(), right if right.t().is_contiguous() else right.contiguous(), None, "none", [], "")
@@ -67,7 +76,7 @@ def add_weight_gradient(total: Tensor, grad: Tensor, inputs: Tensor) -> None:
     """Add `grad.t() @ inputs` to `total`."""
     if not total.dtype == grad.dtype == torch.float32:
         total.add_(grad.t() @ inputs)
-    elif _MKL_IS_TUNED or len(grad) < _ROWS_WORTH_TRANSPOSING or not _is_tunable(grad, total):
+    elif not (_ROWS_WORTH_TRANSPOSING <= len(grad) < _MKL_FROM_ROWS and _is_tunable(grad, total)):
         total.addmm_(grad.t(), inputs)
     else:
         for block, columns in zip(total.split(_BLOCK_ROWS), grad.split(_BLOCK_ROWS, 1), strict=True):

@@ -1,5 +1,6 @@
 """What the engine's tests run on ranks."""
 
+import math
 import sys
 from unittest import mock
 
@@ -113,10 +114,10 @@ def with_grouped_experts(trainer):
             expert.forward = None
 
 
-def run_on_a_cpu_of(intel, config):
+def run_with_products_by(mkl, config):
     """The run, and how many blocks of weights' gradients went through oneDNN."""
     with (
-        mock.patch.object(cpu_matmul, "_MKL_IS_TUNED", intel),
+        mock.patch.object(cpu_matmul, "_MKL_FROM_ROWS", 0 if mkl else math.inf),
         mock.patch.object(cpu_matmul, "_transposed", wraps=cpu_matmul._transposed) as transposed,
     ):
         return run_on_rank(config), transposed.call_count

@@ -25,22 +25,20 @@ def test_importing_the_package_adapts_nothing():
 
 
 @pytest.mark.parametrize(
-    ("on_intel", "tp"), [(False, 1), pytest.param(True, 1, marks=slow), pytest.param(False, 2, marks=slow)]
+    ("mkl", "tp"), [(False, 1), pytest.param(True, 1, marks=slow), pytest.param(False, 2, marks=slow)]
 )
-def test_a_model_wide_enough_for_the_chosen_products_has_the_gradients_of_transformers(
-    on_intel, tp, tiny_model, dataset
-):
+def test_a_model_wide_enough_for_the_chosen_products_has_the_gradients_of_transformers(mkl, tp, tiny_model, dataset):
     shape = {"hidden_size": 384, "intermediate_size": 600, "num_hidden_layers": 1, "vocab_size": 5000}
     folder = tiny_model(initializer_range=0.03, **shape)
     flags = {"micro_batch_size": 16, "global_batch_size": 32, "train_iters": 1, "tp": tp, "sp": tp > 1}
     config = make_config("sft", folder, dataset("sft", 32), **flags)
-    result, calls = run_ranks(tp, cases.run_on_a_cpu_of, on_intel, config)[0]
+    result, calls = run_ranks(tp, cases.run_with_products_by, mkl, config)[0]
     model = oracle.load(folder, torch.float64)
     loss = -oracle.logprobs(model, result.steps[0]).mean()
     loss.backward()
     assert result.trace.lines[0]["loss"] == pytest.approx(loss.item(), rel=1e-5)
     assert_same_tensors(result.trace.gradients[0], oracle.gradients(model))
-    assert (calls > 0) != on_intel
+    assert (calls > 0) != mkl
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

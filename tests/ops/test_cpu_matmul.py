@@ -1,6 +1,8 @@
+import math
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -10,10 +12,10 @@ from swift_megatron.parallel import cpu_matmul
 
 
 @pytest.mark.parametrize("shape", [(0, 256), (1, 256), (16, 1, 256), (3, 5, 256), (100, 1, 256)])
-@pytest.mark.parametrize("on_intel", [False, True])
+@pytest.mark.parametrize("mkl_from_rows", [0, math.inf])
 @torch.no_grad()
-def test_products_of_few_and_many_rows_match_float64(shape, on_intel, monkeypatch):
-    monkeypatch.setattr(cpu_matmul, "_MKL_IS_TUNED", on_intel)
+def test_products_of_few_and_many_rows_match_float64(shape, mkl_from_rows, monkeypatch):
+    monkeypatch.setattr(cpu_matmul, "_MKL_FROM_ROWS", mkl_from_rows)
     torch.manual_seed(0)
     inputs, weight = torch.randn(shape), torch.randn(300, 256)
     product = cpu_matmul.matmul(inputs, weight.t())
@@ -22,10 +24,10 @@ def test_products_of_few_and_many_rows_match_float64(shape, on_intel, monkeypatc
 
 
 @pytest.mark.parametrize(("rows", "outputs"), [(0, 256), (7, 256), (161, 320), (200, 1025), (173, 2111)])
-@pytest.mark.parametrize("on_intel", [False, True])
+@pytest.mark.parametrize("mkl_from_rows", [0, math.inf])
 @torch.no_grad()
-def test_the_products_of_backward_match_float64(rows, outputs, on_intel, monkeypatch):
-    monkeypatch.setattr(cpu_matmul, "_MKL_IS_TUNED", on_intel)
+def test_the_products_of_backward_match_float64(rows, outputs, mkl_from_rows, monkeypatch):
+    monkeypatch.setattr(cpu_matmul, "_MKL_FROM_ROWS", mkl_from_rows)
     torch.manual_seed(0)
     inputs, weight = torch.randn(rows, 260)[:, :256], torch.randn(outputs, 256)
     grad, total = torch.randn(rows, outputs), torch.randn(outputs, 256)
@@ -36,11 +38,35 @@ def test_the_products_of_backward_match_float64(rows, outputs, on_intel, monkeyp
     torch.testing.assert_close(product.double(), grad.double() @ weight.double(), rtol=1e-5, atol=1e-3)
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize(
+    ("name", "avx512", "rows", "onednn_products"),
+    [
+        ("Intel Xeon", True, 16, 0),
+        ("Intel Core i5", False, 200, 0),
+        ("AMD EPYC", False, 16, 2),
+        ("AMD EPYC", False, 200, 0),
+        ("AMD EPYC", True, 16, 2),
+        ("AMD EPYC", True, 200, 3),
+    ],
+)
+@torch.no_grad()
+def test_each_kind_of_cpu_gets_the_library_that_is_faster_on_it(name, avx512, rows, onednn_products, monkeypatch):
+    fewest = cpu_matmul._fewest_rows_for_mkl({"cpu_name": name, "avx512_f": avx512})
+    monkeypatch.setattr(cpu_matmul, "_MKL_FROM_ROWS", fewest)
+    inputs, weight = torch.ones(rows, 1, 256), torch.ones(256, 256)
+    with mock.patch.object(cpu_matmul, "_ONEDNN", wraps=cpu_matmul._ONEDNN) as onednn:
+        cpu_matmul.linear(inputs, weight)
+        cpu_matmul.input_gradient(inputs, weight)
+        cpu_matmul.add_weight_gradient(weight, inputs[:, 0], inputs[:, 0])
+    assert onednn.call_count == onednn_products
+
+
 _MANY_SHAPES = """
 import psutil, torch
 from swift_megatron.parallel import allocator, cpu_matmul
 allocator.keep_few_kernels()
-cpu_matmul._MKL_IS_TUNED = False
+cpu_matmul._MKL_FROM_ROWS = float("inf")
 inputs, weight, sizes = torch.ones(400, 576), torch.ones(576, 576), []
 with torch.no_grad():
     for rows in range(400, 40, -1):
