@@ -14,7 +14,7 @@ import torch
 from benchmarks.measure import Measurement, measure_ours, measure_trl, print_table
 from benchmarks.workloads import MODEL, ONLINE, SHAPE_1_5B, gsm8k_rows, random_model, random_rows, task_flags
 from swift_megatron.config import TrainConfig
-from swift_megatron.parallel.cpu_matmul import linear
+from swift_megatron.parallel.cpu_matmul import fast_products, linear
 from swift_megatron.trainers.setup import Setup
 
 TASKS = ("sft", "dpo", "kto", "grpo", "rm", "orpo", "simpo", "cpo", "ppo")
@@ -39,16 +39,20 @@ def parse_arguments() -> argparse.Namespace:
 
 @torch.no_grad()
 def matmul_rates(dtype: torch.dtype) -> dict[str, float]:
-    """FLOP/s of square matrix products, by torch's default kernel and by the one we choose, which may be faster."""
+    """FLOP/s of square matrix products, by torch's default kernel and by the one we choose, which may be faster.
+
+    A CPU without half precision multiplies in fp32 here too: torch's plain loop takes a minute and is no limit of ours.
+    """
     size, device, seconds = (8192, "cuda", 1) if GPU else (2048, "cpu", 5)
     matrix, rates = torch.randn(size, size, dtype=dtype, device=device), {}
     for name, product in (("torch.matmul", torch.matmul), ("our kernel", linear)):
         times: list[float] = []
-        product(matrix, matrix)[0, 0].item()
-        while sum(times) < seconds:
-            start = time.perf_counter()
+        with fast_products(matrix.device, dtype):
             product(matrix, matrix)[0, 0].item()
-            times.append(time.perf_counter() - start)
+            while sum(times) < seconds:
+                start = time.perf_counter()
+                product(matrix, matrix)[0, 0].item()
+                times.append(time.perf_counter() - start)
         rates[f"{name}, fastest"] = 2 * size**3 / min(times)
         rates[f"{name}, sustained"] = 2 * size**3 * len(times) / sum(times)
     return rates
