@@ -73,7 +73,8 @@ class PackedGPT(GPTModel):
         )
 
     def _embed(self, tokens: Tensor) -> Tensor:
-        hidden = self.embedding(input_ids=tokens[None], position_ids=None)
+        # Megatron leaves a transpose's strides, with which torch multiplies by a frozen weight one row at a time.
+        hidden = self.embedding(input_ids=tokens[None], position_ids=None).squeeze(1).unsqueeze(1)
         padding = self.architecture.hf_config.pad_token_id
         if padding is None or not hidden.requires_grad:
             return hidden
