@@ -67,4 +67,5 @@ class _Attention(torch.autograd.Function):
 
 def attend_in_parts(query: Tensor, key: Tensor, value: Tensor, parts: list[Part]) -> Tensor:
     """[t, heads, d] outputs for [t, heads, d] queries and the whole pack's [keys, groups, d] keys and values."""
-    return _Attention.apply(query, key, value, parts)
+    # The kernels take a head's channels to be adjacent without checking, and a product of few rows comes transposed.
+    return _Attention.apply(query.contiguous(), key.contiguous(), value.contiguous(), parts)

@@ -5,6 +5,7 @@ import torch
 
 from tests.engine import cases
 from tests.models import oracle
+from tests.models.support import reference_on_rank
 from tests.support.ranks import run_ranks
 from tests.support.training import assert_same_tensors, make_config
 
@@ -39,6 +40,14 @@ def test_a_model_wide_enough_for_the_chosen_products_has_the_gradients_of_transf
     assert result.trace.lines[0]["loss"] == pytest.approx(loss.item(), rel=1e-5)
     assert_same_tensors(result.trace.gradients[0], oracle.gradients(model))
     assert (calls > 0) != mkl
+
+
+def test_a_wide_reference_scores_a_pack_of_few_tokens_as_transformers_does(tiny_model, dataset):
+    shape = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2, "head_dim": 64}
+    folder = tiny_model(initializer_range=0.05, **shape)
+    config = make_config("dpo", folder, dataset("dpo"), micro_batch_size=1, train_iters=1)
+    _, samples, reference, *_ = run_ranks(1, reference_on_rank, config)[0]
+    oracle.assert_gives(oracle.load(folder), samples, reference)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -77,6 +77,14 @@ def test_log_probs_are_those_of_the_whole_vocabulary_after_temperature(tiny_mode
         assert_logprobs_match(tiny_model("llama"), requests, params, groups)
 
 
+@pytest.mark.parametrize("groups", [1, 2])
+def test_few_rows_of_a_model_wide_enough_for_transposed_products_match_transformers(groups, tiny_model):
+    shape = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2, "num_key_value_heads": groups}
+    folder = tiny_model(head_dim=64, initializer_range=0.05, **shape)
+    for (requests, params, _), answers in zip(JOBS, generate(folder, JOBS), strict=True):
+        assert_logprobs_match(folder, requests, params, answers)
+
+
 def test_any_end_token_stops_and_a_cut_answer_gains_none(tiny_model):
     completions = [completion for group in one_rank(tiny_model("llama"))[0] for completion in group]
     for completion in completions:

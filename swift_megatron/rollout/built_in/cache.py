@@ -172,9 +172,9 @@ def attend_part(query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> tupl
     """[tracks, q, d] attention over a part of the keys, and the [tracks, q] fp32 log of that part's softmax mass."""
     if query.is_cuda:
         return attend_part_by_products(query, key, value, bias)
-    # The kernel behind `scaled_dot_product_attention`, which does not pass the mass on.
+    # The kernel behind `scaled_dot_product_attention`, which does not pass the mass on. It misreads transposed queries.
     output, mass = torch._scaled_dot_product_flash_attention_for_cpu(
-        query.unsqueeze(1), key.unsqueeze(1), value.unsqueeze(1), attn_mask=bias.unsqueeze(1)
+        query.contiguous().unsqueeze(1), key.unsqueeze(1), value.unsqueeze(1), attn_mask=bias.unsqueeze(1)
     )
     return output.squeeze(1), mass.squeeze(1)
 
