@@ -92,9 +92,13 @@ def _transposed(matrix: Tensor) -> Tensor:
 
 
 def has_fast_products(dtype: torch.dtype) -> bool:
-    """Whether torch has more than a plain loop for this CPU and dtype."""
+    """Whether torch has more than a plain loop or an emulation for this CPU and dtype."""
     if dtype == torch.float32:
         return True
+    cpu = torch.cpu.get_capabilities()
+    if cpu.get("avx512_f") and not cpu.get("avx512_bf16"):
+        # oneDNN claims bf16 here, and runs it at a quarter of fp32's rate.
+        return False
     name = "bf16" if dtype == torch.bfloat16 else "fp16"
     return _ONEDNN is not None and getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")()
 

@@ -82,6 +82,14 @@ def test_packs_of_ever_new_lengths_do_not_fill_the_memory():
     assert int(subprocess.check_output([sys.executable, "-c", _MANY_SHAPES], env=environment)) < 40
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("instructions", [True, False])
+def test_bf16_that_onednn_only_emulates_is_not_taken(instructions, monkeypatch):
+    monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: True)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_f": True, "avx512_bf16": instructions})
+    assert cpu_matmul.has_fast_products(torch.bfloat16) == instructions
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_cpu_without_half_precision_multiplies_in_fp32_and_rounds(dtype, monkeypatch):
     def results(dtype):
