@@ -1,8 +1,10 @@
 """Host memory for a CPU run."""
 
 import ctypes
+import mmap
 import os
 import platform
+import sys
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -13,6 +15,14 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, (1 << 31) - 1)
+
+
+def use_small_pages(address: int, size: int) -> None:
+    """For memory of which little may be touched: one byte makes a whole huge page resident."""
+    if sys.platform == "linux":
+        skipped = -address % mmap.PAGESIZE
+        start, length = ctypes.c_void_p(address + skipped), ctypes.c_size_t(max(size - skipped, 0))
+        ctypes.CDLL(None).madvise(start, length, mmap.MADV_NOHUGEPAGE)
 
 
 def keep_few_kernels() -> None:

@@ -15,6 +15,7 @@ from torch import Tensor
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.ops.attention import PackedAttention
 from swift_megatron.ops.packing import Segment, lay_out
+from swift_megatron.parallel.allocator import use_small_pages
 from swift_megatron.rollout.built_in.lanes import Decode, Moves
 
 # Finite, so that a prompt wholly outside a sliding window gets no weight instead of NaN.
@@ -30,6 +31,8 @@ class Store:
         self.length = length
         shape = (len(layers), 2, slots, self.heads, length, model.architecture.head_dim)
         self._whole = torch.empty(shape, dtype=model.dtype, device=model.topology.device)
+        if self._whole.is_cpu:
+            use_small_pages(self._whole.data_ptr(), self._whole.nbytes)
         self._layers = {layer: pair.flatten(1, 2).unbind() for layer, pair in zip(layers, self._whole, strict=True)}
         self._reached = 0
 
