@@ -20,6 +20,8 @@ from swift_megatron.rollout.built_in.lanes import Decode, Moves
 
 # Finite, so that a prompt wholly outside a sliding window gets no weight instead of NaN.
 HIDDEN = -1e30
+# Huge pages are faster, but make all of a store resident.
+_LARGEST_IN_HUGE_PAGES = 128 << 20
 
 
 class Store:
@@ -31,7 +33,7 @@ class Store:
         self.length = length
         shape = (len(layers), 2, slots, self.heads, length, model.architecture.head_dim)
         self._whole = torch.empty(shape, dtype=model.dtype, device=model.topology.device)
-        if self._whole.is_cpu:
+        if self._whole.is_cpu and self._whole.nbytes > _LARGEST_IN_HUGE_PAGES:
             use_small_pages(self._whole.data_ptr(), self._whole.nbytes)
         self._layers = {layer: pair.flatten(1, 2).unbind() for layer, pair in zip(layers, self._whole, strict=True)}
         self._reached = 0
