@@ -108,11 +108,11 @@ ACCEPTED = (
         "garbage collection is left to Python", {"manual_gc": bool, "manual_gc_steps": int, "manual_gc_eval": bool}
     ),
     Accepted(
-        "the trainer stays on the device while sampling; --sleep_level and --optimizer_cpu_offload save memory",
-        _switches("offload_model", "offload_optimizer", "offload_bridge"),
+        "weights are exported a bucket at a time, so no copy of the model needs offloading",
+        _switches("offload_bridge"),
     ),
     Accepted(
-        "vLLM receives the merged weights, tensor by tensor", {"vllm_enable_lora": bool, "move_model_batches": int}
+        "vLLM receives the merged weights, a bucket at a time", {"vllm_enable_lora": bool, "move_model_batches": int}
     ),
     Accepted("weights are kept and gathered in the training dtype", _switches("fp8_param_gather")),
     Accepted(

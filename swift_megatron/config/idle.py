@@ -14,6 +14,7 @@ _LORA = "lora_* use_rslora target_* modules_to_save merge_lora"
 _ADAPTER = "lora_rank lora_alpha lora_dropout lora_bias use_rslora target_* modules_to_save"
 _REFERENCE = "ref_model ref_adapters mcore_ref_* reference_pass"
 _COLOCATED = "vllm_gpu_* vllm_max_* vllm_tensor_* vllm_enable_* vllm_enforce_* vllm_engine_* sleep_level"
+_OFFLOAD = "offload_model offload_optimizer"
 
 
 def idle_reason(name: str, config: TrainConfig) -> str | None:
@@ -83,6 +84,7 @@ def _online(c: TrainConfig) -> Iterator[Rule]:
         # A plugin's reward class receives the whole config and may read these.
         yield reward not in c.reward_funcs and not c.external_plugins, flags, f"--reward_funcs does not list {reward}"
     yield not c.use_vllm, "vllm_* sleep_level", "--use_vllm is off, so the built-in sampler runs"
+    yield not c.use_vllm or c.vllm_mode == "server", _OFFLOAD, "only a colocated vLLM needs the trainer's memory"
     yield c.use_vllm, "sampler_max_sequences", "--use_vllm is on"
     yield c.vllm_mode == "server", _COLOCATED, "--vllm_mode is server; give engine settings to `vllm serve`"
     yield c.vllm_mode == "colocate", "vllm_server_*", "--vllm_mode is colocate"

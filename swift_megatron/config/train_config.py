@@ -10,7 +10,7 @@ from swift_megatron.config.fields import FlagGroup, declaration
 from swift_megatron.config.groups.data import DataFlags
 from swift_megatron.config.groups.model import LoraFlags, ModelFlags, RunFlags
 from swift_megatron.config.groups.objectives import KtoFlags, ObjectiveFlags, PreferenceFlags
-from swift_megatron.config.groups.online import GrpoFlags, PolicyFlags, PpoFlags, RewardFlags, SamplingFlags, VllmFlags
+from swift_megatron.config.groups.online import GrpoFlags, PolicyFlags, PpoFlags, RewardFlags, SamplingFlags
 from swift_megatron.config.groups.training import (
     CheckpointFlags,
     LayoutFlags,
@@ -18,6 +18,7 @@ from swift_megatron.config.groups.training import (
     OptimizerFlags,
     ScheduleFlags,
 )
+from swift_megatron.config.groups.vllm import VllmFlags
 from swift_megatron.config.tasks import command_of, flag_task
 from swift_megatron.config.wording import did_you_mean, invalid_value_message
 from swift_megatron.errors import ConfigError

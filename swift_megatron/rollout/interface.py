@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
@@ -24,6 +24,8 @@ class SamplingParams:
     Attributes:
         eos_ids: Every id that ends an answer.
         vocab_size: Ids from this one up are unknown to the tokenizer and are never drawn.
+        stop_length: Given an answer's ids, how many of them it takes to complete a stop word; None if they hold none.
+            A sampler may use it to end early. `cut` is applied to whatever it returns.
     """
 
     max_tokens: int
@@ -33,6 +35,14 @@ class SamplingParams:
     top_k: int = 0
     top_p: float = 1.0
     repetition_penalty: float = 1.0
+    stop_length: Callable[[Sequence[int]], int | None] | None = None
+
+    def cut(self, completion: Completion) -> Completion:
+        """The completion up to the end of its first stop word."""
+        length = self.stop_length(completion.tokens.tolist()) if self.stop_length else None
+        if length is None:
+            return completion
+        return Completion(completion.tokens[:length], completion.logprobs[:length], truncated=False)
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,11 +10,13 @@ from torch import Tensor
 
 from swift_megatron.algorithms.policy_gradient import near_sampler
 from swift_megatron.algorithms.rollout_correction import Mismatch, with_effective_sample_size
+from swift_megatron.engine.learner import Learner
 from swift_megatron.engine.micro_batch import MicroBatch
 from swift_megatron.engine.scoring import Forward
 from swift_megatron.engine.sharing import packed_length
 from swift_megatron.engine.units import Unit, continuations_of, samples_of, units_from_json, units_to_json
 from swift_megatron.metrics import Metric, maximum, mean, minimum
+from swift_megatron.models.model import ShardedModel
 from swift_megatron.ops.logprobs import EntropyUse
 from swift_megatron.trainers.rlhf import MegatronRLHFTrainer
 from swift_megatron.trainers.rollout_metrics import completion_metrics, with_reward_deviations
@@ -65,7 +67,10 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
     def load_models(self) -> None:
         self.rollouts.check_sampler()
         super().load_models()
-        self.rollouts.load(self.policy, self.load_model, self.pipeline, self.stopwatch, self.folder)
+        self.rollouts.load(self.policy, self.load_model, self.pipeline, self.stopwatch, self.folder, self._resident)
+
+    def _resident(self) -> list[Learner | ShardedModel]:
+        return [*self.learners.values(), *([self.reference] if self.reference else [])]
 
     def draw_groups(self) -> list[Group]:
         position = self.stream.position

@@ -1,6 +1,5 @@
 """Samples completions for prompts and rewards them. Every rank ends up with the whole rollout."""
 
-import json
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,21 +10,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from swift_megatron.algorithms.advantages import centre, total_rewards
-from swift_megatron.data.template import ChatTemplate
 from swift_megatron.engine.learner import Learner
 from swift_megatron.engine.pipeline import Pipeline, evaluating
 from swift_megatron.engine.stopwatch import Stopwatch
 from swift_megatron.engine.units import Unit
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.models.recipe import Recipe
-from swift_megatron.models.whole_tensors import MergedWeights
 from swift_megatron.parallel.collectives import gather_objects
 from swift_megatron.rewards.scorer import RewardScorer
-from swift_megatron.rollout.built_in import BuiltInSampler
-from swift_megatron.rollout.interface import Request, Sampler, SamplingParams
-from swift_megatron.rollout.vllm import check_vllm, create_vllm_sampler
-from swift_megatron.rollout.vllm.sampling import EngineLimits
+from swift_megatron.rollout.interface import Request
 from swift_megatron.trainers.reward_models import RewardModel
+from swift_megatron.trainers.samplers import Resident, check_sampler, create_sampler
+from swift_megatron.trainers.sampling_params import sampling_params
 from swift_megatron.trainers.setup import Setup
 from swift_megatron.types import Completion, Continuation, Sample
 
@@ -66,23 +62,12 @@ class Rollouts:
         self._longest_stored = max((int(rows.lengths.max()) for rows in stored), default=0)
         suffixes = [""] if len(self.reward_models) == 1 else [f"_{n + 1}" for n in range(len(self.reward_models))]
         self.names = [*self.functions.names, *(f"reward_model{suffix}" for suffix in suffixes)]
-        self.params = SamplingParams(
-            max_tokens=config.max_completion_length,
-            eos_ids=_end_tokens(setup),
-            vocab_size=len(setup.tokenizer),
-            temperature=config.temperature,
-            top_k=config.top_k,
-            top_p=config.top_p,
-            repetition_penalty=config.repetition_penalty,
-        )
+        self.params = sampling_params(setup)
         self._synced_step: int | None = None
 
     def check_sampler(self) -> None:
         """Refuse what vLLM cannot sample, before any weights load. Collective."""
-        if self.setup.config.use_vllm:
-            model = self.setup.recipe.architecture
-            limits = EngineLimits(check_vllm(self.setup.config) or model.max_positions, model.hf_config.vocab_size)
-            limits.check(self._longest_stored, self.params.vocab_size)
+        check_sampler(self.setup, self._longest_stored)
 
     def load(
         self,
@@ -91,18 +76,13 @@ class Rollouts:
         pipeline: Pipeline,
         stopwatch: Stopwatch,
         folder: Path,
+        resident: Resident,
     ) -> None:
-        config, data = self.setup.config, self.setup.data
         self.policy, self.pipeline, self.stopwatch = policy, pipeline, stopwatch
         self._models = [load_model(each.recipe) for each in self.reward_models]
-        self.sampler: Sampler
-        if config.use_vllm:
-            longest = (data.max_length if data.train is None else self._longest_stored) + config.max_completion_length
-            self.sampler = create_vllm_sampler(
-                config, MergedWeights(policy.model), self.setup.recipe.folder, folder, longest
-            )
-        else:
-            self.sampler = BuiltInSampler(policy.model, config.sampler_max_sequences)
+        self.sampler = create_sampler(
+            self.setup, policy, folder, self._longest_stored, lambda: [*resident(), *self._models]
+        )
 
     def draw(self, prompts: Sequence[Sample], count: int, step: int, occasion: Sequence[int]) -> list[Group]:
         """`count` completions of each prompt, from the weights after `step` steps. `occasion` seeds the draw."""
@@ -114,6 +94,7 @@ class Rollouts:
                 self.sampler.sync()
                 self._synced_step = step
             completions = self.sampler.generate(requests, self.params)
+        completions = [[self.params.cut(each) for each in group] for group in completions]
         with self.stopwatch.phase("rewards"):
             repeated = [sample for sample in prompts for _ in range(count)]
             rewards = self._reward(repeated, [each for group in completions for each in group], count, step)
@@ -154,14 +135,3 @@ class Rollouts:
             answers = [self.text(each) for each in completions]
             columns.append(reward_model.score(model, self.pipeline, prompts, answers)[:, None])
         return np.concatenate(columns, axis=1)
-
-
-def _end_tokens(setup: Setup) -> tuple[int, ...]:
-    declared = [setup.tokenizer.eos_token_id, getattr(setup.recipe.architecture.hf_config, "eos_token_id", None)]
-    generation = setup.recipe.folder / "generation_config.json"
-    if generation.exists():
-        declared.append(json.loads(generation.read_bytes()).get("eos_token_id"))
-    # A base model often declares only its end of text, while SFT teaches it the template's end of turn.
-    if setup.config.use_chat_template and setup.tokenizer.chat_template:
-        declared.append(setup.tokenizer.get_added_vocab().get(ChatTemplate(setup.tokenizer, None).end_token))
-    return tuple(sorted({int(token) for ids in declared if ids is not None for token in np.atleast_1d(ids)}))

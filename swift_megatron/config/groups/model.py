@@ -32,7 +32,9 @@ class ModelFlags(FlagGroup):
     moe_aux_loss_coeff: float = flag(0.0, "Weight of the MoE load-balancing loss.", ge=0)
     moe_z_loss_coeff: float = flag(0.0, "Weight of the MoE router's z-loss.", ge=0)
     fp8_format: Literal["e4m3", "hybrid"] | None = flag(None, "Run matrix products in FP8, in this format.")
-    fp8_recipe: Literal["delayed", "tensorwise", "blockwise", "mxfp8"] = flag("delayed", "How FP8 scales are chosen.")
+    fp8_recipe: Literal["delayed", "tensorwise", "blockwise", "mxfp8"] = flag(
+        "tensorwise", "How FP8 scales are chosen."
+    )
     fp8_amax_history_len: int = flag(1024, "Steps of history behind a delayed FP8 scale.", ge=1)
     fp8_amax_compute_algo: Literal["max", "most_recent"] = flag("max", "How that history becomes a scale.")
     transformer_impl: Literal["local", "transformer_engine"] = derived(

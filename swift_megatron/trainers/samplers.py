@@ -1,0 +1,34 @@
+"""Chooses a run's sampler."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from swift_megatron.engine.learner import Learner
+from swift_megatron.models.model import ShardedModel
+from swift_megatron.models.whole_tensors import MergedWeights
+from swift_megatron.rollout.built_in import BuiltInSampler
+from swift_megatron.rollout.interface import Sampler
+from swift_megatron.rollout.vllm import check_vllm, create_vllm_sampler
+from swift_megatron.rollout.vllm.sampling import EngineLimits
+from swift_megatron.trainers.setup import Setup
+
+# Lists what the trainer keeps on the device: its learners, and its frozen models.
+Resident = Callable[[], Sequence[Learner | ShardedModel]]
+
+
+def check_sampler(setup: Setup, longest_stored_prompt: int) -> None:
+    """Refuse what vLLM cannot sample, before any weights load. Collective."""
+    if setup.config.use_vllm:
+        model = setup.recipe.architecture
+        limits = EngineLimits(check_vllm(setup.config) or model.max_positions, model.hf_config.vocab_size)
+        limits.check(longest_stored_prompt, len(setup.tokenizer))
+
+
+def create_sampler(
+    setup: Setup, policy: Learner, folder: Path, longest_stored_prompt: int, resident: Resident
+) -> Sampler:
+    config, data = setup.config, setup.data
+    if not config.use_vllm:
+        return BuiltInSampler(policy.model, config.sampler_max_sequences)
+    longest = (data.max_length if data.train is None else longest_stored_prompt) + config.max_completion_length
+    return create_vllm_sampler(config, MergedWeights(policy.model), setup.recipe.folder, folder, longest)

@@ -1,0 +1,33 @@
+"""How a run's completions are drawn, and what ends them."""
+
+import json
+
+import numpy as np
+
+from swift_megatron.data.template import ChatTemplate
+from swift_megatron.rollout.interface import SamplingParams
+from swift_megatron.trainers.setup import Setup
+
+
+def sampling_params(setup: Setup) -> SamplingParams:
+    config = setup.config
+    return SamplingParams(
+        max_tokens=config.max_completion_length,
+        eos_ids=end_tokens(setup),
+        vocab_size=len(setup.tokenizer),
+        temperature=config.temperature,
+        top_k=config.top_k,
+        top_p=config.top_p,
+        repetition_penalty=config.repetition_penalty,
+    )
+
+
+def end_tokens(setup: Setup) -> tuple[int, ...]:
+    declared = [setup.tokenizer.eos_token_id, getattr(setup.recipe.architecture.hf_config, "eos_token_id", None)]
+    generation = setup.recipe.folder / "generation_config.json"
+    if generation.exists():
+        declared.append(json.loads(generation.read_bytes()).get("eos_token_id"))
+    # A base model often declares only its end of text, while SFT teaches it the template's end of turn.
+    if setup.config.use_chat_template and setup.tokenizer.chat_template:
+        declared.append(setup.tokenizer.get_added_vocab().get(ChatTemplate(setup.tokenizer, None).end_token))
+    return tuple(sorted({int(token) for ids in declared if ids is not None for token in np.atleast_1d(ids)}))
