@@ -15,7 +15,7 @@ from swift_megatron.models.coverage import Coverage, check_adapter
 from swift_megatron.models.inventory import EMBEDDING, HEAD, check_tensors, modules
 from swift_megatron.models.peft_format import peft_config
 from swift_megatron.models.shard_files import open_tensors
-from swift_megatron.models.source import find_model, lasting_name
+from swift_megatron.models.source import find_model, has_tokenizer, lasting_name
 from swift_megatron.models.tensor_files import TensorFiles
 
 
@@ -45,6 +45,10 @@ class Recipe:
     @property
     def folder(self) -> Path:
         return self.files.folder
+
+    def tokenizer_folder(self, adapter: Adapter | None) -> Path:
+        """An adapter's own tokenizer comes first: its training may have added tokens or changed the template."""
+        return adapter.folder if adapter and adapter.folder and has_tokenizer(adapter.folder) else self.folder
 
     def changed(self, **changes: object) -> "Recipe":
         """The same files in an architecture with `changes`."""

@@ -11,6 +11,7 @@ from swift_megatron.errors import ModelError
 from swift_megatron.run_names import MERGED, newest_checkpoints
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
+_VOCABULARY_FILES = ["tokenizer.json", "vocab.*", "*.model", "*.tiktoken"]
 
 
 class _LateBar(tqdm):
@@ -34,7 +35,11 @@ def find_model(name: str, flag: str, *, weights: bool = True) -> Path:
 
 
 def find_adapter(name: str, flag: str) -> Path:
-    return _find(name, flag, ["adapter_config.json", "adapter_model.safetensors"])
+    return _find(name, flag, [*_SMALL_FILES, "adapter_model.safetensors"])
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return (folder / "tokenizer_config.json").exists() and any(any(folder.glob(name)) for name in _VOCABULARY_FILES)
 
 
 def lasting_name(name: str, folder: Path) -> str:

@@ -50,11 +50,12 @@ class Setup:
         elif recipe.architecture.head == "scalar":
             raise ModelError(f"{flag} {recipe.name} is a reward model. Give a language model, or --rlhf_type rm.")
         recipe.architecture.check_layout(layout)
-        tokenizer = load_tokenizer(config, recipe.folder)
+        start = config.adapters[0] if config.adapters else config.mcore_adapter
+        adapter = read_adapter(start, "--adapters") if start else None
+        tokenizer = load_tokenizer(config, recipe.tokenizer_folder(adapter))
         recipe = recipe.changed(vocab_size=max(recipe.architecture.vocab_size, len(tokenizer)))
         if config.tuner_type == "lora":
-            start = config.adapters[0] if config.adapters else config.mcore_adapter
-            recipe = recipe.with_adapter(read_adapter(start, "--adapters") if start else Adapter.from_flags(config))
+            recipe = recipe.with_adapter(adapter or Adapter.from_flags(config))
         recipe.check_flags(config)
         data = prepare_data(config, tokenizer, task.rows, config.max_length or recipe.architecture.max_positions)
         return cls(config, layout, recipe, tokenizer, data)
@@ -82,7 +83,9 @@ class Setup:
             raise ConfigError(f"{flag} {name} runs in the policy's layout, where {error}") from None
         if not reads_policy_tokens:
             return recipe
-        if load_tokenizer(self.config, recipe.folder).get_vocab() != self.tokenizer.get_vocab():
+        vocab = load_tokenizer(self.config, recipe.folder).get_vocab()
+        # The policy's adapter may have added tokens to those of its base.
+        if vocab != self.tokenizer.get_vocab() and vocab != load_tokenizer(self.config, self.recipe.folder).get_vocab():
             raise ModelError(
                 f"{flag} {name} has another tokenizer than --model {self.config.model}, but must read the same "
                 "token ids. Give a model with the same tokenizer."
