@@ -66,7 +66,7 @@ def prepare_data(config: TrainConfig, tokenizer: Any, kind: SampleKind, max_leng
     train, val, report = None, None, DataReport()
     if stored_sources or val_sources:
         with cached_folder(
-            _cache_key(config, tokenizer, encoder, stored_sources, val_sources),
+            cache_key(config, tokenizer, encoder, stored_sources, val_sources),
             lambda folder: build_store(folder, config, encoder, stored_sources, val_sources),
             keep=config.load_from_cache_file,
         ) as folder:
@@ -82,8 +82,7 @@ def prepare_data(config: TrainConfig, tokenizer: Any, kind: SampleKind, max_leng
         live = LiveSamples(config, encoder, train_sources)
         first, report.datasets[:0] = live.preview()
         report.desirable, report.undesirable = (sum(row.label is label for row in first) for label in (True, False))
-        files = [[source.size, *(part.version(quick=True) for part in source.parts)] for source in train_sources]
-        fingerprint = hashlib.sha256(json.dumps(files).encode() + b"".join(map(to_record, first))).hexdigest()
+        fingerprint = streamed_fingerprint(train_sources, first)
     else:
         report.train_rows, fingerprint = len(train), train.fingerprint
         report.desirable, report.undesirable = train.label_counts()
@@ -92,7 +91,12 @@ def prepare_data(config: TrainConfig, tokenizer: Any, kind: SampleKind, max_leng
     return PreparedData(train, val, report, fingerprint, max_length, live)
 
 
-def _cache_key(
+def streamed_fingerprint(sources: Sequence[Source], first: Sequence[Sample]) -> str:
+    files = [[source.size, *(part.version(quick=True) for part in source.parts)] for source in sources]
+    return hashlib.sha256(json.dumps(files).encode() + b"".join(map(to_record, first))).hexdigest()
+
+
+def cache_key(
     config: TrainConfig, tokenizer: Any, encoder: RowEncoder, train: Sequence[Source], val: Sequence[Source]
 ) -> str:
     described = [

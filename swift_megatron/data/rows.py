@@ -50,7 +50,7 @@ class Row:
     unused: tuple[str, ...]
 
 
-class _Fields:
+class Fields:
     """A row's columns under their plain names. Remembers which of them were read."""
 
     def __init__(self, row: Mapping[str, Any]) -> None:
@@ -96,7 +96,7 @@ def normalise_row(raw: Any, kind: SampleKind, renames: Mapping[str, str]) -> Row
     if not isinstance(raw, dict):
         raise BadRow("the row is not an object with named columns", shown(raw))
     original, raw = raw, columns.rename(raw, renames) if renames else raw
-    fields = _Fields(raw)
+    fields = Fields(raw)
     if media := next((name for name in _MEDIA if name in fields.values and fields.filled(name)), None):
         raise BadRow("the row has images, video or audio, and only text is supported", f"column {media}")
 
@@ -120,15 +120,15 @@ def normalise_row(raw: Any, kind: SampleKind, renames: Mapping[str, str]) -> Row
     if not prompt and kind in ("pair", "labelled", "prompt"):
         raise BadRow(f"the row has no prompt; if columns hold one, {_NAME_THE_COLUMNS}", fields.listing())
     if kind != "prompt":
-        _check_answers(answers, kind, fields)
+        check_answers(answers, kind, fields)
 
-    label = _label(fields, kind) if len(answers) == 1 else None
+    label = parse_label(fields, kind) if len(answers) == 1 else None
     margin = fields.take("margin") if kind == "pair" else None
     if prompt and prompt[0].role != "system" and (system := fields.take(fields.find(columns.SYSTEM) or "system")):
         prompt = (Turn("system", parse_text(system, "system")), *prompt)
     tools, template_arguments = _tools(fields), _template_arguments(fields)
     if kind == "prompt":
-        passed = _reward_columns(original | raw, fields, answers, solution, given_prompt)
+        passed = reward_columns(original | raw, fields, answers, solution, given_prompt)
         unused: tuple[str, ...] = ()
     else:
         passed = {}
@@ -147,7 +147,7 @@ def normalise_row(raw: Any, kind: SampleKind, renames: Mapping[str, str]) -> Row
     )
 
 
-def _context(fields: _Fields) -> tuple[str, Turns, str | None]:
+def _context(fields: Fields) -> tuple[str, Turns, str | None]:
     """The row's format, its turns apart from any answer columns, and its prompt if that is a string."""
     if (name := fields.find(columns.MESSAGES)) and fields.filled(name):
         turns = parse_turns(parse_nested(fields.take(name), name), name)
@@ -170,7 +170,7 @@ def _context(fields: _Fields) -> tuple[str, Turns, str | None]:
     return "query/response" if history else shape, (*history, Turn("user", query)), query
 
 
-def _history(fields: _Fields) -> list[Turn]:
+def _history(fields: Fields) -> list[Turn]:
     history = parse_nested(fields.take("history") or [], "history")
     if isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         roles = ("user", "assistant")
@@ -180,7 +180,7 @@ def _history(fields: _Fields) -> list[Turn]:
     return parse_turns(history, "history")
 
 
-def _answer(fields: _Fields, name: str) -> Turns:
+def _answer(fields: Fields, name: str) -> Turns:
     value = fields.take(name)
     if name == "rejected_messages":
         value = parse_nested(value, name)
@@ -189,7 +189,7 @@ def _answer(fields: _Fields, name: str) -> Turns:
     return (Turn("assistant", "" if value is None else parse_text(value, name)),)
 
 
-def _single(fields: _Fields, turns: Turns, kind: SampleKind) -> tuple[Turns, tuple[Turns, ...]]:
+def _single(fields: Fields, turns: Turns, kind: SampleKind) -> tuple[Turns, tuple[Turns, ...]]:
     answered = bool(turns) and turns[-1].role == "assistant"
     if not answered and (name := fields.find(*columns.RESPONSE, ("chosen",))):
         answer = _answer(fields, name)
@@ -209,7 +209,7 @@ def _single(fields: _Fields, turns: Turns, kind: SampleKind) -> tuple[Turns, tup
     return turns[:start], (turns[start:],)
 
 
-def _pair(fields: _Fields, turns: Turns, rejected_name: str) -> tuple[Turns, tuple[Turns, ...]]:
+def _pair(fields: Fields, turns: Turns, rejected_name: str) -> tuple[Turns, tuple[Turns, ...]]:
     rejected = _answer(fields, rejected_name)
     if "chosen" in fields.values:
         chosen = _answer(fields, "chosen")
@@ -244,7 +244,7 @@ def _split_strings(chosen: str, rejected: str) -> tuple[Turns, tuple[Turns, ...]
     return (Turn("user", shared),) if shared else (), answers
 
 
-def _check_answers(answers: tuple[Turns, ...], kind: SampleKind, fields: _Fields) -> None:
+def check_answers(answers: tuple[Turns, ...], kind: SampleKind, fields: Fields) -> None:
     if not answers:
         raise BadRow(f"the row has no answer; if a column holds one, {_NAME_THE_COLUMNS}", fields.listing())
     for answer in answers:
@@ -260,7 +260,7 @@ def _check_answers(answers: tuple[Turns, ...], kind: SampleKind, fields: _Fields
         raise BadRow("the chosen and rejected answers are the same")
 
 
-def _label(fields: _Fields, kind: SampleKind) -> bool | None:
+def parse_label(fields: Fields, kind: SampleKind) -> bool | None:
     if kind == "labelled":
         if not any(columns.plain_name(name) == "label" for name in fields.names):
             raise BadRow("the row has neither a `label` nor a rejected answer", fields.listing())
@@ -275,7 +275,7 @@ def _label(fields: _Fields, kind: SampleKind) -> bool | None:
         raise BadRow(f"{error.reason}; {remedy}", error.detail) from None
 
 
-def _tools(fields: _Fields) -> list[dict[str, Any]]:
+def _tools(fields: Fields) -> list[dict[str, Any]]:
     given = parse_nested(fields.take("tools") or [], "tools") or []
     tools = [parse_nested(tool, "tools") for tool in (given if isinstance(given, list) else [given])]
     if not all(isinstance(tool, dict) for tool in tools):
@@ -287,15 +287,15 @@ def _function(tool: Mapping[str, Any]) -> dict[str, Any]:
     return {"parameters" if key == "input_schema" else key: value for key, value in tool.items() if key != "type"}
 
 
-def _template_arguments(fields: _Fields) -> dict[str, Any]:
+def _template_arguments(fields: Fields) -> dict[str, Any]:
     arguments = parse_nested(fields.take("chat_template_kwargs") or {}, "chat_template_kwargs")
     if not isinstance(arguments, dict):
         raise BadRow("`chat_template_kwargs` is not an object", shown(arguments))
     return arguments
 
 
-def _reward_columns(
-    raw: Mapping[str, Any], fields: _Fields, answers: tuple[Turns, ...], solution: Any, given_prompt: str | None
+def reward_columns(
+    raw: Mapping[str, Any], fields: Fields, answers: tuple[Turns, ...], solution: Any, given_prompt: str | None
 ) -> dict[str, Any]:
     """Everything but `messages`, and `prompt` where it is a list: those are added once the turns are final."""
     passed = {name: value for name, value in raw.items() if name not in ("messages", "prompt")}

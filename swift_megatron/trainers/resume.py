@@ -15,6 +15,7 @@ from swift_megatron.models.shard_files import Shards
 from swift_megatron.models.source import lasting_name
 from swift_megatron.parallel.collectives import from_main_rank, reduce_metrics
 from swift_megatron.trainers.base import BaseMegatronTrainer
+from swift_megatron.trainers.retokenised import accept_retokenised
 
 
 class Origin:
@@ -53,7 +54,7 @@ class Origin:
             if before["models"].get(role, now["models"][role]) != now["models"][role]:
                 was = f"the base model {before['model']}" if role == "base" else f"another {role} model"
                 raise refusal(saved, was, recipe.name, "the weights, config or starting adapter differ")
-        if before["data"] != now["data"]:
+        if before["data"] != now["data"] and not accept_retokenised(self._setup, saved):
             dataset = " ".join(saved.state["flags"]["dataset"])
             raise refusal(saved, f"the rows of --dataset {dataset}", "other rows", "the data or its tokens changed")
 
