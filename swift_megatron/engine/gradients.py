@@ -19,9 +19,8 @@ def whole_gradients(learner: Learner) -> Iterator[tuple[str, Tensor]]:
                 for bucket in buffer.buckets:
                     _complete(bucket.grad_data, buffer.data_parallel_group)
     tensors = WholeTensors(learner.model.trainable_pieces, learner.model.topology)
-    for name, _, _ in tensors.describe():
-        scaled = tensors.assemble(name, torch.float32, lambda piece: vars(piece.parameter)["main_grad"][piece.rows])
-        yield name, scaled / learner.loss_scale
+    for name, scaled in tensors.stream_of(lambda piece: vars(piece.parameter)["main_grad"][piece.rows], torch.float32):
+        yield name, scaled.div_(learner.loss_scale)
 
 
 def _complete(bucket: Tensor, group: dist.ProcessGroup) -> None:

@@ -1,53 +1,90 @@
-"""Puts pieces together into whole tensors, one at a time, so that no rank ever holds the model."""
+"""Puts pieces together into whole tensors, a bucket at a time, so that no rank ever holds the model."""
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
+from megatron.core import parallel_state
 from torch import Tensor
 
 from swift_megatron.models.adapter import factor_name
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.models.tensor_files import TensorInfo, write_tensors
 from swift_megatron.models.weight_table import Piece
+from swift_megatron.parallel.buckets import plan_buckets, round_up
 from swift_megatron.parallel.collectives import gather_objects
 from swift_megatron.parallel.topology import Topology
 
+BUCKET_BYTES = 128 << 20
+# Where a tensor may start in a bucket, so that its bytes can be viewed in any dtype.
+_ALIGNMENT = 16
+
+PieceValues = Callable[[Piece], Tensor]
+
+
+class _Whole(NamedTuple):
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    expert: bool
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def padded_bytes(self) -> int:
+        return round_up(self.nbytes, _ALIGNMENT)
+
 
 class WholeTensors:
-    """Every method, the constructor included, is collective."""
+    """Each data-parallel replica gathers its own copy. The constructor and all methods but `describe` are collective.
+
+    Attributes:
+        infos: Each tensor's dtype and shape, in layer order.
+    """
 
     def __init__(self, pieces: Sequence[Piece], topology: Topology, name: Callable[[Piece], str] | None = None) -> None:
         self._topology = topology
+        # The ranks that hold different shards of dense weights, and of experts.
+        self._groups: dict[bool, dist.ProcessGroup] = {
+            False: parallel_state.get_model_parallel_group(),
+            True: parallel_state.get_expert_tensor_model_pipeline_parallel_group(),
+        }
         self._own: dict[str, list[Piece]] = defaultdict(list)
         for piece in pieces:
-            copies = topology.expert_dp if piece.expert else topology.dp_cp
-            if not piece.duplicate and copies.rank() == 0:
+            if not piece.duplicate:
                 self._own[name(piece) if name else piece.name].append(piece)
-        own = {key: (held[0].parameter.dtype, held[0].shape) for key, held in self._own.items()}
-        self.infos = {key: info for infos in gather_objects(own) for key, info in infos.items()}
+        declared = [
+            _Whole(key, piece.parameter.dtype, piece.shape, piece.expert)
+            for key, (piece, *_) in self._own.items()
+            if (topology.expert_dp if piece.expert else topology.dp_cp).rank() == 0
+        ]
+        found = {whole.name: whole for wholes in gather_objects(declared) for whole in wholes}
+        self._wholes = {key: found[key] for key in sorted(found, key=_layer_order)}
+        self.infos = {key: (whole.dtype, whole.shape) for key, whole in self._wholes.items()}
 
     def describe(self) -> list[TensorInfo]:
-        in_layer_order = sorted(self.infos, key=lambda key: re.sub(r"\d+", lambda number: number[0].zfill(6), key))
-        return [(key, *self.infos[key]) for key in in_layer_order]
+        return [(key, *info) for key, info in self.infos.items()]
 
     def gather(self, name: str) -> Tensor:
-        return self.assemble(name, self.infos[name][0], lambda piece: piece.local)
-
-    def assemble(self, name: str, dtype: torch.dtype, value: Callable[[Piece], Tensor]) -> Tensor:
-        whole = torch.zeros(self.infos[name][1], dtype=dtype, device=self._topology.device)
-        for piece in self._own.get(name, ()):
-            whole[piece.block] = value(piece)
-        if self._topology.layout.world > 1:
-            # One rank holds each byte and the rest hold 0, so a sum of bytes keeps every bit.
-            dist.all_reduce(whole.view(torch.uint8))
-        return whole
+        ((_, tensor),) = self._gather([self._wholes[name]], self._values)
+        return tensor
 
     def stream(self) -> Iterator[tuple[str, Tensor]]:
-        return ((name, self.gather(name)) for name, _, _ in self.describe())
+        """Every tensor, in the order of `describe`. Each has memory of its own, so a caller may keep or change it."""
+        return self.stream_of(self._values)
+
+    def stream_of(self, values: PieceValues, dtype: torch.dtype | None = None) -> Iterator[tuple[str, Tensor]]:
+        """The same for anything that is sharded like the weights, such as their gradients."""
+        wholes = [whole._replace(dtype=dtype or whole.dtype) for whole in self._wholes.values()]
+        for bucket in plan_buckets(wholes, lambda whole: whole.padded_bytes, BUCKET_BYTES):
+            yield from self._gather(bucket, values)
 
     def save(self, folder: Path, stem: str = "model") -> None:
         tensors = self.stream()
@@ -58,19 +95,62 @@ class WholeTensors:
             pass
         dist.barrier()
 
+    def _values(self, piece: Piece) -> Tensor:
+        return piece.local
+
+    def _gather(self, bucket: list[_Whole], values: PieceValues) -> Iterator[tuple[str, Tensor]]:
+        received: dict[str, Tensor] = {}
+        for expert, group in self._groups.items():
+            wholes = [whole for whole in bucket if whole.expert == expert]
+            if wholes and group.size() > 1:
+                received |= self._exchange(wholes, values, group)
+        for whole in bucket:
+            if whole.name in received:
+                # A view that a caller kept would hold on to the whole bucket.
+                tensor = received[whole.name].clone() if len(received) > 1 else received[whole.name]
+            else:
+                tensor = torch.empty(whole.shape, dtype=whole.dtype, device=self._topology.device)
+                self._fill(tensor, whole.name, values)
+            yield whole.name, tensor
+
+    def _exchange(self, wholes: list[_Whole], values: PieceValues, group: dist.ProcessGroup) -> dict[str, Tensor]:
+        """Views of one buffer, which one collective completes."""
+        sizes = [whole.padded_bytes for whole in wholes]
+        buffer = torch.zeros(sum(sizes), dtype=torch.uint8, device=self._topology.device)
+        views = {
+            whole.name: part[: whole.nbytes].view(whole.dtype).view(whole.shape)
+            for whole, part in zip(wholes, buffer.split(sizes), strict=True)
+        }
+        for name, view in views.items():
+            self._fill(view, name, values)
+        # One rank holds each byte and the rest hold 0, so a sum of integers never carries and keeps every bit.
+        dist.all_reduce(buffer.view(torch.int32), group=group)
+        return views
+
+    def _fill(self, tensor: Tensor, name: str, values: PieceValues) -> None:
+        for piece in self._own.get(name, ()):
+            tensor[piece.block] = values(piece)
+
 
 class MergedWeights(WholeTensors):
-    """A model's tensors as transformers names them, with its adapter added in."""
+    """A model's tensors as transformers names them, with its adapter added in.
+
+    A rank holds the rows of B and the columns of A that belong to its own pieces, so it merges before it sends.
+    """
 
     def __init__(self, model: ShardedModel) -> None:
         super().__init__(model.pieces, model.topology)
-        self._factors = WholeTensors(model.lora_pieces, model.topology)
+        self._factors = {piece.name: piece for piece in model.lora_pieces}
         self._scale = model.recipe.adapter.scale if model.recipe.adapter else 0.0
 
-    def gather(self, name: str) -> Tensor:
-        whole = super().gather(name)
-        a, b = (factor_name(name.removesuffix(".weight"), factor) for factor in "AB")
-        if a not in self._factors.infos:
-            return whole
-        factors = (self._factors.gather(factor).float() for factor in (b, a))
-        return whole.float().addmm_(*factors, alpha=self._scale).to(whole.dtype)
+    def _values(self, piece: Piece) -> Tensor:
+        module, weight = piece.name.removesuffix(".weight"), piece.local
+        if factor_name(module, "A") not in self._factors:
+            return weight
+        a, b = (self._factors[factor_name(module, factor)] for factor in "AB")
+        rows = b.local.narrow(0, piece.offset[0] - b.offset[0], len(weight))
+        return weight.to(torch.float32, copy=True).addmm_(rows.float(), a.local.float(), alpha=self._scale)
+
+
+def _layer_order(name: str) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(6), name)
