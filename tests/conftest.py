@@ -1,7 +1,10 @@
 import functools
 import os
+from collections import Counter
 
 import pytest
+
+from tests.support import cards
 
 pytest.register_assert_rewrite("tests.support.training")
 
@@ -37,9 +40,19 @@ def dataset(tmp_path_factory):
     return build
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        import torch
+@pytest.fixture(autouse=True)
+def _note_devices(request):
+    cards.used.clear()
+    yield
+    assert request.node.get_closest_marker("gpu") or not cards.used, "Mark a test of the CUDA branch `gpu`."
+    request.node.user_properties += [("cuda", device) for device in cards.used]
 
-        if not torch.cuda.is_available():
-            pytest.skip("needs CUDA")
+
+def pytest_terminal_summary(terminalreporter):
+    passed = {report.nodeid for report in terminalreporter.stats.get("passed", ())}
+    finished = [report for report in terminalreporter.stats.get("", ()) if report.when == "teardown"]
+    ran = Counter(
+        value for each in finished if each.nodeid in passed for key, value in each.user_properties if key == "cuda"
+    )
+    if ran:
+        terminalreporter.write_line(f"CUDA branch: {ran['card']} tests on a card, {ran['emulator']} in the emulator")

@@ -8,7 +8,7 @@ import torch
 
 from tests.layouts import matrix
 from tests.layouts.support import evaluate_between_steps, task_config, train_each
-from tests.support.training import assert_same_run, ranks_needed
+from tests.support.training import assert_same_run
 
 # While the policy is its reference.
 FIRST_LOSS = {"dpo": math.log(2), "kto": 0.5}
@@ -26,8 +26,6 @@ def naming(task):
 def assert_row_matches(row, tasks, tiny_model, dataset, on_one_rank, cuda=False):
     model = tiny_model(row.family) if row.layers == 4 else tiny_model(row.family, num_hidden_layers=row.layers)
     configs = [task_config(task, model, dataset, **row.flags) for task in tasks]
-    if cuda and ranks_needed(configs[0], row.dp) > torch.cuda.device_count():
-        pytest.skip("needs more GPUs")
     change = evaluate_between_steps if row.flags.get("overlap_param_gather") else None
     traces = train_each(configs, row.dp, change, cuda)
     baselines = on_one_rank([task_config(task, model, dataset, **row.one_rank_flags) for task in tasks])
@@ -61,6 +59,7 @@ def test_layout_matches_one_rank(row, tiny_model, dataset, on_one_rank):
     assert_row_matches(row, row.tasks, tiny_model, dataset, on_one_rank)
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.parametrize("row", [matrix.Row("", "llama", tasks=matrix.EVERY_TASK), *matrix.ROWS], ids=str)
 def test_layout_on_cuda_matches_one_cpu_rank(row, tiny_model, dataset, on_one_rank):

@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import os
 import pkgutil
 import warnings
 
@@ -9,6 +10,8 @@ import swift_megatron.trainers
 from swift_megatron.config import TrainConfig
 from swift_megatron.models.families import FAMILIES
 
+# Forked ranks never use a card, and torch and Triton read these once.
+os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
 warnings.filterwarnings("ignore", module=r"megatron\.")
 for name in (
     *(module.name for module in pkgutil.iter_modules(swift_megatron.trainers.__path__, "swift_megatron.trainers.")),
@@ -16,6 +19,7 @@ for name in (
     "transformers.models.auto.tokenization_auto",
     "megatron.core.dist_checkpointing.strategies.torch",
     "torch.utils.tensorboard",
+    "tests.support.emulator",
     "tests.support.training",
 ):
     importlib.import_module(name)

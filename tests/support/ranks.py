@@ -9,25 +9,33 @@ from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["tests.support.preload"])
+from tests.support.cards import choose_device
+
+_FORKED = multiprocessing.get_context("forkserver")
+_FORKED.set_forkserver_preload(["tests.support.preload"])
+# An import may start CUDA, which a forked process can then no longer use.
+_SPAWNED = multiprocessing.get_context("spawn")
 
 
-def _rank_main(rank, world, folder, environment, cuda, function, args):
+def _rank_main(rank, world, folder, environment, device, function, args):
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world))
-    if not cuda:
+    if device != "card":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     import torch
     import torch.distributed as dist
 
+    from tests.support import emulator
     from tests.support.gloo import share_one_device
 
     torch.set_num_threads(1)
     share_one_device()
     try:
-        dist.init_process_group(
-            "nccl" if cuda else "gloo", f"file://{folder}/store", timedelta(seconds=180), world_size=world, rank=rank
-        )
+        if device == "emulator":
+            emulator.install()
+        if device != "cpu":
+            torch.cuda.set_device(rank)
+        backend = "gloo" if device == "cpu" else "nccl"
+        dist.init_process_group(backend, f"file://{folder}/store", timedelta(seconds=180), world_size=world, rank=rank)
         outcome = True, function(*args)
         dist.barrier()
     except BaseException as error:
@@ -38,11 +46,16 @@ def _rank_main(rank, world, folder, environment, cuda, function, args):
 
 
 def run_ranks(world, function, *args, cuda=False):
-    """Each rank's result of `function(*args)`. The first rank to raise has its error raised here."""
+    """Each rank's result of `function(*args)`. The first rank to raise has its error raised here.
+
+    With `cuda` the ranks take the CUDA branch: on cards if there are enough, and otherwise in the emulator.
+    """
+    device = choose_device(world, cuda)
+    context = _SPAWNED if device == "card" else _FORKED
     with tempfile.TemporaryDirectory() as folder:
         environment = dict(os.environ, SWIFT_MEGATRON_LAUNCH_ID=Path(folder).name)
         ranks = [
-            _CONTEXT.Process(target=_rank_main, args=(rank, world, folder, environment, cuda, function, args))
+            context.Process(target=_rank_main, args=(rank, world, folder, environment, device, function, args))
             for rank in range(world)
         ]
         try:

@@ -1,0 +1,36 @@
+"""Decides whether a test's CUDA ranks get real cards or the emulator, and keeps a tally for the summary."""
+
+import functools
+import os
+
+import pytest
+
+# Set by `make test-gpu`, where an emulated pass would prove nothing.
+ONLY_CARDS = "SWIFT_MEGATRON_TEST_ONLY_CARDS"
+used = set()
+
+
+@functools.cache
+def card_count():
+    import torch
+
+    return torch.cuda.device_count()
+
+
+def choose_device(world, cuda):
+    """ "cpu", "card" or "emulator". `cuda="emulated"` is for tests that read the emulator's counts or faults."""
+    if not cuda:
+        return "cpu"
+    device = "card" if cuda != "emulated" and world <= card_count() else "emulator"
+    if device == "emulator" and os.environ.get(ONLY_CARDS):
+        pytest.skip("a test of the emulator's counts" if cuda == "emulated" else f"needs {world} card(s)")
+    used.add(device)
+    return device
+
+
+def require_card(package=None):
+    """For what the emulator cannot run."""
+    if not card_count():
+        pytest.skip("needs a card")
+    if package:
+        pytest.importorskip(package)
