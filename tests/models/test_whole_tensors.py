@@ -27,7 +27,7 @@ def test_buckets_keep_the_order_respect_the_limit_and_end_only_when_they_must(it
     assert [item for bucket in buckets for item in bucket] == items
     for bucket, following in zip(buckets, [*buckets[1:], None], strict=False):
         total = sum(size for size, _ in bucket)
-        assert len(bucket) == 1 or 0 < len(bucket) and total <= limit
+        assert bucket and (len(bucket) == 1 or total <= limit)
         assert not any(last for _, last in bucket[:-1])
         assert following is None or bucket[-1][1] or total + following[0][0] > limit
 
