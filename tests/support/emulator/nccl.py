@@ -33,13 +33,17 @@ def run(func, args, kwargs):
     if state.graph is not None:
         return state.graph.record(functools.partial(_finished, func), args, kwargs, tensors)
     counts.count("collectives", name)
-    return func(*args, **kwargs)
+    return _finished(func, *args, **kwargs) if "reduce_scatter" in name else func(*args, **kwargs)
 
 
 def _finished(func, *args, **kwargs):
+    """Gloo's reduce-scatter copies from a buffer of its own in every `wait`, so the caller gets a work that is done."""
     result = func(*args, **kwargs)
     dist.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
-    return result
+    future = torch.futures.Future()
+    future.set_result([])
+    done = torch._C._distributed_c10d._create_work_from_future(future).boxed()
+    return (*result[:-1], done) if isinstance(result, tuple) else done
 
 
 def install():

@@ -76,6 +76,12 @@ def _record_stream(tensor, stream):
         raise DeviceFault("record_stream needs a tensor on the device.")
 
 
+def _set_rng_state(saved, *args, **kwargs):
+    if state.graph is not None:
+        raise DeviceFault("The generator was given another seed while a graph was being captured.")
+    torch.set_rng_state(saved)
+
+
 def _always(value):
     return lambda *args, **kwargs: value
 
@@ -105,7 +111,7 @@ _FUNCTIONS = {
     # Dropout draws from the CPU's generator.
     "manual_seed": lambda seed: torch.default_generator.manual_seed(seed),
     "get_rng_state": lambda *args, **kwargs: torch.get_rng_state(),
-    "set_rng_state": lambda saved, *args, **kwargs: torch.set_rng_state(saved),
+    "set_rng_state": _set_rng_state,
 }
 
 
