@@ -12,8 +12,8 @@ NPROC_PER_NODE=4 megatron rlhf \
     --dataset "$DATASET" \
     --use_vllm true \
     --vllm_mode colocate \
-    --vllm_gpu_memory_utilization 0.4 \
     --sleep_level 2 \
+    --offload_optimizer true \
     --reward_funcs accuracy \
     --torch_dtype bfloat16 \
     --tensor_model_parallel_size 2 \

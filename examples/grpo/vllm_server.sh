@@ -10,6 +10,7 @@ CUDA_VISIBLE_DEVICES=2,3 VLLM_SERVER_DEV_MODE=1 vllm serve "$MODEL" \
     --host 127.0.0.1 --port 8000 \
     --tensor-parallel-size 2 \
     --max-model-len 2048 \
+    --gpu-memory-utilization 0.9 \
     --logprobs-mode processed_logprobs \
     --generation-config vllm \
     --weight-transfer-config '{"backend": "nccl"}' &

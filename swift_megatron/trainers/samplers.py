@@ -1,19 +1,15 @@
 """Chooses a run's sampler."""
 
-from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from swift_megatron.engine.learner import Learner
-from swift_megatron.models.model import ShardedModel
 from swift_megatron.models.whole_tensors import MergedWeights
 from swift_megatron.rollout.built_in import BuiltInSampler
 from swift_megatron.rollout.interface import Sampler
 from swift_megatron.rollout.vllm import check_vllm, create_vllm_sampler
 from swift_megatron.rollout.vllm.sampling import EngineLimits
+from swift_megatron.trainers.colocation import ColocatedTrainer, Resident
 from swift_megatron.trainers.setup import Setup
-
-# Lists what the trainer keeps on the device: its learners, and its frozen models.
-Resident = Callable[[], Sequence[Learner | ShardedModel]]
 
 
 def check_sampler(setup: Setup, longest_stored_prompt: int) -> None:
@@ -31,4 +27,5 @@ def create_sampler(
     if not config.use_vllm:
         return BuiltInSampler(policy.model, config.sampler_max_sequences)
     longest = (data.max_length if data.train is None else longest_stored_prompt) + config.max_completion_length
-    return create_vllm_sampler(config, MergedWeights(policy.model), setup.recipe.folder, folder, longest)
+    trainer = ColocatedTrainer(config, policy.model, resident, longest)
+    return create_vllm_sampler(config, MergedWeights(policy.model), trainer, setup.recipe.folder, folder, longest)

@@ -6,7 +6,7 @@ import torch.distributed as dist
 
 from swift_megatron.rollout.vllm import client, create_vllm_sampler, server
 from tests.vllm_sampler.mock_server import MockServer
-from tests.vllm_sampler.support import ModuleWeights, vllm_config
+from tests.vllm_sampler.support import IdleTrainer, ModuleWeights, vllm_config
 
 
 @pytest.fixture
@@ -23,8 +23,8 @@ def start_mock(monkeypatch):
     monkeypatch.setattr(server, "SECONDS_PER_TOKEN", 0.0)
     started = []
 
-    def start():
-        started.append(MockServer())
+    def start(release="0.36"):
+        started.append(MockServer(release))
         return started[-1]
 
     yield start
@@ -52,6 +52,6 @@ def config_folder(tmp_path):
 def connect(one_rank, weights, config_folder):
     def create(*mocks, **flags):
         config = vllm_config(vllm_server_base_url=[each.url for each in mocks], **flags)
-        return create_vllm_sampler(config, weights, config_folder, config_folder / "work", 16)
+        return create_vllm_sampler(config, weights, IdleTrainer(), config_folder, config_folder / "work", 16)
 
     return create

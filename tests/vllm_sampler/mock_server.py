@@ -1,15 +1,24 @@
 """The part of `vllm serve` that the sampler uses, on loopback, with replies that a test can script."""
 
 import json
+import math
+import queue
 import threading
 from collections import defaultdict, deque
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import torch
 from safetensors.torch import load_file
 
 HANG_UP = "hang up"
 STALL = "stall"
+# The wheel that each release installs.
+NCCL = {"0.32": "2.29.7", "0.36": "2.30.7"}
+
+
+class Refusal(Exception):
+    """What a real server answers with an error, or by hanging."""
 
 
 class MockServer(ThreadingHTTPServer):
@@ -17,13 +26,17 @@ class MockServer(ThreadingHTTPServer):
 
     Attributes:
         script: By path, replies to give before the normal one: (status, body), HANG_UP or STALL.
+        broadcasts: The bytes of each NCCL broadcast that the server has yet to receive.
     """
 
     request_queue_size = 64
 
-    def __init__(self):
+    def __init__(self, release="0.36"):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
+        self.release = release
+        self.broadcasts = queue.SimpleQueue()
+        self.paused = False
         self.script = defaultdict(deque)
         self.calls = []
         self.model_config = {"logprobs_mode": "processed_logprobs", "max_model_len": 16}
@@ -46,8 +59,22 @@ class MockServer(ThreadingHTTPServer):
         match path:
             case "/server_info":
                 return {
-                    "vllm_config": {"model_config": self.model_config, "weight_transfer_config": self.transfer_config}
+                    "vllm_config": {"model_config": self.model_config, "weight_transfer_config": self.transfer_config},
+                    "vllm_env": {},
+                    "system_env": {"pip_packages": f"numpy==2.3.0\nnvidia-nccl-cu13=={NCCL[self.release]}"},
                 }
+            case "/pause" | "/resume":
+                self.paused = path == "/pause"
+            case "/v1/completions" if self.paused:
+                raise Refusal("the engine is paused")
+            case "/collective_rpc" | "/start_weight_update" if self.release == "0.36" and not self.paused:
+                raise Refusal("the KV cache leaves no room for a weight update")
+            case "/init_weight_transfer_engine":
+                self.init_info = body["init_info"]
+            case "/start_weight_update":
+                self.weights = {}
+            case "/update_weights":
+                self.weights |= self._receive(**body["update_info"])
             case "/v1/completions":
                 answers = [[body["prompt"][-1] + index] * body["max_tokens"] for index in range(body["n"])]
                 return {"choices": [choice(ids, index=index) for index, ids in enumerate(answers)][::-1]}
@@ -62,6 +89,50 @@ class MockServer(ThreadingHTTPServer):
                 return {"world_size": self.workers}
         return {"success": True}
 
+    def _receive(self, names, dtype_names, shapes):
+        dtypes = [getattr(torch, name) for name in dtype_names]
+        sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in zip(shapes, dtypes, strict=True)]
+        assert self.init_info["packed"]
+        starts, chunks = LAYOUTS[self.release](sizes, self.init_info["packed_buffer_size_bytes"])
+        received = bytearray()
+        for first, size in chunks:
+            sent = self.broadcasts.get(timeout=10)
+            if len(sent) != size:
+                raise Refusal(f"waited for a broadcast of {size} bytes, and one of {len(sent)} came")
+            received = received.ljust(first) + sent
+        return {
+            name: torch.frombuffer(received[start : start + size], dtype=dtype).view(shape)
+            for name, dtype, shape, start, size in zip(names, dtypes, shapes, starts, sizes, strict=True)
+        }
+
+
+def _layout_032(sizes, buffer_size):
+    """Where each tensor starts, and each broadcast's start and size: a cut follows the tensor that overflows."""
+    starts, chunks, first, end = [], [], 0, 0
+    for index, size in enumerate(sizes, 1):
+        starts.append(end)
+        end += size
+        if end - first > buffer_size or index == len(sizes):
+            chunks.append((first, end - first))
+            first = end
+    return starts, chunks
+
+
+def _layout_036(sizes, buffer_size):
+    """Tensors start at multiples of 16, and cuts go through them. No broadcast ends in padding."""
+    starts, ends, capacity = [], [0], buffer_size // 16 * 16
+    for size in sizes:
+        starts.append(-(-ends[-1] // 16) * 16)
+        ends.append(starts[-1] + size)
+    spans = list(zip(starts, ends[1:], strict=True))
+    return starts, [
+        (first, max(min(end, first + capacity) for start, end in spans if start < first + capacity) - first)
+        for first in range(0, ends[-1], capacity)
+    ]
+
+
+LAYOUTS = {"0.32": _layout_032, "0.36": _layout_036}
+
 
 def choice(ids, logprobs=None, index=0):
     logprobs = [-0.25 * token for token in ids] if logprobs is None else logprobs
@@ -74,7 +145,10 @@ class _Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
         self.server.calls.append((path, body))
         script = self.server.script[path]
-        reply = script.popleft() if script else (200, self.server.answer(path, body))
+        try:
+            reply = script.popleft() if script else (200, self.server.answer(path, body))
+        except Refusal as refusal:
+            reply = 500, str(refusal)
         if reply == STALL:
             self.server.stopped.wait()
         if reply in (STALL, HANG_UP):

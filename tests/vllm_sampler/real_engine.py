@@ -1,6 +1,7 @@
 """A tiny Llama and the check that both modes must pass. Run as a module, it is one rank of a colocated engine."""
 
 import gc
+import os
 import sys
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import torch.distributed as dist
 
 from swift_megatron.rollout.interface import SamplingParams
 from swift_megatron.rollout.vllm import check_vllm, create_vllm_sampler
-from tests.vllm_sampler.support import ModuleWeights, request, vllm_config
+from tests.vllm_sampler.support import IdleTrainer, ModuleWeights, request, vllm_config
 
 CONTEXT = 128
 PADDING_IDS = 40
@@ -94,9 +95,10 @@ def run_colocated(folder, engine_ranks):
     )
     check_vllm(config)
     torch.manual_seed(11)
-    generator = torch.get_rng_state()
-    sampler = create_vllm_sampler(config, ModuleWeights(model), folder, folder, CONTEXT)
+    generator, before = torch.get_rng_state(), (dict(os.environ), torch.get_num_threads())
+    sampler = create_vllm_sampler(config, ModuleWeights(model), IdleTrainer(), folder, folder, CONTEXT)
     assert torch.equal(torch.get_rng_state(), generator)
+    assert (dict(os.environ), torch.get_num_threads()) == before
     sampler.sync()
     assert_log_probs_follow_the_weights(sampler, model, default_params(model))
     sampler.close()

@@ -29,6 +29,26 @@ class ModuleWeights:
         save_file(dict(self.stream()), folder / "model.safetensors")
 
 
+class IdleTrainer:
+    """A `TrainerMemory` that holds nothing, and notes what it is asked."""
+
+    def __init__(self, activations=0):
+        self.activations, self.calls = activations, []
+
+    @property
+    def is_offloaded(self):
+        return self.calls[-1:] == ["offload all"]
+
+    def offload(self, *, keep_policy):
+        self.calls.append("offload all but the policy" if keep_policy else "offload all")
+
+    def restore(self):
+        self.calls.append("restore")
+
+    def growth_bytes(self, *, while_training):
+        return self.activations * while_training
+
+
 def request(prompt, count=1, seed=0):
     return Request(np.array(prompt, np.int32), count, seed)
 

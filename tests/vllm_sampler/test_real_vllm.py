@@ -29,7 +29,7 @@ from tests.vllm_sampler.real_engine import (
     make_model,
     token_lists,
 )
-from tests.vllm_sampler.support import ModuleWeights, free_port, request, vllm_config
+from tests.vllm_sampler.support import IdleTrainer, ModuleWeights, free_port, request, vllm_config
 
 VLLM = os.environ.get("SWIFT_MEGATRON_VLLM")
 pytestmark = [
@@ -96,7 +96,7 @@ def params(model):
 def sampler(one_rank, padded_port, padded_folder, model, tmp_path):
     config = vllm_config(vllm_server_host=["127.0.0.1"], vllm_server_port=[padded_port])
     check_vllm(config)
-    sampler = create_vllm_sampler(config, ModuleWeights(model), padded_folder, tmp_path, CONTEXT)
+    sampler = create_vllm_sampler(config, ModuleWeights(model), IdleTrainer(), padded_folder, tmp_path, CONTEXT)
     sampler.sync()
     yield sampler
     sampler.close()

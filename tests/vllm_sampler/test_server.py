@@ -9,7 +9,7 @@ import torch.distributed as dist
 from swift_megatron.errors import ConfigError, RunError
 from swift_megatron.rollout.vllm import check_vllm, client, create_vllm_sampler
 from tests.vllm_sampler.mock_server import HANG_UP, STALL, choice
-from tests.vllm_sampler.support import PARAMS, ModuleWeights, request, vllm_config
+from tests.vllm_sampler.support import PARAMS, IdleTrainer, ModuleWeights, request, vllm_config
 
 COMPLETIONS = "/v1/completions"
 
@@ -22,7 +22,7 @@ def sampler(connect, mock):
 
 
 def test_servers_share_the_requests_and_each_gets_the_weights(connect, start_mock, weights, config_folder):
-    mocks = start_mock(), start_mock()
+    mocks = start_mock("0.32"), start_mock("0.36")
     sampler = connect(*mocks)
     for value in (1.0, 2.0):
         weights.module.bias.data.fill_(value)
@@ -211,7 +211,7 @@ class FirstRankWeights(ModuleWeights):
 def sample_then_fail_to_sync(rank, url, folder):
     dist.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=2)
     config = vllm_config(vllm_server_base_url=[url])
-    sampler = create_vllm_sampler(config, FirstRankWeights(torch.nn.Linear(3, 2)), folder, folder, 16)
+    sampler = create_vllm_sampler(config, FirstRankWeights(torch.nn.Linear(3, 2)), IdleTrainer(), folder, folder, 16)
     sampler.sync()
     ((completion,),) = sampler.generate([request([5])], PARAMS)
     with pytest.raises(RunError) as failure:

@@ -21,7 +21,9 @@ class VllmFlags(FlagGroup):
         "Run the engine inside the training ranks, or talk to a server.",
         tasks=ONLINE,
     )
-    vllm_gpu_memory_utilization: float = online(0.9, "colocate: share of each GPU that the engine takes.", gt=0, le=1)
+    vllm_gpu_memory_utilization: float = online(
+        0.0, "colocate: share of each GPU that the engine takes; 0 takes what training leaves free.", ge=0, le=1
+    )
     vllm_max_model_len: int | None = online(None, "colocate: most tokens in prompt plus completion.", ge=2)
     vllm_tensor_parallel_size: int = online(1, "colocate: ranks that share one engine.", ge=1)
     vllm_enable_prefix_caching: bool = online(True, "colocate: reuse the keys and values of shared prompts.")
@@ -32,6 +34,6 @@ class VllmFlags(FlagGroup):
         0, "colocate: during updates, keep the engine (0), offload its weights (1) or drop them (2).", ge=0, le=2
     )
     offload_model: bool = online(
-        False, "colocate: keep the trainer's weights and gradients on the host while sampling."
+        False, "colocate: while sampling, keep the trainer's weights on the host and free its gradients."
     )
-    offload_optimizer: bool = online(False, "colocate: keep the optimizer's state on the host while sampling.")
+    offload_optimizer: bool = online(False, "colocate: while sampling, keep master weights and moments on the host.")

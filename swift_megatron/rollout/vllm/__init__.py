@@ -5,6 +5,7 @@ from pathlib import Path
 from swift_megatron.config import TrainConfig
 from swift_megatron.rollout.interface import PolicyWeights, Sampler
 from swift_megatron.rollout.vllm.colocate import ColocatedSampler, check_colocate
+from swift_megatron.rollout.vllm.memory import TrainerMemory
 from swift_megatron.rollout.vllm.server import ServerSampler, check_servers
 
 __all__ = ["check_vllm", "create_vllm_sampler"]
@@ -23,15 +24,21 @@ def check_vllm(config: TrainConfig) -> int | None:
 
 
 def create_vllm_sampler(
-    config: TrainConfig, weights: PolicyWeights, model_folder: Path, work_dir: Path, max_model_len: int
+    config: TrainConfig,
+    weights: PolicyWeights,
+    trainer: TrainerMemory,
+    model_folder: Path,
+    work_dir: Path,
+    max_model_len: int,
 ) -> Sampler:
     """The sampler that `--vllm_mode` names. Collective; call `sync` before the first `generate`.
 
     Args:
+        trainer: What shares its GPU with a colocated engine.
         model_folder: The Hugging Face folder that the policy was loaded from.
         work_dir: Where weights wait for a server that does not take them over NCCL.
         max_model_len: The longest prompt plus the longest completion.
     """
     if config.vllm_mode == "server":
         return ServerSampler(config, weights, model_folder, work_dir, max_model_len)
-    return ColocatedSampler(config, weights, model_folder, max_model_len)
+    return ColocatedSampler(config, weights, trainer, model_folder, max_model_len)

@@ -1,22 +1,25 @@
 """A sampler whose vLLM engines live inside the training ranks and share their devices."""
 
+import inspect
+import logging
 import os
-import random
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.errors import ConfigError, RunError
 from swift_megatron.rollout.interface import PolicyWeights, Request, SamplingParams
+from swift_megatron.rollout.vllm.memory import TrainerMemory, engine_share, release_cached_memory
+from swift_megatron.rollout.vllm.packing import tensor_bytes
+from swift_megatron.rollout.vllm.process_state import VllmProcessState
 from swift_megatron.rollout.vllm.sampling import (
     INSTALL_COMMAND,
     LOGPROBS_MODE,
@@ -28,6 +31,10 @@ from swift_megatron.rollout.vllm.sampling import (
 from swift_megatron.rollout.vllm.together import on_cuda, on_every_rank
 from swift_megatron.types import Completion
 
+logger = logging.getLogger(__name__)
+
+# vLLM 0.36 would size this cache to all that is free, and cap torch's allocator for the whole process. 0.32 has none.
+EXTENSIBLE_CACHE = "enable_extensible_kv_cache"
 # The sampler relies on these, so --vllm_engine_kwargs may not change them.
 FIXED_OPTIONS = {
     "distributed_executor_backend": "external_launcher",
@@ -35,6 +42,7 @@ FIXED_OPTIONS = {
     "data_parallel_size": 1,
     "logprobs_mode": LOGPROBS_MODE,
     "generation_config": "vllm",
+    EXTENSIBLE_CACHE: False,
 }
 OPTION_FLAGS = {
     "model": "--model",
@@ -64,23 +72,45 @@ def check_colocate(config: TrainConfig) -> None:
             f"--vllm_mode colocate needs vLLM. Run {INSTALL_COMMAND} in the project's folder, "
             "or use the built-in sampler: --use_vllm false."
         )
+    if dist.get_rank() == 0:
+        _warn_of_idle_flags(config)
+
+
+def _warn_of_idle_flags(config: TrainConfig) -> None:
+    for name in ("sleep_level", "offload_model", "offload_optimizer"):
+        if getattr(config, name) and not on_cuda():
+            logger.warning("--%s has no effect: it frees GPU memory, and this run has no GPU.", name)
+        elif getattr(config, name) and not config.sleep_level:
+            logger.warning("--%s gains no memory for an engine that never sleeps. Add --sleep_level 1 or 2.", name)
 
 
 class ColocatedSampler:
-    """Each run of `vllm_tensor_parallel_size` ranks is one engine, and the engines share out the requests."""
+    """Each run of `vllm_tensor_parallel_size` ranks is one engine, and the engines share out the requests.
 
-    def __init__(self, config: TrainConfig, weights: PolicyWeights, model_folder: Path, max_model_len: int) -> None:
+    Whenever a method returns, all of the trainer is on the device and the process has the trainer's settings.
+    """
+
+    def __init__(
+        self,
+        config: TrainConfig,
+        weights: PolicyWeights,
+        trainer: TrainerMemory,
+        model_folder: Path,
+        max_model_len: int,
+    ) -> None:
         model_config = read_model_config(model_folder)
         context = config.vllm_max_model_len or min(max_model_len, model_config["max_position_embeddings"])
         self._limits = EngineLimits(context, model_config["vocab_size"])
         self._limits.warn_if_shorter_than(max_model_len)
-        self._weights = weights
+        self._weights, self._trainer = weights, trainer
         self._engine_ranks = config.vllm_tensor_parallel_size
         # vLLM frees only GPU memory, and refuses sleep mode elsewhere.
         self._sleep_level = config.sleep_level if on_cuda() else 0
+        self._offloads = on_cuda() and (config.offload_model or config.offload_optimizer)
+        self._state = VllmProcessState(cuda=on_cuda())
         self._engine: Any = None
         self._asleep: set[str] = set()
-        self._synced = False
+        self._synced = self._loaded = False
         options = {
             "dtype": str(weights.describe()[0][1]).removeprefix("torch."),
             "skip_tokenizer_init": True,
@@ -88,86 +118,126 @@ class ColocatedSampler:
             **FIXED_OPTIONS,
             "model": str(model_folder),
             "tensor_parallel_size": config.vllm_tensor_parallel_size,
-            "gpu_memory_utilization": config.vllm_gpu_memory_utilization,
             "max_model_len": context,
             "max_num_seqs": config.vllm_max_num_seqs,
             "enable_prefix_caching": config.vllm_enable_prefix_caching,
             "enforce_eager": config.vllm_enforce_eager,
             "enable_sleep_mode": self._sleep_level > 0,
         }
-        on_every_rank("Starting vLLM", partial(self._start, options))
+        weight_bytes = sum(map(tensor_bytes, weights.describe())) // self._engine_ranks
+        with self._engines_turn():
+            # An engine that never sleeps must fit beside all of the trainer.
+            if self._sleep_level:
+                self._offload_trainer(keep_policy=False)
+            options["gpu_memory_utilization"] = engine_share(config, trainer, weight_bytes)
+            on_every_rank("Starting vLLM", partial(self._start, options))
 
     def sync(self) -> None:
-        self._synced = False
-        on_every_rank("Loading weights into vLLM", self._load_weights)
-        self._synced = True
+        self._synced, self._loaded = True, False
+        # With offloading, `generate` loads the weights, so that the trainer moves out and back only once.
+        if not self._offloads:
+            self._load()
 
     def generate(self, requests: Sequence[Request], params: SamplingParams) -> list[list[Completion]]:
         if not self._synced:
             raise RunError("vLLM does not hold the policy's weights: no sync has succeeded since they changed.")
-        if self._sleep_level == 2 and "weights" in self._asleep:
-            # The deepest sleep discards the weights.
-            self.sync()
         engines = dist.get_world_size() // self._engine_ranks
         share = requests[dist.get_rank() // self._engine_ranks :: engines]
-        by_engine = on_every_rank("Sampling from vLLM", partial(self._generate, share, params))[:: self._engine_ranks]
+        with self._engines_turn():
+            if not self._loaded:
+                self._load()
+            self._offload_trainer(keep_policy=False)
+            by_rank = on_every_rank("Sampling from vLLM", partial(self._generate, share, params))
+        by_engine = by_rank[:: self._engine_ranks]
         return [by_engine[index % engines][index // engines] for index in range(len(requests))]
 
     def close(self) -> None:
         if self._engine is not None:
-            self._engine.collective_rpc("shutdown")
+            with self._state.active():
+                self._engine.collective_rpc("shutdown")
             self._engine = None
 
+    @contextmanager
+    def _engines_turn(self) -> Iterator[None]:
+        """However the block ends, the engine then sleeps and the trainer comes back."""
+        try:
+            yield
+        except Exception:
+            # A second failure must not hide the first.
+            with suppress(Exception):
+                self._end_turn()
+            raise
+        on_every_rank("Giving vLLM's memory back to training", self._end_turn)
+
+    def _end_turn(self) -> None:
+        try:
+            self._sleep()
+        finally:
+            self._trainer.restore()
+
+    def _offload_trainer(self, *, keep_policy: bool) -> None:
+        if self._offloads:
+            on_every_rank("Moving the trainer to the host", partial(self._trainer.offload, keep_policy=keep_policy))
+
     def _start(self, options: dict[str, Any]) -> None:
-        # vLLM reads its place from the launcher's variables, which a run of one process lacks.
-        os.environ.setdefault("RANK", str(dist.get_rank()))
-        os.environ.setdefault("LOCAL_RANK", str(torch.cuda.current_device() if on_cuda() else dist.get_rank()))
-        _release_cached_memory()
-        with _training_state_kept():
+        with self._state.active():
+            # vLLM reads its place from the launcher's variables, which a run of one process lacks.
+            os.environ.setdefault("RANK", str(dist.get_rank()))
+            os.environ.setdefault("LOCAL_RANK", str(torch.cuda.current_device() if on_cuda() else dist.get_rank()))
             from vllm import LLM
 
+            if EXTENSIBLE_CACHE not in inspect.signature(LLM).parameters:
+                del options[EXTENSIBLE_CACHE]
             self._engine = LLM(**options)
         # Once the engine is dropped, vLLM's clean-up would destroy the process groups, the trainer's included.
         self._engine.llm_engine.engine_core._finalizer.detach()
-        self._sleep()
+
+    def _load(self) -> None:
+        self._synced = False
+        self._offload_trainer(keep_policy=True)
+        on_every_rank("Loading weights into vLLM", self._load_weights)
+        self._synced = self._loaded = True
 
     def _load_weights(self) -> None:
         stream = self._weights.stream()
         try:
-            # The KV cache stays asleep, which leaves room for the gathered tensors.
-            self._wake("weights")
-            with torch.no_grad():
+            with self._state.active(), torch.no_grad():
+                # The KV cache stays asleep, which leaves room for the gathered tensors.
+                self._wake("weights")
                 self._engine.collective_rpc("reload_weights", kwargs={"weights_iterator": stream})
+                if not self._engine.reset_prefix_cache():
+                    raise RunError("the engine kept the prefix cache of the old weights.")
         finally:
             # The stream is collective: leaving it early would strand the other ranks.
             deque(stream, maxlen=0)
-        if not self._engine.reset_prefix_cache():
-            raise RunError("the engine kept the prefix cache of the old weights.")
 
     def _generate(self, requests: Sequence[Request], params: SamplingParams) -> list[list[Completion]]:
         import vllm
 
         options = [sampling_options(request, params, self._limits) for request in requests]
-        self._wake("weights", "kv_cache")
-        results = self._engine.generate(
-            [{"prompt_token_ids": request.prompt.tolist()} for request in requests],
-            [vllm.SamplingParams(**each, detokenize=False) for each in options],
-            use_tqdm=False,
-        )
-        self._sleep()
+        with self._state.active():
+            self._wake("weights", "kv_cache")
+            results = self._engine.generate(
+                [{"prompt_token_ids": request.prompt.tolist()} for request in requests],
+                [vllm.SamplingParams(**each, detokenize=False) for each in options],
+                use_tqdm=False,
+            )
         return [
             read_completions([_answer(output) for output in result.outputs], request, params, each["max_tokens"])
             for result, request, each in zip(results, requests, options, strict=True)
         ]
 
     def _sleep(self) -> None:
-        if self._sleep_level:
-            self._engine.sleep(level=self._sleep_level)
+        if self._engine is not None and self._sleep_level and "weights" not in self._asleep:
+            with self._state.active():
+                self._engine.sleep(level=self._sleep_level)
             self._asleep = {"weights", "kv_cache"}
+            # The deepest sleep discards the weights.
+            self._loaded &= self._sleep_level < 2
 
     def _wake(self, *parts: str) -> None:
         if sleeping := [part for part in parts if part in self._asleep]:
-            _release_cached_memory()
+            release_cached_memory()
             self._engine.wake_up(tags=sleeping)
             self._asleep.difference_update(sleeping)
 
@@ -175,22 +245,3 @@ class ColocatedSampler:
 def _answer(output: Any) -> tuple[list[int], list[float]]:
     ids = list(output.token_ids)
     return ids, [step[token].logprob for token, step in zip(ids, output.logprobs, strict=True)]
-
-
-def _release_cached_memory() -> None:
-    """vLLM allocates beside PyTorch's cache and cannot use what training left in it."""
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-        torch.cuda.empty_cache()
-
-
-@contextmanager
-def _training_state_kept() -> Iterator[None]:
-    """Starting an engine reseeds every generator, alike on all ranks, and sets the matmul precision."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    precision = torch.get_float32_matmul_precision()
-    with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
-        yield
-    random.setstate(python_state)
-    np.random.set_state(numpy_state)
-    torch.set_float32_matmul_precision(precision)

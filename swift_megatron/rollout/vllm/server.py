@@ -16,6 +16,7 @@ from swift_megatron.config import TrainConfig
 from swift_megatron.errors import ConfigError, RunError
 from swift_megatron.rollout.interface import PolicyWeights, Request, SamplingParams
 from swift_megatron.rollout.vllm.client import Client
+from swift_megatron.rollout.vllm.nccl_versions import nccl_mismatch
 from swift_megatron.rollout.vllm.sampling import (
     INSTALL_COMMAND,
     LOGPROBS_MODE,
@@ -35,14 +36,19 @@ PROMPTS_IN_FLIGHT = 512
 # An answer comes in one piece, so its time-out grows with its length.
 SECONDS_PER_TOKEN = 1.0
 CONNECT = "Connecting to vLLM"
+NCCL_BACKEND = '{"backend": "nccl"}'
 
 
 @dataclass(frozen=True)
 class _Offer:
-    """What a server, or every one of several, can do."""
+    """What a server, or every one of several, can do.
+
+    Attributes:
+        nccl_obstacle: Why it cannot take weights over NCCL, or None if it can.
+    """
 
     context: int
-    nccl: bool
+    nccl_obstacle: str | None
 
 
 class ServerSampler:
@@ -55,13 +61,14 @@ class ServerSampler:
         self._limits.warn_if_shorter_than(max_model_len)
         self._transfer = (
             NcclTransfer(self._clients, weights)
-            if offer.nccl
+            if offer.nccl_obstacle is None
             else FolderTransfer(self._clients, weights, work_dir / "vllm-weights")
         )
         self._version: str | None = None
 
     def sync(self) -> None:
         self._version = None
+        on_first_rank(SYNC, self._pause)
         self._transfer.send()
         self._version = on_first_rank(SYNC, self._publish)
 
@@ -73,14 +80,20 @@ class ServerSampler:
     def close(self) -> None:
         self._transfer.close()
 
+    def _pause(self) -> None:
+        """vLLM 0.36 fills its GPUs with the KV cache, and lends that to a weight update only once it is cleared."""
+        for client in self._clients:
+            client.post("/pause?mode=abort&clear_cache=true")
+
     def _publish(self) -> str:
-        """Drop what the old weights computed, and label the new ones."""
+        """Drop what the old weights computed, label the new ones, and let the servers sample again."""
         version = uuid.uuid4().hex
         reset = "/reset_prefix_cache?reset_running_requests=true"
         for client in self._clients:
             if not client.field(client.post(reset), reset, "success"):
                 raise RunError(f"{client.url} kept the prefix cache of the old weights. Give this run its own server.")
             client.post("/update_weight_version", {"new_version": version})
+            client.post("/resume")
         return version
 
     def _generate(self, requests: Sequence[Request], params: SamplingParams) -> list[list[Completion]]:
@@ -115,10 +128,8 @@ def check_servers(config: TrainConfig) -> int:
 
     def check() -> int:
         offer = _inspect_all(config)
-        if not offer.nccl and on_cuda():
-            logger.warning(
-                "A vLLM server has no NCCL weight transfer, so weights go through a folder, which is slower."
-            )
+        if offer.nccl_obstacle and on_cuda():
+            logger.warning("Weights go to vLLM through a folder, which is slower than NCCL: %s", offer.nccl_obstacle)
         return offer.context
 
     return on_first_rank(CONNECT, check)
@@ -152,13 +163,13 @@ def _root(url: str) -> str:
 def _inspect_all(config: TrainConfig) -> _Offer:
     deadline = time.monotonic() + config.vllm_server_timeout
     offers = concurrently([partial(_inspect, config, client, deadline) for client in _clients(config)])
-    nccl = on_cuda() and all(offer.nccl for offer in offers)
-    if nccl and find_spec("vllm") is None:
+    obstacle = next(filter(None, (offer.nccl_obstacle for offer in offers)), None)
+    if obstacle is None and find_spec("vllm") is None:
         raise ConfigError(
             f"NCCL weight transfer needs vLLM beside the trainer too: {INSTALL_COMMAND}. "
             "Or start the server without --weight-transfer-config, to send weights through a folder."
         )
-    return _Offer(min(offer.context for offer in offers), nccl)
+    return _Offer(min(offer.context for offer in offers), obstacle)
 
 
 def _inspect(config: TrainConfig, client: Client, deadline: float) -> _Offer:
@@ -169,14 +180,19 @@ def _inspect(config: TrainConfig, client: Client, deadline: float) -> _Offer:
         )
     path = "/server_info?config_format=json"
     try:
-        setting = partial(client.field, client.get(path), path, "vllm_config")
+        info = client.get(path)
+        setting = partial(client.field, info, path, "vllm_config")
         mode, context = setting("model_config", "logprobs_mode"), setting("model_config", "max_model_len")
         transfer = setting("weight_transfer_config") and setting("weight_transfer_config", "backend")
     except RunError as error:
         raise ConfigError(f"{error} {remedy}") from error
     if mode != LOGPROBS_MODE:
         raise ConfigError(f"{client.url} reports {mode}, but training needs log-probs after temperature. {remedy}")
-    return _Offer(context, transfer == "nccl")
+    if not on_cuda():
+        return _Offer(context, "the trainer has no GPU.")
+    if transfer != "nccl":
+        return _Offer(context, f"{client.url} was started without --weight-transfer-config '{NCCL_BACKEND}'.")
+    return _Offer(context, nccl_mismatch(client.url, info))
 
 
 def _start_command(config: TrainConfig, client: Client) -> str:
@@ -184,5 +200,5 @@ def _start_command(config: TrainConfig, client: Client) -> str:
     words = ["vllm", "serve", str(config.model), "--host", str(parts.hostname), "--port", str(parts.port or 80)]
     words += ["--logprobs-mode", LOGPROBS_MODE, "--generation-config", "vllm"]
     if on_cuda():
-        words += ["--weight-transfer-config", '{"backend": "nccl"}']
+        words += ["--weight-transfer-config", NCCL_BACKEND, "--gpu-memory-utilization", "0.9"]
     return f"VLLM_SERVER_DEV_MODE=1 {shlex.join(words)}"

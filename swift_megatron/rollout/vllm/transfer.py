@@ -4,7 +4,7 @@ import shutil
 import socket
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, wait
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -19,6 +19,8 @@ from swift_megatron.background import in_background
 from swift_megatron.errors import RunError
 from swift_megatron.rollout.interface import PolicyWeights
 from swift_megatron.rollout.vllm.client import Client
+from swift_megatron.rollout.vllm.packing import Bucket, pack, packing_options, plan_updates, update_info
+from swift_megatron.rollout.vllm.process_state import VllmProcessState
 from swift_megatron.rollout.vllm.together import concurrently, on_every_rank, on_first_rank
 
 SYNC = "Sending weights to vLLM"
@@ -60,11 +62,12 @@ class FolderTransfer:
 
 
 class NcclTransfer:
-    """Rank 0 broadcasts each tensor once to the workers of all servers."""
+    """Rank 0 broadcasts each bucket of tensors once to the workers of all servers."""
 
     def __init__(self, clients: Sequence[Client], weights: PolicyWeights) -> None:
         self._clients = clients
         self._weights = weights
+        self._buckets = plan_updates(weights.describe())
         self._group: _NcclGroup | None = None
         on_first_rank("Connecting to vLLM over NCCL", self._connect)
 
@@ -87,49 +90,42 @@ class NcclTransfer:
         group = _NcclGroup()
         jobs: list[Callable[[], Any]] = [partial(group.join, **rendezvous)]
         for index, client in enumerate(self._clients):
-            info = {**rendezvous, "rank_offset": 1 + sum(sizes[:index]), "packed": False}
+            info = {**rendezvous, "rank_offset": 1 + sum(sizes[:index]), **packing_options(self._buckets)}
             jobs.append(partial(client.post_once, "/init_weight_transfer_engine", {"init_info": info}))
         concurrently(jobs)
         self._group = group
 
     def _send(self) -> None:
-        manifest = self._weights.describe()
         stream = self._weights.stream()
         try:
             if self._group is not None:
-                self._broadcast(self._group, manifest, stream)
+                self._broadcast(self._group, stream)
         finally:
             # The stream is collective: leaving it early would strand the other ranks.
             deque(stream, maxlen=0)
 
-    def _broadcast(
-        self,
-        group: "_NcclGroup",
-        manifest: Sequence[tuple[str, torch.dtype, tuple[int, ...]]],
-        stream: Iterator[tuple[str, Tensor]],
-    ) -> None:
-        info = {
-            "names": [name for name, _, _ in manifest],
-            "dtype_names": [str(dtype).removeprefix("torch.") for _, dtype, _ in manifest],
-            "shapes": [list(shape) for _, _, shape in manifest],
-        }
+    def _broadcast(self, group: "_NcclGroup", stream: Iterator[tuple[str, Tensor]]) -> None:
+        """The ranks gather one bucket while the servers receive and load the one before it."""
         self._post_to_all("/start_weight_update")
-        received = in_background(partial(self._post_to_all, "/update_weights", {"update_info": info}))
+        # Longer than the HTTP call's own time-out, whose message says more.
+        timeout = 2 * self._clients[0].timeout
+        in_flight: deque[Future[None]] = deque()
         try:
-            for declared, (name, tensor) in zip(manifest, stream, strict=True):
-                # NCCL carries bare bytes, so a tensor out of place would load as another one.
-                if (name, tensor.dtype, tuple(tensor.shape)) != declared:
-                    raise RunError(f"expected {declared}, but got {name}, {tensor.dtype}, {tuple(tensor.shape)}.")
-                # NCCL waits for ever on a dead worker; the HTTP call beside it is what notices.
-                sent = in_background(partial(group.broadcast, group.stage(tensor)))
-                if received in wait([sent, received], return_when=FIRST_COMPLETED).done:
-                    received.result()
-                sent.result(self._clients[0].timeout)
-            received.result()
+            for bucket in self._buckets:
+                packed = group.stage(pack(bucket, stream))
+                if in_flight:
+                    in_flight.pop().result(timeout)
+                in_flight.append(in_background(partial(self._update, group, bucket, packed)))
+            in_flight.pop().result(timeout)
         except Exception:
             group.leave()
             raise
         self._post_to_all("/finish_weight_update", {})
+
+    def _update(self, group: "_NcclGroup", bucket: Bucket, packed: Tensor) -> None:
+        # NCCL waits for ever on a dead worker; the HTTP call beside it is what notices.
+        receive = partial(self._post_to_all, "/update_weights", {"update_info": update_info(bucket)})
+        concurrently([receive, partial(group.broadcast, packed)])
 
     def _post_to_all(self, path: str, body: Any = None) -> None:
         concurrently([partial(client.post_once, path, body) for client in self._clients])
@@ -142,18 +138,21 @@ class _NcclGroup:
         self._device = torch.device("cuda", torch.cuda.current_device())
         # A broadcast that never ends must not hold up the stream on which the ranks share the error.
         self._stream = torch.cuda.Stream()
+        # The import alone changes settings that training uses.
+        with VllmProcessState(cuda=True).active():
+            from vllm.distributed.weight_transfer.nccl_common import stateless_init_process_group
+        self._create = stateless_init_process_group
 
     def join(self, master_address: str, master_port: int, world_size: int) -> None:
-        from vllm.distributed.weight_transfer.nccl_common import stateless_init_process_group
-
         with torch.cuda.device(self._device):
-            self._communicator = stateless_init_process_group(master_address, master_port, 0, world_size, self._device)
+            self._communicator = self._create(master_address, master_port, 0, world_size, self._device)
+        # vLLM 0.32 would go on, and send nothing.
         if self._communicator.disabled:
             raise RunError("vLLM could not load the NCCL library, or VLLM_DISABLE_PYNCCL is set.")
 
     def stage(self, tensor: Tensor) -> Tensor:
-        """The tensor as `broadcast` needs it: on this device, dense and already computed."""
-        staged = tensor.to(self._device).contiguous()
+        """The tensor as `broadcast` needs it: on this device, and already computed."""
+        staged = tensor.to(self._device)
         torch.cuda.current_stream().synchronize()
         return staged
 

@@ -1,0 +1,47 @@
+"""A generous bound on what a GPU holds during a step beside weights, gradients and optimizer state."""
+
+from swift_megatron.config import TrainConfig
+from swift_megatron.models.recipe import Recipe
+from swift_megatron.ops.sizes import CHUNK_ELEMENTS
+from swift_megatron.parallel.layout import Layout
+
+# An allocator holds on to more than is in use, because packs differ in length.
+_FRAGMENTATION = 1.2
+
+
+def activation_bound(recipe: Recipe, config: TrainConfig, layout: Layout, itemsize: int, longest: int) -> int:
+    """Bytes on the fullest stage, if every sequence has `longest` tokens and none shares its prompt."""
+    model, replica_rows = recipe.architecture, -(-config.global_batch_size // layout.dp)
+    tokens = config.micro_batch_size * longest
+    if config.max_tokens_per_microbatch:
+        tokens = max(longest, min(config.max_tokens_per_microbatch, replica_rows * longest))
+    tokens = -(-tokens // layout.cp)
+    # The first stage runs a micro-batch forward for each stage before the first backward, and more when interleaved.
+    layers = max(layout.chunk_layers(model.layers)) * layout.pp * (layout.vpp + (layout.vpp > 1))
+    layer = _layer_elements(recipe, layout)
+    saved = (layers + 1) * layer
+    if config.recompute_method == "uniform":
+        saved = layers * model.hidden + (1 + (config.recompute_num_layers or 1)) * layer
+    vocab_rows = model.padded_vocab(layout.tp) // layout.tp
+    # A chunk of logits with its gradient, and a whole gradient of the embedding.
+    head = min(tokens * vocab_rows, CHUNK_ELEMENTS["cuda"]) * (3 * itemsize + 4) + vocab_rows * model.hidden * itemsize
+    return int(_FRAGMENTATION * (tokens * saved * itemsize + head))
+
+
+def _layer_elements(recipe: Recipe, layout: Layout) -> float:
+    """What autograd saves in one layer for each token."""
+    model, shards = recipe.architecture, layout.tp if layout.sequence_parallel else 1
+    # With dropout, each adapter keeps a copy of its input and a mask.
+    copies = 1.5 if recipe.adapter and recipe.adapter.dropout else 0
+
+    def mlp(inputs: float, width: float) -> float:
+        return (1 + 2 * copies) * inputs + (3 + copies) * width
+
+    hidden = model.hidden / shards
+    queries, keys = (heads * model.head_dim / layout.tp for heads in (model.heads, model.kv_groups))
+    attention = (3 + 3 * copies) * hidden + (4 + copies) * queries + 2 * (1 + layout.cp) * keys
+    dense, sparse = mlp(hidden, model.mlp_width / layout.tp), 0.0
+    if experts := model.experts:
+        routed = mlp(layout.etp * model.hidden, experts.width) + model.hidden
+        sparse = experts.top_k / shards * routed + mlp(hidden, experts.shared_width / layout.tp)
+    return attention + max(sparse if model.is_sparse(layer) else dense for layer in range(model.layers))

@@ -1,0 +1,118 @@
+"""`vllm.LLM` as the colocated sampler meets it on a GPU: its memory, and what it changes in the process."""
+
+import os
+import random
+import sys
+import weakref
+from importlib.machinery import ModuleSpec
+from types import ModuleType, SimpleNamespace
+
+import numpy as np
+import torch
+
+PARTS = {"weights", "kv_cache"}
+
+
+def process_settings():
+    return {
+        "stream": torch.cuda.current_stream(),
+        "threads": torch.get_num_threads(),
+        "precision": torch.get_float32_matmul_precision(),
+        "cudnn attention": torch.backends.cuda.cudnn_sdp_enabled(),
+        "bf16 reduction": torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction,
+        "recompile limit": torch._dynamo.config.recompile_limit,
+        "environment": dict(os.environ),
+        "generators": (random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()),
+    }
+
+
+class Engine032:
+    """Samples ids from each request's seed.
+
+    Attributes:
+        observe: Called with the name of each call, before it takes effect. It may raise.
+        sampled_with: The weights that it held at each `generate`.
+    """
+
+    latest = None
+    observe = staticmethod(lambda call: None)
+
+    def __init__(self, **options):
+        assert "enable_extensible_kv_cache" not in options
+        Engine032.latest = self
+        self.options, self.resident, self.weights, self.sampled_with = options, set(PARTS), None, []
+        self.llm_engine = SimpleNamespace(engine_core=SimpleNamespace(_finalizer=weakref.finalize(self, list)))
+        self._change_the_process()
+        self.observe("start")
+        free, total = torch.cuda.mem_get_info()
+        if options["gpu_memory_utilization"] * total > free:
+            raise ValueError("less memory is free than was asked for")
+
+    def sleep(self, level):
+        self._called("sleep")
+        assert self.options["enable_sleep_mode"]
+        self.resident = set()
+        if level == 2:
+            self.weights = None
+
+    def wake_up(self, tags):
+        self._called(f"wake {' '.join(tags)}")
+        assert not self.resident & set(tags)
+        self.resident |= set(tags)
+
+    def collective_rpc(self, method, kwargs=None):
+        self._called(method)
+        if method == "reload_weights":
+            assert "weights" in self.resident
+            self.weights = {name: tensor.clone() for name, tensor in kwargs["weights_iterator"]}
+
+    def reset_prefix_cache(self):
+        self._called("reset_prefix_cache")
+        return True
+
+    def generate(self, prompts, options, use_tqdm):
+        self._called("generate")
+        assert self.resident == PARTS
+        self.sampled_with.append({name: tensor.cpu() for name, tensor in self.weights.items()})
+        # As a module that is first imported now would.
+        torch._dynamo.config.recompile_limit += 1
+        self.settings = process_settings()
+        return [SimpleNamespace(outputs=[_output(each, index) for index in range(each["n"])]) for each in options]
+
+    def _change_the_process(self):
+        torch.cuda.set_stream(torch.cuda.Stream())
+        torch.set_num_threads(torch.get_num_threads() + 1)
+        torch.set_float32_matmul_precision("high")
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+        os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "the engine's"
+        os.environ.pop("NCCL_ASYNC_ERROR_HANDLING", None)
+        for seed in (random.seed, np.random.seed, torch.manual_seed):
+            seed(0)
+        self.settings = process_settings()
+
+    def _called(self, call):
+        assert process_settings() == self.settings, f"{call} ran without the engine's own settings"
+        self.observe(call)
+
+
+class Engine036(Engine032):
+    def __init__(self, enable_extensible_kv_cache=None, **options):
+        assert enable_extensible_kv_cache is False, "by default 0.36 caps torch's allocator, and so the trainer"
+        super().__init__(**options)
+
+
+def _output(options, index):
+    ids = np.random.default_rng(options["seed"] + index).integers(10, min(options["logit_bias"]), options["max_tokens"])
+    return SimpleNamespace(token_ids=ids.tolist(), logprobs=[{id_: SimpleNamespace(logprob=-1.0)} for id_ in ids])
+
+
+def install_module(name, **members):
+    """For the rest of this process, which must be a rank of its own."""
+    module = sys.modules[name] = ModuleType(name)
+    vars(module).update(members, __spec__=ModuleSpec(name, None))
+
+
+def install_engine(engine=Engine036, observe=lambda call: None):
+    Engine032.observe = staticmethod(observe)
+    install_module("vllm", LLM=engine, SamplingParams=dict)
