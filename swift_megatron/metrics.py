@@ -67,9 +67,12 @@ class MetricWindow:
             self._metrics[key] = self._metrics[key] + metric if key in self._metrics else metric
 
     def state(self) -> MetricState:
-        own = {
-            key: (metric.reduction, float(metric.total), float(metric.count)) for key, metric in self._metrics.items()
-        }
+        """Reads the device once."""
+        numbers = [each for metric in self._metrics.values() for each in (metric.total, metric.count)]
+        on_device = [number for number in numbers if not number.is_cpu]
+        read = iter(torch.stack(on_device).tolist() if on_device else ())
+        values = iter([float(number) if number.is_cpu else next(read) for number in numbers])
+        own = {key: (metric.reduction, next(values), next(values)) for key, metric in self._metrics.items()}
         return merge([self._earlier, own])
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import cards
 
-pytest.register_assert_rewrite("tests.support.training")
+pytest.register_assert_rewrite("tests.support.training", "tests.cuda.support")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -38,6 +38,21 @@ def dataset(tmp_path_factory):
         return write_rows(tmp_path_factory.mktemp("rows") / f"{task}.jsonl", make_rows(task, count, seed))
 
     return build
+
+
+@pytest.fixture(scope="session")
+def on_one_rank():
+    """`on_one_rank(configs)` is a trace for each. None is trained twice."""
+    from tests.layouts.support import train_each
+
+    traces = {}
+
+    def train(configs):
+        if new := [config for config in configs if config.model_dump_json() not in traces]:
+            traces.update(zip((config.model_dump_json() for config in new), train_each(new), strict=True))
+        return [traces[config.model_dump_json()] for config in configs]
+
+    return train
 
 
 @pytest.fixture(autouse=True)

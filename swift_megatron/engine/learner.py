@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
+from megatron.core.transformer.module import param_is_not_shared
 from torch import Tensor
 
 from swift_megatron.config import TrainConfig
@@ -15,16 +17,33 @@ from swift_megatron.engine.adam import StoredAdamW
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.models.selective_recompute import recompute_selectively
 from swift_megatron.parallel.adaptations import cuda_tensor_methods
+from swift_megatron.parallel.main_grad import await_gradient
 
 _STORAGE = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
 @dataclass(frozen=True)
 class Update:
-    """`grad_norm` is None when the gradient was not finite and the weights were left alone."""
+    """`grad_norm` is None when the gradient was not finite and the weights were left alone.
+
+    Attributes:
+        lowered_loss_scale: It overflowed fp16, and a lower scale may well mend that.
+    """
 
     grad_norm: float | None
     learning_rate: float
+    lowered_loss_scale: bool = False
+
+
+def _finalize_gradients(chunks: list[Any], num_tokens: Tensor, *, pg_collection: Any, **options: Any) -> None:
+    """Megatron 0.16 would read the step's tokens on the host, once for each chunk."""
+    finalize_model_grads(chunks, None, pg_collection=pg_collection, **options)
+    # Only the last stage has counted.
+    for group in (pg_collection.pp, pg_collection.dp_cp):
+        if group.size() > 1:
+            dist.all_reduce(num_tokens, group=group)
+    for chunk in chunks:
+        chunk.scale_gradients(1.0 / num_tokens.clamp(min=1))
 
 
 class Learner:
@@ -51,11 +70,11 @@ class Learner:
             if not part.is_stub_optimizer:
                 part.optimizer = self._torch_optimizer(part.optimizer.param_groups)
         for chunk in model.chunks:
-            # An overlapped reduction waits for autograd to deliver each gradient.
-            chunk.accumulates_in_place = not config.overlap_grad_reduce
+            for parameter in chunk.parameters() if config.overlap_grad_reduce else ():
+                await_gradient(parameter)
             for layer in chunk.decoder.layers if config.recompute_granularity == "selective" else ():
                 recompute_selectively(layer)
-        megatron_config.finalize_model_grads_func = finalize_model_grads
+        megatron_config.finalize_model_grads_func = _finalize_gradients
         megatron_config.grad_scale_func = self.optimizer.scale_loss
         if config.overlap_grad_reduce:
             no_sync = [chunk.no_sync for chunk in self.chunks]
@@ -80,16 +99,18 @@ class Learner:
         self.schedule.step(increment=step - self.schedule.num_steps)
         learning_rate = self.schedule.get_lr({})
         # Megatron's own `step` looks for a non-finite gradient in fp16 only.
+        scale = self.loss_scale.clone()
         overflowed = self.optimizer.prepare_grads()
+        self._weights_complete = not self.config.overlap_param_gather
         if overflowed:
             self._share_lowest_scale()
-        self._weights_complete = not self.config.overlap_param_gather
-        grad_norm = math.inf if overflowed else float(self.optimizer.get_grad_norm())
+            return Update(None, learning_rate, lowered_loss_scale=bool(self.loss_scale < scale))
+        grad_norm = self._grad_norm()
         if not math.isfinite(grad_norm):
             return Update(None, learning_rate)
-        if 0 < self.config.clip_grad < grad_norm + 1e-6:
-            for parameter in (parameter for part in self.parts for parameter in part.get_parameters()):
-                parameter.grad.mul_(self.config.clip_grad / (grad_norm + 1e-6))
+        gradients = [parameter.grad for part in self.parts for parameter in part.get_parameters()]
+        if gradients and 0 < self.config.clip_grad < grad_norm + 1e-6:
+            torch._foreach_mul_(gradients, self.config.clip_grad / (grad_norm + 1e-6))
         self.optimizer.step_with_ready_grads()
         return Update(grad_norm, learning_rate)
 
@@ -104,6 +125,16 @@ class Learner:
             for chunk in self.chunks:
                 chunk.start_param_sync(force_sync=True)
         self._weights_complete = True
+
+    def _grad_norm(self) -> float:
+        """Without Apex or Transformer Engine, Megatron's own reads each parameter's norm on the host."""
+        squares = torch.zeros(len(self.parts), dtype=torch.float64, device=self.device)
+        for square, part in zip(squares.split(1), self.parts, strict=True):
+            if gradients := [each.grad for each in part.get_parameters() if param_is_not_shared(each)]:
+                square += torch.stack(torch._foreach_norm(gradients)).double().square().sum()
+            if (group := part.get_grad_stats_parallel_group()).size() > 1:
+                dist.all_reduce(square, group=group)
+        return math.sqrt(squares.sum())
 
     def _share_lowest_scale(self) -> None:
         """Dense weights and experts each lower a loss scale of their own, but the loss carries only the first."""

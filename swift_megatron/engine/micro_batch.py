@@ -17,9 +17,15 @@ from swift_megatron.models.architecture import Architecture
 from swift_megatron.models.router_losses import RoutedTokens
 from swift_megatron.ops.attention import PackedAttention
 from swift_megatron.ops.packing import Segment, lay_out, prefixes_of
+from swift_megatron.parallel.layout import Layout
 from swift_megatron.parallel.topology import Topology
 from swift_megatron.transfer import to_device
 from swift_megatron.types import Continuation, Sample
+
+
+def padding_for(length: int, layout: Layout) -> int:
+    """Filler has no tokens of its own, and is all padding."""
+    return -length % layout.token_multiple if length else layout.token_multiple
 
 
 @dataclass(frozen=True)
@@ -73,8 +79,8 @@ class MicroBatch:
             sources.append(np.concatenate([[prompt_end], np.arange(bounds[index], bounds[index + 1])])[scored])
             targets.append(continuation.tokens[scored])
             weights.append(continuation.weights[scored])
-        length, multiple = int(bounds[-1]), topology.layout.token_multiple
-        padding = -length % multiple if length else multiple
+        length = int(bounds[-1])
+        padding = padding_for(length, topology.layout)
         segments = [*runs.segments, Segment(padding)]
 
         layout = lay_out(segments, topology.cp.size(), topology.cp.rank())

@@ -16,15 +16,16 @@ from torch import Tensor, nn
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.data.planner import plan_step
-from swift_megatron.engine.micro_batch import MicroBatch
+from swift_megatron.engine.micro_batch import MicroBatch, padding_for
 from swift_megatron.engine.scoring import Forward
-from swift_megatron.engine.sharing import packed_length
+from swift_megatron.engine.sharing import Runs, packed_length
 from swift_megatron.engine.units import Unit, continuations_of, samples_of, with_token_values
 from swift_megatron.metrics import Metric, MetricWindow
 from swift_megatron.models.architecture import Architecture
 from swift_megatron.models.flops import forward_flops
 from swift_megatron.ops.packing import first_positions
 from swift_megatron.parallel.cpu_matmul import fast_products
+from swift_megatron.parallel.pipeline_shapes import PlannedShapes, following
 from swift_megatron.parallel.topology import Topology
 from swift_megatron.types import Sample
 
@@ -78,14 +79,27 @@ class Pipeline:
             return batch
         return dataclasses.replace(batch, on_last_chunk=functools.partial(self._count_flops, batch))
 
+    def pack_length(self, samples: Sequence[Sample]) -> int:
+        """The tokens of `pack(samples)` on all CP ranks together."""
+        length = sum(map(len, Runs.of(samples, self.config.share_prompts).tokens))
+        return length + padding_for(length, self.topology.layout)
+
     def run(
-        self, chunks: Sequence[nn.Module], units: Sequence[Unit], forward_step: ForwardStep
+        self,
+        chunks: Sequence[nn.Module],
+        units: Sequence[Unit],
+        forward_step: ForwardStep,
+        pipeline_tokens: Callable[[list[Sample]], int] | None = None,
     ) -> list[dict[str, Metric]]:
-        """Forward and, unless gradients are off, backward. Returns the last stage's metrics of each micro-batch."""
+        """Forward and, unless gradients are off, backward. Returns the last stage's metrics of each micro-batch.
+
+        Args:
+            pipeline_tokens: How many tokens' states `forward_step` hands on. Without it the stages tell each other.
+        """
         batches = [samples_of([units[index] for index in indices]) for indices in self.plan(units)]
         if torch.is_grad_enabled():
             batches += [[] for _ in range(len(batches), self.topology.layout.fewest_micro_batches)]
-        return self._schedule(chunks, batches, forward_step)
+        return self._schedule(chunks, batches, forward_step, pipeline_tokens)
 
     @torch.no_grad()
     def annotate(
@@ -110,9 +124,12 @@ class Pipeline:
         starts = np.cumsum([0, *map(len, scored)])
         values = torch.zeros(int(starts[-1]), device=self.topology.device)
 
+        def samples_at(indices: list[int]) -> list[Sample]:
+            return samples_of([units[index] for index in indices])
+
         def forward_step(plans: Iterator[list[int]], model: nn.Module) -> tuple[Tensor, Callable[[Tensor], LossOutput]]:
             indices = next(plans)
-            forward = Forward.run(model, self.pack(samples_of([units[index] for index in indices])))
+            forward = Forward.run(model, self.pack(samples_at(indices)))
 
             def store(_: Tensor) -> LossOutput:
                 result = score(forward)
@@ -124,7 +141,7 @@ class Pipeline:
             return forward.hidden, store
 
         with evaluating(chunks):
-            self._schedule(chunks, plan, forward_step)
+            self._schedule(chunks, plan, forward_step, lambda indices: self.pack_length(samples_at(indices)))
         if self.topology.layout.world > 1:
             dist.all_reduce(values)
         lengths = [len(each.tokens) for unit in continuations for each in unit]
@@ -139,15 +156,24 @@ class Pipeline:
         self._flops += passes * forward_flops(architecture, lengths, len(batch.weights))
 
     def _schedule(
-        self, chunks: Sequence[nn.Module], batches: Sequence[Any], forward_step: Callable[..., Any]
+        self,
+        chunks: Sequence[nn.Module],
+        batches: Sequence[Any],
+        forward_step: Callable[..., Any],
+        pipeline_tokens: Callable[[Any], int] | None,
     ) -> list[Any]:
-        with fast_products(self.topology.device, unwrap_model(chunks[0]).config.params_dtype):
+        layout, megatron_config, plan = self.topology.layout, unwrap_model(chunks[0]).config, None
+        if layout.pp > 1 and pipeline_tokens:
+            shards = layout.cp * (layout.tp if layout.sequence_parallel else 1)
+            shapes = [(pipeline_tokens(batch) // shards, 1, megatron_config.hidden_size) for batch in batches]
+            plan = PlannedShapes(shapes, layout, self.topology.pp.rank())
+        with fast_products(self.topology.device, megatron_config.params_dtype), following(plan):
             return get_forward_backward_func()(
                 forward_step_func=forward_step,
                 data_iterator=[iter(batches) for _ in chunks],
                 model=list(chunks),
                 num_microbatches=len(batches),
-                # Stages tell each other every pack's shape, so these two are not used.
+                # Each pack has its own shape, so these two are not used.
                 seq_length=self.topology.layout.token_multiple,
                 micro_batch_size=1,
                 forward_only=not torch.is_grad_enabled(),

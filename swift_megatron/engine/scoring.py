@@ -57,9 +57,8 @@ class Forward:
 
     def _vocabulary_operands(self, temperature: float) -> tuple[Tensor, Tensor, Projection]:
         hidden, weight = self.chunk.head_operands(self._scored_hidden(sharded_head=True))
-        in_place = self.chunk.accumulates_in_place and hasattr(weight, "main_grad")
         vocab_size = self.chunk.architecture.vocab_size
-        return hidden, weight, Projection(vocab_size, self.chunk.pg_collection.tp, temperature, in_place=in_place)
+        return hidden, weight, Projection(vocab_size, self.chunk.pg_collection.tp, temperature)
 
     def _scored_hidden(self, sharded_head: bool) -> Tensor:
         """Behind a sharded head each rank has a part of the gradient, which backward must sum over TP."""

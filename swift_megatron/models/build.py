@@ -14,25 +14,26 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.models.architecture import Architecture
+from swift_megatron.models.fp8 import fp8_options
 from swift_megatron.models.gpt import PackedGPT
-from swift_megatron.models.grouped_experts import group_experts, groups_experts
+from swift_megatron.models.grouped_experts import GroupedExperts
 from swift_megatron.models.layers import RMSNorm, SelfAttention
 from swift_megatron.models.router_losses import RouterLosses
-from swift_megatron.parallel.adaptations import can_fuse_weight_gradients, cuda_tensor_methods
+from swift_megatron.parallel.adaptations import cuda_tensor_methods
 from swift_megatron.parallel.allocator import keep_few_kernels
 from swift_megatron.parallel.topology import Topology
 
 
 def build_chunks(
-    architecture: Architecture, config: TrainConfig, topology: Topology, dtype: torch.dtype
+    architecture: Architecture, config: TrainConfig, topology: Topology, dtype: torch.dtype, *, trainable: bool
 ) -> list[PackedGPT]:
     """The weights start on the CPU, untouched, so that ones shared with another model cost no device memory."""
     layout = topology.layout
     if topology.device.type == "cpu" and not architecture.experts:
         # Experts' products have hundreds of shapes, which do come again.
         keep_few_kernels()
-    megatron_config = transformer_config(architecture, config, topology, dtype)
-    backend = _transformer_engine_backend() if config.transformer_impl == "transformer_engine" else LocalSpecProvider()
+    megatron_config = transformer_config(architecture, config, topology, dtype, trainable=trainable)
+    backend = _backend(config.transformer_impl)
     counts = layout.chunk_layers(architecture.layers)
     chunks = []
     for vp_stage in range(layout.vpp):
@@ -55,17 +56,15 @@ def build_chunks(
         for layer in (layer for layer in chunk.decoder.layers if hasattr(layer.mlp, "router")):
             if config.moe_aux_loss_coeff or config.moe_z_loss_coeff:
                 RouterLosses(layer, layer.mlp.router, config.moe_aux_loss_coeff, config.moe_z_loss_coeff)
-            if groups_experts(config, topology.device, dtype):
-                group_experts(layer.mlp.experts)
         chunks.append(chunk)
     return chunks
 
 
 def transformer_config(
-    architecture: Architecture, config: TrainConfig, topology: Topology, dtype: torch.dtype
+    architecture: Architecture, config: TrainConfig, topology: Topology, dtype: torch.dtype, *, trainable: bool
 ) -> TransformerConfig:
     layout = topology.layout
-    options: dict[str, Any] = {}
+    options = fp8_options(config, trainable=trainable)
     if layout.pp > 1:
         stages = [["decoder"] * count for count in layout.chunk_layers(architecture.layers)]
         stages[0].insert(0, "embedding")
@@ -88,15 +87,6 @@ def transformer_config(
             "moe_router_load_balancing_type": "none",
             "moe_shared_expert_intermediate_size": experts.shared_width or None,
             "moe_shared_expert_gate": bool(experts.shared_width),
-        }
-    if config.fp8_format:
-        options |= {
-            "fp8": config.fp8_format,
-            "fp8_recipe": config.fp8_recipe,
-            "fp8_amax_history_len": config.fp8_amax_history_len,
-            "fp8_amax_compute_algo": config.fp8_amax_compute_algo,
-            # Only the schedule refreshes cached FP8 weights, so the sampler would see those of the last step.
-            "disable_parameter_transpose_cache": True,
         }
     return TransformerConfig(
         num_layers=architecture.layers,
@@ -121,7 +111,9 @@ def transformer_config(
         use_cpu_initialization=True,
         perform_initialization=False,
         transformer_impl=config.transformer_impl,
-        gradient_accumulation_fusion=can_fuse_weight_gradients(topology.device, dtype),
+        gradient_accumulation_fusion=topology.device.type == "cuda" or dtype == torch.float32,
+        # Only the schedule refreshes Transformer Engine's cached weights, so a sampler would see the last step's.
+        disable_parameter_transpose_cache=True,
         tensor_model_parallel_size=layout.tp,
         sequence_parallel=layout.sequence_parallel,
         pipeline_model_parallel_size=layout.pp,
@@ -164,13 +156,20 @@ def _local_spec() -> ModuleSpec:
     return get_gpt_layer_local_spec(normalization="RMSNorm")
 
 
-def _transformer_engine_backend() -> Any:
-    from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
+def _backend(transformer_impl: str) -> Any:
+    provider: Any = LocalSpecProvider
+    if transformer_impl == "transformer_engine":
+        from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
 
-    class SeparateNorms(TESpecProvider):
-        """With norms outside the linear layers, every tensor has the name that it has in the local layers."""
+        provider = TESpecProvider
 
+    class Backend(provider):
         def fuse_layernorm_and_linear(self) -> bool:
+            """With norms outside the linear layers, every tensor has one name whoever provides them."""
             return False
 
-    return SeparateNorms()
+        def grouped_mlp_modules(self, *flags: bool) -> Any:
+            """Megatron 0.16 wants a class and its submodules, and 0.21 something to call."""
+            return (GroupedExperts, None) if isinstance(super().grouped_mlp_modules(*flags), tuple) else GroupedExperts
+
+    return Backend()

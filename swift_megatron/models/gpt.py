@@ -49,8 +49,6 @@ class PackedGPT(GPTModel):
         frequencies, self.rotary_scale = rotary_frequencies(architecture)
         # Not a buffer, so that no cast of the model can round it.
         self.rotary_frequencies = frequencies.to(device)
-        # Set once the weights have gradient buffers that may be written outside autograd.
-        self.accumulates_in_place = False
         if self.post_process:
             weight = self.output_layer.weight
             if architecture.head == "scalar":

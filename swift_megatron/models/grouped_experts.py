@@ -1,59 +1,63 @@
-"""Runs all of a rank's experts in two grouped matrix products, in place of two products for each expert."""
+"""A rank's experts for Megatron's MoE layer, with each projection's weights stacked in one parameter."""
 
 from typing import Any
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from megatron.core.fusions.fused_bias_swiglu import weighted_bias_swiglu_impl
-from torch import Tensor
+from megatron.core.transformer.transformer_config import TransformerConfig
+from torch import Tensor, nn
 
-from swift_megatron.config import TrainConfig
-
-
-def groups_experts(config: TrainConfig, device: torch.device, dtype: torch.dtype) -> bool:
-    """torch's kernel wants bf16 on Hopper or later. The other three need each expert to run by itself."""
-    return (
-        device.type == "cuda"
-        and dtype == torch.bfloat16
-        and torch.cuda.get_device_capability(device) >= (9, 0)
-        and config.tuner_type == "full"
-        and config.transformer_impl == "local"
-        and not config.overlap_grad_reduce
-    )
+from swift_megatron.ops.grouped_matmul import TokenGroups, grouped_linear
+from swift_megatron.transfer import to_device
 
 
-class _GroupedLinear(torch.autograd.Function):
-    """Stacks the weights anew in backward; autograd would keep a stacked copy for every micro-batch in flight."""
+class GroupedLinear(nn.Module):
+    """One expert's rows follow another's. Under ETP they are shards, and the token dispatcher sums the results."""
 
-    @staticmethod
-    def forward(ctx: Any, inputs: Tensor, ends: Tensor, *weights: Tensor) -> Tensor:
-        ctx.save_for_backward(inputs, ends, *weights)
-        return F.grouped_mm(inputs, torch.stack(weights).mT, offs=ends)
+    def __init__(self, experts: int, in_features: int, out_features: int, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(experts * out_features, in_features, dtype=dtype))
 
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, ends, *weights = ctx.saved_tensors
-        grad = grads[0].contiguous()
-        # The kernel need not write the gradient of an expert that got no token.
-        idle = torch.diff(ends, prepend=ends.new_zeros(1)) == 0
-        grad_weights = F.grouped_mm(grad.t(), inputs, offs=ends).masked_fill_(idle[:, None, None], 0)
-        return F.grouped_mm(grad, torch.stack(weights), offs=ends), None, *grad_weights.unbind()
+    def forward(self, inputs: Tensor, groups: TokenGroups) -> tuple[Tensor, None]:
+        return grouped_linear(inputs, self.weight, groups), None
 
 
-def group_experts(experts: Any) -> None:
-    """Replace the forward of Megatron's `SequentialMLP`. Its parameters, and so checkpoints, stay as they are."""
-    one_by_one = experts.forward
-    for parameter in experts.parameters():
-        # After one fused pass of the fallback, DDP would otherwise discard the gradients that autograd delivers.
-        vars(parameter)["zero_out_wgrad"] = True
+class Fp8GroupedLinear(GroupedLinear):
+    """Transformer Engine's grouped matmul, on views of the same weight."""
 
-    def forward(hidden: Tensor, tokens_per_expert: Tensor, probs: Tensor, **options: Any) -> tuple[Tensor, None]:
-        aligned = all(size * hidden.itemsize % 16 == 0 for size in experts.local_experts[0].linear_fc2.weight.shape)
-        if not aligned or not len(hidden):
-            return one_by_one(hidden, tokens_per_expert, probs, **options)
-        ends = tokens_per_expert.cumsum(0).to(hidden.device, torch.int32, non_blocking=True)
-        inner = _GroupedLinear.apply(hidden, ends, *(expert.linear_fc1.weight for expert in experts.local_experts))
-        inner = weighted_bias_swiglu_impl(inner, None, probs.unsqueeze(-1))
-        return _GroupedLinear.apply(inner, ends, *(expert.linear_fc2.weight for expert in experts.local_experts)), None
+    # Its kernels take each expert's tokens in whole blocks, of this many at most.
+    _BLOCK_TOKENS = 32
 
-    experts.forward = forward
+    def __init__(self, experts: int, in_features: int, out_features: int, dtype: torch.dtype) -> None:
+        from transformer_engine.pytorch import GroupedLinear as EngineLinear
+
+        super().__init__(experts, in_features, out_features, dtype)
+        # Not a submodule: it keeps the scales, and its weights only stand in for ours.
+        vars(self)["_engine"] = EngineLinear(
+            experts, in_features, out_features, bias=False, params_dtype=dtype, device="meta"
+        )
+
+    def forward(self, inputs: Tensor, groups: TokenGroups) -> tuple[Tensor, None]:
+        sizes = np.array(groups.sizes)
+        gaps = -sizes % self._BLOCK_TOKENS
+        places = to_device(np.arange(len(inputs)) + np.repeat(gaps.cumsum() - gaps, sizes), inputs.device)
+        padded = inputs.new_zeros(int((sizes + gaps).sum()), inputs.shape[1]).index_copy_(0, places, inputs)
+        weights = {f"weight{expert}": rows for expert, rows in enumerate(self.weight.chunk(len(groups)))}
+        output = torch.func.functional_call(vars(self)["_engine"], weights, (padded, (sizes + gaps).tolist()))
+        return output.index_select(0, places), None
+
+
+class GroupedExperts(nn.Module):
+    def __init__(self, num_local_experts: int, config: TransformerConfig, **_: Any) -> None:
+        super().__init__()
+        width = config.moe_ffn_hidden_size // config.expert_tensor_parallel_size
+        linear = Fp8GroupedLinear if config.fp8 else GroupedLinear
+        self.linear_fc1 = linear(num_local_experts, config.hidden_size, 2 * width, config.params_dtype)
+        self.linear_fc2 = linear(num_local_experts, width, config.hidden_size, config.params_dtype)
+
+    def forward(self, hidden: Tensor, tokens_per_expert: Tensor, probs: Tensor, **_: Any) -> tuple[Tensor, None]:
+        """`hidden` is sorted by expert. With the grouped kernel the host never reads `tokens_per_expert`."""
+        groups = TokenGroups(tokens_per_expert, hidden.device)
+        inner = weighted_bias_swiglu_impl(self.linear_fc1(hidden, groups)[0].contiguous(), None, probs.unsqueeze(-1))
+        return self.linear_fc2(inner, groups)

@@ -33,14 +33,14 @@ TABLE: dict[str, tuple[Kind, Split, tuple[str, ...]]] = {
     "mlp.linear_fc1": ("linear", "rows", (_MLP + "gate_proj", _MLP + "up_proj")),
     "mlp.linear_fc2": ("linear", "columns", (_MLP + "down_proj",)),
     "mlp.router": ("router", "whole", (_MOE + "gate",)),
-    "mlp.experts.local_experts.linear_fc1": ("expert", "rows", (_EXPERT + "{gate}", _EXPERT + "{up}")),
-    "mlp.experts.local_experts.linear_fc2": ("expert", "columns", (_EXPERT + "{down}",)),
+    "mlp.experts.linear_fc1": ("expert", "rows", (_EXPERT + "{gate}", _EXPERT + "{up}")),
+    "mlp.experts.linear_fc2": ("expert", "columns", (_EXPERT + "{down}",)),
     "mlp.shared_experts": ("gate", "whole", (_MOE + "shared_expert_gate",)),
     "mlp.shared_experts.linear_fc1": ("linear", "rows", (_SHARED + "gate_proj", _SHARED + "up_proj")),
     "mlp.shared_experts.linear_fc2": ("linear", "columns", (_SHARED + "down_proj",)),
 }
 # A module's layer, its key in the table, and an expert's index and linear layer.
-MODULE_PATH = re.compile(r"(?:decoder\.layers\.(\d+)\.)?(.*?)(?:\.(\d+)(\.linear_fc\d))?")
+MODULE_PATH = re.compile(r"(?:decoder\.layers\.(\d+)\.)?(.*?)(?:\.local_experts\.(\d+)(\.linear_fc\d))?")
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,8 @@ class Module:
     """A Hugging Face module.
 
     Attributes:
-        fused_into: The Megatron module that holds it, with layers and experts numbered as on one rank.
+        fused_into: The Megatron module that holds it, with layers and experts numbered as on one rank. An expert
+            has the name that Megatron gives it, though a rank stacks all of its experts.
         tensors: The name and shape of its weight, then of any bias.
     """
 
@@ -92,7 +93,9 @@ def check_tensors(folder: Path, stored: Mapping[str, Shape], wanted: Mapping[str
 def _modules(
     architecture: Architecture, key: str, shapes: list[Shape], layer: int | None = None, expert: int | None = None
 ) -> Iterator[Module]:
-    path = key if layer is None else f"decoder.layers.{layer}.{key.replace('local_experts', f'local_experts.{expert}')}"
+    path = key if layer is None else f"decoder.layers.{layer}.{key}"
+    if expert is not None:
+        path = path.replace(".experts.", f".experts.local_experts.{expert}.")
     for name, shape in zip(hf_names(architecture, key, layer, expert), shapes, strict=True):
         bias = {f"{name}.bias": shape[:1]} if architecture.qkv_bias and key.endswith("linear_qkv") else {}
         yield Module(name, path, TABLE[key][0], {f"{name}.weight": shape} | bias)
@@ -111,7 +114,7 @@ def _layer_shapes(architecture: Architecture, layer: int) -> dict[str, list[Shap
         shapes |= {"self_attention.q_layernorm": [(head_dim,)], "self_attention.k_layernorm": [(head_dim,)]}
     widths = {"mlp": architecture.mlp_width}
     if experts and architecture.is_sparse(layer):
-        shapes["mlp.router"], widths = [(experts.count, hidden)], {"mlp.experts.local_experts": experts.width}
+        shapes["mlp.router"], widths = [(experts.count, hidden)], {"mlp.experts": experts.width}
         if experts.shared_width:
             shapes["mlp.shared_experts"], widths["mlp.shared_experts"] = [(1, hidden)], experts.shared_width
     for block, width in widths.items():

@@ -35,7 +35,7 @@ class ShardedModel:
         """With a `lender` built from the same files, its frozen weights are used here too, not copied."""
         self.recipe, self.topology, self.dtype = recipe, topology, dtype
         self.architecture = recipe.architecture
-        self.chunks = build_chunks(self.architecture, config, topology, dtype)
+        self.chunks = build_chunks(self.architecture, config, topology, dtype, trainable=trainable)
         for placement in self._placements():
             for piece in placement.pieces():
                 piece.parameter.requires_grad_(trainable and recipe.trains(piece.name))
@@ -90,6 +90,7 @@ class ShardedModel:
     def _attach(self, adapter: Adapter, placed: list[Placement], dtype: torch.dtype) -> None:
         for placement in placed:
             keep_bias_gradient(placement.module)
-            if parts := [part for part in placement.parts if part.name in self.recipe.coverage.adapted]:
-                for factors in attach_lora(placement, parts, adapter, dtype, self.topology.layout.sequence_parallel):
+            adapted = [parts for parts in placement.projections if parts[0].name in self.recipe.coverage.adapted]
+            if adapted:
+                for factors in attach_lora(placement, adapted, adapter, dtype, self.topology.layout.sequence_parallel):
                     self.lora_pieces += factors.pieces()

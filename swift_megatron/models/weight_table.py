@@ -57,10 +57,19 @@ class Part:
     rows: int
     runs: tuple[tuple[int, int, int], ...]
 
+    def moved(self, local_rows: int) -> "Part":
+        return Part(
+            self.name, self.rows, tuple((local + local_rows, whole, count) for local, whole, count in self.runs)
+        )
+
 
 @dataclass(frozen=True, eq=False)
 class Placement:
-    """A Megatron module with weights, and what it holds of which Hugging Face modules."""
+    """A Megatron module with weights, and what it holds of which Hugging Face modules.
+
+    Attributes:
+        stacked: How many experts follow one another in its rows and in `parts`; 1 for any other module.
+    """
 
     path: str
     module: nn.Module
@@ -70,6 +79,13 @@ class Placement:
     group: dist.ProcessGroup
     expert: bool
     tied_copy: bool
+    stacked: int
+
+    @property
+    def projections(self) -> list[tuple[Part, ...]]:
+        """For each fused projection, such as gate and up, its part in every expert."""
+        count = len(self.parts) // self.stacked
+        return [self.parts[first::count] for first in range(count)]
 
     @property
     def columns(self) -> tuple[int, int]:
@@ -100,20 +116,19 @@ def placements(chunk: PackedGPT, topology: Topology) -> list[Placement]:
             continue
         match = MODULE_PATH.fullmatch(path)
         assert match is not None
-        layer, key, expert, linear = match.groups()
-        key += linear or ""
-        numbers = []
-        if layer is not None:
-            owner = chunk.decoder.layers[int(layer)]
-            numbers.append(owner.layer_number - 1)
-            if expert is not None:
-                numbers.append(owner.mlp.local_expert_indices[int(expert)])
+        layer, key, *_ = match.groups()
+        owner = None if layer is None else chunk.decoder.layers[int(layer)]
+        number = None if owner is None else owner.layer_number - 1
+        expert = TABLE[key][0] == "expert"
         tied_copy = key == "output_layer" and architecture.tied
-        names = hf_names(architecture, "embedding.word_embeddings" if tied_copy else key, *numbers)
-        split = "whole" if names == ["score"] else TABLE[key][1]
-        group = topology.tp if expert is None else topology.etp
-        parts = _parts(names, split, len(weight), chunk, group)
-        found.append(Placement(path, module, weight, split, parts, group, expert is not None, tied_copy))
+        split = "whole" if hf_names(architecture, key) == ["score"] else TABLE[key][1]
+        group = topology.etp if expert else topology.tp
+        stacked = owner.mlp.local_expert_indices if owner is not None and expert else [None]
+        rows, parts = len(weight) // len(stacked), []
+        for place, index in enumerate(stacked):
+            names = hf_names(architecture, "embedding.word_embeddings" if tied_copy else key, number, index)
+            parts += [part.moved(place * rows) for part in _parts(names, split, rows, chunk, group)]
+        found.append(Placement(path, module, weight, split, tuple(parts), group, expert, tied_copy, len(stacked)))
     return found
 
 

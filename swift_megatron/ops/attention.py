@@ -1,7 +1,6 @@
 """Causal attention over a pack, at the cost of each sequence's own squared length."""
 
 import functools
-from itertools import accumulate
 from typing import Any, Literal, Protocol
 
 import torch
@@ -10,9 +9,14 @@ import torch.nn.functional as F
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from torch import Tensor
 
+from swift_megatron.ops.attention_kernels import Flash, MemoryEfficient, Spans, as_batch, for_each_head
 from swift_megatron.ops.cpu_attention import attend_in_parts
-from swift_megatron.ops.packing import PackLayout
+from swift_megatron.ops.packing import PackLayout, Part
+from swift_megatron.ops.prefix_attention import PrefixAttention
 from swift_megatron.transfer import to_device
+
+# A masked span is cut into at least this many queries at a time, so that a narrow window does not mean many calls.
+_FEWEST_MASKED_QUERIES = 256
 
 
 class AttentionContext(Protocol):
@@ -26,24 +30,13 @@ class AttentionContext(Protocol):
         """[t, heads, d] outputs for [t, heads, d] queries and [t, groups, d] new keys and values of one layer."""
 
 
-def uses_flash(device: torch.device, dtype: torch.dtype, dropout: float) -> bool:
-    """Whether one variable-length flash kernel can serve the whole pack. It needs Ampere and half precision."""
-    return (
-        device.type == "cuda"
-        and dtype in (torch.float16, torch.bfloat16)
-        and not dropout
-        and torch.cuda.get_device_capability(device) >= (8, 0)
-    )
-
-
-def choose_kernel(
-    device: torch.device, dtype: torch.dtype, dropout: float, window: int | None, transformer_engine: bool
-) -> Literal["spans", "flash", "transformer_engine"]:
-    if not uses_flash(device, dtype, dropout):
-        return "spans"
-    # cuDNN's packed kernel is sure only here. Without it Transformer Engine pads the pack and stores all scores.
-    fused = window is None and torch.cuda.get_device_capability(device)[0] in (9, 10)
-    return "transformer_engine" if transformer_engine and fused else "flash"
+def fused_kernel(query: Tensor, dropout: float) -> Literal["flash", "memory_efficient"] | None:
+    """The CUDA kernel that can take these queries."""
+    depth = query.shape[-1]
+    if not query.is_cuda or dropout or depth % 8:
+        return None
+    flash = query.dtype.itemsize == 2 and depth <= 256 and torch.cuda.get_device_capability(query.device) >= (8, 0)
+    return "flash" if flash else "memory_efficient"
 
 
 @functools.cache
@@ -61,6 +54,19 @@ def _engine_attention(heads: int, groups: int, depth: int) -> Any:
     )
 
 
+class _SpansWithKeys:
+    """A layout in which each span gets a copy of all the keys that it sees."""
+
+    def __init__(self, layout: PackLayout, device: torch.device) -> None:
+        self.layout, self.spans = layout, Spans(layout.query_lengths, layout.key_lengths, device)
+        self._keys = None if layout.keys is None else to_device(layout.keys, device)
+
+    def select(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        return (
+            (key, value) if self._keys is None else (key.index_select(0, self._keys), value.index_select(0, self._keys))
+        )
+
+
 class PackedAttention:
     def __init__(
         self,
@@ -70,84 +76,85 @@ class PackedAttention:
         *,
         transformer_engine: bool = False,
     ) -> None:
-        self.layout, self._transformer_engine = layout, transformer_engine
+        self.layout, self._device = layout, device
         self.positions = to_device(layout.positions, device)
-        self._keys = None if layout.keys is None else to_device(layout.keys, device)
-        self._cp_group = cp_group
-        self._parts = layout.parts() if device.type == "cpu" else []
-        bounds = [[0, *accumulate(lengths)] for lengths in (layout.query_lengths, layout.key_lengths)]
-        # Two tensors, because cuDNN wants each aligned.
-        self._bounds = [to_device(each, device, torch.int32) for each in bounds]
+        self._cp_group = cp_group if cp_group is not None and cp_group.size() > 1 else None
+        # Transformer Engine gives no log-sum-exp to merge by. Off these two generations it may store all scores.
+        self._uses_engine = (
+            transformer_engine and layout.keys is None and torch.cuda.get_device_capability(device)[0] in (9, 10)
+        )
+        self._with_keys: dict[tuple[int | None, int | None], _SpansWithKeys] = {}
         self._masks: dict[tuple[int, int, int | None], Tensor] = {}
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, layer: int, window: int | None, dropout: float
     ) -> Tensor:
-        if self._cp_group is not None and self._cp_group.size() > 1:
+        kernel = fused_kernel(query, dropout)
+        if window is not None and self.layout.longest_sequence <= window:
+            window = None
+        if kernel == "flash" and window is None and self._uses_engine:
+            return self._engine(query, key, value)
+        if kernel and window is None:
+            return self._prefixes.attend(query, key, value, Flash() if kernel == "flash" else MemoryEfficient())
+        if self._cp_group is not None:
             # The backward pass sums each key's gradient over the ranks that read it.
             key, value = gather_from_sequence_parallel_region(
                 torch.stack([key, value], dim=1), tensor_parallel_output_grad=True, group=self._cp_group
             ).unbind(1)
-        if self._parts and not dropout and (window is None or max(self.layout.key_lengths) <= window):
+        if kernel == "flash" and window is not None:
+            spans = self._spans_with_keys(window, None)
+            return Flash().in_window(query, *spans.select(key, value), spans.spans, window)
+        if query.is_cpu and window is None and not dropout:
             return attend_in_parts(query, key, value, self._parts)
-        if self._keys is not None:
-            key, value = key.index_select(0, self._keys), value.index_select(0, self._keys)
-        kernel = choose_kernel(query.device, query.dtype, dropout, window, self._transformer_engine)
-        if kernel == "transformer_engine":
-            return self._engine(query, key, value)
-        if kernel == "flash":
-            return self._flash(query, key, value, window)
-        queries = query.split(self.layout.query_lengths)
-        keys, values = (tensor.split(self.layout.key_lengths) for tensor in (key, value))
-        outputs = [self._span(q, k, v, window, dropout) for q, k, v in zip(queries, keys, values, strict=True)]
+        spans = self._spans_with_keys(window, window and max(window // 2, _FEWEST_MASKED_QUERIES))
+        keys, values = (each.split(spans.layout.key_lengths) for each in spans.select(key, value))
+        operands = zip(query.split(spans.layout.query_lengths), keys, values, strict=True)
+        outputs = [self._masked(*each, window, dropout) for each in operands]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+    @functools.cached_property
+    def _prefixes(self) -> PrefixAttention:
+        return PrefixAttention(self.layout, self._device, self._cp_group)
+
+    @functools.cached_property
+    def _parts(self) -> list[Part]:
+        return self.layout.parts()
+
+    def _spans_with_keys(self, window: int | None, most_queries: int | None) -> _SpansWithKeys:
+        if (window, most_queries) not in self._with_keys:
+            layout = self.layout if window is None else self.layout.in_window(window, most_queries)
+            self._with_keys[window, most_queries] = _SpansWithKeys(layout, self._device)
+        return self._with_keys[window, most_queries]
 
     def _engine(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         from transformer_engine.pytorch import autocast
 
-        # cuDNN builds a plan for each pair of longest lengths; Transformer Engine rounds its own likewise.
-        queries, keys = (-(-max(each) // 64) * 64 for each in (self.layout.query_lengths, self.layout.key_lengths))
+        spans = self._prefixes.own
+        # cuDNN builds a plan for each longest length; Transformer Engine rounds its own likewise.
+        longest = -(-spans.longest[0] // 64) * 64
         # All layers call one module, which must therefore keep no FP8 history.
         with autocast(enabled=False):
             output = _engine_attention(query.shape[1], *key.shape[1:])(
                 query.contiguous(),
                 key.contiguous(),
                 value.contiguous(),
-                cu_seqlens_q=self._bounds[0],
-                cu_seqlens_kv=self._bounds[1],
-                max_seqlen_q=queries,
-                max_seqlen_kv=keys,
+                cu_seqlens_q=spans.bounds[0],
+                cu_seqlens_kv=spans.bounds[1],
+                max_seqlen_q=longest,
+                max_seqlen_kv=longest,
             )
         return output.view(query.shape)
 
-    def _flash(self, query: Tensor, key: Tensor, value: Tensor, window: int | None) -> Tensor:
-        from torch.nn.attention.varlen import varlen_attn
-
-        # The kernel aligns a span's last query with its last key, as the layout does.
-        output = varlen_attn(
-            query,
-            key,
-            value,
-            self._bounds[0],
-            self._bounds[1],
-            max(self.layout.query_lengths),
-            max(self.layout.key_lengths),
-            window_size=(-1 if window is None else window - 1, 0),
-            enable_gqa=True,
-        )
-        assert isinstance(output, Tensor)
-        return output
-
-    def _span(self, query: Tensor, key: Tensor, value: Tensor, window: int | None, dropout: float) -> Tensor:
+    def _masked(self, query: Tensor, key: Tensor, value: Tensor, window: int | None, dropout: float) -> Tensor:
         plain = len(query) == len(key) and (window is None or len(key) <= window)
+        if query.is_cuda:
+            key, value = (for_each_head(each, query.shape[1]) for each in (key, value))
         output = F.scaled_dot_product_attention(
-            query.transpose(0, 1)[None],
-            key.transpose(0, 1)[None],
-            value.transpose(0, 1)[None],
+            *map(as_batch, (query, key, value)),
             attn_mask=None if plain else self._mask(query, len(key), window),
             is_causal=plain,
             dropout_p=dropout,
-            enable_gqa=True,
+            enable_gqa=query.is_cpu,
         )
         return output[0].transpose(0, 1)
 
@@ -158,5 +165,9 @@ class PackedAttention:
             visible = torch.ones(len(query), keys, dtype=torch.bool, device=query.device).tril(keys - len(query))
             if window is not None:
                 visible = visible.triu(keys - len(query) - window + 1)
-            self._masks[name] = query.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)
+            # CUDA's kernel would copy a mask whose rows are not aligned.
+            rows = (
+                query.new_zeros(len(query), keys + -keys % 16)[:, :keys] if query.is_cuda else query.new_zeros(name[:2])
+            )
+            self._masks[name] = rows.masked_fill_(~visible, -torch.inf)
         return self._masks[name]

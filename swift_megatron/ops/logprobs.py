@@ -12,10 +12,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from swift_megatron.ops.pointwise import compiled_on_cuda
+from swift_megatron.compiled import compiled_on_cuda
 from swift_megatron.ops.sizes import BLOCK_WORDS, CHUNK_ELEMENTS
 from swift_megatron.parallel.collectives import gather_rows
-from swift_megatron.parallel.cpu_matmul import add_weight_gradient, input_gradient, linear
+from swift_megatron.parallel.cpu_matmul import input_gradient, linear
+from swift_megatron.parallel.main_grad import add_weight_gradient, main_grad_of, placeholder_gradient
 
 EntropyUse = Literal["none", "metric", "loss"]
 
@@ -27,14 +28,12 @@ class Projection:
     Attributes:
         vocab_size: Real ids over all ranks; rows past it are padding and take no probability.
         group: The tensor-parallel group, or None for a whole weight.
-        in_place: Add the weight's gradient straight to its `main_grad`, sparing a tensor of its size.
     """
 
     vocab_size: int
     group: dist.ProcessGroup | None = None
     temperature: float = 1.0
     chunk_tokens: int | None = None
-    in_place: bool = False
 
 
 def _scaled(logits: Tensor, temperature: float) -> Tensor:
@@ -85,8 +84,13 @@ def _block_gradient(
     if grad_entropy is not None:
         # d entropy / d logit = -p (log p + entropy)
         factor = (log_p + statistics[-3, :, None]).mul_(grad_entropy[:, None] / -temperature).add_(factor)
+    gradient = log_p.exp_().mul_(factor)
+    if logits.is_cuda:
+        # A scatter would make the compiled kernel store all of the fp32 gradient before rounding it.
+        is_target = torch.arange(logits.shape[1], device=logits.device) == columns[:, None]
+        return torch.where(is_target, gradient + grad_logprobs, gradient).to(logits.dtype)
     columns, owned = _locate(columns, logits.shape[1])
-    return log_p.exp_().mul_(factor).scatter_add_(1, columns, grad_logprobs * owned).to(logits.dtype)
+    return gradient.scatter_add_(1, columns, grad_logprobs * owned).to(logits.dtype)
 
 
 class _Shard:
@@ -139,14 +143,15 @@ class _Shard:
         return grad_hidden
 
 
-def _gradient_buffer(weight: Tensor, projection: Projection) -> Tensor | None:
-    if not weight.requires_grad:
+def _gradient_buffer(weight: Tensor) -> Tensor | None:
+    main_grad = main_grad_of(weight)
+    return torch.zeros_like(weight, dtype=torch.float32) if weight.requires_grad and main_grad is None else main_grad
+
+
+def _handed_to_autograd(buffer: Tensor | None, weight: Tensor) -> Tensor | None:
+    if buffer is None:
         return None
-    return vars(weight)["main_grad"] if projection.in_place else torch.zeros_like(weight, dtype=torch.float32)
-
-
-def _handed_to_autograd(buffer: Tensor | None, weight: Tensor, projection: Projection) -> Tensor | None:
-    return None if buffer is None or projection.in_place else buffer.to(weight.dtype)
+    return placeholder_gradient(weight, only_use=False) if buffer is main_grad_of(weight) else buffer.to(weight.dtype)
 
 
 class _LogProbs(torch.autograd.Function):
@@ -181,7 +186,7 @@ class _LogProbs(torch.autograd.Function):
         hidden, targets, statistics, *kept = ctx.saved_tensors
         shard = _Shard(ctx.weight, ctx.projection)
         grad_hidden = torch.empty_like(hidden)
-        grad_weight = _gradient_buffer(ctx.weight, ctx.projection)
+        grad_weight = _gradient_buffer(ctx.weight)
         chunks = shard.chunks(len(hidden))
         with torch.autocast(hidden.device.type, enabled=False):
             for rows in chunks:
@@ -190,7 +195,7 @@ class _LogProbs(torch.autograd.Function):
                 grad_hidden[rows] = shard.project_back(
                     logits, hidden[rows], targets[rows], statistics[:, rows], own, grad_weight
                 )
-        return grad_hidden, _handed_to_autograd(grad_weight, ctx.weight, ctx.projection), None, None, None, None
+        return grad_hidden, _handed_to_autograd(grad_weight, ctx.weight), None, None, None, None
 
 
 def token_logprobs(
@@ -213,7 +218,7 @@ class _WeightedLogProb(torch.autograd.Function):
         shard = _Shard(weight, projection)
         grad_logprobs = weights * grad
         ctx.grad_hidden = torch.empty_like(hidden)
-        grad_weight = _gradient_buffer(weight, projection)
+        grad_weight = _gradient_buffer(weight)
         total = hidden.new_zeros((), dtype=torch.float64)
         for rows in shard.chunks(len(hidden)):
             logits = list(shard.project(hidden[rows]))
@@ -223,7 +228,7 @@ class _WeightedLogProb(torch.autograd.Function):
                 logits, hidden[rows], targets[rows], statistics, (grad_logprobs[rows], None), grad_weight
             )
             del logits
-        ctx.grad_weight = _handed_to_autograd(grad_weight, weight, projection)
+        ctx.grad_weight = _handed_to_autograd(grad_weight, weight)
         return total
 
     @staticmethod

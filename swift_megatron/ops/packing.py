@@ -5,8 +5,10 @@ all that this one sees: that is how answers share a prompt, and prompts a system
 changes which queries a rank holds.
 """
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -40,6 +42,7 @@ class PackLayout:
         query_lengths: Queries in each span; the spans cover this rank's tokens in order.
         key_lengths: Keys in each span.
         keys: Row of each span's keys among all ranks' tokens, rank after rank. None when they are the queries.
+        longest_sequence: Of the whole pack, so that all ranks choose their collectives alike.
     """
 
     tokens: Indices
@@ -48,14 +51,13 @@ class PackLayout:
     query_lengths: list[int]
     key_lengths: list[int]
     keys: Indices | None
+    longest_sequence: int
 
     def parts(self) -> list[Part]:
         """The same attention without gathering keys. Causal parts come first, and neighbours meet a prefix together."""
         own: list[Part] = []
         readers: dict[tuple[int, int], list[slice]] = {}
-        all_keys = np.arange(len(self.tokens)) if self.keys is None else self.keys
-        start = 0
-        for count, keys in zip(self.query_lengths, np.split(all_keys, np.cumsum(self.key_lengths)[:-1]), strict=True):
+        for start, count, keys in self._spans():
             own.append(Part(slice(start, start + count), slice(int(keys[-count]), int(keys[-1]) + 1), causal=True))
             earlier = keys[:-count]
             for run in np.split(earlier, np.flatnonzero(np.diff(earlier) != 1) + 1) if len(earlier) else ():
@@ -64,8 +66,38 @@ class PackLayout:
                     rows[-1] = slice(rows[-1].start, start + count)
                 else:
                     rows.append(slice(start, start + count))
-            start += count
         return own + [Part(each, slice(*run), causal=False) for run, rows in readers.items() for each in rows]
+
+    def shared_prefixes(self) -> list[tuple[Indices, Indices]]:
+        """Each list of keys that comes before a span's own, once, after the rows of all the queries that see it."""
+        readers: dict[bytes, list[Indices]] = {}
+        for start, count, keys in self._spans():
+            if len(keys) > count:
+                readers.setdefault(keys[:-count].tobytes(), []).append(np.arange(start, start + count))
+        return [(np.concatenate(rows), np.frombuffer(keys, np.int64)) for keys, rows in readers.items()]
+
+    def in_window(self, window: int, most_queries: int | None = None) -> "PackLayout":
+        """The same attention without the keys that a window hides from a whole span. Long spans can be cut first."""
+        query_lengths, span_keys = [], []
+        for _, count, keys in self._spans():
+            for first in range(0, count, most_queries or count):
+                query_lengths.append(min(most_queries or count, count - first))
+                own = len(keys) - count + first
+                span_keys.append(keys[max(own - window + 1, 0) : own + query_lengths[-1]])
+        key_lengths = list(map(len, span_keys))
+        plain = self.keys is None and key_lengths == query_lengths
+        return dataclasses.replace(
+            self,
+            query_lengths=query_lengths,
+            key_lengths=key_lengths,
+            keys=None if plain else np.concatenate(span_keys),
+        )
+
+    def _spans(self) -> Iterator[tuple[int, int, Indices]]:
+        """Each span's first query, its number of queries, and its keys."""
+        all_keys = np.arange(len(self.tokens)) if self.keys is None else self.keys
+        keys = np.split(all_keys, np.cumsum(self.key_lengths)[:-1])
+        return zip(accumulate(self.query_lengths, initial=0), self.query_lengths, keys, strict=False)
 
 
 def prefixes_of(segments: Sequence[Segment], index: int) -> list[int]:
@@ -128,4 +160,5 @@ def lay_out(segments: Sequence[Segment], cp_size: int = 1, cp_rank: int = 0) -> 
         query_lengths=query_lengths,
         key_lengths=key_lengths,
         keys=None if plain else gathered_row[np.concatenate(span_keys)],
+        longest_sequence=int((offsets + lengths).max()),
     )

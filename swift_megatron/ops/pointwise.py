@@ -1,23 +1,11 @@
 """RMS norm and rotary embedding: computed in fp32, compiled on CUDA, and saving as little as backward needs."""
 
-import functools
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
-Kernel = TypeVar("Kernel", bound=Callable[..., Any])
-
-
-def compiled_on_cuda(function: Kernel) -> Kernel:
-    compiled = functools.cache(lambda: torch.compile(function, dynamic=True))
-
-    @functools.wraps(function)
-    def dispatch(first: Tensor, *rest: Any) -> Any:
-        return (compiled() if first.is_cuda else function)(first, *rest)
-
-    return cast(Kernel, dispatch)
+from swift_megatron.compiled import compiled_on_cuda
 
 
 @compiled_on_cuda

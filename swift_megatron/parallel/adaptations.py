@@ -9,7 +9,7 @@ import importlib
 import logging
 import sys
 from collections.abc import Callable, Iterator
-from types import ModuleType, SimpleNamespace
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -18,7 +18,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from swift_megatron.parallel.cpu_matmul import add_weight_gradient, input_gradient, matmul, strided_linear
+from swift_megatron import compiled
+from swift_megatron.parallel.collectives import all_gather_single, reduce_scatter_single
+from swift_megatron.parallel.cpu_matmul import input_gradient, matmul, strided_linear
+from swift_megatron.parallel.main_grad import add_weight_gradient, embedding
+from swift_megatron.parallel.pipeline_shapes import planned_shapes
 
 # Megatron imports these late or not at all; they must be loaded to be adapted.
 _MODULES = (
@@ -35,16 +39,22 @@ _MODULES = (
 def adapt_megatron(device_type: str) -> None:
     for name in _MODULES:
         importlib.import_module(name)
-    _order_shape_exchange()
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("megatron.") and module]
+    for module in modules:
+        _compile_as_we_do(module, device_type)
+        _use_current_collectives(module)
+    _plan_shape_exchange()
     _define_missing_router_gemm()
-    if device_type == "cpu":
-        for name, module in list(sys.modules.items()):
-            if name.startswith("megatron.") and module is not None:
-                _run_eagerly(module)
-                if vars(module).get("torch") is torch:
-                    vars(module)["torch"] = _CPU_TORCH
+    _accumulate_weight_gradients()
+    if device_type == "cuda":
+        _spare_triton_without_a_compiler()
+    else:
+        for module in modules:
+            _forget_cuda_libraries(module)
+            if vars(module).get("torch") is torch:
+                vars(module)["torch"] = _CPU_TORCH
+        _choose_torch_optimizers()
         _restore_rng_on_cpu()
-        _accumulate_weight_gradients_on_cpu()
         _choose_products_in_backward()
         _share_groups_of_the_same_ranks()
         _skip_exchanges_with_oneself()
@@ -52,16 +62,19 @@ def adapt_megatron(device_type: str) -> None:
         _shorten_inference()
 
 
-def _order_shape_exchange() -> None:
-    """0.16 to 0.21: with two interleaved stages the previous and next rank are one peer, and the shapes cross.
+def _plan_shape_exchange() -> None:
+    """All versions: stages send each other every shape, and the host waits for it, though the plan knows them all.
 
-    Messages between two ranks match in order, so both must post the forward direction first.
+    Where there is no plan: with two interleaved stages the previous and next rank are one peer, and Megatron's shapes
+    cross. Messages between two ranks match in order, so both must post the forward direction first.
     """
     from megatron.core.pipeline_parallel.p2p_communication import P2PCommunicator
 
     def exchange(
         self: Any, send_next: Tensor | None, send_prev: Tensor | None, recv_prev: bool, recv_next: bool
     ) -> Any:
+        if plan := planned_shapes.get():
+            return plan.exchange(send_next, recv_prev, recv_next)
         device = "cpu" if dist.get_backend(self.pp_group) == "gloo" else "cuda"
         from_prev, from_next = (torch.zeros(3, dtype=torch.int64, device=device) for _ in range(2))
         operations = []
@@ -89,13 +102,48 @@ def _define_missing_router_gemm() -> None:
     vars(moe_utils).setdefault("te_general_gemm", None)
 
 
-def _run_eagerly(module: ModuleType) -> None:
-    """All versions: Megatron wraps small functions in `torch.compile`, which on a CPU needs a C++ compiler."""
+def _compile_as_we_do(module: ModuleType, device_type: str) -> None:
+    """All versions: Megatron's `torch.compile` fails without a compiler, and can pass Dynamo's limit of recompiles."""
     classes = [item for item in vars(module).values() if type(item) is not ModuleType and isinstance(item, type)]
     for owner in (module, *(item for item in classes if item.__module__ == module.__name__)):
         for name, item in list(vars(owner).items()):
-            if type(item) is type(_run_eagerly) and hasattr(item, "_torchdynamo_orig_callable"):
-                setattr(owner, name, item._torchdynamo_orig_callable)
+            if type(item) is FunctionType and hasattr(item, "_torchdynamo_orig_callable"):
+                plain = vars(item)["_torchdynamo_orig_callable"]
+                setattr(owner, name, compiled.compiled_on_cuda(plain) if device_type == "cuda" else plain)
+
+
+def _spare_triton_without_a_compiler() -> None:
+    """0.21: SwiGLU is a Triton kernel wherever Triton imports."""
+    from megatron.core.fusions import fused_bias_swiglu
+
+    if compiled.missing_toolchain():
+        fused_bias_swiglu.HAVE_TRITON = False
+
+
+def _use_current_collectives(module: ModuleType) -> None:
+    """All versions: Megatron calls two collectives by names for which torch 2.13 and later print a warning."""
+    for name, current in (
+        ("dist_all_gather_func", all_gather_single),
+        ("dist_reduce_scatter_func", reduce_scatter_single),
+    ):
+        if name in vars(module):
+            vars(module)[name] = current
+
+
+def _forget_cuda_libraries(module: ModuleType) -> None:
+    """All versions: Megatron takes Transformer Engine's and Apex's kernels if they import, whatever the device."""
+    names = vars(module)
+    names.update({name: False for name in ("HAVE_TE", "HAVE_APEX", "HAVE_APEX_OR_TE") if name in names})
+    if "te_general_gemm" in names:
+        names["te_general_gemm"] = None
+
+
+def _choose_torch_optimizers() -> None:
+    """All versions: likewise it builds their optimizers, which allocate on CUDA, before `Learner` replaces them."""
+    from megatron.core import optimizer
+
+    vars(optimizer).update(Adam=torch.optim.AdamW, SGD=torch.optim.SGD, USING_PYTORCH_OPTIMIZER=True)
+    optimizer.distrib_optimizer.Adam = torch.optim.Adam
 
 
 def _restore_rng_on_cpu() -> None:
@@ -108,24 +156,17 @@ def _restore_rng_on_cpu() -> None:
     logging.getLogger(random.__name__).addFilter(lambda record: "CPU RNG state changed" not in record.getMessage())
 
 
-def _accumulate_weight_gradients_on_cpu() -> None:
-    """All versions: adding a weight's gradient straight into its buffer needs Apex; torch does it in fp32.
-
-    The embedding's gradient would likewise be a new table of mostly zeros in every micro-batch.
-    """
+def _accumulate_weight_gradients() -> None:
+    """All versions: adding a weight's gradient straight into its buffer needs Apex, though torch can do it."""
     from megatron.core.tensor_parallel import layers
 
-    def embedding(ids: Tensor, table: Tensor) -> Tensor:
-        if table.dtype == torch.float32 or not (table.requires_grad and torch.is_grad_enabled()):
-            return F.embedding(ids, table, sparse=True)
-        # Summed in half precision, most of a frequent token's gradient would be rounded away.
-        distinct, places = ids.unique(return_inverse=True)
-        return F.embedding(places, F.embedding(distinct, table, sparse=True).float()).to(table.dtype)
+    def accumulate(inputs: Tensor, grad_output: Tensor, main_grad: Tensor) -> None:
+        add_weight_gradient(main_grad, grad_output, inputs)
 
     layers.F = _StandIn(F, embedding=embedding)
     layers._grad_accum_fusion_available = True
     layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(
-        wgrad_gemm_accum_fp32=lambda inputs, grad_output, main_grad: add_weight_gradient(main_grad, grad_output, inputs)
+        wgrad_gemm_accum_fp32=accumulate, wgrad_gemm_accum_fp16=accumulate
     )
 
 
@@ -230,12 +271,6 @@ def _shorten_inference() -> None:
         shorten(owner, product, lambda self: self.config.tensor_model_parallel_size == 1 and self.bias is None)
     shorten(MLP, swiglu, lambda self: True)
     shorten(TransformerLayer, layer, lambda self: True)
-
-
-def can_fuse_weight_gradients(device: torch.device, dtype: torch.dtype) -> bool:
-    from megatron.core.tensor_parallel import layers
-
-    return dtype == torch.float32 if device.type == "cpu" else bool(layers._grad_accum_fusion_available)
 
 
 def cuda_tensor_methods(device: torch.device) -> contextlib.AbstractContextManager[Any]:

@@ -16,13 +16,17 @@ T = TypeVar("T")
 # Room for one rank's metrics, names included: about 200 of them.
 METRIC_BYTES = 16384
 
+# torch 2.13 renamed these two.
+all_gather_single = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
 
 def gather_rows(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
     """Every rank's tensor, stacked on a new first dimension, without gradient."""
     if group.size() == 1:
         return tensor[None]
     gathered = tensor.new_empty(group.size() * tensor.numel())
-    dist.all_gather_single(gathered, tensor.reshape(-1), group=group)
+    all_gather_single(gathered, tensor.reshape(-1), group=group)
     return gathered.view(group.size(), *tensor.shape)
 
 

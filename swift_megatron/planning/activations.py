@@ -78,14 +78,14 @@ class Activations:
         return kept + sum(width * (copies * readers or 1) for width, readers in inputs)
 
     def _vocabulary(self, stage: int, tokens: float) -> float:
-        """Bytes of a chunk of logits, and of a whole gradient on its way into the buffer."""
+        """Bytes of a chunk of logits, and of the placeholder gradient that an overlapped reduction waits for."""
         shape = self.model.shape
         rows = shape.padded_vocab(self.layout.tp) // self.layout.tp
         has_head = stage == self.layout.pp - 1 and shape.head == "vocabulary"
         logits = min(tokens * rows, CHUNK_ELEMENTS["cuda" if self.on_gpu else "cpu"])
-        makes_gradient = self.model.adapter is None and (stage == 0 or (has_head and self.size < 4))
-        # A GPU's one block is the whole chunk: beside the kept one are a second, and its gradient in two dtypes.
-        logit_bytes = 3 * self.size + 4 if self.on_gpu else self.size
+        makes_gradient = self.model.adapter is None and self.config.overlap_grad_reduce and (stage == 0 or has_head)
+        # A GPU's one block is the whole chunk: beside the kept one are a second, and its gradient.
+        logit_bytes = 3 * self.size if self.on_gpu else self.size
         return logits * logit_bytes * has_head + rows * shape.hidden * self.size * makes_gradient
 
     def _sampler_cache(self, layers: int, longest_prompt: int) -> float:

@@ -67,8 +67,9 @@ class Inventory:
         return [held for each in self._layers[layer] if each.expert is None for held in self._held(each, tp)]
 
     def _list_experts(self, layer: int, ep: int, etp: int) -> list[Parameter]:
-        own = range(self.shape.experts.count // ep if self.shape.experts else 0)
-        return [held for each in self._layers[layer] if each.expert in own for held in self._held(each, etp)]
+        stacked = self.shape.experts.count // ep if self.shape.experts else 0
+        first = [held for each in self._layers[layer] if each.expert == 0 for held in self._held(each, etp)]
+        return [held._replace(elements=held.elements * stacked) for held in first]
 
     def _held(self, fused: _Fused, ranks: int) -> Iterator[Parameter]:
         """One rank's share of a module that `ranks` split: its weight, any bias, then each part's LoRA factors."""

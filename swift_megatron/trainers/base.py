@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from swift_megatron import compiled
 from swift_megatron.data.stream import open_stream
 from swift_megatron.engine.learner import Learner, Update
 from swift_megatron.engine.micro_batch import MicroBatch
@@ -18,6 +19,7 @@ from swift_megatron.engine.sharing import packed_length
 from swift_megatron.engine.stopwatch import Stopwatch
 from swift_megatron.engine.units import Unit, samples_of
 from swift_megatron.metrics import Metric, MetricWindow
+from swift_megatron.models.fp8 import DELAYED_SCALES_WARNING, check_card
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.models.recipe import Recipe
 from swift_megatron.parallel.topology import Topology
@@ -62,7 +64,20 @@ class BaseMegatronTrainer(ABC):
         self.topology, self.folder = topology, folder
         self.pipeline = Pipeline(self.config, topology)
         self.stopwatch = Stopwatch(topology.device)
+        self._check_device()
         self.load_models()
+
+    def _check_device(self) -> None:
+        if self.topology.device.type != "cuda":
+            return
+        check_card(self.config, torch.cuda.get_device_capability(self.topology.device))
+        if self.config.fp8_format and self.config.fp8_recipe == "delayed":
+            self.warnings.append(DELAYED_SCALES_WARNING)
+        if missing := compiled.missing_toolchain():
+            self.warnings.append(
+                f"Fused kernels need {missing}, which is missing here. Norms, SwiGLU and the loss run unfused, "
+                "which takes more time and memory. Install it to use them."
+            )
 
     def load_models(self) -> None:
         self.policy = Learner(
@@ -112,6 +127,8 @@ class BaseMegatronTrainer(ABC):
     def train_step(self) -> Update:
         self.topology.seed_step(self.config.seed, self.step)
         update = self.optimise(self._begin(self.next_units()))
+        # The step's time must include the device's work.
+        self.stopwatch.wait()
         self.step += 1
         return update
 
@@ -124,10 +141,11 @@ class BaseMegatronTrainer(ABC):
         self, learner: Learner, units: list[Unit], forward_step: ForwardStep, loss_key: str = "loss"
     ) -> None:
         """Accumulate the step's gradients, or with gradients off only its metrics."""
+        pipeline_tokens = self.pipeline_tokens if self._packs_as_planned() else None
         with self.stopwatch.phase("forward_backward"):
             if torch.is_grad_enabled():
                 learner.zero_grad()
-            for metrics in self.pipeline.run(learner.chunks, units, forward_step):
+            for metrics in self.pipeline.run(learner.chunks, units, forward_step, pipeline_tokens):
                 if self.topology.speaks_for_replica:
                     self.metrics.add({loss_key if key == "loss" else key: value for key, value in metrics.items()})
         one = torch.ones((), dtype=torch.float64, device=self.topology.device)
@@ -154,6 +172,15 @@ class BaseMegatronTrainer(ABC):
     def pack(self, samples: list[Sample]) -> MicroBatch:
         routed = torch.is_grad_enabled() and (self.config.moe_aux_loss_coeff or self.config.moe_z_loss_coeff)
         return self.pipeline.pack(samples, self.metrics if routed else None)
+
+    def pipeline_tokens(self, samples: list[Sample]) -> int:
+        """How many tokens' states `forward_step` sends to the next stage for this micro-batch."""
+        return self.pipeline.pack_length(samples)
+
+    def _packs_as_planned(self) -> bool:
+        """A user's subclass may pack something else, and its stages must then tell each other their shapes."""
+        methods = self.get_batch, self.forward_step, self.pack
+        return all(method.__module__.startswith("swift_megatron.") for method in methods)
 
     def step_loss(self, batch: MicroBatch, loss: Tensor, metrics: dict[str, Metric]) -> LossOutput:
         """What Megatron's schedule wants back for a micro-batch whose share of the step's loss is `loss`."""

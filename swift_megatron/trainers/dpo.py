@@ -16,6 +16,7 @@ from swift_megatron.metrics import Metric, mean
 from swift_megatron.trainers.base import Batches, StageOutput
 from swift_megatron.trainers.reward import reward_metrics
 from swift_megatron.trainers.rlhf import MegatronRLHFTrainer
+from swift_megatron.types import Sample
 
 _SORTED_LOSSES = {"aot", "aot_unpaired"}
 _PARTNERS = ("margin_partner", "chosen_partner", "rejected_partner")
@@ -59,6 +60,9 @@ class MegatronDPOTrainer(MegatronRLHFTrainer):
         names = ("reference", "policy") if self.inline else ("policy",)
         output, forwards = self.forward_passes(model, dict.fromkeys(names, batch.pack))
         return output, lambda _: self.loss_func(batch, forwards)
+
+    def pipeline_tokens(self, samples: list[Sample]) -> int:
+        return (1 + self.inline) * super().pipeline_tokens(samples)
 
     def loss_func(self, batch: PairBatch, forwards: dict[str, Forward]) -> LossOutput:
         pack, logprobs = batch.pack, forwards["policy"].logprobs()

@@ -102,6 +102,11 @@ class MegatronKTOTrainer(MegatronRLHFTrainer):
         output, forwards = self.forward_passes(model, {name: pack for name, pack in packs.items() if pack})
         return output, lambda _: self.loss_func(batch, forwards)
 
+    def pipeline_tokens(self, samples: list[Sample]) -> int:
+        passes = [_OWN, _MISMATCHED] if self.inline and self.estimates_kl else [_OWN]
+        lengths = (self.pipeline.pack_length([_keeping(sample, answers) for sample in samples]) for answers in passes)
+        return (1 + self.inline) * sum(lengths)
+
     def loss_func(self, batch: KTOBatch, forwards: dict[str, Forward]) -> LossOutput:
         config, pack, desirable = self.config, batch.pack, batch.desirable
         metrics = {}

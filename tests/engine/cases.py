@@ -8,7 +8,6 @@ import torch
 
 from swift_megatron.engine.gradients import whole_gradients
 from swift_megatron.metrics import maximum, mean, minimum
-from swift_megatron.models.grouped_experts import group_experts
 from swift_megatron.parallel import cpu_matmul
 from swift_megatron.parallel.adaptations import adapt_megatron
 from tests.models.support import run_on_rank
@@ -104,14 +103,6 @@ def gradients_and_live_bytes(config):
     trainer.policy.update = lambda step: dict(whole_gradients(trainer.policy))
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         return trainer.train_step(), live[0]
-
-
-def with_grouped_experts(trainer):
-    """torch's grouped product has a CPU version, which checks everything but the CUDA kernel."""
-    for layer in trainer.policy.model.chunks[0].decoder.layers:
-        group_experts(layer.mlp.experts)
-        for expert in layer.mlp.experts.local_experts:
-            expert.forward = None
 
 
 def run_with_products_by(mkl, config):

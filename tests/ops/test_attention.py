@@ -1,11 +1,16 @@
+import itertools
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 
-from swift_megatron.ops.attention import PackedAttention, choose_kernel, uses_flash
+from swift_megatron.ops.attention import PackedAttention, fused_kernel
 from swift_megatron.ops.packing import Segment, lay_out
+from tests.support.cards import require_card
+from tests.support.ranks import run_ranks
 
 
 def random_pack(rng, multiple):
@@ -50,6 +55,15 @@ def test_every_token_is_on_one_rank_and_sees_exactly_its_own_sequence(cp):
                 for at, row in enumerate(range(rows.start, rows.stop)):
                     in_parts[row] += gathered[run][: at + 1 if causal else None].tolist()
             assert list(map(sorted, in_parts)) == seen
+            behind_prefixes = [
+                layout.tokens[start : row + 1].tolist()
+                for start, stop in itertools.pairwise(np.cumsum([0, *layout.query_lengths]))
+                for row in range(start, stop)
+            ]
+            for rows, prefix in layout.shared_prefixes():
+                for row in rows:
+                    behind_prefixes[row][:0] = gathered[prefix].tolist()
+            assert behind_prefixes == seen
 
 
 def test_a_group_meets_its_prompt_in_one_part():
@@ -62,7 +76,48 @@ def test_attention_work_follows_each_sequence_and_not_the_pack():
     assert layout.query_lengths == layout.key_lengths == [15] * 20
 
 
-@pytest.mark.parametrize("window", [None, 4])
+def test_a_group_reads_its_prompt_once_on_cuda_too():
+    layout = lay_out([Segment(6), Segment(10, 0), *(Segment(5, 1) for _ in range(8))])
+    assert [(rows.tolist(), keys.tolist()) for rows, keys in layout.shared_prefixes()] == [
+        ([*range(21, 56)], [*range(16)])
+    ]
+
+
+@pytest.mark.parametrize("tokens", [1_600, 16_000])
+def test_the_work_of_a_sliding_window_grows_with_the_tokens_and_not_their_square(tokens):
+    layout = lay_out([Segment(tokens)]).in_window(512, 256)
+    assert np.dot(layout.query_lengths, layout.key_lengths) <= tokens * (512 + 256)
+    assert len(set(zip(layout.query_lengths, layout.key_lengths, strict=True))) <= 4
+
+
+def compare_with_a_dense_mask(device, dtype, tolerance, engine):
+    """On each CP rank. Returns how many cases it has compared."""
+    group = dist.group.WORLD
+    cp, device = group.size(), torch.device(device)
+    behind_a_short_prefix = [Segment(20), Segment(3, 0), Segment(601, 0)]
+    packs = [*(random_pack(random.Random(n), 2 * cp) for n in range(5)), behind_a_short_prefix, [Segment(1)] * 4]
+    cases = list(itertools.product(packs, [None, 4, 300]))
+    for seed, (segments, window) in enumerate(cases):
+        torch.manual_seed(seed)
+        visible = torch.zeros(2 * [len(histories(segments))], dtype=torch.bool)
+        for token, history in enumerate(histories(segments)):
+            visible[token, history[-(window or 0) :]] = True
+        whole = [torch.randn(len(visible), heads, 32).to(dtype) for heads in (4, 2, 2)]
+        query, key, value = exact = [tensor.double().requires_grad_() for tensor in whole]
+        scores = torch.einsum("qhd,khd->hqk", query, key.repeat_interleave(2, 1)) / 32**0.5
+        expected = torch.einsum(
+            "hqk,khd->qhd", scores.where(visible, -torch.inf).softmax(-1), value.repeat_interleave(2, 1)
+        )
+        layout, direction = lay_out(segments, cp, group.rank()), torch.randn_like(expected)
+        inputs = [tensor[layout.tokens].to(device).requires_grad_() for tensor in whole]
+        actual = PackedAttention(layout, device, group, transformer_engine=engine).attend(*inputs, 0, window, 0.0)
+        results = [actual, *torch.autograd.grad(actual, inputs, direction[layout.tokens].to(device, dtype))]
+        for result, wanted in zip(results, [expected, *torch.autograd.grad(expected, exact, direction)], strict=True):
+            torch.testing.assert_close(result.cpu().double(), wanted[layout.tokens], rtol=tolerance, atol=tolerance)
+    return len(cases)
+
+
+@pytest.mark.parametrize("cp", [1, 2])
 @pytest.mark.parametrize(
     ("device", "dtype", "tolerance"),
     [
@@ -71,57 +126,51 @@ def test_attention_work_follows_each_sequence_and_not_the_pack():
         pytest.param("cuda", torch.float32, 1e-4, marks=pytest.mark.gpu),
         pytest.param("cuda", torch.bfloat16, 5e-2, marks=pytest.mark.gpu),
     ],
+    ids=str,
 )
-@pytest.mark.parametrize("engine", [False, pytest.param(True, marks=pytest.mark.gpu)])
-def test_outputs_and_gradients_match_a_dense_mask_in_float64(window, device, dtype, tolerance, engine):
-    if engine:
-        pytest.importorskip("transformer_engine")
-    behind_a_short_prefix = [Segment(20), Segment(3, 0), Segment(600, 0)]
-    for seed, segments in enumerate([*(random_pack(random.Random(n), 1) for n in range(5)), behind_a_short_prefix]):
-        torch.manual_seed(seed)
-        visible = torch.zeros(2 * [len(histories(segments))], dtype=torch.bool)
-        for token, history in enumerate(histories(segments)):
-            visible[token, history[-(window or 0) :]] = True
-        inputs = [torch.randn(len(visible), heads, 32).to(device, dtype).requires_grad_() for heads in (4, 2, 2)]
-        query, key, value = exact = [tensor.detach().cpu().double().requires_grad_() for tensor in inputs]
-        scores = torch.einsum("qhd,khd->hqk", query, key.repeat_interleave(2, 1)) / 32**0.5
-        expected = torch.einsum(
-            "hqk,khd->qhd", scores.where(visible, -torch.inf).softmax(-1), value.repeat_interleave(2, 1)
-        )
-        attention = PackedAttention(lay_out(segments), torch.device(device), transformer_engine=engine)
-        actual = attention.attend(*inputs, 0, window, 0.0)
-        direction = torch.randn_like(expected)
-        results = [actual, *torch.autograd.grad(actual, inputs, direction.to(device, dtype))]
-        for result, wanted in zip(results, [expected, *torch.autograd.grad(expected, exact, direction)], strict=True):
-            torch.testing.assert_close(result.cpu().double(), wanted, rtol=tolerance, atol=tolerance)
+def test_outputs_and_gradients_match_a_dense_mask_in_float64(device, dtype, tolerance, cp):
+    assert run_ranks(cp, compare_with_a_dense_mask, device, dtype, tolerance, False, cuda=device == "cuda") == [21] * cp
+
+
+@pytest.mark.gpu
+def test_transformer_engines_attention_matches_a_dense_mask_in_float64():
+    require_card("transformer_engine")
+    assert run_ranks(1, compare_with_a_dense_mask, "cuda", torch.bfloat16, 5e-2, True, cuda=True) == [21]
+
+
+def saved_elements(dtype, completions):
+    """Of the keys and values that backward keeps, for a group behind a prompt of 200 tokens."""
+    layout = lay_out([Segment(200), *(Segment(2, 0) for _ in range(completions))])
+    query, key, value = (
+        torch.randn(len(layout.tokens), heads, 8, dtype=dtype, device="cuda", requires_grad=True) for heads in (4, 2, 2)
+    )
+    saved = {}
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.update({x.data_ptr(): x.numel()}), lambda x: x):
+        PackedAttention(layout, query.device).attend(query, key, value, 0, None, 0.0)
+    return sum(saved.values()) / len(layout.tokens)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_cuda_keeps_neither_scores_nor_copies_of_a_prompt(dtype):
+    # Queries, outputs, keys and values, and a log-sum-exp for each head.
+    assert run_ranks(1, saved_elements, dtype, 16, cuda=True) == [(4 + 4 + 2 + 2) * 8 + 4]
 
 
 @pytest.mark.parametrize(
-    ("device", "dtype", "dropout", "capability", "expected"),
+    ("on_cuda", "dtype", "depth", "dropout", "capability", "expected"),
     [
-        ("cuda", torch.bfloat16, 0.0, (9, 0), True),
-        ("cuda", torch.float16, 0.0, (8, 0), True),
-        ("cuda", torch.float16, 0.0, (7, 5), False),
-        ("cuda", torch.float32, 0.0, (9, 0), False),
-        ("cuda", torch.bfloat16, 0.1, (9, 0), False),
-        ("cpu", torch.bfloat16, 0.0, (9, 0), False),
+        (True, torch.bfloat16, 128, 0.0, (9, 0), "flash"),
+        (True, torch.float16, 64, 0.0, (8, 0), "flash"),
+        (True, torch.float16, 64, 0.0, (7, 5), "memory_efficient"),
+        (True, torch.float32, 64, 0.0, (9, 0), "memory_efficient"),
+        (True, torch.bfloat16, 512, 0.0, (9, 0), "memory_efficient"),
+        (True, torch.bfloat16, 100, 0.0, (9, 0), None),
+        (True, torch.bfloat16, 64, 0.1, (9, 0), None),
+        (False, torch.bfloat16, 64, 0.0, (9, 0), None),
     ],
 )
-def test_flash_is_chosen_only_where_its_kernel_works(device, dtype, dropout, capability, expected, monkeypatch):
+def test_a_kernel_is_chosen_only_where_it_works(on_cuda, dtype, depth, dropout, capability, expected, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
-    assert uses_flash(torch.device(device), dtype, dropout) is expected
-    kernels = [
-        choose_kernel(torch.device(device), dtype, dropout, window, engine)
-        for window, engine in ((None, False), (None, True), (4, True))
-    ]
-    asked = "transformer_engine" if capability == (9, 0) else "flash"
-    assert kernels == (["flash", asked, "flash"] if expected else ["spans"] * 3)
-
-
-def test_torch_accepts_the_flash_call():
-    # Meta tensors reach torch's own argument checks and shape rules without a GPU.
-    layout = lay_out([Segment(5), Segment(3, 0), Segment(2, 0)])
-    query, key = (
-        torch.empty(rows, heads, 32, device="meta", dtype=torch.bfloat16) for rows, heads in ((10, 4), (15, 2))
-    )
-    assert PackedAttention(layout, torch.device("meta"))._flash(query, key, key, window=4).shape == query.shape
+    query = SimpleNamespace(is_cuda=on_cuda, dtype=dtype, shape=(5, 4, depth), device=None)
+    assert fused_kernel(query, dropout) == expected

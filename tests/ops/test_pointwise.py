@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from swift_megatron.ops import logprobs, pointwise
+from tests.support.ranks import run_ranks
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -17,8 +18,7 @@ def assert_matches(function, formula, inputs):
         torch.testing.assert_close(result.double(), wanted, rtol=1e-5, atol=1e-5)
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_rms_norm_matches_torch(device):
+def compare_rms_norm(device):
     torch.manual_seed(0)
     assert_matches(
         lambda hidden, weight: pointwise.rms_norm(hidden, weight, 0.1),
@@ -27,8 +27,7 @@ def test_rms_norm_matches_torch(device):
     )
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_rotation_is_a_complex_product(device):
+def compare_rotation(device):
     torch.manual_seed(0)
     positions, frequencies = torch.arange(7, device=device), torch.rand(8, device=device)
 
@@ -38,6 +37,16 @@ def test_rotation_is_a_complex_product(device):
 
     tables = pointwise.rotary_tables(positions, frequencies, 1.5)
     assert_matches(lambda heads: pointwise.rotate(heads, tables), formula, [torch.randn(7, 3, 16, device=device)])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_rms_norm_matches_torch(device):
+    run_ranks(1, compare_rms_norm, device, cuda=device == "cuda")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_rotation_is_a_complex_product(device):
+    run_ranks(1, compare_rotation, device, cuda=device == "cuda")
 
 
 def test_the_norms_backward_for_cuda_equals_that_for_a_cpu():

@@ -3,10 +3,10 @@
 import contextlib
 import functools
 import importlib.util
-import sys
 
 import torch
 
+from swift_megatron import compiled
 from tests.support.emulator import counts
 from tests.support.emulator.dispatch import place_new
 from tests.support.emulator.placement import DeviceFault, on_device, state, tensors_in, unobserved
@@ -42,7 +42,7 @@ def emulated_compile(function=None, **options):
     traced = functools.cache(lambda backend: _real_compile(function, **options | {"backend": backend}))
 
     @functools.wraps(function)
-    def compiled(*args, **kwargs):
+    def run(*args, **kwargs):
         if torch.compiler.is_compiling() or not torch._C._len_torch_dispatch_stack():
             return function(*args, **kwargs)
         operands = tensors_in((args, kwargs))
@@ -55,22 +55,14 @@ def emulated_compile(function=None, **options):
                 return function(*args, **kwargs)
         return _launch(function.__name__, traced(_backends[-1]), args, kwargs)
 
-    compiled._torchdynamo_orig_callable = function
-    return compiled
+    run._torchdynamo_orig_callable = function
+    return run
 
 
 def install():
     torch.compile = emulated_compile
-    # Megatron was imported, and so compiled its functions, before the emulator came.
-    modules = [module for name, module in list(sys.modules.items()) if name.startswith("megatron.") and module]
-    for module in modules:
-        classes = [
-            item for item in vars(module).values() if isinstance(item, type) and item.__module__ == module.__name__
-        ]
-        for owner in (module, *classes):
-            for name, item in list(vars(owner).items()):
-                if type(item) is type(install) and hasattr(item, "_torchdynamo_orig_callable"):
-                    setattr(owner, name, emulated_compile(item._torchdynamo_orig_callable))
+    # Nothing is really built, so the machine needs no Triton or C compiler.
+    compiled.missing_toolchain = lambda: None
     if importlib.util.find_spec("triton"):
         _interpret_triton()
 

@@ -1,7 +1,6 @@
 """The operators that only CUDA has: the real kernels' demands, and their arithmetic in fp32."""
 
 import torch
-import torch.nn.attention.varlen
 import torch.nn.functional as F
 
 from tests.support.emulator.placement import DeviceFault
@@ -82,16 +81,6 @@ def _flash_backward(
     )
 
 
-def _varlen(query, key, value, cu_q, cu_k, max_q, max_k, causal=False, scale=None, window=(-1, -1), *_, **__):
-    sides = {"window_size_left": window[0], "window_size_right": window[1]}
-    return _flash(query, key, value, cu_q, cu_k, max(max_q, 2), max_k, 0.0, causal, False, scale=scale, **sides)[:3]
-
-
-def _varlen_backward(g, q, k, v, out, lse, cu_q, cu_k, max_q, max_k, causal, rng, scale=None, window=(-1, -1), *_):
-    sides = {"window_size_left": window[0], "window_size_right": window[1]}
-    return _flash_backward(g, q, k, v, out, lse, cu_q, cu_k, max(max_q, 2), max_k, 0.0, causal, scale=scale, **sides)
-
-
 def _efficient_mask(query, key, value, bias, dropout, causal):
     _require(query.shape[:2] == key.shape[:2] == value.shape[:2], "The efficient kernel has no grouped queries.")
     _require(bias is None and not dropout, "The emulated efficient kernel takes no bias or dropout.")
@@ -162,8 +151,6 @@ def _in_fp32(operator):
 CUDA_KERNELS = {
     aten._flash_attention_forward.default: _flash,
     aten._flash_attention_backward.default: _flash_backward,
-    torch.ops.torch_attn._varlen_attn.default: _varlen,
-    torch.ops.torch_attn._varlen_attn_backward.default: _varlen_backward,
     aten._scaled_dot_product_efficient_attention.default: _efficient,
     aten._scaled_dot_product_efficient_attention_backward.default: _efficient_backward,
     aten.mm.dtype: _widened,

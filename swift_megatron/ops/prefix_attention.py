@@ -1,0 +1,103 @@
+"""Attention over a pack on CUDA, in two calls of a fused kernel that are merged by log-sum-exp.
+
+In the first, each span attends causally to its own tokens. In the second, all the spans behind one prefix attend to it
+together, so a prompt's keys are read once for its whole group. Under CP only the second needs other ranks' keys, and
+their exchange overlaps the first.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from swift_megatron.compiled import compiled_on_cuda
+from swift_megatron.ops.attention_kernels import AttentionKernel, Spans
+from swift_megatron.ops.packing import PackLayout
+from swift_megatron.parallel.collectives import all_gather_single, reduce_scatter_single
+from swift_megatron.transfer import to_device
+
+
+@dataclass(frozen=True)
+class _Prefixes:
+    """The rows of the queries that have a prefix, and of the prefixes' keys among all ranks' tokens."""
+
+    spans: Spans
+    queries: Tensor
+    keys: Tensor
+
+
+class PrefixAttention:
+    def __init__(self, layout: PackLayout, device: torch.device, cp_group: dist.ProcessGroup | None) -> None:
+        """`cp_group` is None without CP."""
+        self.cp_group = cp_group
+        self.own = Spans(layout.query_lengths, layout.query_lengths, device)
+        self.prefixes = None
+        if shared := layout.shared_prefixes():
+            queries, keys = zip(*shared, strict=True)
+            spans = Spans(list(map(len, queries)), list(map(len, keys)), device)
+            rows = (to_device(np.concatenate(each), device) for each in (queries, keys))
+            self.prefixes = _Prefixes(spans, *rows)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, kernel: AttentionKernel) -> Tensor:
+        return _Attention.apply(query.contiguous(), key.contiguous(), value.contiguous(), self, kernel)
+
+
+@compiled_on_cuda
+def _merge(output: Tensor, logsumexp: Tensor, rows: Tensor, other: Tensor, other_logsumexp: Tensor) -> None:
+    own_logsumexp = logsumexp.index_select(0, rows)
+    share = (own_logsumexp - other_logsumexp).sigmoid()[..., None]
+    output.index_copy_(0, rows, other.float().lerp(output.index_select(0, rows).float(), share).to(output.dtype))
+    logsumexp.index_copy_(0, rows, torch.logaddexp(own_logsumexp, other_logsumexp))
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, pack: PrefixAttention, kernel: AttentionKernel
+    ) -> Tensor:
+        all_keys, all_values, gathering = key, value, None
+        if group := pack.cp_group:
+            gathered = key.new_empty(group.size() * len(key), 2, *key.shape[1:])
+            gathering = all_gather_single(gathered, torch.stack([key, value], dim=1), group=group, async_op=True)
+            all_keys, all_values = gathered.unbind(1)
+        output, logsumexp = kernel.forward(query, key, value, pack.own, True)
+        if gathering:
+            gathering.wait()
+        if prefixes := pack.prefixes:
+            keys, values = (each.index_select(0, prefixes.keys) for each in (all_keys, all_values))
+            result = kernel.forward(query.index_select(0, prefixes.queries), keys, values, prefixes.spans, False)
+            _merge(output, logsumexp, prefixes.queries, *result)
+        ctx.save_for_backward(query, key, value, output, logsumexp, all_keys, all_values)
+        ctx.pack, ctx.kernel = pack, kernel
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, output, logsumexp, all_keys, all_values = ctx.saved_tensors
+        grad, pack, prefixes, group = grads[0].contiguous(), ctx.pack, ctx.pack.prefixes, ctx.pack.cp_group
+        shared = summing = None
+        if prefixes or group:
+            # In fp32, because a system prompt's keys get a share from every prompt behind it.
+            shared = key.new_zeros(len(all_keys), 2, *key.shape[1:], dtype=torch.float32)
+        if prefixes and shared is not None:
+            its_grad, its_query, *results = (
+                each.index_select(0, prefixes.queries) for each in (grad, query, output, logsumexp)
+            )
+            keys = (each.index_select(0, prefixes.keys) for each in (all_keys, all_values))
+            from_prefixes, *of_keys = ctx.kernel.backward(its_grad, (its_query, *keys, *results), prefixes.spans, False)
+            shared.index_add_(0, prefixes.keys, torch.stack(of_keys, dim=1).float())
+        if group and shared is not None:
+            everyones, shared = shared.to(key.dtype), key.new_empty(len(key), *shared.shape[1:])
+            summing = reduce_scatter_single(shared, everyones, group=group, async_op=True)
+        own = query, key, value, output, logsumexp
+        grad_query, grad_key, grad_value = ctx.kernel.backward(grad, own, pack.own, True)
+        if prefixes:
+            grad_query.index_add_(0, prefixes.queries, from_prefixes)
+        if summing:
+            summing.wait()
+        if shared is not None:
+            grad_key, grad_value = grad_key.add_(shared[:, 0]), grad_value.add_(shared[:, 1])
+        return grad_query, grad_key, grad_value, None, None
