@@ -2,8 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 CPU_TORCH := torch==2.13.0
+UV := $(BIN)/uv --system-certs
+OLDEST_PYTHON ?= 3.11
+NEWEST_PYTHON ?= 3.13
+# SFT, DPO and GRPO on both branches, the CUDA branch's counts, transformers as the oracle, and stored checkpoints.
+VERSION_TESTS ?= tests/cuda tests/ops tests/models/test_families.py tests/checkpoint/test_format.py \
+	tests/layouts/test_matrix.py::test_a_few_layouts_match_one_rank
 
-.PHONY: install demo test test-all test-layouts lint benchmark
+.PHONY: install demo test test-all test-layouts test-gpu test-versions resolve-extras lint benchmark
 
 install: $(INSTALLED)
 
@@ -29,6 +35,27 @@ test-all: install
 
 test-layouts: install
 	$(BIN)/pytest -q -m '' tests/layouts
+
+# It installs nothing, because a machine with a card often has no network. Without .venv it takes $(PYTHON).
+test-gpu:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu $(ARGS)
+
+# Each environment takes about 6 GB, for torch's CUDA build. OLDEST_PYTHON and NEWEST_PYTHON may be paths.
+test-versions: install
+	$(UV) venv -q --clear -p $(OLDEST_PYTHON) build/oldest
+	$(UV) pip install -q -p build/oldest -c requirements/oldest.txt -e '.[test]'
+	$(UV) venv -q --clear -p $(NEWEST_PYTHON) build/newest
+	$(UV) pip install -q -p build/newest -e '.[test]'
+	set -e; for environment in build/oldest build/newest; do \
+		$$environment/bin/python -V; \
+		$(UV) pip freeze -q -p $$environment | grep -E '^(torch|megatron-core|transformers|trl)=='; \
+		$$environment/bin/pytest -q -n 2 -m '' $(VERSION_TESTS); \
+	done
+
+resolve-extras: install
+	set -e; for python in 3.11 3.13; do for extra in math vllm; do \
+		$(UV) pip compile -q setup.py --extra $$extra --python-version $$python --no-annotate | grep "^$$extra"; \
+	done; done
 
 lint: install
 	$(BIN)/ruff check .
