@@ -41,6 +41,7 @@ class Sample:
         label: Whether a labelled row's answer is desirable.
         margin: How much higher a reward model should score the chosen answer.
         columns: For a bare prompt, what rewards receive: `messages`, `prompt` and the row's other columns.
+            `response_prefix` is there if the prompt ends in text that opens the answer.
     """
 
     row: int

@@ -13,7 +13,7 @@ from pathlib import Path
 from swift_megatron.data.store import SAMPLES_FILE
 from swift_megatron.errors import DataError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MANIFEST = "manifest.json"
 
 

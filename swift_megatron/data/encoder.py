@@ -1,26 +1,35 @@
-"""Turns one row into token samples."""
+"""Turns one row into token samples: chooses the answers to train, and notes what is left out."""
 
-import copy
+import json
 import re
-from bisect import bisect_left, bisect_right
-from dataclasses import dataclass, replace
-from operator import itemgetter
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
-
 from swift_megatron.config import TrainConfig
+from swift_megatron.data.chat.conversation import Conversation
+from swift_megatron.data.chat.formats import ChatFormats
+from swift_megatron.data.chat.omissions import texts_of
+from swift_megatron.data.chat.rendering import (
+    Rendered,
+    render_answers,
+    render_plain,
+    render_plain_prompt,
+    render_prompt,
+    render_whole,
+)
+from swift_megatron.data.chat.template import token_pattern
 from swift_megatron.data.columns import plain_renames
 from swift_megatron.data.loss_scale import LossScale
-from swift_megatron.data.rows import Row, Turns, normalise_row
-from swift_megatron.data.template import ChatTemplate, Rendered, render_plain
+from swift_megatron.data.records import Unreadable
+from swift_megatron.data.rows import Row, normalise_row
+from swift_megatron.data.samples import AnswerText, SampleBuilder
 from swift_megatron.data.tokenizer import text_or_file
-from swift_megatron.data.truncation import Dropped, first_trained, fit, split_at
-from swift_megatron.data.turns import BadRow, Turn
+from swift_megatron.data.truncation import Dropped, fit
+from swift_megatron.data.turns import BadRow, Turn, Turns
 from swift_megatron.errors import ConfigError, ModelError
-from swift_megatron.types import Floats, Sample, SampleKind, Tokens
+from swift_megatron.types import Sample, SampleKind
 
-_start, _end = itemgetter(0), itemgetter(1)
 _CHINESE = re.compile("[\u4e00-\u9fff]")
 
 
@@ -34,13 +43,17 @@ class Outcome:
     reason: str = ""
     detail: str = ""
     bad: bool = False
+    end_tokens: frozenset[str] = frozenset()
+    tools_as_text: bool = False
 
 
-@dataclass(frozen=True)
-class _Tokenised:
-    tokens: Tokens
-    weights: Floats
-    first_character: int
+@dataclass
+class _Findings:
+    """What encoding one row finds out besides its tokens."""
+
+    notes: list[str] = field(default_factory=list)
+    end_tokens: frozenset[str] = frozenset()
+    tools_as_text: bool = False
 
 
 class RowEncoder:
@@ -60,41 +73,55 @@ class RowEncoder:
         self.renames = plain_renames(config.columns)
         self.system = None if config.system is None else text_or_file(config.system, "system")
         self._config, self._tokenizer = config, tokenizer
-        self._template = ChatTemplate(tokenizer, config.enable_thinking)
+        self.formats = ChatFormats(tokenizer, config.response_prefix) if config.use_chat_template else None
+        self._arguments = {} if config.enable_thinking is None else {"enable_thinking": config.enable_thinking}
         self._loss_scale = LossScale.parse(config.loss_scale)
         names = {"{{NAME}}": config.model_name, "{{AUTHOR}}": config.model_author}
         self.placeholders = {placeholder: values for placeholder, values in names.items() if values}
-        # A tokenizer.json may carry padding or truncation, which transformers too turns off before it encodes.
-        # A stream encodes while rewards run, and they may turn either on again.
-        self._backend = copy.deepcopy(tokenizer.backend_tokenizer) if config.streaming else tokenizer.backend_tokenizer
-        self._backend.no_padding()
-        self._backend.no_truncation()
+        self._builder = SampleBuilder(config, tokenizer, max_length, scores_last_token=self.keeps_ending)
+        self._special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        self._control_tokens: dict[frozenset[str], re.Pattern[str]] = {}
+        # Only a plain answer can become several samples, and `all` would train their shared turns each time.
+        self._split = config.split_answers if kind == "completion" and self._loss_scale.base != "all" else False
 
     def encode(self, raw: Any) -> Outcome:
-        notes: list[str] = []
+        if isinstance(raw, Unreadable):
+            return Outcome(reason=raw.reason, bad=raw.bad)
+        found = _Findings(list(getattr(raw, "notes", ())))
+        kept: list[Sample] = []
+        reason = ""
         try:
-            row = self._complete(normalise_row(raw, self.kind, self.renames))
-            if row.unused:
-                notes.append(f"Columns not used: {', '.join(row.unused[:12])[:200]}")
-            samples = self._samples(row, notes)
+            row = self._complete(normalise_row(raw, self.kind, self.renames, templated=self.formats is not None))
+            found.notes += _unused(row)
+            for sample in self._samples(row, found):
+                try:
+                    kept += self._fit(sample, found)
+                except Dropped as error:
+                    reason = str(error)
+                    # A chat's last answer comes first, and decides for the whole row.
+                    if not kept and self.kind != "labelled":
+                        break
         except BadRow as error:
             return Outcome(reason=error.reason, detail=error.detail, bad=True)
         except Dropped as error:
             return Outcome(reason=str(error))
-        kept: list[Sample] = []
-        reason = ""
-        for sample in samples:
-            try:
-                pieces = fit(sample, self.max_length, self._config.truncation_strategy)
-            except Dropped as error:
-                reason = str(error)
-                continue
-            if pieces[0] is not sample:
-                notes.append(f"Cut to --max_length {self.max_length} ({self._config.truncation_strategy})")
-            kept += pieces
-        if kept and reason:
-            notes.append(f"One side of a pair is dropped: {reason}")
-        return Outcome(tuple(kept), row.shape, tuple(dict.fromkeys(notes)), "" if kept else reason)
+        if not kept:
+            return Outcome(reason=reason)
+        if reason:
+            part = "One side of a pair" if self.kind == "labelled" else "An earlier answer"
+            found.notes.append(f"{part} is dropped: {reason}")
+        if self.kind == "completion":
+            kept.reverse()
+        notes = tuple(dict.fromkeys(found.notes))
+        return Outcome(tuple(kept), row.shape, notes, end_tokens=found.end_tokens, tools_as_text=found.tools_as_text)
+
+    def _fit(self, sample: Sample | Dropped, found: _Findings) -> list[Sample]:
+        if isinstance(sample, Dropped):
+            raise sample
+        pieces = fit(sample, self.max_length, self._config.truncation_strategy)
+        if pieces[0] is not sample:
+            found.notes.append(f"Cut to --max_length {self.max_length} ({self._config.truncation_strategy})")
+        return pieces
 
     def _complete(self, row: Row) -> Row:
         """Add `--system`, and fill in `--model_name` and `--model_author`."""
@@ -113,111 +140,102 @@ class RowEncoder:
             named.append(replace(turn, content=content))
         return tuple(named)
 
-    def _samples(self, row: Row, notes: list[str]) -> list[Sample]:
+    def _samples(self, row: Row, found: _Findings) -> Iterator[Sample | Dropped]:
         if self.kind == "prompt":
-            return [self._prompt(row, notes)]
-        if self.kind == "pair":
-            return [self._pair(row, notes)]
-        if self.kind == "labelled":
+            yield self._prompt(row, found)
+        elif self.kind == "pair":
+            yield self._builder.pair([next(self._texts(row, answer, found)) for answer in row.answers], row.margin)
+        elif self.kind == "labelled":
             labels = (True, False) if len(row.answers) == 2 else (row.label,)
-            return [self._single(row, answer, label, notes) for answer, label in zip(row.answers, labels, strict=True)]
-        if row.label is False:
+            for answer, label in zip(row.answers, labels, strict=True):
+                yield self._builder.single(next(self._texts(row, answer, found)), label)
+        elif row.label is False:
             raise Dropped("labelled undesirable, and this task learns from good answers only")
-        if len(row.answers) == 2:
-            notes.append("Only the chosen answer of a pair is trained")
-        return [self._single(row, row.answers[0], None, notes)]
-
-    def _prompt(self, row: Row, notes: list[str]) -> Sample:
-        if self._config.use_chat_template:
-            rendered = self._template.render_prompt(row.prompt, row.tools, row.template_arguments)
         else:
-            rendered = self._render_plain(row.prompt, row)
-        notes += rendered.notes
-        tokens = self._encode(rendered.text, plain=not self._config.use_chat_template).ids
-        if not tokens:
-            raise BadRow("the prompt is empty")
-        messages = [turn.as_message() for turn in row.prompt]
-        columns = {"messages": messages, "prompt": messages, **row.columns}
-        return Sample(0, np.array(tokens, np.int32), columns=columns)
+            if len(row.answers) == 2:
+                found.notes.append("Only the chosen answer of a pair is trained")
+            yield from (self._builder.single(text, None) for text in self._texts(row, row.answers[0], found))
 
-    def _single(self, row: Row, answer: Turns, label: bool | None, notes: list[str]) -> Sample:
-        whole = self._tokenise(row, answer, notes)
-        cut = first_trained(whole.weights)
-        return Sample(0, whole.tokens[:cut], (split_at(whole.tokens, whole.weights, cut),), label)
+    def _prompt(self, row: Row, found: _Findings) -> Sample:
+        conversation = self._conversation(row, row.prompt, found)
+        if conversation:
+            rendered = render_prompt(conversation, found.notes)
+        else:
+            rendered = render_plain_prompt(row.prompt, row.tools, self._eos(), self._config.response_prefix or "")
+        found.end_tokens |= rendered.end_tokens
+        tokens = self._builder.prompt(rendered.text, plain=not conversation)
+        turns = [turn.as_message() for turn in row.prompt]
+        # Rewards add the answer to `messages`, and find a prefill in the answer's opening.
+        columns = {"messages": turns[:-1] if row.prompt[-1].prefill else turns, "prompt": turns, **row.columns}
+        if rendered.opening:
+            columns["response_prefix"] = rendered.opening
+        return Sample(0, tokens, columns=columns)
 
-    def _pair(self, row: Row, notes: list[str]) -> Sample:
-        chosen, rejected = sides = [self._tokenise(row, answer, notes) for answer in row.answers]
-        if np.array_equal(chosen.tokens, rejected.tokens):
-            raise BadRow("the chosen and rejected answers are the same", "once the chat template has rendered them")
-        cut = min(_shared_length(chosen.tokens, rejected.tokens), *(first_trained(side.weights) for side in sides))
-        if cut == 0:
-            raise BadRow("the prompt is too short to keep a token of its own")
-        if chosen.first_character == rejected.first_character:
-            # One answer merged with the prompt's last token. Both are scored from there, so that they stay comparable.
-            for side in sides:
-                first = first_trained(side.weights)
-                side.weights[cut:first] = side.weights[first : first + 1].sum()
-        answers = tuple(split_at(side.tokens, side.weights, cut) for side in sides)
-        return Sample(0, chosen.tokens[:cut], answers, margin=row.margin)
+    def _conversation(self, row: Row, turns: Turns, found: _Findings) -> Conversation | None:
+        """None if the turns do not go through a template."""
+        conversation, structure = None, frozenset[str]()
+        if row.prompt and self.formats:
+            chat = self.formats.for_row(turns, bool(row.tools))
+            conversation = Conversation(chat, turns, row.tools, self._arguments | row.template_arguments)
+            structure = chat.endings.structure
+            found.tools_as_text |= chat.tools_as_text
+            if chat.tools_as_text:
+                found.notes.append("The chat template does not show all of tool use, so the rest is written as text")
+        elif row.tools or any(turn.calls or turn.role == "tool" for turn in turns):
+            found.notes.append("Without a chat template, tool use is written as text")
+        if structure not in self._control_tokens:
+            self._control_tokens[structure] = token_pattern([*self._special, *structure])
+        texts = [text for turn in turns for text in texts_of(turn)]
+        texts += [json.dumps(row.tools, ensure_ascii=False, default=str)] if row.tools else []
+        if typed := next(filter(None, map(self._control_tokens[structure].search, texts)), None):
+            found.notes.append(f"Special tokens in the text are read as control tokens: {typed[0]}")
+        return conversation
 
-    def _tokenise(self, row: Row, answer: Turns, notes: list[str]) -> _Tokenised:
+    def _texts(self, row: Row, answer: Turns, found: _Findings) -> Iterator[AnswerText]:
         turns = row.prompt + answer
-        plain = not (row.prompt and self._config.use_chat_template)
-        if plain:
-            rendered = self._render_plain(turns, row)
+        weights = self._answer_weights(row, turns, found.notes)
+        # Where every token is trained, an answer of weight 0 must be found too.
+        wanted = [index for index, weight in weights.items() if weight or self._loss_scale.base == "all"]
+        if not wanted and not self.keeps_ending:
+            raise Dropped("no token is left to train on")
+        wanted = wanted or list(weights)
+        conversation = self._conversation(row, turns, found)
+        texts: Iterator[Rendered]
+        if conversation is None:
+            shown = turns if self.keeps_ending else turns[: wanted[-1] + 1]
+            texts = iter([render_plain(shown, row.tools, self._eos(), self._config.response_prefix or "")])
+        elif self.keeps_ending:
+            texts = iter([render_whole(conversation, wanted, found.notes)])
         else:
-            rendered = self._template.render(turns, row.tools, row.template_arguments)
-        notes += rendered.notes
-        encoding = self._encode(rendered.text, plain)
-        tokens, offsets = np.array(encoding.ids, np.int32), encoding.offsets
-        # Tokens that the tokenizer adds by itself at the end have no characters, and would break the search.
-        while plain and offsets and offsets[-1] == (0, 0):
-            offsets.pop()
+            texts = render_answers(conversation, wanted, found.notes, split=self._split)
+        for rendered in texts:
+            found.end_tokens |= rendered.end_tokens
+            yield AnswerText(rendered, weights, plain=conversation is None)
 
-        def touching(start: int, end: int) -> slice:
-            return slice(bisect_right(offsets, start, key=_end), bisect_left(offsets, end, key=_start))
-
-        def within(start: int, end: int) -> slice:
-            return slice(bisect_left(offsets, start, key=_start), bisect_right(offsets, end, key=_end))
-
-        weights = np.full(len(tokens), float(self._loss_scale.base == "all"), np.float32)
-        first_character = -1
-        answers = [(index, turn) for index, turn in enumerate(turns) if turn.role == "assistant"]
-        for (index, turn), (start, end) in zip(answers, rendered.spans, strict=True):
+    def _answer_weights(self, row: Row, turns: Turns, notes: list[str]) -> dict[int, float]:
+        weights = {}
+        for index, turn in enumerate(turns):
+            if turn.role != "assistant":
+                continue
             weight = self._loss_scale.weight(turn, in_prompt=index < len(row.prompt), train_history=row.train_history)
-            span = touching(start, end)
-            if plain and start and weight and first_character < 0:
-                # As in TRL, the answer starts where the ids stop being those of the prompt alone.
-                alone = np.array(self._encode(rendered.text[:start], plain).ids, np.int32)
-                span = slice(min(span.start, _shared_length(alone, tokens)), span.stop)
-            weights[span] = weight
-            if weight and first_character < 0:
-                first_character = start
-            for begin, stop, factor in self._loss_scale.factors(rendered.text[start:end]):
-                weights[(touching if factor else within)(start + begin, start + stop)] *= factor
-                if not factor and start + begin == first_character:
-                    first_character = start + stop
-        weights[span.stop :] = 0.0
-        if self.keeps_ending:
-            weights[-1] = 1.0
-        return _Tokenised(tokens, weights, first_character)
+            if index == 0 and row.prompt and self.formats:
+                if weight and self._loss_scale.base != "all":
+                    notes.append("An assistant turn that opens the chat has no prompt, and is not trained")
+                continue
+            if weight and turn.is_empty:
+                notes.append("An empty answer is not trained")
+            weights[index] = 0.0 if turn.is_empty else weight
+        if turns[-1].role != "assistant" and not self.keeps_ending:
+            notes.append("Turns after the last answer are not used")
+        return weights
 
-    def _render_plain(self, turns: Turns, row: Row) -> Rendered:
+    def _eos(self) -> str:
         if not self._tokenizer.eos_token:
             raise ModelError("The tokenizer has no eos_token to end a text with. Set one in tokenizer_config.json.")
-        return render_plain(turns, row.tools, self._tokenizer.eos_token)
-
-    def _encode(self, text: str, plain: bool) -> Any:
-        """A template writes its own BOS; plain text gets the tokenizer's, unless it already starts with one."""
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise BadRow("the text holds half of a surrogate pair", ascii(text[error.start])) from None
-        add_special_tokens = plain and not text.startswith(self._tokenizer.bos_token or ())
-        return self._backend.encode(text, add_special_tokens=add_special_tokens)
+        return self._tokenizer.eos_token
 
 
-def _shared_length(first: Tokens, second: Tokens) -> int:
-    length = min(len(first), len(second))
-    differing = np.flatnonzero(first[:length] != second[:length])
-    return int(differing[0]) if len(differing) else length
+def _unused(row: Row) -> list[str]:
+    keys = dict.fromkeys(key for turns in (row.prompt, *row.answers) for turn in turns for key in turn.unused)
+    groups = {"Columns not used": row.unused, "Keys of a turn not used": tuple(keys)}
+    return [*row.notes, *(f"{title}: {name[:60]}" for title, names in groups.items() for name in names)]

@@ -11,6 +11,7 @@ from swift_megatron.data.readers import place
 from swift_megatron.data.report import DatasetReport
 from swift_megatron.data.sources import Source
 from swift_megatron.data.store import sample_length
+from swift_megatron.data.trained_format import TrainedFormat
 from swift_megatron.errors import ConfigError
 from swift_megatron.types import Sample
 
@@ -26,11 +27,18 @@ def require_within_budget(tokens: int, where: str, budget: int | None) -> None:
         )
 
 
+def _printable(text: str) -> str:
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
 class LiveSamples:
     """Each iteration is one epoch: the datasets one after another, in file order."""
 
-    def __init__(self, config: TrainConfig, encoder: RowEncoder, sources: Sequence[Source]) -> None:
+    def __init__(
+        self, config: TrainConfig, encoder: RowEncoder, sources: Sequence[Source], trained: TrainedFormat
+    ) -> None:
         self._config, self._encoder, self._sources = config, encoder, sources
+        self._trained = trained
         self._reported: set[str] = set()
 
     def preview(self) -> tuple[list[Sample], list[DatasetReport]]:
@@ -40,7 +48,7 @@ class LiveSamples:
         for source, report in zip(self._sources, reports, strict=True):
             samples += itertools.islice(self._read(source, report, repeat=False), _PREVIEW_ROWS)
             report.require_usable()
-            self._reported.update(report.dropped)
+            self._reported.update(report.dropped, report.notes)
         return samples, reports
 
     def __iter__(self) -> Iterator[Sample]:
@@ -48,10 +56,17 @@ class LiveSamples:
         for source in self._sources:
             report = DatasetReport(source.name)
             for sample in self._read(source, report, repeat=True):
-                for reason in report.dropped.keys() - self._reported:
-                    self._reported.add(reason)
-                    _log.warning("Dropped %s", report.dropped[reason].describe(reason))
+                self._tell_news(report)
                 yield replace(sample, row=next(rows))
+            self._tell_news(report)
+
+    def _tell_news(self, report: DatasetReport) -> None:
+        """What the summary, which saw only the first rows, could not say."""
+        for reason in report.dropped.keys() - self._reported:
+            _log.warning("Dropped %s", _printable(report.dropped[reason].describe(reason)))
+        for note in report.notes.keys() - self._reported:
+            _log.warning("%s", _printable(f"{report.name}: {note}"))
+        self._reported.update(report.dropped, report.notes)
 
     def _read(self, source: Source, report: DatasetReport, *, repeat: bool) -> Iterator[Sample]:
         """`name#N` takes the first N rows, going round again if there are fewer."""
@@ -60,6 +75,7 @@ class LiveSamples:
             for file, line, raw in itertools.islice(source.records(self._encoder.renames), left):
                 outcome = self._encoder.encode(raw)
                 report.count(outcome, file, line, strict=self._config.strict)
+                self._trained.add(outcome.end_tokens, outcome.tools_as_text)
                 if outcome.bad and report.read > 1000:
                     report.require_few_bad()
                 for sample in outcome.samples:

@@ -16,6 +16,7 @@ from swift_megatron.data.readers import place
 from swift_megatron.data.report import DataReport
 from swift_megatron.data.sources import Source, resolve_source
 from swift_megatron.data.store import SampleSet, to_record
+from swift_megatron.data.trained_format import TrainedFormat
 from swift_megatron.errors import ConfigError
 from swift_megatron.types import Sample, SampleKind
 from swift_megatron.version import __version__
@@ -28,6 +29,8 @@ _FLAGS_THAT_SHAPE_ROWS = {
     "dataset_shuffle",
     "enable_thinking",
     "loss_scale",
+    "response_prefix",
+    "split_answers",
     "split_dataset_ratio",
     "strict",
     "truncation_strategy",
@@ -43,6 +46,7 @@ class PreparedData:
         train: None when streaming.
         fingerprint: Changes with the training rows, not with their path. When streaming it covers each file's size
             and the first rows.
+        trained: The template and the end tokens of these rows.
         live: When streaming, the training rows; each iteration reads them again from the start.
     """
 
@@ -51,6 +55,7 @@ class PreparedData:
     report: DataReport
     fingerprint: str
     max_length: int
+    trained: TrainedFormat
     live: Iterable[Sample] | None = None
 
 
@@ -77,9 +82,12 @@ def prepare_data(config: TrainConfig, tokenizer: Any, kind: SampleKind, max_leng
         where = place(report.files[file], line)
         require_within_budget(int(samples.lengths[longest]), where, config.max_tokens_per_microbatch)
 
+    trained = TrainedFormat(encoder.formats)
+    for dataset in report.datasets:
+        trained.add(dataset.end_tokens, dataset.tools_as_text)
     live = None
     if train is None:
-        live = LiveSamples(config, encoder, train_sources)
+        live = LiveSamples(config, encoder, train_sources, trained)
         first, report.datasets[:0] = live.preview()
         report.desirable, report.undesirable = (sum(row.label is label for row in first) for label in (True, False))
         fingerprint = streamed_fingerprint(train_sources, first)
@@ -88,7 +96,7 @@ def prepare_data(config: TrainConfig, tokenizer: Any, kind: SampleKind, max_leng
         report.desirable, report.undesirable = train.label_counts()
     report.val_rows = len(val or ())
     report.warnings = _warnings(config, tokenizer, report, train_sources + val_sources)
-    return PreparedData(train, val, report, fingerprint, max_length, live)
+    return PreparedData(train, val, report, fingerprint, max_length, trained, live)
 
 
 def streamed_fingerprint(sources: Sequence[Source], first: Sequence[Sample]) -> str:
@@ -100,7 +108,7 @@ def cache_key(
     config: TrainConfig, tokenizer: Any, encoder: RowEncoder, train: Sequence[Source], val: Sequence[Source]
 ) -> str:
     described = [
-        [__version__, version("transformers"), version("tokenizers")],
+        [__version__, version("transformers"), version("tokenizers"), version("trl")],
         config.model_dump(include=_FLAGS_THAT_SHAPE_ROWS),
         [encoder.kind, encoder.keeps_ending, encoder.max_length, encoder.system, encoder.placeholders],
         [tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map],
@@ -121,9 +129,18 @@ def _warnings(config: TrainConfig, tokenizer: Any, report: DataReport, sources: 
     if bool(report.desirable) != bool(report.undesirable):
         present = "desirable" if report.desirable else "undesirable"
         warnings.append(f"Every training row is labelled {present}; the model learns best from both classes.")
-    for source in sources:
-        if source.left_out:
-            warnings.append(f"{source.name}: files of another split are left out: {', '.join(source.left_out[:5])}.")
+    warnings += [warning for source in sources for warning in source.warnings()]
+    for name in ("chat_template", "split_answers"):
+        if getattr(config, name) is not None and not config.use_chat_template:
+            warnings.append(f"--{name} has no effect, because --use_chat_template is off.")
+    if config.split_answers and "all" in config.loss_scale.split("+"):
+        warnings.append("--split_answers has no effect, because --loss_scale all trains each chat as one text.")
+    if config.response_prefix is not None and config.task == "rm" and config.use_chat_template:
+        warnings.append("--response_prefix has no effect, because a reward model generates nothing.")
+    if any("\\n" in text for text in (config.response_prefix or "", *config.stop_words)):
+        warnings.append(
+            "--response_prefix or --stop_words holds a backslash and an n. For a newline, write $'...\\n' in the shell."
+        )
     if config.enable_thinking is not None and not (
         config.use_chat_template and "enable_thinking" in str(tokenizer.chat_template)
     ):

@@ -1,33 +1,17 @@
 """Reads a file one row at a time, with the row's line number and no guessing of types."""
 
-import ast
-import csv
-import itertools
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
-from swift_megatron.data.columns import KNOWN, plain_name
+from swift_megatron.data.records import MAX_NESTING, MAX_ROW_CHARACTERS, Rows, nests_too_deeply
+from swift_megatron.data.tables import read_table
 from swift_megatron.errors import DataError
 
-MAX_ROW_CHARACTERS = 16_000_000
-MAX_NESTING = 64
-_HEADER_SEARCH_LINES = 30
 _BLOCK = 1 << 18
 _SPACE = re.compile(r"[\s\ufeff]*")
-_TURNS_IN_A_CELL = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")
-
-Rows = Iterator[tuple[int, Any]]
-
-
-@dataclass(frozen=True)
-class Unreadable:
-    """Stands for a row that is wrong by itself, in a file that is otherwise sound."""
-
-    reason: str
 
 
 def read_rows(path: Path, renames: Mapping[str, str]) -> Rows:
@@ -40,7 +24,7 @@ def read_rows(path: Path, renames: Mapping[str, str]) -> Rows:
         # Undecodable bytes pass through as surrogates, so that the error can name their line.
         with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
             if suffix in (".csv", ".tsv"):
-                yield from _read_table(path, _lines(path, file), renames)
+                yield from read_table(path, _lines(path, file), renames)
             elif suffix == ".txt":
                 lines = enumerate(_lines(path, file), 1)
                 yield from ((number, {"text": line.rstrip()}) for number, line in lines if line.strip())
@@ -54,21 +38,6 @@ def place(name: str, number: int) -> str:
     """A row's address, as messages show it."""
     has_lines = Path(name).suffix.lower() in _TEXT_SUFFIXES
     return f"{name}, {'line' if has_lines else 'row'} {number}"
-
-
-def nests_too_deeply(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_NESTING):
-        level = [
-            child
-            for parent in level
-            if isinstance(parent, dict | list)
-            for child in (parent.values() if isinstance(parent, dict) else parent)
-            if isinstance(child, dict | list)
-        ]
-        if not level:
-            return False
-    return True
 
 
 def without_added_nulls(row: Mapping[str, Any]) -> dict[str, Any]:
@@ -179,68 +148,6 @@ class _JsonScanner:
 
     def _broken(self, line: int, cause: str) -> DataError:
         return DataError(f"{self._path}, line {line}: broken JSON ({cause}). Repair or remove this row.")
-
-
-def _read_table(path: Path, lines: Iterator[str], renames: Mapping[str, str]) -> Rows:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    head = list(itertools.islice(lines, _HEADER_SEARCH_LINES))
-    if not "".join(head).strip():
-        return
-    above, delimiter = _find_header(path, head, renames)
-    # A header typed as "a, b" shows that a space after the delimiter is not part of a cell.
-    spaced = 0 < head[above].count(delimiter) == head[above].count(delimiter + " ")
-    reader = csv.reader(itertools.chain(head[above:], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
-    line = above + 1
-    try:
-        header = [name.strip() for name in next(reader)]
-        names = [plain_name(name) for name in header if name]
-        if repeated := next((name for name in names if names.count(name) > 1), None):
-            raise DataError(f"{path}, line {line}: two columns are called {repeated!r}. Rename one.")
-        line = above + reader.line_num + 1
-        for cells in reader:
-            stripped = [cell.strip().lstrip("\ufeff") for cell in cells]
-            if any(stripped[len(header) :]):
-                yield line, Unreadable(f"more cells than the header has; quote text that contains {delimiter!r}")
-            elif any(stripped) and stripped != header:
-                yield line, {name: _cell(cell) for name, cell in zip(header, cells, strict=False) if name}
-            line = above + reader.line_num + 1
-    except csv.Error as error:
-        raise DataError(
-            f'{path}, line {line}: broken table row ({error}). Put the cell in "quotes" and double the quotes in it.'
-        ) from None
-
-
-def _find_header(path: Path, head: list[str], renames: Mapping[str, str]) -> tuple[int, str]:
-    """The line and the delimiter that give the most known column names; titles above that line are skipped."""
-    splits = {
-        (number, delimiter): next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-        for number, line in enumerate(head)
-        for delimiter in ("\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|")
-    }
-    known = {key: len({plain_name(cell) for cell in cells} & KNOWN.union(renames)) for key, cells in splits.items()}
-    best = max(known, key=known.__getitem__)
-    if known[best]:
-        return best
-    first = next(number for number, line in enumerate(head) if line.strip())
-    found = max((cells for (number, _), cells in splits.items() if number == first), key=len)
-    raise DataError(
-        f"{path}: no header with a known column. Line {first + 1} has {[cell[:40] for cell in found[:20]]}. "
-        """Add a header, or name the columns, as in --columns '{"q": "query", "a": "response"}'."""
-    )
-
-
-def _cell(text: str) -> Any:
-    """Text stays text. Only chat turns, which JSON or pandas wrote into the cell, are read back."""
-    if not _TURNS_IN_A_CELL.match(text):
-        return text
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            value = parse(text.strip())
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-        if not nests_too_deeply(value):
-            return value
-    return text
 
 
 def _parquet_batches(path: Path) -> Iterator[Any]:

@@ -10,7 +10,8 @@ from swift_megatron.errors import DataError
 MAX_BAD_SHARE = 0.2
 _FEW_BAD_ROWS = 4
 _EXAMPLES = 5
-_MOST_NOTES = 20
+# Of notes that differ only after their colon, such as those that name a column, this many are told apart.
+_MOST_NAMES = 40
 _MANY_DROPPED_SHARE = 0.2
 
 
@@ -37,15 +38,18 @@ class DatasetReport:
     formats: dict[str, int] = field(default_factory=dict)
     dropped: dict[str, Drop] = field(default_factory=dict)
     notes: dict[str, int] = field(default_factory=dict)
+    end_tokens: list[str] = field(default_factory=list)
+    tools_as_text: bool = False
 
     def count(self, outcome: Outcome, file: str, line: int, *, strict: bool) -> None:
         self.read += 1
         if not outcome.reason:
             self.kept += 1
             self.formats[outcome.shape] = self.formats.get(outcome.shape, 0) + 1
-            for note in outcome.notes:
-                if note in self.notes or len(self.notes) < _MOST_NOTES:
-                    self.notes[note] = self.notes.get(note, 0) + 1
+            for note in dict.fromkeys(map(self._counted_as, outcome.notes)):
+                self.notes[note] += 1
+            self.end_tokens = sorted(outcome.end_tokens.union(self.end_tokens))
+            self.tools_as_text |= outcome.tools_as_text
             return
         detail = f": {outcome.detail}" if outcome.detail else ""
         if outcome.bad and strict:
@@ -62,6 +66,23 @@ class DatasetReport:
         # A dataset of the wrong kind need not be read to its end.
         if self.read == 1000 and self.bad == self.read:
             self.require_usable()
+
+    def _counted_as(self, note: str) -> str:
+        title, colon, _ = note.partition(": ")
+        if note not in self.notes and colon and sum(known.startswith(title) for known in self.notes) >= _MOST_NAMES:
+            note = f"{title}: others"
+        self.notes.setdefault(note, 0)
+        return note
+
+    def note_lines(self) -> list[str]:
+        """Names that share a title and a count share a line."""
+        names: dict[tuple[str, int], list[str]] = {}
+        for note, count in self.notes.items():
+            title, _, name = note.partition(": ")
+            names.setdefault((title, count), []).append(name)
+        return [
+            f"{title}{': ' * any(each)}{', '.join(each)} ({_rows(count)})" for (title, count), each in names.items()
+        ]
 
     @property
     def bad(self) -> int:
@@ -116,8 +137,7 @@ class DataReport:
                 name if len(dataset.formats) == 1 else f"{name}: {count:,}" for name, count in dataset.formats.items()
             )
             lines.append(f"{dataset.name}: kept {dataset.kept:,} of {_rows(dataset.read)} ({formats})")
-            lines += [f"  {line}" for line in dataset.drop_lines()]
-            lines += [f"  {note} ({_rows(count)})" for note, count in dataset.notes.items()]
+            lines += [f"  {line}" for line in dataset.drop_lines() + dataset.note_lines()]
         train = "streamed, so only the first rows are counted" if self.train_rows is None else _rows(self.train_rows)
         lines.append(f"Training: {train}" + (f"; validation: {_rows(self.val_rows)}" if self.val_rows else ""))
         if self.desirable or self.undesirable:

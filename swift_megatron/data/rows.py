@@ -1,16 +1,19 @@
 """Brings a row of any supported shape to one form. Each row is judged alone, so a file may mix shapes."""
 
-import os
+import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 from swift_megatron.data import columns
-from swift_megatron.data.readers import Unreadable
+from swift_megatron.data.implicit_prompt import split_dialogues, split_strings
 from swift_megatron.data.turns import (
     BadRow,
     Turn,
+    Turns,
     as_boolean,
+    join_turns,
     parse_boolean,
     parse_nested,
     parse_number,
@@ -21,8 +24,8 @@ from swift_megatron.data.turns import (
 from swift_megatron.types import SampleKind
 
 _NAME_THE_COLUMNS = """name them, as in --columns '{"q": "query", "a": "response"}'"""
+_PROMPT_TURNS = "prompt/completion turns"
 _MEDIA = ("images", "image", "videos", "audios")
-Turns = tuple[Turn, ...]
 
 
 @dataclass(frozen=True)
@@ -31,11 +34,12 @@ class Row:
 
     Attributes:
         shape: The detected format, for the report.
-        prompt: Empty for plain text, which is then the one answer.
+        prompt: Empty for plain text, which is then the one answer. A bare prompt may end in a prefill.
         answers: None for a bare prompt, one answer, or (chosen, rejected).
         train_history: False where the row itself says which turns are the prompt, as TRL's rows do.
         columns: What rewards receive; filled for bare prompts only.
         unused: Names of the columns that nothing reads.
+        notes: What else the summary should say about how the row was read.
     """
 
     shape: str
@@ -48,6 +52,7 @@ class Row:
     template_arguments: dict[str, Any]
     columns: dict[str, Any]
     unused: tuple[str, ...]
+    notes: tuple[str, ...] = ()
 
 
 class Fields:
@@ -57,6 +62,7 @@ class Fields:
         self.names = list(row)
         self.values: dict[str, Any] = {}
         self.read: set[str] = set()
+        self.notes: list[str] = []
         for name, value in row.items():
             plain = columns.plain_name(name)
             if value is not None and self.values.setdefault(plain, value) is not value and plain in columns.KNOWN:
@@ -89,10 +95,8 @@ class Fields:
         return empty
 
 
-def normalise_row(raw: Any, kind: SampleKind, renames: Mapping[str, str]) -> Row:
+def normalise_row(raw: Any, kind: SampleKind, renames: Mapping[str, str], *, templated: bool = True) -> Row:
     """Raises BadRow with the cause if the row does not give what `kind` needs."""
-    if isinstance(raw, Unreadable):
-        raise BadRow(raw.reason)
     if not isinstance(raw, dict):
         raise BadRow("the row is not an object with named columns", shown(raw))
     original, raw = raw, columns.rename(raw, renames) if renames else raw
@@ -101,18 +105,24 @@ def normalise_row(raw: Any, kind: SampleKind, renames: Mapping[str, str]) -> Row
         raise BadRow("the row has images, video or audio, and only text is supported", f"column {media}")
 
     shape, turns, given_prompt = _context(fields)
+    if shape == _PROMPT_TURNS and len(turns) > 1 and turns[-1].role == "assistant" and not turns[-1].calls:
+        turns = _with_prefill(turns, fields, kind)
     solution: Any = None
     answers: tuple[Turns, ...]
     if (rejected := fields.find(columns.REJECTED)) and (fields.filled(rejected) or "chosen" in fields.values):
         shape = f"{shape} with a rejected answer" if turns else "chosen/rejected with an implicit prompt"
-        prompt, answers = _pair(fields, turns, rejected)
+        prompt, answers = _pair(fields, turns, rejected, templated)
     elif kind == "prompt":
-        answered = bool(turns) and turns[-1].role == "assistant"
+        answered = bool(turns) and turns[-1].role == "assistant" and not turns[-1].prefill
         prompt, answers = (turns[:-1], (turns[-1:],)) if answered else (turns, ())
         if not answered and (name := fields.find(("chosen",), *columns.RESPONSE, ambiguous_ok=True)):
             solution = fields.take(name)
     else:
-        prompt, answers = _single(fields, turns, kind)
+        prompt, answers = _single(fields, turns, kind, in_prompt_column=shape == _PROMPT_TURNS)
+    if prompt and prompt[-1].prefill:
+        fields.notes.append("The prompt ends in an assistant turn, which the answer continues")
+        if kind != "prompt":
+            prompt, answers = prompt[:-1], tuple(_continued(prompt[-1], answer) for answer in answers)
     if prompt and not any(turn.content.strip() for turn in prompt):
         raise BadRow("the prompt is empty")
     if not prompt and not answers:
@@ -144,6 +154,7 @@ def normalise_row(raw: Any, kind: SampleKind, renames: Mapping[str, str]) -> Row
         template_arguments=template_arguments,
         columns=passed,
         unused=unused,
+        notes=tuple(fields.notes),
     )
 
 
@@ -160,7 +171,7 @@ def _context(fields: Fields) -> tuple[str, Turns, str | None]:
     elif name := fields.find(*columns.QUERY):
         shape, query = "prompt/completion" if name == "prompt" else "query/response", fields.take(name)
         if isinstance(query, list | dict):
-            return "prompt/completion turns", tuple(parse_turns(query, name)), None
+            return _PROMPT_TURNS, tuple(parse_turns(query, name)), None
         query = "" if query is None else parse_text(query, name)
     else:
         return "", (), None
@@ -189,16 +200,31 @@ def _answer(fields: Fields, name: str) -> Turns:
     return (Turn("assistant", "" if value is None else parse_text(value, name)),)
 
 
-def _single(fields: Fields, turns: Turns, kind: SampleKind) -> tuple[Turns, tuple[Turns, ...]]:
-    answered = bool(turns) and turns[-1].role == "assistant"
+def _with_prefill(turns: Turns, fields: Fields, kind: SampleKind) -> Turns:
+    """A prompt column that ends in an assistant turn leaves that turn open, unless the row has no other answer."""
+    last = turns[-1]
+    if kind != "prompt" and not any(map(fields.filled, ("chosen", *itertools.chain(*columns.RESPONSE)))):
+        return turns
+    return (*turns[:-1], replace(last, prefill=len(last.content))) if last.content else turns[:-1]
+
+
+def _continued(prefill: Turn, answer: Turns) -> Turns:
+    if answer[0].role != "assistant":
+        return (replace(prefill, prefill=0, loss=False), *answer)
+    return (join_turns(replace(prefill, loss=None, weight=1.0), answer[0]), *answer[1:])
+
+
+def _single(
+    fields: Fields, turns: Turns, kind: SampleKind, *, in_prompt_column: bool = False
+) -> tuple[Turns, tuple[Turns, ...]]:
+    answered = bool(turns) and turns[-1].role == "assistant" and not in_prompt_column
     if not answered and (name := fields.find(*columns.RESPONSE, ("chosen",))):
         answer = _answer(fields, name)
-        if answer[0].role == "assistant":
-            if not turns and name not in ("text", "content") and kind != "text":
-                raise BadRow(
-                    f"`{name}` answers no prompt; if a column holds one, {_NAME_THE_COLUMNS}", fields.listing()
-                )
+        if answer[0].role == "assistant" and not turns and name not in ("text", "content") and kind != "text":
+            raise BadRow(f"`{name}` answers no prompt; if a column holds one, {_NAME_THE_COLUMNS}", fields.listing())
+        if _follows(turns, answer):
             return turns, (answer,)
+        _note_replaced_prompt(fields, turns, answer)
         turns = answer
     last = max((index for index, turn in enumerate(turns) if turn.role == "assistant"), default=None)
     if last is None:
@@ -209,46 +235,52 @@ def _single(fields: Fields, turns: Turns, kind: SampleKind) -> tuple[Turns, tupl
     return turns[:start], (turns[start:],)
 
 
-def _pair(fields: Fields, turns: Turns, rejected_name: str) -> tuple[Turns, tuple[Turns, ...]]:
+def _follows(prompt: Turns, column: Turns) -> bool:
+    """Whether an answer column goes on from the prompt. Otherwise it spells out the whole dialogue."""
+    if len(column) > len(prompt) > 0 and column[0] == prompt[0]:
+        return False
+    after_answer = bool(prompt) and prompt[-1].role == "assistant" and column[0].role == "user"
+    return column[0].role in ("assistant", "tool") or after_answer
+
+
+def _note_replaced_prompt(fields: Fields, prompt: Turns, dialogue: Turns) -> None:
+    if not {turn.content.strip() for turn in prompt} <= {turn.content.strip() for turn in dialogue}:
+        fields.notes.append("The prompt column is not used, since the answer's column holds a whole dialogue")
+
+
+def _pair(fields: Fields, turns: Turns, rejected_name: str, templated: bool) -> tuple[Turns, tuple[Turns, ...]]:
     rejected = _answer(fields, rejected_name)
     if "chosen" in fields.values:
         chosen = _answer(fields, "chosen")
         if not turns and all(isinstance(fields.values[name], str) for name in ("chosen", rejected_name)):
-            return _split_strings(chosen[0].content, rejected[0].content)
-        if turns[-len(chosen) :] == chosen:
+            return split_strings(chosen[0].content, rejected[0].content, whole_words=templated)
+        if turns and (*turns[-len(chosen) : -1], replace(turns[-1], prefill=0)) == chosen:
             turns = turns[: -len(chosen)]
         prompt = turns
     else:
-        prompt, answers = _single(fields, turns, "pair")
+        prompt, answers = _single(fields, turns, "pair", in_prompt_column=bool(turns and turns[-1].prefill))
         if not answers:
             raise BadRow("the row has a rejected answer and no chosen one")
         chosen = answers[0]
-    if chosen[0].role == "assistant" and rejected[0].role == "assistant" and prompt:
+    follows = [_follows(prompt, side) for side in (chosen, rejected)]
+    if prompt and all(follows):
         return prompt, (chosen, rejected)
 
     # One side or both spell out the whole dialogue: the prompt is what they share.
-    first, second = (side if side[0].role in ("system", "user") else prompt + side for side in (chosen, rejected))
-    if first == second:
-        raise BadRow("the chosen and rejected answers are the same")
-    shared = next((n for n, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), None)
-    if shared is None or first[shared].role != "assistant" or second[shared].role != "assistant":
-        raise BadRow("the chosen and rejected dialogues do not answer the same prompt")
-    return first[:shared], (first[shared:], second[shared:])
-
-
-def _split_strings(chosen: str, rejected: str) -> tuple[Turns, tuple[Turns, ...]]:
-    if chosen == rejected:
-        raise BadRow("the chosen and rejected answers are the same")
-    shared = os.path.commonprefix([chosen, rejected]).removesuffix(" ")
-    answers = tuple((Turn("assistant", text[len(shared) :]),) for text in (chosen, rejected))
-    return (Turn("user", shared),) if shared else (), answers
+    first, second = (
+        prompt + side if goes_on else side for side, goes_on in zip((chosen, rejected), follows, strict=True)
+    )
+    _note_replaced_prompt(fields, prompt, first)
+    return split_dialogues(first, second)
 
 
 def check_answers(answers: tuple[Turns, ...], kind: SampleKind, fields: Fields) -> None:
     if not answers:
         raise BadRow(f"the row has no answer; if a column holds one, {_NAME_THE_COLUMNS}", fields.listing())
     for answer in answers:
-        if not any(turn.role == "assistant" and (turn.content.strip() or turn.calls) for turn in answer):
+        if not any(
+            turn.role == "assistant" and (turn.content[turn.prefill :].strip() or turn.calls) for turn in answer
+        ):
             raise BadRow("an answer is empty")
     if kind == "pair" and len(answers) == 1:
         raise BadRow(
@@ -280,11 +312,21 @@ def _tools(fields: Fields) -> list[dict[str, Any]]:
     tools = [parse_nested(tool, "tools") for tool in (given if isinstance(given, list) else [given])]
     if not all(isinstance(tool, dict) for tool in tools):
         raise BadRow("`tools` is not a list of tool descriptions", shown(given))
-    return [tool if "function" in tool else {"type": "function", "function": _function(tool)} for tool in tools]
+    return [_with_decoded_schema(tool if "function" in tool else _as_function(tool)) for tool in tools]
 
 
-def _function(tool: Mapping[str, Any]) -> dict[str, Any]:
-    return {"parameters" if key == "input_schema" else key: value for key, value in tool.items() if key != "type"}
+def _as_function(tool: Mapping[str, Any]) -> dict[str, Any]:
+    function = {"parameters" if key == "input_schema" else key: value for key, value in tool.items() if key != "type"}
+    return {"type": "function", "function": function}
+
+
+def _with_decoded_schema(tool: dict[str, Any]) -> dict[str, Any]:
+    """Arrow needs one type for a column, so datasets often store a tool's schema as a string of JSON."""
+    with suppress(BadRow):
+        tool = tool | {"function": parse_nested(tool["function"], "tools")}
+        if isinstance(function := tool["function"], dict) and "parameters" in function:
+            tool["function"] = function | {"parameters": parse_nested(function["parameters"], "parameters")}
+    return tool
 
 
 def _template_arguments(fields: Fields) -> dict[str, Any]:

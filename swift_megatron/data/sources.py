@@ -2,6 +2,7 @@
 
 import difflib
 import hashlib
+import json
 import os
 import re
 from collections.abc import Iterator, Mapping
@@ -9,11 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from swift_megatron.data.readers import SUFFIXES, Rows, read_rows, without_added_nulls
+from swift_megatron.data.readers import SUFFIXES, read_rows, without_added_nulls
+from swift_megatron.data.records import Rows
 from swift_megatron.errors import DataError
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(.+))?")
 _NOT_DATA = re.compile(r"(readme|licen[cs]e)(\..*)?|(dataset_infos?|dataset_dict|state)\.json", re.IGNORECASE)
+_MAP_CACHE = re.compile(r"cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow")
 _TRAIN = {"train", "training"}
 _VALIDATION = {"validation", "valid", "val", "dev", "eval"}
 
@@ -50,12 +53,32 @@ class HubSplit:
 
 @dataclass(frozen=True)
 class Source:
-    """One dataset. `size` is the N of `name#N`; `left_out` holds a folder's files of other splits."""
+    """One dataset. `size` is the N of `name#N`.
+
+    Attributes:
+        left_out: A folder's files of other splits.
+        caches: Its files that `datasets` wrote beside a saved dataset, which repeat that dataset's rows.
+        unreadable: Its files of other kinds.
+    """
 
     name: str
     parts: tuple[LocalFile | HubSplit, ...]
     size: int | None = None
     left_out: tuple[str, ...] = ()
+    caches: tuple[str, ...] = ()
+    unreadable: tuple[str, ...] = ()
+
+    def warnings(self) -> list[str]:
+        groups = {
+            "files of another split": self.left_out,
+            "files that are no part of the saved dataset": self.caches,
+            "files of a kind that cannot be read": self.unreadable,
+        }
+        return [
+            f"{self.name}: {what} are left out: {', '.join(files[:5])}{', ...' if files[5:] else '.'}"
+            for what, files in groups.items()
+            if files
+        ]
 
     def records(self, renames: Mapping[str, str]) -> Iterator[tuple[str, int, Any]]:
         """Yield (file, line, row)."""
@@ -94,13 +117,17 @@ def _exists(name: str) -> bool:
 
 
 def _folder(folder: Path, size: int | None, validation: bool) -> Source:
-    words = {
-        file: set(re.split(r"[^a-z]+", str(file.relative_to(folder)).lower()))
+    found = [
+        file
         for file in sorted(folder.rglob("*"))
-        if file.suffix.lower() in SUFFIXES
-        and file.is_file()
+        if file.is_file()
         and not _NOT_DATA.fullmatch(file.name)
         and not any(part.startswith(".") for part in file.relative_to(folder).parts)
+    ]
+    words = {
+        file: set(re.split(r"[^a-z]+", str(file.relative_to(folder)).lower()))
+        for file in found
+        if file.suffix.lower() in SUFFIXES
     }
     if not words:
         raise DataError(f"{folder}: the folder holds no data file ({', '.join(SUFFIXES)}).")
@@ -111,7 +138,33 @@ def _folder(folder: Path, size: int | None, validation: bool) -> Source:
         rest = [file for file in files if not words[file] & (_VALIDATION | {"test"})]
         files = next(filter(None, [*held_out, files] if validation else [rest, files]))
     left_out = tuple(str(file) for file in sorted(set(words) - set(files)))
-    return Source(str(folder), tuple(LocalFile(str(file)) for file in files), size, left_out)
+    shards = {parent: _saved_shards(parent) for parent in {file.parent for file in files}}
+    caches = {file for file in files if _is_cache(file, shards[file.parent])}
+    if len(caches) == len(files):
+        raise DataError(f"{folder}: the folder holds only cache files of `datasets`. Save the dataset again.")
+    return Source(
+        str(folder),
+        tuple(LocalFile(str(file)) for file in files if file not in caches),
+        size,
+        left_out,
+        tuple(map(str, sorted(caches))),
+        tuple(str(file) for file in found if file not in words),
+    )
+
+
+def _saved_shards(folder: Path) -> set[str] | None:
+    """The files that hold the rows, if `Dataset.save_to_disk` wrote this folder."""
+    try:
+        shards = {entry["filename"] for entry in json.loads((folder / "state.json").read_bytes())["_data_files"]}
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        return None
+    if missing := sorted(name for name in shards if not (folder / name).exists()):
+        raise DataError(f"{folder}: state.json lists {missing[0]}, which is missing. Copy or save the dataset again.")
+    return shards
+
+
+def _is_cache(file: Path, shards: set[str] | None) -> bool:
+    return bool(_MAP_CACHE.fullmatch(file.name)) if shards is None else file.name not in shards
 
 
 def _hub_split(name: str, subset: str | None, validation: bool, streaming: bool) -> HubSplit:

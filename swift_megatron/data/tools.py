@@ -7,7 +7,7 @@ from typing import Any
 
 from swift_megatron.data.turns import Turn
 
-_HOW_TO_CALL = (
+HOW_TO_CALL = (
     'To call a tool, answer with\n<tool_call>\n{"name": <its name>, "arguments": <a JSON object>}\n</tool_call>'
 )
 
@@ -31,7 +31,7 @@ def tools_as_text(
             turn = Turn("user", earlier + _tagged("tool_response", turn.content))
         written.append(turn)
     if tools:
-        listing = "\n".join(["Available tools:", "<tools>", *map(_json, tools), "</tools>", _HOW_TO_CALL])
+        listing = "\n".join(["Available tools:", "<tools>", *map(_json, tools), "</tools>", HOW_TO_CALL])
         if written[0].role == "system":
             written[0] = replace(written[0], content=f"{written[0].content}\n\n{listing}")
         elif system:

@@ -11,6 +11,10 @@ class Dropped(Exception):
     """A sound row that the flags or the task leave out."""
 
 
+def too_long(max_length: int) -> Dropped:
+    return Dropped(f"longer than --max_length {max_length}; raise it or set --truncation_strategy")
+
+
 def split_at(tokens: Tokens, weights: Floats, start: int) -> Continuation:
     """The tokens from `start` to the last trained one."""
     trained = weights[start:].nonzero()[0]
@@ -32,7 +36,7 @@ def fit(sample: Sample, max_length: int, strategy: str) -> list[Sample]:
     if excess <= 0:
         return [sample]
     if strategy == "delete":
-        raise Dropped(f"longer than --max_length {max_length}; raise it or set --truncation_strategy")
+        raise too_long(max_length)
     if strategy == "right":
         return [_cut_end(sample, max_length)]
     if strategy == "left" and excess < len(prompt):

@@ -2,11 +2,10 @@
 
 import json
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from swift_megatron.data.readers import MAX_NESTING, nests_too_deeply
+from swift_megatron.data.records import MAX_NESTING, nests_too_deeply
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -15,6 +14,15 @@ _ROLES = {
     **dict.fromkeys(("tool_call", "function_call"), "tool_call"),
     **dict.fromkeys(("tool", "tool_response", "observation", "function_response", "function"), "tool"),
 }
+# Whether a turn is trained, as ms-swift, slime, axolotl, tinker-cookbook and torchtune spell it, and what says yes.
+_LOSS_KEYS = {
+    **dict.fromkeys(("loss", "step_loss_mask", "loss_mask", "train", "training", "trainable"), True),
+    "masked": False,
+}
+_WEIGHT_KEYS = ("loss_scale", "weight", "loss_weight")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_TEXT_BLOCKS = ("text", "input_text", "output_text")
+_TEXT_KEYS = ("text", "value", "content")
 _BOOLEANS = {
     **dict.fromkeys(("true", "yes", "1", "1.0"), True),
     **dict.fromkeys(("false", "no", "0", "0.0"), False),
@@ -31,9 +39,12 @@ class BadRow(Exception):
 
 @dataclass(frozen=True)
 class ToolCall:
+    """`arguments_json` is the row's own text for the arguments, if it gives them as a string."""
+
     name: str
     arguments: Any
     id: str | None = None
+    arguments_json: str | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -45,6 +56,9 @@ class Turn:
         loss: Whether to train this assistant turn, whatever `--loss_scale` says.
         weight: Loss weight of this assistant turn.
         extras: Other keys that chat templates read, such as `reasoning_content`.
+        is_json: Whether the row gives this tool reply as an object, a list or a number, which `content` encodes.
+        prefill: How many characters at the start of this assistant turn belong to the prompt.
+        unused: The keys of the turn that nothing reads.
     """
 
     role: str
@@ -53,6 +67,21 @@ class Turn:
     loss: bool | None = None
     weight: float = 1.0
     extras: tuple[tuple[str, str], ...] = ()
+    is_json: bool = False
+    prefill: int = 0
+    unused: tuple[str, ...] = field(default=(), compare=False)
+
+    @property
+    def reasoning(self) -> str:
+        return dict(self.extras).get("reasoning_content", "")
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.content[self.prefill :].strip() or self.calls or self.reasoning.strip())
+
+    def with_reasoning(self, reasoning: str, content: str) -> "Turn":
+        extras = tuple(pair for pair in self.extras if pair[0] != "reasoning_content")
+        return replace(self, content=content, extras=extras + (("reasoning_content", reasoning),) * bool(reasoning))
 
     def as_message(self) -> dict[str, Any]:
         """The form that transformers' chat templates take."""
@@ -64,6 +93,9 @@ class Turn:
                 for call in self.calls
             ]
         return message
+
+
+Turns = tuple[Turn, ...]
 
 
 def shown(value: Any) -> str:
@@ -101,16 +133,27 @@ def parse_text(value: Any, name: str) -> str:
 
 
 def parse_nested(value: Any, name: str) -> Any:
-    """A list or an object, which files often hold as a string of JSON."""
+    """A list or an object, which files often hold as a string of JSON, and sometimes as a string of that string."""
     if not isinstance(value, str):
         return value
     try:
-        parsed = json.loads(value)
+        parsed = json.loads(_innermost_json(value))
     except (ValueError, RecursionError):
         raise BadRow(f"`{name}` is not valid JSON", shown(value)) from None
     if nests_too_deeply(parsed):
         raise BadRow(f"`{name}` nests deeper than the limit of {MAX_NESTING} levels")
     return parsed
+
+
+def _innermost_json(text: str) -> str:
+    """JSON text, less the string quoting round it."""
+    inner = text
+    try:
+        while inner.lstrip().startswith('"'):
+            inner = json.loads(inner)
+    except ValueError:
+        return text
+    return inner if inner.lstrip().startswith(("{", "[")) else text
 
 
 def parse_turns(value: Any, name: str) -> list[Turn]:
@@ -123,89 +166,154 @@ def parse_turns(value: Any, name: str) -> list[Turn]:
         for turn in _parse_message(fields):
             # ms-swift and ShareGPT list each call as a turn; templates want them inside the assistant's turn.
             if turn.role == "tool_call" and turns and turns[-1].role == "assistant":
-                last = turns[-1]
-                loss = last.loss if turn.loss is None else turn.loss
-                weight = last.weight if turn.weight == 1.0 else turn.weight
-                turns[-1] = replace(last, calls=last.calls + turn.calls, loss=loss, weight=weight)
+                turns[-1] = join_turns(turns[-1], turn)
             else:
                 turns.append(replace(turn, role="assistant") if turn.role == "tool_call" else turn)
     return turns
 
 
-def _parse_message(fields: Mapping[str, Any]) -> list[Turn]:
-    speaker = fields.get("role", fields.get("from"))
-    if speaker is None:
-        paired = [Turn(role, parse_text(fields[key], key)) for key, role in _ROLES.items() if key in fields]
-        if not paired or any(turn.role == "tool_call" for turn in paired):
-            raise BadRow("a turn has no `role`", shown(list(fields)))
-        return paired
+def join_turns(first: Turn, second: Turn) -> Turn:
+    """One assistant turn with the text and the calls of both. The second's mask and weight come first."""
+    joined = replace(
+        first,
+        calls=first.calls + second.calls,
+        loss=first.loss if second.loss is None else second.loss,
+        weight=first.weight if second.weight == 1.0 else second.weight,
+        extras=tuple((dict(second.extras) | dict(first.extras)).items()),
+        unused=first.unused + second.unused,
+    )
+    return joined.with_reasoning(first.reasoning + second.reasoning, first.content + second.content)
+
+
+def _parse_message(fields: dict[str, Any]) -> list[Turn]:
+    """Each key is taken out of `fields` as it is read, so that what is left can be named."""
+    speaker = _take(fields, "role", "from")
+    turns = _parse_exchange(fields) if speaker is None else _parse_turn(speaker, fields)
+    last = turns[-1]
+    if last.role in ("assistant", "tool_call"):
+        last = _with_mask(last, fields)
+    unused = tuple(
+        f"{key} of a {last.role} turn" if key in _LOSS_KEYS or key in _WEIGHT_KEYS else key
+        for key, value in fields.items()
+        if value not in ("", [], {})
+    )
+    return [*turns[:-1], replace(last, unused=last.unused + unused) if unused else last]
+
+
+def _take(fields: dict[str, Any], *keys: str) -> Any:
+    return next((fields.pop(key) for key in keys if key in fields), None)
+
+
+def _take_filled(fields: dict[str, Any], *keys: str) -> Any:
+    return next((fields.pop(key) for key in keys if fields.get(key)), None)
+
+
+def _parse_exchange(fields: dict[str, Any]) -> list[Turn]:
+    """`{"human": ..., "assistant": ...}`"""
+    keys = list(fields)
+    turns = [Turn(role, parse_text(fields.pop(key), key)) for key, role in _ROLES.items() if key in fields]
+    if not turns or any(turn.role == "tool_call" for turn in turns):
+        raise BadRow("a turn has no `role`", shown(keys))
+    return turns
+
+
+def _parse_turn(speaker: Any, fields: dict[str, Any]) -> list[Turn]:
+    """The turn, after any tool results that it carries."""
     role = _ROLES.get(str(speaker).strip().lower())
     if role is None:
         raise BadRow("a turn has an unknown role; use system, user, assistant, tool_call or tool", shown(speaker))
-    content = fields.get("content", fields.get("value"))
-    calls = _parse_calls(fields.get("tool_calls") or fields.get("function_call") or [])
+    content = _take(fields, "content", "value")
+    calls: tuple[ToolCall, ...] = ()
+    if not (role == "tool_call" and content is not None):
+        calls = _parse_calls(_take_filled(fields, "tool_calls", "function_call") or [])
+    extras: dict[str, str] = {
+        key: parse_text(fields.pop(key), key) for key in ("name", "tool_call_id") if key in fields
+    }
+    reasoning = _take_filled(fields, *REASONING_KEYS)
     if content is None and not calls:
         raise BadRow("a turn has no content", f"role {speaker}")
-    extras = {key: parse_text(fields[key], key) for key in ("name", "tool_call_id") if key in fields}
-    reasoning = fields.get("reasoning_content") or fields.get("thinking") or fields.get("reasoning")
     results: list[Turn] = []
+    is_json = role == "tool" and not isinstance(content, str) and not _is_text_blocks(content)
     if role == "tool_call":
-        content, calls = "", _parse_calls(content) if content is not None else calls
-    elif role == "tool" and isinstance(content, dict | list) and not _is_text_blocks(content):
+        content, calls = "", calls or _parse_calls(content)
+    elif is_json:
         content = json.dumps(content, ensure_ascii=False, default=str)
-    elif isinstance(content, list):
-        content, thought, block_calls, results = _parse_blocks(content)
+    elif isinstance(content, list) or _is_text_blocks(content):
+        content, thought, block_calls, results = _parse_blocks(content, fields)
         calls, reasoning = calls + block_calls, reasoning or thought
         if results and not content:
             return results
     if reasoning:
         extras["reasoning_content"] = parse_text(reasoning, "reasoning_content")
-    turn = Turn(role, "" if content is None else parse_text(content, "content"), calls, extras=tuple(extras.items()))
-    if role not in ("assistant", "tool_call"):
-        if calls:
-            raise BadRow("only an assistant turn can call tools", f"role {speaker}")
-        return [*results, turn]
-    if "loss" in fields:
-        turn = replace(turn, loss=parse_boolean(fields["loss"], "loss"))
-    if (weight := fields.get("loss_scale", fields.get("weight"))) is not None:
-        turn = replace(turn, weight=parse_number(weight, "loss_scale"))
-        if turn.weight < 0:
-            raise BadRow("`loss_scale` is negative", shown(weight))
-    return [*results, turn]
+    if calls and role not in ("assistant", "tool_call"):
+        raise BadRow("only an assistant turn can call tools", f"role {speaker}")
+    text = "" if content is None else parse_text(content, "content")
+    return [*results, Turn(role, text, calls, extras=tuple(extras.items()), is_json=is_json)]
+
+
+def _with_mask(turn: Turn, fields: dict[str, Any]) -> Turn:
+    """Where several keys speak, any one of them can keep the turn from being trained."""
+    trained = [parse_boolean(fields.pop(key), key) == yes for key, yes in _LOSS_KEYS.items() if key in fields]
+    if trained:
+        turn = replace(turn, loss=all(trained))
+    weights = {key: parse_number(fields[key], key) for key in _WEIGHT_KEYS if key in fields}
+    for key, weight in weights.items():
+        if weight < 0:
+            raise BadRow(f"`{key}` is negative", shown(fields[key]))
+    if weights:
+        turn = replace(turn, weight=next(iter(weights.values())) if all(weights.values()) else 0.0)
+    for key, weight in weights.items():
+        if weight == turn.weight:
+            del fields[key]
+    return turn
 
 
 def _is_text_blocks(content: Any) -> bool:
-    return bool(content) and all(isinstance(block, dict) and block.get("type") == "text" for block in content)
+    blocks = content if isinstance(content, list) else [content]
+    return bool(blocks) and all(
+        isinstance(block, dict) and block.get("type") in _TEXT_BLOCKS and block.keys() & _TEXT_KEYS for block in blocks
+    )
 
 
-def _parse_blocks(blocks: list[Any]) -> tuple[str, str, tuple[ToolCall, ...], list[Turn]]:
-    """Text, reasoning, tool calls and tool results of a list of content blocks."""
-    text, thought = "", ""
+def _parse_blocks(blocks: Any, unread: dict[str, Any]) -> tuple[str, str, tuple[ToolCall, ...], list[Turn]]:
+    """Text, reasoning, tool calls and tool results of content blocks. Their other keys are added to `unread`."""
+    texts: list[str] = []
+    thoughts: list[str] = []
     calls: list[ToolCall] = []
     results: list[Turn] = []
-    for block in blocks:
-        kind = block.get("type") if isinstance(block, dict) else None
-        if kind in ("text", "input_text", "output_text"):
-            text += parse_text(block.get("text"), "text")
-        elif kind == "thinking":
-            thought += parse_text(block.get("thinking"), "thinking")
+    for given in blocks if isinstance(blocks, list) else [blocks]:
+        block = dict(given) if isinstance(given, dict) else {"text": given} if isinstance(given, str) else {}
+        block = {key: value for key, value in block.items() if value is not None}
+        kind = block.pop("type", "text" if "text" in block else None)
+        if kind in _TEXT_BLOCKS:
+            texts.append(parse_text(_take(block, *_TEXT_KEYS), "text"))
+        elif kind in ("thinking", "reasoning"):
+            thoughts.append(parse_text(_take(block, kind, *_TEXT_KEYS), kind))
         elif kind == "tool_use":
-            calls += _parse_calls({**block, "arguments": block.get("input")})
+            call = {"name": _take(block, "name"), "id": _take(block, "id")}
+            calls += _parse_calls(call | {"arguments": _take(block, "input", "parameters")})
+        elif kind == "tool_call":
+            calls += _parse_calls(_take(block, "value") or given)
+            block.clear()
         elif kind == "tool_result":
-            reply = {"role": "tool", "content": block.get("content") or "", "tool_call_id": block.get("tool_use_id")}
-            results += parse_turns(reply, "tool_result")
+            reply = {"content": _take(block, "content") or "", "tool_call_id": _take(block, "tool_use_id")}
+            results += parse_turns({"role": "tool"} | reply, "tool_result")
         else:
-            raise BadRow("a turn holds something other than text, thinking or tool use", shown(kind or block))
-    return text, thought, tuple(calls), results
+            raise BadRow("a turn holds something other than text, thinking or tool use", shown(kind or given))
+        unread.update({f"{key} of a content part": value for key, value in block.items()})
+    return "".join(texts), "".join(thoughts), tuple(calls), results
 
 
 def _parse_calls(value: Any) -> tuple[ToolCall, ...]:
     parsed = parse_nested(value, "tool_call")
     calls = []
-    for entry in parsed if isinstance(parsed, list) else [parsed]:
-        function = entry.get("function", entry) if isinstance(entry, dict) else None
+    for given in parsed if isinstance(parsed, list) else [parsed]:
+        entry = parse_nested(given, "tool_call")
+        function = parse_nested(entry.get("function", entry), "function") if isinstance(entry, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise BadRow("a tool call has no `name`", shown(entry))
-        arguments = parse_nested(function.get("arguments") or function.get("parameters") or {}, "arguments")
-        calls.append(ToolCall(function["name"], arguments, str(entry["id"]) if entry.get("id") else None))
+        written: Any = next(filter(None, map(function.get, ("arguments", "parameters", "args", "input"))), {})
+        call_id = str(entry["id"]) if entry.get("id") else None
+        text = _innermost_json(written) if isinstance(written, str) else None
+        calls.append(ToolCall(function["name"], parse_nested(written, "arguments"), call_id, text))
     return tuple(calls)

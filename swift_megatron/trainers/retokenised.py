@@ -13,7 +13,7 @@ _FORMAT_2_FLAGS = ("chat_template", "response_prefix", "split_answers")
 def accept_retokenised(setup: Setup, saved: SavedRun) -> bool:
     """Whether today's data and flags give the checkpoint's tokens under its own rules. If so, the summary says it."""
     config, data = setup.config, setup.data
-    if any(name in saved.state["flags"] or getattr(config, name, None) is not None for name in _FORMAT_2_FLAGS):
+    if any(name in saved.state["flags"] or getattr(config, name) is not None for name in _FORMAT_2_FLAGS):
         return False
     tokenizer = load_tokenizer(config, setup.recipe.folder)
     fingerprint, rows = fingerprint_v1(config, tokenizer, find_task(config.task).rows, data.max_length)

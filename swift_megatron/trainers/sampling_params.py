@@ -4,21 +4,24 @@ import json
 
 import numpy as np
 
-from swift_megatron.data.template import ChatTemplate
+from swift_megatron.data.stop_words import StopWords
 from swift_megatron.rollout.interface import SamplingParams
 from swift_megatron.trainers.setup import Setup
 
 
 def sampling_params(setup: Setup) -> SamplingParams:
-    config = setup.config
+    config, added = setup.config, setup.tokenizer.get_added_vocab()
+    # A stop word that is one added token is an end token too, which every sampler acts on at once.
+    end_ids = {*end_tokens(setup), *(added[word] for word in config.stop_words if word in added)}
     return SamplingParams(
         max_tokens=config.max_completion_length,
-        eos_ids=end_tokens(setup),
+        eos_ids=tuple(sorted(end_ids)),
         vocab_size=len(setup.tokenizer),
         temperature=config.temperature,
         top_k=config.top_k,
         top_p=config.top_p,
         repetition_penalty=config.repetition_penalty,
+        stop_length=StopWords(setup.tokenizer, config.stop_words) if config.stop_words else None,
     )
 
 
@@ -28,6 +31,5 @@ def end_tokens(setup: Setup) -> tuple[int, ...]:
     if generation.exists():
         declared.append(json.loads(generation.read_bytes()).get("eos_token_id"))
     # A base model often declares only its end of text, while SFT teaches it the template's end of turn.
-    if setup.config.use_chat_template and setup.tokenizer.chat_template:
-        declared.append(setup.tokenizer.get_added_vocab().get(ChatTemplate(setup.tokenizer, None).end_token))
+    declared.append(setup.tokenizer.trained_end_token_ids)
     return tuple(sorted({int(token) for ids in declared if ids is not None for token in np.atleast_1d(ids)}))

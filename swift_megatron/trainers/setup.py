@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.data.prepare import PreparedData, prepare_data
-from swift_megatron.data.tokenizer import load_tokenizer
+from swift_megatron.data.tokenizer import load_tokenizer, use_chat_template
 from swift_megatron.errors import ConfigError, ModelError
 from swift_megatron.models.adapter import Adapter
 from swift_megatron.models.recipe import Recipe
-from swift_megatron.models.source import find_adapter
+from swift_megatron.models.source import find_adapter, find_model
 from swift_megatron.parallel.layout import Layout
 from swift_megatron.trainers.registry import find_task
 
@@ -53,11 +53,13 @@ class Setup:
         start = config.adapters[0] if config.adapters else config.mcore_adapter
         adapter = read_adapter(start, "--adapters") if start else None
         tokenizer = load_tokenizer(config, recipe.tokenizer_folder(adapter))
+        use_chat_template(config, tokenizer, lambda name: find_model(name, "--chat_template", weights=False))
         recipe = recipe.changed(vocab_size=max(recipe.architecture.vocab_size, len(tokenizer)))
         if config.tuner_type == "lora":
             recipe = recipe.with_adapter(adapter or Adapter.from_flags(config))
         recipe.check_flags(config)
         data = prepare_data(config, tokenizer, task.rows, config.max_length or recipe.architecture.max_positions)
+        data.trained.keep_in(tokenizer)
         return cls(config, layout, recipe, tokenizer, data)
 
     @property

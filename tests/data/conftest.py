@@ -40,7 +40,7 @@ def make_config(kind="completion", dataset=("rows.jsonl",), **flags):
         flags["reward_funcs"] = ["format"]
     if flags.get("streaming"):
         flags["train_iters"] = 1
-    return TrainConfig(task=TASKS[kind], model="model", dataset=list(dataset), **flags)
+    return TrainConfig(**{"task": TASKS[kind], "model": "model", "dataset": list(dataset)} | flags)
 
 
 @pytest.fixture

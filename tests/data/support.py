@@ -82,6 +82,10 @@ def trained(tokenizer, sample, side=0):
     return [text for text, _ in weighted(tokenizer, sample, side)]
 
 
+def summary(data):
+    return "\n".join(data.report.summary_lines())
+
+
 def query_numbers(tokenizer, samples):
     """The index of each of the `numbered` rows."""
     return [int(tokenizer.decode(sample.prompt).split("\nq")[1].split("<")[0]) for sample in samples]

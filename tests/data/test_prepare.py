@@ -12,16 +12,22 @@ from swift_megatron.data.store import StoreWriter
 from swift_megatron.data.tokenizer import load_tokenizer
 from swift_megatron.errors import ConfigError, DataError, ModelError
 from tests.data.conftest import make_config
-from tests.data.support import LLAMA_LIKE, assistant, ids, numbered, query_numbers, tokenizer_with_bos, trained, user
+from tests.data.support import (
+    LLAMA_LIKE,
+    assistant,
+    ids,
+    numbered,
+    query_numbers,
+    summary,
+    tokenizer_with_bos,
+    trained,
+    user,
+)
 from tests.support.tokenizer import tiny_tokenizer
 
 PLAIN = {"use_chat_template": False}
 BAD = {"query": "q"}
 PAIR = {"prompt": "q", "chosen": "a", "rejected": "bb"}
-
-
-def summary(data):
-    return "\n".join(data.report.summary_lines())
 
 
 def test_a_pair_counts_its_prompt_once_and_keeps_its_margin(prepare):

@@ -1,3 +1,5 @@
+import csv
+import io
 import json
 
 import pyarrow
@@ -8,7 +10,7 @@ from hypothesis import strategies as st
 
 from swift_megatron.data import readers
 from swift_megatron.errors import DataError
-from tests.data.support import assistant, numbered, trained, user
+from tests.data.support import assistant, numbered, summary, trained, user
 
 ROWS = [{"query": "a\u2028b", "response": "é, \x85 ü"}, {"query": "two\nlines", "response": "007"}]
 LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
@@ -94,6 +96,68 @@ def test_table_rows_are_reported_by_the_line_they_start_on(prepare, write):
 def test_turns_that_pandas_wrote_into_cells_are_turns(prepare, write):
     table = f'prompt,completion\n"{[user("q")]}","{[assistant("a")]}"\n'
     assert prepare(write(table, "rows.csv")).fingerprint == prepare([{"query": "q", "response": "a"}]).fingerprint
+
+
+def table(rows, delimiter=","):
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter, lineterminator="\n").writerows(rows)
+    return text.getvalue()
+
+
+@pytest.mark.parametrize("delimiter", ",;\t")
+@pytest.mark.parametrize("inner", ["question,answer,label", "question;answer;label", "prompt|chosen|rejected"])
+def test_a_header_inside_a_quoted_cell_is_text(prepare, write, delimiter, inner):
+    rows = [[f"q{index}", f"a{index}"] for index in range(9)]
+    rows[4][1] = f"Write this:\n{inner}\nx,y,1\nDone."
+    data = prepare(write(table([["question", "answer"], *rows], delimiter), "rows.csv"))
+    assert data.fingerprint == prepare([{"query": query, "response": text} for query, text in rows]).fingerprint
+
+
+@settings(max_examples=80, derandomize=True, deadline=None, database=None)
+@given(
+    st.sampled_from([["text"], ["id", "text"], ["question", "answer"], ["id", "prompt", "note"]]),
+    st.lists(st.lists(st.sampled_from(["question", "answer", "label", ",", "\n", '"', "x"]), min_size=1).map("".join)),
+    st.sampled_from(",;\t"),
+)
+def test_any_valid_table_gives_the_rows_that_pythons_reader_gives(tmp_path_factory, header, cells, delimiter):
+    rows = [row for row in zip(*[iter(cells)] * len(header), strict=False) if "".join(row).strip()]
+    delimiter = delimiter if len(header) > 1 else ","
+    path = tmp_path_factory.getbasetemp() / "valid.csv"
+    path.write_text(text := table([header, *rows], delimiter))
+    expected = [row for row in csv.DictReader(io.StringIO(text), delimiter=delimiter) if list(row.values()) != header]
+    assert [row for _, row in readers.read_rows(path, {}) if isinstance(row, dict)] == expected
+
+
+@pytest.mark.parametrize("answer", [json.dumps(assistant("hi")), json.dumps([assistant("hi")]), str([user("q")])])
+def test_an_answer_that_looks_like_a_turn_stays_text(prepare, write, tokenizer, answer):
+    data = prepare(write(table([["question", "answer"], ["Show a turn.", answer]]), "rows.csv"))
+    assert trained(tokenizer, data.train[0]) == [f"{answer}<|im_end|>"]
+
+
+def test_the_summary_names_what_a_tables_reader_skips_or_interprets(prepare, write):
+    header, row = ["prompt", "completion", ""], [json.dumps([user("q")]), "a", "stray"]
+    lines = summary(prepare(write(table([["Answers"], header, row, header, row]), "rows.csv")))
+
+    assert "kept 2 of 3 rows" in lines and "Dropped 1 row: the row repeats the header" in lines
+    assert "Lines above the header are skipped: 1, from 'Answers'" in lines
+    assert "Columns without a name are not used: 3" in lines and "Cells read as chat turns: prompt" in lines
+
+
+@pytest.mark.parametrize("folder", ["saved", "saved/train"])
+def test_a_saved_dataset_gives_its_own_rows_after_a_map(prepare, write, tmp_path, folder):
+    import datasets
+
+    datasets.Dataset.from_list(numbered(60)).save_to_disk(tmp_path / folder, num_shards=2)
+    datasets.load_from_disk(tmp_path / folder).map(lambda row: {"response": "mapped"})
+    write("PK", "saved/notes.xlsx")
+    data = prepare(str(tmp_path / "saved"))
+
+    assert len(list(tmp_path.glob(f"{folder}/cache-*.arrow"))) == 1
+    assert data.fingerprint == prepare(numbered(60)).fingerprint
+    assert "no part of the saved dataset are left out" in summary(data) and "notes.xlsx" in summary(data)
+    next(tmp_path.glob(f"{folder}/data-*")).unlink()
+    with pytest.raises(DataError, match="which is missing"):
+        prepare(str(tmp_path / "saved"))
 
 
 def test_parquet_adds_no_null_keys(prepare, tmp_path):

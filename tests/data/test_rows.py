@@ -2,7 +2,7 @@ import json
 import random
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from swift_megatron.data.columns import KNOWN
@@ -32,6 +32,9 @@ def dialogue(row, side=0):
         {"Messages": [{"Role": "User", "Content": "q"}, assistant([{"type": "text", "text": "a"}], tool_calls=None)]},
         {"conversations": [{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}], "tools": "[]"},
         {"conversation": [{"human": "q", "assistant": "a"}]},
+        {"messages": [user([{"type": "text", "value": "q"}]), assistant([{"type": "text", "content": "a"}])]},
+        {"messages": [user(["q"]), assistant({"type": "text", "text": "a"})]},
+        {"messages": json.dumps(json.dumps([U, A]))},
         {"instruction": "q", "input": "", "output": "a", "text": "a rendered copy"},
         {"instruction": "q", "output": "a", "messages": None, "system": "", "history": []},
         {"question": "q", "answer": "a"},
@@ -57,7 +60,6 @@ def test_every_shape_of_an_answer_gives_the_same_turns(row):
         {"prompt": [U], "chosen": [A], "rejected": [B]},
         {"chosen": [U, A], "rejected": [U, B]},
         {"prompt": "q", "chosen": [U, A], "rejected": [U, B], "messages": [U, A]},
-        {"chosen": "qa", "rejected": "qb"},
         {"conversations": [{"from": "human", "value": "q"}], "chosen": {"from": "gpt", "value": "a"}, "rejected": B},
     ],
 )
@@ -70,6 +72,49 @@ def test_every_shape_of_a_pair_gives_the_same_turns(row):
 def test_the_space_before_an_implicit_split_goes_to_the_answers():
     pair = normalise({"chosen": "2+3= 5", "rejected": "2+3= 6"}, "pair")
     assert dialogue(pair, 1) == [("user", "2+3="), ("assistant", " 6")]
+
+
+@pytest.mark.parametrize(
+    ("chosen", "rejected", "prompt"),
+    [
+        ("Which tree? The birch.", "Which tree? The bicycle.", "Which tree? The"),
+        ("Which tree? The birch", "Which tree? The birch tree.", "Which tree? The"),
+        ("It is a birch.", "It is a birch. Or a pine.", "It is a birch"),
+        ("I know it's so", "I know it isn't", "I know"),
+        ("Pi is 3.14", "Pi is 3.2", "Pi is"),
+        ("2+3=5", "2+3=6", "2+3="),
+        ("Word: किताब", "Word: किसान", "Word:"),
+        ("这是白桦", "这是白马", "这是白"),
+    ],
+)
+def test_an_implicit_prompt_never_ends_inside_a_word_or_leaves_a_side_empty(chosen, rejected, prompt):
+    pair = normalise({"chosen": chosen, "rejected": rejected}, "pair")
+    assert [dialogue(pair, side) for side in (0, 1)] == [
+        [("user", prompt), ("assistant", text.removeprefix(prompt))] for text in (chosen, rejected)
+    ]
+
+
+def test_without_a_template_the_implicit_prompt_is_trls():
+    from trl.data_utils import extract_prompt
+
+    row = {"chosen": "The birch.", "rejected": "The bicycle."}
+    assert normalise_row(row, "pair", {}, templated=False).prompt[0].content == extract_prompt(row)["prompt"]
+
+
+@SEEDED
+@given(*[st.text("ab ,", min_size=1, max_size=6).filter(str.strip)] * 3)
+def test_any_two_strings_are_split_between_words_and_lose_nothing(shared, first, second):
+    sides = [f"Q: {shared}{ending}" for ending in (first, second)]
+    assume(sides[0] != sides[1])
+    pair = normalise({"chosen": sides[0], "rejected": sides[1]}, "pair")
+    for side, text in enumerate(sides):
+        (_, prompt), (_, answer) = dialogue(pair, side)
+        assert prompt + answer == text and answer.strip() and not (prompt[-1] + answer[0]).isalpha()
+
+
+def test_a_dialogue_may_be_the_start_of_the_other_side():
+    pair = normalise({"chosen": [U, A], "rejected": [U, A, user("r"), B]}, "pair")
+    assert pair.prompt == (Turn("user", "q"),) and [len(answer) for answer in pair.answers] == [1, 3]
 
 
 def test_history_system_and_alpaca_input_become_turns():

@@ -53,7 +53,7 @@ def assert_is_the_render(tokenizer, sample, messages, side=0, **arguments):
 )
 def test_ids_are_the_whole_render_and_only_answers_and_their_end_are_trained(prepare, template, answers):
     tokenizer = tokenizer_with_bos(template)
-    messages = CHAT if template is LLAMA_LIKE else [system("rules"), *CHAT]
+    messages = CHAT if template in (LLAMA_LIKE, MISTRAL_LIKE) else [system("rules"), *CHAT]
     (sample,) = prepare([{"messages": messages}], tokenizer=tokenizer).train
 
     assert tokenizer.pad_token == tokenizer.eos_token
@@ -109,11 +109,11 @@ def test_a_template_with_tools_trains_calls_and_masks_two_replies_in_a_row(prepa
 def test_a_template_without_tools_gets_them_as_text_and_the_report_says_so(prepare, template, replies):
     tokenizer = tokenizer_with_bos(template)
     data = prepare([{"messages": TOOL_CHAT, "tools": TOOLS}], tokenizer=tokenizer)
-    text = tokenizer.decode(ids(data.train[0]))
+    text = tokenizer.decode(ids(data.train[-1]))
     calls = "\n".join(f"<tool_call>\n{json.dumps(call['function'])}\n</tool_call>" for call in CALLS)
 
     assert f"<tools>\n{json.dumps(TOOLS[0])}\n</tools>" in text and replies in text
-    assert [part.strip() for part in trained(tokenizer, data.train[0])] == [calls + END, f"done{END}"]
+    assert [part.strip() for row in data.train for part in trained(tokenizer, row)] == [calls + END, f"done{END}"]
     assert "written as text" in "\n".join(data.report.summary_lines())
 
 
@@ -138,7 +138,9 @@ def test_mixed_rows_put_no_none_or_null_in_a_prompt(prepare, tokenizer):
 
 def test_text_that_the_template_leaves_out_is_reported(prepare):
     data = prepare([{"messages": [user("q"), assistant("a", reasoning_content="because")]}])
-    assert list(data.report.datasets[0].notes) == ["The chat template leaves out some reasoning_content"]
+    assert list(data.report.datasets[0].notes) == [
+        "The chat template leaves out or changes some reasoning of an answer"
+    ]
 
 
 def test_a_row_that_the_template_refuses_is_a_row_error(prepare):

@@ -1,6 +1,8 @@
 """Flags for reading and tokenising datasets."""
 
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from swift_megatron.config.fields import Earlier, FlagGroup, derived, flag
 from swift_megatron.config.tasks import ONLINE
@@ -26,6 +28,22 @@ class DataFlags(FlagGroup):
     packing: bool = flag(False, "Pack rows up to --packing_length; batch sizes then count packs.")
     packing_length: int | None = derived(lambda c: c["max_length"], "--max_length", "Most tokens in a pack.", ge=2)
     use_chat_template: bool = flag(True, "Render rows with the chat template; false joins the strings and adds EOS.")
+    chat_template: str | None = flag(
+        None, "Chat template to train with and save in place of the model's: a Jinja file, or a model that has one."
+    )
+    response_prefix: str | None = flag(
+        None,
+        "Text with which the generation prompt opens each answer, in place of the template's own, such as <think>.",
+    )
+    split_answers: bool | None = flag(
+        None,
+        "Train an earlier answer as a row of its own where the template rewrites it in later turns. Unset: if its "
+        "prompt or end token changes; true: also if it loses its reasoning; false: never.",
+        tasks=("sft",),
+    )
+    stop_words: list[Annotated[str, Field(min_length=1)]] = flag(
+        [], "Texts that end a completion, besides the end tokens. The completion keeps them.", tasks=ONLINE
+    )
     system: str | None = flag(None, "System prompt for rows that have none, or a .txt file that holds it.")
     loss_scale: str = derived(
         _loss_scale,

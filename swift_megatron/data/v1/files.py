@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from swift_megatron.data.columns import KNOWN, plain_name
-from swift_megatron.data.readers import MAX_ROW_CHARACTERS, Rows, Unreadable, nests_too_deeply
+from swift_megatron.data.records import MAX_ROW_CHARACTERS, Rows, Unreadable, nests_too_deeply
 from swift_megatron.data.sources import LocalFile, Source, resolve_source
 from swift_megatron.errors import DataError
 
@@ -31,7 +31,10 @@ class _File(LocalFile):
 
 def source_v1(spec: str, *, streaming: bool) -> Source:
     source = resolve_source(spec, streaming=streaming)
-    return replace(source, parts=tuple(_File(p.name) if isinstance(p, LocalFile) else p for p in source.parts))
+    if not all(isinstance(part, LocalFile) for part in source.parts):
+        return source
+    names = sorted([*(part.name for part in source.parts), *source.caches], key=Path)
+    return replace(source, parts=tuple(map(_File, names)))
 
 
 def _read_table(path: Path, lines: Iterator[str], renames: Mapping[str, str]) -> Rows:

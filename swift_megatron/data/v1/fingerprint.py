@@ -7,6 +7,7 @@ from swift_megatron.data.build import build_store, open_store
 from swift_megatron.data.cache import cached_folder
 from swift_megatron.data.live import LiveSamples
 from swift_megatron.data.prepare import cache_key, streamed_fingerprint
+from swift_megatron.data.trained_format import TrainedFormat
 from swift_megatron.data.v1.encoder import EncoderV1
 from swift_megatron.data.v1.files import source_v1
 from swift_megatron.errors import DataError
@@ -21,7 +22,9 @@ def fingerprint_v1(config: TrainConfig, tokenizer: Any, kind: SampleKind, max_le
         config = config.model_copy(update={"split_dataset_ratio": 0.0})
     try:
         if config.streaming:
-            return streamed_fingerprint(sources, LiveSamples(config, encoder, sources).preview()[0]), None
+            return streamed_fingerprint(
+                sources, LiveSamples(config, encoder, sources, TrainedFormat(None)).preview()[0]
+            ), None
         key = cache_key(config, tokenizer, encoder, sources, []) + "-v1"
         with cached_folder(key, lambda folder: build_store(folder, config, encoder, sources, []), keep=False) as folder:
             train = open_store(folder)[0]

@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from swift_megatron.data import columns
-from swift_megatron.data.readers import Unreadable
-from swift_megatron.data.rows import Fields, Row, Turns, check_answers, parse_label, reward_columns
+from swift_megatron.data.records import Unreadable
+from swift_megatron.data.rows import Fields, Row, check_answers, parse_label, reward_columns
 from swift_megatron.data.turns import (
     BadRow,
     Turn,
+    Turns,
     parse_number,
     parse_text,
     shown,

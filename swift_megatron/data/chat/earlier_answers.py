@@ -1,0 +1,131 @@
+"""Finds the earlier answers in the text of a later one, whose prompt shows them as the template sees fit."""
+
+import re
+from bisect import bisect_left
+from collections.abc import Sequence
+from contextlib import suppress
+
+from swift_megatron.data.chat.conversation import Conversation
+from swift_megatron.data.chat.omissions import REASONING, count_in_turn, missing_parts
+from swift_megatron.data.chat.reasoning import shared_header, visible_text
+from swift_megatron.data.chat.template import MARK
+from swift_megatron.data.turns import BadRow
+
+# A long conversation is rendered from an answer at most twice this many before the one that is checked.
+_WINDOW = 2
+_NUMBERED_MARK = re.compile(rf"{MARK}(\d+);")
+Spans = dict[int, tuple[int, int]]
+
+
+class EarlierAnswers:
+    def __init__(self, conversation: Conversation) -> None:
+        self._conversation = conversation
+        self._answers = [index for index, turn in enumerate(conversation.turns) if turn.role == "assistant"]
+        self._latest: tuple[tuple[int, int], str] | None = None
+
+    def as_generated(self, wanted: Sequence[int], text: str, start: int, *, with_reasoning: bool) -> Spans:
+        """The answers that `text` shows as generation would write them, going back from the last of `wanted`.
+
+        That one starts at `start`. Each of the others stands behind its own prompt, is whole, and ends in a token that
+        stops generation; the search ends at the first that does not. Only `with_reasoning` must its reasoning be there.
+        """
+        spans = self._search(wanted, text, start, with_reasoning, exact=False)
+        # A short render cannot see a change far back, but then the earliest answer's whole prompt differs.
+        if spans and self._since(first := min(spans)) and self._prompt(first, 0) != text[: spans[first][0]]:
+            return self._search(wanted, text, start, with_reasoning, exact=True)
+        return spans
+
+    def as_shown(self, wanted: Sequence[int], text: str, stop: int) -> Spans:
+        """Where these answers lie in `text`, the render of the turns before `stop`, in whatever form it has them."""
+        conversation, spans = self._conversation, {}
+        marked = conversation.render(
+            [
+                each if each["role"] == "assistant" else each | {"content": f"{MARK}{index};"}
+                for index, each in enumerate(conversation.messages[:stop])
+            ]
+        )
+        pieces = _NUMBERED_MARK.split(marked)
+        following = {int(index): piece for index, piece in zip(pieces[1::2], pieces[2::2], strict=True)}
+        cursor, piece, chosen = 0, "", set(wanted)
+        for index, turn in enumerate(conversation.turns[:stop]):
+            if turn.role != "assistant":
+                piece = following.get(index, "")
+                if turn.role == "user" and (position := text.find(turn.content.strip(), cursor)) >= 0:
+                    cursor = position + len(turn.content.strip())
+            elif index in chosen and piece:
+                with suppress(BadRow):
+                    start = shared_header(conversation.header(conversation.history(index, self._since(index))), piece)
+                    end = self._shown_end(index, piece, start)
+                    # A little of the header keeps a short answer from matching inside other text.
+                    lead = piece[:start][-8:] if start > 16 else piece[:start][-1:]
+                    if end > start and (position := text.find(lead + piece[start:end], max(0, cursor - 8))) >= 0:
+                        cursor = position + len(lead) + end - start
+                        spans[index] = (position + len(lead), cursor)
+        return spans
+
+    def _search(self, wanted: Sequence[int], text: str, start: int, with_reasoning: bool, exact: bool) -> Spans:
+        spans: Spans = {}
+        for position in reversed(range(len(wanted) - 1)):
+            index, limit = wanted[position], start
+            found = self._start(index, wanted[position + 1], text, limit, 0 if exact else self._since(index))
+            if found is None or (end := self._end(index, text, found, limit, with_reasoning)) is None:
+                break
+            start, spans[index] = found, (found, end)
+        return spans
+
+    def _since(self, index: int) -> int:
+        block = bisect_left(self._answers, index) // _WINDOW - 1
+        return self._answers[block * _WINDOW] if block > 0 else 0
+
+    def _prompt(self, index: int, since: int) -> str:
+        """Empty if the template refuses. The last one is kept, as the next check starts from it."""
+        if self._latest is None or self._latest[0] != (index, since):
+            try:
+                self._latest = (index, since), self._conversation.prompt(index, since)
+            except BadRow:
+                return ""
+        return self._latest[1]
+
+    def _start(self, index: int, later: int, text: str, later_start: int, since: int) -> int | None:
+        if since:
+            longer, shorter = self._prompt(later, since), self._prompt(index, since)
+            if shorter and longer.startswith(shorter) and text.endswith(longer[len(shorter) :], 0, later_start):
+                return later_start - (len(longer) - len(shorter))
+        prompt = self._prompt(index, 0)
+        return len(prompt) if prompt and text.startswith(prompt) else None
+
+    def _end(self, index: int, text: str, start: int, limit: int, with_reasoning: bool) -> int | None:
+        conversation = self._conversation
+        turn, endings = conversation.turns[index], conversation.chat.endings
+        token = endings.of_turn(turn).earlier
+        if token not in endings.stops:
+            return None
+        opening = conversation.opening(text[max(0, start - 1000) : start])
+        # The turn's own text may hold the token too.
+        end, typed = start, count_in_turn(token, turn)
+        for _ in range(typed + 1):
+            if (position := text.find(token, end, limit)) < 0:
+                return None
+            end = position + len(token)
+        missing = set(missing_parts([turn], opening + text[start:position])) - (
+            {REASONING} if not with_reasoning else set()
+        )
+        if typed and REASONING in missing_parts([turn], opening + text[start:position]):
+            return None
+        if missing:  # That is no reason for a row of its own if the template always leaves those parts out.
+            prompt = self._prompt(index, self._since(index))
+            missing -= set(missing_parts([turn], opening + conversation.answer(index, prompt, [], self._since(index))))
+        return None if missing else end
+
+    def _shown_end(self, index: int, piece: str, start: int) -> int:
+        turns = self._conversation.turns
+        token, visible = (
+            self._conversation.chat.endings.of_turn(turns[index]).earlier,
+            visible_text(turns[index]).strip(),
+        )
+        after_text = position + len(visible) if (position := piece.find(visible, start)) >= 0 else start
+        followed = index + 1 < len(turns) and turns[index + 1].role == "assistant"
+        position = (piece.find if followed else piece.rfind)(token, after_text) if token else -1
+        if position >= 0:
+            return position + len(token)
+        return len(piece.rstrip()) if turns[index].calls or index + 1 == len(turns) else after_text
