@@ -121,6 +121,14 @@ def test_a_change_far_back_in_a_long_chat_is_seen():
     assert tokenizer.decode(ids(first)) == text_of(tokenizer, chat[:-4]).rstrip()
 
 
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_thinking_2507", "deepseek_r1_distill", "gptoss", "glm4moe"])
+@pytest.mark.parametrize("split", [None, False])
+def test_two_answers_in_a_row_are_each_trained_once(name, split):
+    tokenizer, words = real_tokenizer(name), ["One.", "Two.", "Three."]
+    outcome = encode(tokenizer, {"messages": [OWLS, *map(assistant, words)]}, split_answers=split)
+    assert [[word for word in words if word in text] for text in answers(tokenizer, outcome)] == [[w] for w in words]
+
+
 def test_both_sides_of_a_long_pair_train_every_answer():
     tokenizer = real_tokenizer("qwen3_thinking_2507")
     sides = [[OWLS, assistant(first), user("Sure?"), assistant("Yes.")] for first in ("Four.", "Nine.")]

@@ -8,7 +8,7 @@ from typing import Any
 from swift_megatron.data.chat import reasoning
 from swift_megatron.data.chat.formats import ChatFormat
 from swift_megatron.data.chat.omissions import REASONING, count_in_turn, missing_parts
-from swift_megatron.data.chat.template import MARK, Message, Template, Tools, after_mark
+from swift_megatron.data.chat.template import MARK, Message, Template, Tools, after_mark, message
 from swift_megatron.data.turns import BadRow, Turn
 
 
@@ -40,8 +40,8 @@ class Conversation:
         return opening if prompt.endswith(opening) else ""
 
     def header(self, history: list[Message]) -> str:
-        """What lies between the text of the last turn that is no answer and the opening of the next answer."""
-        prompt = self.render(_with_marked_question(history), generation_prompt=True)
+        """What lies between the text of the last turn and the opening of the next answer."""
+        prompt = self.render(_with_marked_end(history), generation_prompt=True)
         return after_mark(prompt).removesuffix(self.opening(prompt))
 
     def answer(self, index: int, prompt: str, notes: list[str], since: int = 0) -> str:
@@ -99,7 +99,7 @@ class Conversation:
     def _alone(self, template: Template, history: list[Message], written: Message) -> str:
         """The answer's own part of a render whose earlier text is not the prompt."""
         header = self.header(history)
-        text = after_mark(template.render([*_with_marked_question(history), written], self.tools, self.arguments))
+        text = after_mark(template.render([*_with_marked_end(history), written], self.tools, self.arguments))
         if header or text:
             return text[reasoning.shared_header(header, text) :]
         # The template does not show the turn before the answer.
@@ -123,8 +123,6 @@ class Conversation:
         return block + reasoning.without_empty_block(text)
 
 
-def _with_marked_question(history: list[Message]) -> list[Message]:
-    last = max((index for index, each in enumerate(history) if each["role"] != "assistant"), default=None)
-    if last is None:
-        return history
-    return [*history[:last], history[last] | {"content": MARK}, *history[last + 1 :]]
+def _with_marked_end(history: list[Message]) -> list[Message]:
+    last = history[-1]
+    return [*history[:-1], message("assistant", MARK) if last["role"] == "assistant" else last | {"content": MARK}]

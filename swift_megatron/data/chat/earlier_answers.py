@@ -3,7 +3,6 @@
 import re
 from bisect import bisect_left
 from collections.abc import Sequence
-from contextlib import suppress
 
 from swift_megatron.data.chat.conversation import Conversation
 from swift_megatron.data.chat.omissions import REASONING, count_in_turn, missing_parts
@@ -36,32 +35,46 @@ class EarlierAnswers:
         return spans
 
     def as_shown(self, wanted: Sequence[int], text: str, stop: int) -> Spans:
-        """Where these answers lie in `text`, the render of the turns before `stop`, in whatever form it has them."""
+        """Where these answers lie, in whatever form, in the prompt for turn `stop`; past the end, in the whole render."""
         conversation, spans = self._conversation, {}
         marked = conversation.render(
             [
                 each if each["role"] == "assistant" else each | {"content": f"{MARK}{index};"}
                 for index, each in enumerate(conversation.messages[:stop])
-            ]
+            ],
+            generation_prompt=stop < len(conversation.turns),
         )
         pieces = _NUMBERED_MARK.split(marked)
         following = {int(index): piece for index, piece in zip(pieces[1::2], pieces[2::2], strict=True)}
-        cursor, piece, chosen = 0, "", set(wanted)
+        cursor, piece, start, chosen = 0, "", 0, set(wanted)
         for index, turn in enumerate(conversation.turns[:stop]):
             if turn.role != "assistant":
                 piece = following.get(index, "")
                 if turn.role == "user" and (position := text.find(turn.content.strip(), cursor)) >= 0:
                     cursor = position + len(turn.content.strip())
-            elif index in chosen and piece:
-                with suppress(BadRow):
-                    start = shared_header(conversation.header(conversation.history(index, self._since(index))), piece)
-                    end = self._shown_end(index, piece, start)
-                    # A little of the header keeps a short answer from matching inside other text.
-                    lead = piece[:start][-8:] if start > 16 else piece[:start][-1:]
-                    if end > start and (position := text.find(lead + piece[start:end], max(0, cursor - 8))) >= 0:
-                        cursor = position + len(lead) + end - start
-                        spans[index] = (position + len(lead), cursor)
-        return spans
+                continue
+            if not piece:
+                continue
+            if conversation.turns[index - 1].role != "assistant":
+                start = shared_header(self._header(index), piece)
+            else:
+                start = _after(piece, self._header(index), start)
+            followed = index + 1 < stop and conversation.turns[index + 1].role == "assistant"
+            end = self._shown_end(
+                index, piece[: _after(piece, self._header(index + 1), start) if followed else None], start
+            )
+            # A little of the header keeps a short answer from matching inside other text.
+            lead = piece[:start][-8:] if start > 16 else piece[:start][-1:]
+            if end > start and (position := text.find(lead + piece[start:end], max(0, cursor - 8))) >= 0:
+                cursor = position + len(lead) + end - start
+                spans[index] = (position + len(lead), cursor)
+        return {index: span for index, span in spans.items() if index in chosen}
+
+    def _header(self, index: int) -> str:
+        try:
+            return self._conversation.header(self._conversation.history(index, self._since(index)))
+        except BadRow:
+            return ""
 
     def _search(self, wanted: Sequence[int], text: str, start: int, with_reasoning: bool, exact: bool) -> Spans:
         spans: Spans = {}
@@ -124,8 +137,12 @@ class EarlierAnswers:
             visible_text(turns[index]).strip(),
         )
         after_text = position + len(visible) if (position := piece.find(visible, start)) >= 0 else start
-        followed = index + 1 < len(turns) and turns[index + 1].role == "assistant"
-        position = (piece.find if followed else piece.rfind)(token, after_text) if token else -1
-        if position >= 0:
+        if token and (position := piece.rfind(token, after_text)) >= 0:
             return position + len(token)
         return len(piece.rstrip()) if turns[index].calls or index + 1 == len(turns) else after_text
+
+
+def _after(text: str, part: str, start: int) -> int:
+    """Where the next `part` ends, or else the text."""
+    position = text.find(part, start) if part else -1
+    return len(text) if position < 0 else position + len(part)

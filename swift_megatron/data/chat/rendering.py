@@ -121,7 +121,7 @@ def _earlier_spans(
     finder = EarlierAnswers(conversation)
     spans = finder.as_generated(wanted, text, start, with_reasoning=bool(split))
     if split is False and (rest := wanted[: len(wanted) - 1 - len(spans)]):
-        shown = finder.as_shown(rest, text, wanted[-1] + 1)
+        shown = finder.as_shown(rest, text, wanted[-1])
         notes.append(f"{_REWRITES}; earlier answers are trained as it shows them, not as generation would write them")
         notes += ["An earlier answer is not trained, as the chat template does not show it"] * (len(shown) < len(rest))
         spans |= shown
