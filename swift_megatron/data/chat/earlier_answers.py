@@ -35,7 +35,7 @@ class EarlierAnswers:
         return spans
 
     def as_shown(self, wanted: Sequence[int], text: str, stop: int) -> Spans:
-        """Where these answers lie, in whatever form, in the prompt for turn `stop`; past the end, in the whole render."""
+        """Where these answers lie, in any form, in the prompt for turn `stop`; past the end, in the whole render."""
         conversation, spans = self._conversation, {}
         marked = conversation.render(
             [
