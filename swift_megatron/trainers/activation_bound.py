@@ -17,15 +17,16 @@ def activation_bound(recipe: Recipe, config: TrainConfig, layout: Layout, itemsi
         tokens = max(longest, min(config.max_tokens_per_microbatch, replica_rows * longest))
     tokens = -(-tokens // layout.cp)
     # The first stage runs a micro-batch forward for each stage before the first backward, and more when interleaved.
-    layers = max(layout.chunk_layers(model.layers)) * layout.pp * (layout.vpp + (layout.vpp > 1))
+    chunks = layout.pp if layout.vpp == 1 else layout.pp * (layout.vpp + 1) - 1
+    layers = chunks * max(layout.chunk_layers(model.layers))
     layer = _layer_elements(recipe, layout)
     saved = (layers + 1) * layer
     if config.recompute_method == "uniform":
         saved = layers * model.hidden + (1 + (config.recompute_num_layers or 1)) * layer
     vocab_rows = model.padded_vocab(layout.tp) // layout.tp
-    # A chunk of logits with its gradient, and a whole gradient of the embedding.
-    head = min(tokens * vocab_rows, CHUNK_ELEMENTS["cuda"]) * (3 * itemsize + 4) + vocab_rows * model.hidden * itemsize
-    return int(_FRAGMENTATION * (tokens * saved * itemsize + head))
+    # Two chunks of logits and a gradient; with overlap, also a placeholder for the embedding's gradient.
+    head = 3 * min(tokens * vocab_rows, CHUNK_ELEMENTS["cuda"]) + vocab_rows * model.hidden * config.overlap_grad_reduce
+    return int(_FRAGMENTATION * itemsize * (tokens * saved + head))
 
 
 def _layer_elements(recipe: Recipe, layout: Layout) -> float:
