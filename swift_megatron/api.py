@@ -4,6 +4,7 @@ from pathlib import Path
 
 from swift_megatron.cli.cluster import become_rank, wants_torchrun
 from swift_megatron.config import TrainConfig
+from swift_megatron.config.peer_defaults import differing_defaults
 from swift_megatron.errors import ConfigError
 
 
@@ -22,4 +23,4 @@ def train(config: TrainConfig) -> Path:
     become_rank()
     from swift_megatron.trainers.run import run_training
 
-    return run_training(config)
+    return run_training(config, differing_defaults(config))

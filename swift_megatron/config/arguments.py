@@ -17,6 +17,14 @@ from swift_megatron.errors import ConfigError
 Words = dict[str, list[str]]
 
 MAX_FILE_BYTES = 1 << 20
+_MAX_DEPTH, _MAX_TOKENS = 32, 50_000
+_OPENING = (
+    *(yaml.FlowSequenceStartToken, yaml.FlowMappingStartToken),
+    *(yaml.BlockSequenceStartToken, yaml.BlockMappingStartToken),
+)
+_CLOSING = (yaml.FlowSequenceEndToken, yaml.FlowMappingEndToken, yaml.BlockEndToken)
+# YAML reads 1:30:00 as a number, at a cost that grows with the square of its length.
+_BASE_60 = re.compile(r"[-+\d:_.]{1000,}")
 _FLAG = re.compile(r"--([A-Za-z][\w.-]*)(?:=(.*))?", re.DOTALL)
 
 
@@ -110,8 +118,7 @@ def _read_file(path: Path) -> Arguments:
 
 def _read_yaml(text: str) -> Any:
     """Scalars stay as written, since YAML would make `no` a boolean and `007` a number."""
-    if any(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)):
-        raise ValueError("aliases (*name) are not supported; write the value out.")
+    _refuse_costly_yaml(text)
     literal, typed = yaml.load(text, yaml.BaseLoader), yaml.safe_load(text)
     if not isinstance(typed, dict):
         return typed
@@ -121,8 +128,23 @@ def _read_yaml(text: str) -> Any:
     return literal
 
 
+def _refuse_costly_yaml(text: str) -> None:
+    """Before parsing, since each of these takes the parser time out of all proportion to the file's size."""
+    depth = 0
+    for count, token in enumerate(yaml.scan(text)):
+        depth += isinstance(token, _OPENING) - isinstance(token, _CLOSING)
+        if isinstance(token, yaml.AliasToken):
+            raise ValueError("aliases (*name) are not supported; write the value out.")
+        if depth > _MAX_DEPTH:
+            raise ValueError(f"line {token.start_mark.line + 1} is nested more than {_MAX_DEPTH} deep.")
+        if count > _MAX_TOKENS:
+            raise ValueError("it has too many entries for a file of flags. Give data with --dataset.")
+        if isinstance(token, yaml.ScalarToken) and _BASE_60.fullmatch(token.value):
+            raise ValueError(f"line {token.start_mark.line + 1} has a number that is too long.")
+
+
 def _word(path: Path, name: str, value: Any) -> str:
     try:
         return value if isinstance(value, str) else json.dumps(value)
-    except TypeError as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise ConfigError(f"{name} in {path} must hold only JSON values: {error}.") from None

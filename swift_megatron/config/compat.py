@@ -304,4 +304,38 @@ TRL_NAMES = {
     "lora_r": "lora_rank",
     "lora_target_modules": "target_modules",
     "reward_model_name_or_path": "reward_model",
+    "eval_strategy": "eval_steps",
+    "evaluation_strategy": "eval_steps",
+    "per_device_eval_batch_size": "micro_batch_size",
+    "logging_strategy": "logging_steps",
+    "logging_dir": "tensorboard_dir",
+    "run_name": "wandb_exp_name",
+    "optim": "optimizer",
+    "save_only_model": "no_save_optim",
+    "max_seq_length": "max_length",
+    "max_prompt_length": "max_length",
+    "dataset_text_field": "columns",
+    "assistant_only_loss": "loss_scale",
+    "completion_only_loss": "loss_scale",
+    "mask_truncated_completions": "overlong_filter",
+    "lora_modules_to_save": "modules_to_save",
+}
+
+_SHARDING = "Here --use_distributed_optimizer shards the optimizer, and TP and PP the weights"
+_UPLOAD = "Upload a checkpoint's folder with `hf upload`"
+# For those that have no near flag here.
+TRL_ADVICE = {
+    "load_best_model_at_end": "Here --metric_for_best_model keeps the best checkpoint and names it at the end",
+    "overwrite_output_dir": "A run is never overwritten here; --add_version true gives each its own folder",
+    "remove_unused_columns": "Leave it out: rewards receive every column",
+    "use_liger_kernel": "Leave it out: the loss is always fused with the output projection",
+    "do_train": "Leave it out: the command always trains",
+    "do_eval": "Here --val_dataset or --split_dataset_ratio turns evaluation on",
+    "use_cpu": 'Here CUDA_VISIBLE_DEVICES="" keeps a run on the CPU',
+    "load_in_4bit": "Quantised training is not supported; --tuner_type lora saves the most memory",
+    "load_in_8bit": "Quantised training is not supported; --tuner_type lora saves the most memory",
+    "deepspeed": _SHARDING,
+    "fsdp": _SHARDING,
+    "push_to_hub": _UPLOAD,
+    "hub_model_id": _UPLOAD,
 }

@@ -9,9 +9,10 @@ from pydantic import PositiveInt, TypeAdapter, ValidationError
 from swift_megatron.config import compat
 from swift_megatron.config.arguments import Words, one_word, read_arguments, to_value
 from swift_megatron.config.idle import idle_reason
+from swift_megatron.config.peer_defaults import differing_defaults
 from swift_megatron.config.tasks import SUPERVISED, command_of, is_known_task, unknown_task_message
 from swift_megatron.config.train_config import TrainConfig, applies, foreign_flag_message
-from swift_megatron.config.wording import as_typed, did_you_mean, invalid_value_message
+from swift_megatron.config.wording import as_typed, invalid_value_message, unknown_flag_message
 from swift_megatron.errors import ConfigError
 
 TRAINING_COMMANDS = (*SUPERVISED, "rlhf")
@@ -54,7 +55,8 @@ class ParsedCommand:
         for fate in self.fates:
             if fate.detail:
                 flags.setdefault((fate.outcome, fate.detail), []).append(f"--{fate.flag}")
-        return [f"{', '.join(names)}: {outcome}: {detail}." for (outcome, detail), names in flags.items()]
+        notes = [f"{', '.join(names)}: {outcome}: {detail}." for (outcome, detail), names in flags.items()]
+        return notes + differing_defaults(self.config)
 
 
 def parse_train_args(command: str, argv: list[str]) -> ParsedCommand:
@@ -160,13 +162,11 @@ class _Resolver:
     def _unknown(self, name: str) -> Fate:
         if self._ignores_unknown:
             return Fate(name, "ignored", "unknown, and --ignore_args_error is on")
-        if name in compat.TRL_NAMES:
-            raise ConfigError(f"--{name} is a flag of TRL. The nearest here is --{compat.TRL_NAMES[name]}.")
         known = [field for field in TrainConfig.model_fields if applies(field, self.task) and field != "task"]
         known += [*compat.RENAMED, "bf16", "fp16", *(flag for accepted in compat.ACCEPTED for flag in accepted.flags)]
         if self.task not in SUPERVISED:
             known.append("rlhf_type")
-        raise ConfigError(f"--{name} is not a flag.{did_you_mean(name, known, '--') or ' See --help for the list.'}")
+        raise ConfigError(unknown_flag_message(name, known))
 
     def _resume_old_load(self) -> None:
         """In ms-swift 3.x --finetune was off unless given, so --load alone resumed a run."""

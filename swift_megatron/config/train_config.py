@@ -1,10 +1,12 @@
 """The one flat configuration of a training run."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from os import PathLike, fspath
+from typing import Any, Self, get_origin
 
 from pydantic import ValidationError, model_validator
 
+from swift_megatron.config import compat
 from swift_megatron.config.conflicts import conflicts
 from swift_megatron.config.fields import FlagGroup, declaration
 from swift_megatron.config.groups.data import DataFlags
@@ -20,7 +22,7 @@ from swift_megatron.config.groups.training import (
 )
 from swift_megatron.config.groups.vllm import VllmFlags
 from swift_megatron.config.tasks import command_of, flag_task
-from swift_megatron.config.wording import did_you_mean, invalid_value_message
+from swift_megatron.config.wording import invalid_value_message, unknown_flag_message
 from swift_megatron.errors import ConfigError
 
 # Each pair says one thing in two ways, so changing one of them unsets the other.
@@ -74,7 +76,8 @@ class TrainConfig(
     def _resolve(cls, given: Any, validate: Callable[[Any], Self]) -> Self:
         if not isinstance(given, Mapping):
             return validate(given)
-        values = {name: value for name, value in given.items() if value is not None or not _is_derived(name)}
+        values = {name: _as_on_the_command_line(name, value) for name, value in given.items()}
+        values = {name: value for name, value in values.items() if value is not None or not _is_derived(name)}
         try:
             config = validate(values)
         except ValidationError as error:
@@ -101,6 +104,22 @@ def applies(name: str, task: str) -> bool:
 def foreign_flag_message(name: str, task: str, spelled: str) -> str:
     tasks = ", ".join(declaration(TrainConfig.model_fields[name]).tasks)
     return f"--{spelled} does not apply to `{command_of(task)}`; it is a flag of {tasks}. Remove it."
+
+
+def _as_on_the_command_line(name: str, value: Any) -> Any:
+    """What the command line accepts, Python may give too: a path, a lone item for a list, and other spellings."""
+    if name not in TrainConfig.model_fields:
+        return value
+    if get_origin(TrainConfig.model_fields[name].annotation) is list and isinstance(value, str | PathLike):
+        value = [value]
+    if isinstance(value, list | tuple):
+        items = [fspath(item) if isinstance(item, PathLike) else item for item in value]
+        return [] if name == "report_to" and items == ["none"] else items
+    if name in compat.RESPELLED and value is not None:
+        word = str(value).lower() if isinstance(value, bool) else str(value).removeprefix("torch.")
+        word = compat.RESPELLED[name].get(word, word)
+        return None if (name, word) == ("torch_dtype", "none") else word
+    return fspath(value) if isinstance(value, PathLike) else value
 
 
 def _is_derived(name: str) -> bool:
@@ -131,7 +150,9 @@ def _describe(error: ValidationError) -> str:
     first = error.errors()[0]
     name = str(first["loc"][0])
     if first["type"] == "extra_forbidden":
-        return f"--{name} is not a flag.{did_you_mean(name, TrainConfig.model_fields, '--')}"
+        if name in compat.RENAMED:
+            return f"--{name} is an older name. In a TrainConfig it is {compat.RENAMED[name]}."
+        return unknown_flag_message(name, TrainConfig.model_fields)
     if first["type"] == "missing":
         return f"--{name} is missing."
     return invalid_value_message(name, error)
