@@ -2,12 +2,19 @@
 
 import importlib
 import importlib.util
+import json
+import os
+import uuid
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Protocol
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.errors import ConfigError, RunError
+
+# Which run at W&B or SwanLab a folder's logs went to.
+RUN_IDS_FILE = "dashboards.json"
+FORMAT_VERSION = 1
 
 
 class Dashboard(Protocol):
@@ -35,19 +42,45 @@ class TensorBoard:
         self._writer.close()
 
 
+def _hosted_run(service: str, project: str, exp_name: str | None, folder: Path, first_step: int) -> dict[str, str]:
+    """The `id` and `name` of the run at a service. A resumed run keeps them, unless it is given another place."""
+    path = folder / RUN_IDS_FILE
+    try:
+        stored = json.loads(path.read_bytes())
+        runs = dict(stored["runs"]) if stored["version"] <= FORMAT_VERSION else {}
+    except (OSError, ValueError, KeyError, TypeError):
+        runs = {}
+    place = {"project": project, "exp_name": exp_name}
+    if not first_step or not place.items() <= runs.get(service, {}).items():
+        # Older SwanLab servers take exactly 21 characters.
+        runs[service] = place | {"id": uuid.uuid4().hex[:21], "name": exp_name or folder.resolve().name}
+    runs[service]["id"] = os.environ.get(f"{service.upper()}_RUN_ID") or runs[service]["id"]
+    draft = path.with_name(f".{path.name}.partial")
+    draft.write_text(json.dumps({"version": FORMAT_VERSION, "runs": runs}, indent=2))
+    draft.replace(path)
+    return runs[service]
+
+
 def _wandb(config: TrainConfig, folder: Path, first_step: int) -> Dashboard:
+    run = _hosted_run("wandb", config.wandb_project, config.wandb_exp_name, folder, first_step)
     return importlib.import_module("wandb").init(
         project=config.wandb_project,
-        name=config.wandb_exp_name or folder.resolve().name,
+        name=run["name"],
+        id=run["id"],
+        resume="allow" if first_step else None,
         dir=str(folder),
         config=config.model_dump(mode="json"),
     )
 
 
 def _swanlab(config: TrainConfig, folder: Path, first_step: int) -> Dashboard:
+    run = _hosted_run("swanlab", config.swanlab_project, config.swanlab_exp_name, folder, first_step)
     return importlib.import_module("swanlab").init(
         project=config.swanlab_project,
-        experiment_name=config.swanlab_exp_name or folder.resolve().name,
+        experiment_name=run["name"],
+        id=run["id"],
+        # SwanLab takes an id only from a run that may resume.
+        resume="allow",
         logdir=str(folder / "swanlab"),
         config=config.model_dump(mode="json"),
     )
@@ -75,13 +108,13 @@ def check_dashboards(config: TrainConfig) -> None:
             )
 
 
-def open_dashboards(config: TrainConfig, folder: Path, first_step: int) -> list[Dashboard]:
-    dashboards: list[Dashboard] = []
+def open_dashboards(config: TrainConfig, folder: Path, first_step: int) -> dict[str, Dashboard]:
+    dashboards: dict[str, Dashboard] = {}
     for name in _requested(config):
         try:
-            dashboards.append(_OPENERS[name](config, folder, first_step))
+            dashboards[name] = _OPENERS[name](config, folder, first_step)
         except Exception as error:
-            for dashboard in dashboards:
+            for dashboard in dashboards.values():
                 dashboard.finish()
             raise RunError(f"Could not start {name}: {error}. Fix that, or take {name} out of --report_to.") from error
     return dashboards

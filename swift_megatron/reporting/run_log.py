@@ -11,6 +11,7 @@ from swift_megatron.reporting.clock import RunClock
 from swift_megatron.reporting.dashboards import check_dashboards, dashboard_tag, open_dashboards
 from swift_megatron.reporting.formatting import format_duration
 from swift_megatron.reporting.jsonl import COMPLETIONS_FILE, LOG_FILE, append_records, keep_through
+from swift_megatron.reporting.terminal import Terminal
 
 __all__ = ["RunLog", "check_dashboards"]
 
@@ -48,7 +49,8 @@ class RunLog:
         }
         with self._writing():
             append_records(self._folder / LOG_FILE, [line])
-            for dashboard in self._dashboards:
+        for name, dashboard in list(self._dashboards.items()):
+            with self._dispensable(name):
                 dashboard.log({dashboard_tag(key): value for key, value in numbers.items()}, step=step)
 
     def write_completions(self, step: int, rows: Sequence[Mapping[str, Any]]) -> None:
@@ -57,9 +59,19 @@ class RunLog:
             append_records(self._folder / COMPLETIONS_FILE, ({"step": step, **row} for row in rows))
 
     def close(self) -> None:
-        with self._writing():
-            while self._dashboards:
-                self._dashboards.pop().finish()
+        while self._dashboards:
+            name, dashboard = self._dashboards.popitem()
+            with self._dispensable(name):
+                dashboard.finish()
+
+    @contextmanager
+    def _dispensable(self, name: str) -> Iterator[None]:
+        """A service that goes away must not take the run with it."""
+        try:
+            yield
+        except Exception as error:
+            self._dashboards.pop(name, None)
+            Terminal().warn(f"{name} failed and gets no more values; {LOG_FILE} has them all. The cause: {error}")
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

@@ -10,6 +10,7 @@ import pytest
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 from swift_megatron.config import TrainConfig
+from swift_megatron.engine.checkpoint.run_folder import RunFolder
 from swift_megatron.errors import ConfigError, RunError
 from swift_megatron.reporting.formatting import format_duration
 from swift_megatron.reporting.run_log import RunLog, check_dashboards
@@ -157,3 +158,32 @@ def test_a_missing_dashboard_is_refused_with_the_install_command(monkeypatch, na
     monkeypatch.setitem(sys.modules, name, None)
     with pytest.raises(ConfigError, match=f"pip install {name}"):
         check_dashboards(config([name]))
+
+
+@pytest.mark.parametrize("name", ["wandb", "swanlab"])
+def test_a_resumed_run_goes_on_in_the_same_hosted_run(tmp_path, monkeypatch, name):
+    module = stand_in(monkeypatch, name)
+
+    def opened(folder, first_step, **flags):
+        RunLog(config([name], **flags), folder, total_steps=9, first_step=first_step).close()
+        return module.init.call_args.kwargs
+
+    first, resumed = opened(tmp_path / "v0", 0), opened(tmp_path / "v0", 4)
+    assert (resumed["id"], resumed["resume"]) == (first["id"], "allow")
+    elsewhere = config([name], output_dir=str(tmp_path / "v1"), add_version=False)
+    with RunFolder.choose(elsewhere, tmp_path / "v0/checkpoint-4").claim(4) as (folder, _):
+        assert opened(folder, 4)["id"] == first["id"]
+    assert opened(folder, 4, **{f"{name}_exp_name": "branch"})["id"] != first["id"]
+    assert opened(tmp_path / "v0", 0)["id"] != first["id"]
+    monkeypatch.setenv(f"{name.upper()}_RUN_ID", "mine")
+    assert opened(tmp_path / "v2", 0)["id"] == "mine"
+
+
+def test_a_dashboard_that_goes_away_is_dropped_with_one_warning(tmp_path, monkeypatch, capsys):
+    stand_in(monkeypatch, "wandb").init.return_value.log.side_effect = BrokenPipeError("the service ended")
+    log = RunLog(config(["wandb"]), tmp_path, total_steps=2)
+    for step in (1, 2):
+        log.write(step, {"loss": 1.0})
+    log.close()
+    assert capsys.readouterr().out.count("wandb failed") == 1
+    assert len((tmp_path / "logging.jsonl").read_text().splitlines()) == 2

@@ -14,6 +14,7 @@ from typing import IO
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.errors import ConfigError
+from swift_megatron.reporting.dashboards import RUN_IDS_FILE
 from swift_megatron.reporting.jsonl import COMPLETIONS_FILE, LOG_FILE
 from swift_megatron.run_names import MERGED, checkpoints_in, numbered, versions_in
 
@@ -76,7 +77,7 @@ class RunFolder:
                     shutil.rmtree(partial)
                 notes = self._set_aside(folder, step)
                 if self.checkpoint and not self._continues(folder):
-                    for log in filter(Path.exists, (self.checkpoint.parent / name for name in LOGS)):
+                    for log in filter(Path.exists, (self.checkpoint.parent / name for name in (*LOGS, RUN_IDS_FILE))):
                         shutil.copyfile(log, folder / log.name)
                 draft = hidden(folder / ARGS_FILE)
                 draft.write_text(json.dumps(self.config.model_dump(mode="json"), indent=2))
