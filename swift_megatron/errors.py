@@ -1,10 +1,27 @@
 """Errors that the command line shows as one message, without a traceback."""
 
+import re
+
+# All but the tab and the newline, and the marks that reverse the direction of a line.
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """With control characters spelt out, so that text from a file or a model cannot drive the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda match: _spelt_out(ord(match[0])), text)
+
+
+def _spelt_out(code: int) -> str:
+    return f"\\x{code:02x}" if code < 256 else f"\\u{code:04x}"
+
 
 class SwiftMegatronError(Exception):
     """The message names the place, the cause and the remedy."""
 
     exit_code = 1
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class UserError(SwiftMegatronError):

@@ -27,6 +27,7 @@ from swift_megatron.cli.board import Board
 from swift_megatron.cli.cluster import Cluster
 from swift_megatron.cli.failures import Failure, root_cause
 from swift_megatron.cli.nodes import OtherNodes
+from swift_megatron.stop_signals import stop_signals
 
 _POLL_SECONDS = 0.1
 # How long a lost connection waits for the error that explains it.
@@ -143,7 +144,7 @@ def main() -> None:
     os.environ["TORCH_CPP_LOG_LEVEL"] = sys.argv[3]
     logging.disable()
     # A scheduler may signal every process of the job. A handler, unlike SIG_IGN, is not inherited by the ranks.
-    for number in (signal.SIGTERM, signal.SIGINT):
+    for number in stop_signals():
         signal.signal(number, lambda *_: None)
     supervisor = Supervisor(board, cluster, launcher_pipe)
     failure = supervisor.run()

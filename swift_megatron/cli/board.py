@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import signal
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
@@ -14,7 +14,10 @@ from swift_megatron.cli.failures import Failure
 
 @dataclass(frozen=True)
 class Board:
+    """Cleaners empty temporary folders during long runs, so what has been read is remembered."""
+
     folder: Path
+    _pids: dict[int, int] = field(default_factory=dict)
 
     def post_command(self, command: list[str]) -> None:
         """The module and its arguments. Passed through torchrun, `$$` and `${local_rank}` in them would be expanded."""
@@ -36,7 +39,9 @@ class Board:
         return list(json.loads((self.folder / "command").read_text()))
 
     def pids(self) -> dict[int, int]:
-        return {int(path.stem): int(path.read_text()) for path in self.folder.glob("*.pid")}
+        with contextlib.suppress(FileNotFoundError):
+            self._pids.update({int(path.stem): int(path.read_text()) for path in self.folder.glob("*.pid")})
+        return dict(self._pids)
 
     def failures(self) -> list[Failure]:
         return [Failure.from_json(path.read_text()) for path in self.folder.glob("*.failure")]
@@ -63,6 +68,7 @@ class Board:
                     process.kill()
 
     def _post(self, name: str, text: str) -> None:
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         partial = self.folder / f"{name}.partial"
         partial.write_text(text)
         partial.replace(self.folder / name)

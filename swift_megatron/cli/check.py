@@ -12,6 +12,7 @@ from swift_megatron.cli.command import parse_training_command
 from swift_megatron.cli.options import OptionParser, positive
 from swift_megatron.config import TrainConfig
 from swift_megatron.errors import ConfigError
+from swift_megatron.reporting.startup import waiting_for
 
 
 def build_parser() -> OptionParser:
@@ -34,6 +35,7 @@ def main(argv: list[str]) -> int:
     # Imports are most of the wait, and collecting garbage among their objects a sixth of that.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
+    waiting_for("Importing transformers")
     gpu_gib = options.gpu_memory or _own_gpu_gib()
     if not (config.external_plugins or config.trust_remote_code):
         _import_transformers_without_torch()
@@ -43,6 +45,7 @@ def main(argv: list[str]) -> int:
     from swift_megatron.planning.plan import Plan
     from swift_megatron.reporting.terminal import report_console
 
+    waiting_for(f"Reading {config.model} and tokenising {', '.join(config.dataset)}")
     plan = Plan.of(config, world, on_gpu=bool(gpu_gib or options.gpus))
     display = Display(plan, report_console())
     display.model(parsed.notes)

@@ -11,11 +11,12 @@ from typing import NoReturn
 
 from pydantic import TypeAdapter
 
-from swift_megatron.cli.main import COMMANDS
+from swift_megatron.cli.main import COMMANDS, show
 from swift_megatron.config import TrainConfig
 from swift_megatron.config.groups.training import LayoutFlags
-from swift_megatron.config.wording import did_you_mean
-from swift_megatron.errors import ConfigError, RunError
+from swift_megatron.config.wording import nearest_flag
+from swift_megatron.errors import ConfigError, ModelError, RunError
+from swift_megatron.reporting.startup import waiting_for
 
 _LAYOUT = [name for name in LayoutFlags.model_fields if "parallel" in name or "pipeline" in name]
 # The mean difference allowed when every weight is copied, and when weights are rounded to 16 bits on the way.
@@ -42,8 +43,12 @@ def build_parser() -> argparse.ArgumentParser:
         "--adapters", "--mcore_adapter", "--mcore_adapters", "--adapter_load", help="LoRA checkpoint or PEFT folder"
     )
     parser.add_argument("--output_dir", "--save", help="default: the source's name with -hf or -mcore")
-    parser.add_argument("--torch_dtype", choices=["float32", "bfloat16", "float16"], help="default: the model's own")
-    switch("to_hf", "write safetensors that transformers or PEFT loads")
+    parser.add_argument(
+        "--torch_dtype",
+        choices=["float32", "bfloat16", "float16"],
+        help="default: the model's own, or that of an adapter's run",
+    )
+    switch("to_hf", "write safetensors that transformers or PEFT loads; default for --adapters and --mcore_model")
     switch("to_mcore", "write Megatron shards for --mcore_model or --mcore_adapter")
     switch("merge_lora", "add the adapter into the weights; default: true unless --to_mcore")
     switch("test_convert_precision", "compare Megatron's and transformers' outputs afterwards")
@@ -58,8 +63,10 @@ def main(argv: Sequence[str]) -> int:
     parser = build_parser()
     args, unknown = parser.parse_known_args(argv)
     if unknown:
-        nearest = did_you_mean(unknown[0].lstrip("-"), vars(args), "--")
+        nearest = nearest_flag(unknown[0].lstrip("-"), vars(args))
         raise ConfigError(f"{unknown[0]} is not a flag of `megatron export`.{nearest}")
+    if args.to_hf is None and not args.to_mcore and (args.adapters or args.mcore_model):
+        args.to_hf = True
     if bool(args.to_hf) == bool(args.to_mcore) and (args.to_hf or not args.merge_lora):
         raise ConfigError("Give one of --to_hf true and --to_mcore true.")
     if not (args.model or args.mcore_model or args.adapters):
@@ -98,6 +105,7 @@ def _export(args: argparse.Namespace) -> None:
     flags = {"torch_dtype": args.torch_dtype, "trust_remote_code": bool(args.trust_remote_code)}
     config = TrainConfig(task="sft", model=model, **flags)
 
+    waiting_for("Importing PyTorch and Megatron-Core")
     import torch
 
     from swift_megatron.engine.checkpoint.convert import Source, convert
@@ -105,9 +113,18 @@ def _export(args: argparse.Namespace) -> None:
     from swift_megatron.parallel.layout import Layout
     from swift_megatron.parallel.topology import join_ranks
 
+    waiting_for(f"Reading {model}")
     source, topology = Source.find(config, adapter), join_ranks(Layout(), config.ddp_timeout)
+    if merge and source.origin and (mismatch := source.origin.mismatch(source.recipe)):
+        if not (args.model or args.mcore_model) or source.recipe.lasting_name == source.origin.model:
+            raise ModelError(
+                f"{mismatch} Restore that model, or give a copy of the original as --model. To merge into other "
+                "weights on purpose, give them as --model from another folder."
+            )
+        show(f"Warning: {mismatch} The merged model is not the one that was trained.")
+    waiting_for(f"Writing {output}")
     convert(source, topology, output, to_mcore=bool(args.to_mcore), merge=merge)
-    print(f"Wrote {output}")
+    show(f"Wrote {output}")
     if not args.test_convert_precision:
         return
     apart = adapter and not merge

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Self
 
-from swift_megatron.errors import SwiftMegatronError
+from swift_megatron.errors import SwiftMegatronError, printable
 
 # Gloo and NCCL raise plain RuntimeErrors, so only their wording tells these apart.
 _TIMEOUT = re.compile(
@@ -74,7 +74,7 @@ class Failure:
         return json.dumps(asdict(self))
 
     def __str__(self) -> str:
-        return f"error: {self.message}" if self.rank is None else f"error on rank {self.rank}: {self.message}"
+        return f"error{'' if self.rank is None else f' on rank {self.rank}'}: {printable(self.message)}"
 
 
 def root_cause(failures: Iterable[Failure]) -> Failure:

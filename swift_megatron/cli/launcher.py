@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-import threading
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
@@ -17,11 +16,15 @@ from typing import IO
 from swift_megatron.cli.board import Board
 from swift_megatron.cli.cluster import Cluster, rank_environment
 from swift_megatron.cli.failures import Failure
+from swift_megatron.reporting.startup import waiting_for
+from swift_megatron.stop_signals import stop_signals
 
 
 def launch(module: str, argv: list[str]) -> int:
     """Call `module.main(argv)` in every rank, under torchrun. Print the first real error; return the status."""
     cluster = Cluster.from_environment()
+    meeting = f", and waiting for {cluster.nnodes} nodes at {cluster.master_addr}:{cluster.master_port}"
+    waiting_for(f"Starting {cluster.nproc_per_node} rank(s) with torchrun{meeting * (cluster.nnodes > 1)}")
     log_level = os.environ.get("TORCH_CPP_LOG_LEVEL", "WARNING")
     environment = os.environ | rank_environment(cluster.nproc_per_node) | {"TORCH_CPP_LOG_LEVEL": "ERROR"}
     with tempfile.TemporaryDirectory(prefix="swift-megatron-", ignore_cleanup_errors=True) as folder:
@@ -51,7 +54,7 @@ def launch(module: str, argv: list[str]) -> int:
 
 @contextlib.contextmanager
 def _passing_signals_to(agent: IO[bytes]) -> Iterator[None]:
-    """The first SIGTERM or Ctrl-C is passed on. A Ctrl-C after that is passed on as SIGKILL."""
+    """The first stop signal is passed on. A Ctrl-C after that is passed on as SIGKILL."""
     passed_on = False
 
     def handle(number: int, _: FrameType | None) -> None:
@@ -61,9 +64,7 @@ def _passing_signals_to(agent: IO[bytes]) -> Iterator[None]:
                 agent.write(bytes([signal.SIGKILL if passed_on else number]))
         passed_on = True
 
-    # Python delivers signals to the main thread only.
-    numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-    earlier = {number: signal.signal(number, handle) for number in numbers}
+    earlier = {number: signal.signal(number, handle) for number in stop_signals()}
     try:
         yield
     finally:

@@ -5,9 +5,18 @@ import importlib
 import os
 import signal
 import sys
+import threading
+import traceback
 
-from swift_megatron.errors import ConfigError, SwiftMegatronError
+from swift_megatron.errors import ConfigError, SwiftMegatronError, printable
+from swift_megatron.reporting.startup import waiting_for
+from swift_megatron.reporting.streams import lasting_output
 from swift_megatron.version import __version__
+
+# Set for a process that replaces itself, so that it does not introduce itself twice.
+RESTARTED = "SWIFT_MEGATRON_RESTARTED"
+# How long a failed command waits for threads that a reward has left behind.
+_EXIT_SECONDS = 10.0
 
 # Each module has `main(argv) -> int`. The training commands share one, which gets the command's name first.
 COMMANDS = {
@@ -22,23 +31,28 @@ COMMANDS = {
 
 
 def main(argv: list[str] | None = None) -> int:
-    try:
-        return _dispatch(sys.argv[1:] if argv is None else argv)
-    except SwiftMegatronError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return error.exit_code
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
-        return 128 + signal.SIGINT
+    """Without `argv`, the process is the command's own."""
+    with lasting_output():
+        try:
+            return _dispatch(sys.argv[1:] if argv is None else argv)
+        except SwiftMegatronError as error:
+            message, status = f"error: {error}", error.exit_code
+        except KeyboardInterrupt:
+            message, status = "Interrupted.", 128 + signal.SIGINT
+        except Exception:
+            if argv is not None:
+                raise
+            message, status = printable(traceback.format_exc().rstrip()), 1
+        print(message, file=sys.stderr)
+    if argv is None:
+        last_resort = threading.Timer(_EXIT_SECONDS, os._exit, [status])
+        last_resort.daemon = True
+        last_resort.start()
+    return status
 
 
 def show(text: str) -> None:
-    """Print a text that is long enough to be piped."""
-    try:
-        print(text, flush=True)
-    except BrokenPipeError:
-        # The reader, such as `head`, has seen enough. Python would try to flush again on exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    print(printable(text), flush=True)
 
 
 def _dispatch(argv: list[str]) -> int:
@@ -52,6 +66,9 @@ def _dispatch(argv: list[str]) -> int:
         nearest = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(argv[0], COMMANDS, n=1))
         raise ConfigError(f"{argv[0]} is not a command.{nearest} Choose from {', '.join(COMMANDS)}.")
     module = COMMANDS[argv[0]][0]
+    prints_only = any(word.partition("=")[0] in ("-h", "--help", "--print_config", "--print-config") for word in argv)
+    if not os.environ.pop(RESTARTED, None) and not prints_only and module != "report":
+        waiting_for(f"swift_megatron {__version__}: starting {argv[0]}")
     command = importlib.import_module(f"swift_megatron.cli.{module}")
     return int(command.main(argv if module == "train" else argv[1:]))
 

@@ -7,12 +7,14 @@ import sys
 from swift_megatron.cli.cluster import Cluster, allocator_environment, become_rank, is_rank, wants_torchrun
 from swift_megatron.cli.command import parse_training_command
 from swift_megatron.cli.launcher import launch
-from swift_megatron.cli.main import COMMANDS, show
+from swift_megatron.cli.main import COMMANDS, RESTARTED, show
 from swift_megatron.config import ParsedCommand
+from swift_megatron.config.peer_defaults import differing_defaults
 from swift_megatron.config.reference import help_text
 from swift_megatron.config.tasks import RLHF
 from swift_megatron.config.train_config import GROUPS, applies
 from swift_megatron.config.wording import as_typed
+from swift_megatron.reporting.startup import waiting_for
 
 
 def main(argv: list[str]) -> int:
@@ -30,8 +32,10 @@ def main(argv: list[str]) -> int:
         return launch(__name__, argv)
     if sys.argv[1:] == argv and not is_rank() and allocator_environment().keys() - os.environ.keys():
         # glibc reads these only as a process starts. The launcher's ranks have them already.
-        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | allocator_environment())
+        environment = os.environ | allocator_environment() | {RESTARTED: "1"}
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
     become_rank()
+    waiting_for("Importing PyTorch")
     from swift_megatron.trainers.run import run_training
 
     run_training(parsed.config, parsed.notes)
@@ -63,4 +67,5 @@ def _describe(parsed: ParsedCommand) -> str:
     lines.append("Flags given:")
     for fate in parsed.fates:
         lines.append(f"  --{fate.flag:<38}{fate.outcome}{': ' if fate.detail else ''}{fate.detail}")
+    lines += [f"\nNote: {note}" for note in differing_defaults(config)]
     return "\n".join(line.rstrip() for line in lines)

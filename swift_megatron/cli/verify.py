@@ -8,6 +8,7 @@ from swift_megatron.cli.command import parse_training_command
 from swift_megatron.cli.launcher import launch
 from swift_megatron.cli.options import OptionParser, positive
 from swift_megatron.errors import ConfigError
+from swift_megatron.reporting.startup import waiting_for
 
 
 def build_parser() -> OptionParser:
@@ -30,6 +31,7 @@ def main(argv: list[str]) -> int:
             os.environ["TMPDIR"] = folder
             return launch(__name__, argv)
     become_rank()
+    waiting_for("Importing PyTorch")
     from swift_megatron.reporting.terminal import Terminal, report_console
     from swift_megatron.verification.run import verify
 

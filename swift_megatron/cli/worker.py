@@ -1,6 +1,5 @@
 """What each rank runs: `python -m swift_megatron.cli.worker <board> <agent pid>`."""
 
-import contextlib
 import importlib
 import os
 import signal
@@ -11,6 +10,7 @@ from pathlib import Path
 
 from swift_megatron.cli.board import Board
 from swift_megatron.cli.failures import Failure
+from swift_megatron.reporting.streams import lasting_output
 
 
 def run_rank(board: Board, agent: int) -> None:
@@ -20,7 +20,8 @@ def run_rank(board: Board, agent: int) -> None:
     try:
         board.post_started(rank)
         module, *argv = board.command()
-        status = importlib.import_module(module).main(argv)
+        with lasting_output():
+            status = importlib.import_module(module).main(argv)
         # A module that returns a status has already said why.
         failure = Failure(rank, status, "") if status else None
     except SystemExit as stop:
@@ -33,8 +34,6 @@ def run_rank(board: Board, agent: int) -> None:
     if failure is None:
         board.post_finished(rank)
         return
-    with contextlib.suppress(OSError):
-        sys.stdout.flush()
     board.post_failure(failure)
     # Exiting would break the peers' collectives and bury this error under theirs. The agent ends all ranks at once.
     signal.signal(signal.SIGINT, signal.SIG_IGN)

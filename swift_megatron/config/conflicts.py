@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from swift_megatron.config.eval_metrics import EVAL_METRICS, unknown_metric_message
 from swift_megatron.config.groups.objectives import LOSS_TYPES
 from swift_megatron.config.tasks import ONLINE, flag_task, is_known_task, unknown_task_message
 from swift_megatron.config.wording import did_you_mean
@@ -80,6 +81,10 @@ def _schedule(c: "TrainConfig") -> Iterator[str]:
         yield f"--lr_warmup_iters {c.lr_warmup_iters} must be below --lr_decay_iters {c.lr_decay_iters}."
     if c.metric_for_best_model and not (c.eval_iters and (c.val_dataset or c.split_dataset_ratio)):
         yield "--metric_for_best_model needs --val_dataset or --split_dataset_ratio, and an --eval_iters other than 0."
+    # A plugin may put its own trainer, with its own metrics, in a built-in task's place.
+    known = None if c.external_plugins else EVAL_METRICS.get(c.task)
+    if c.metric_for_best_model and known and c.metric_for_best_model.removeprefix("eval_") not in known:
+        yield unknown_metric_message(c.metric_for_best_model, known)
 
 
 def _optimizer(c: "TrainConfig") -> Iterator[str]:

@@ -76,6 +76,7 @@ def _online(c: TrainConfig) -> Iterator[Rule]:
     yield "cispo" in c.loss_type, "delta", "--loss_type cispo is capped by --epsilon_high"
     yield not c.dynamic_sample, "max_resample_times", "--dynamic_sample is off"
     yield not c.rollout_importance_sampling_mode, "rollout_*_threshold", "--rollout_importance_sampling_mode is not set"
+    yield not c.reward_funcs, "reward_timeout", "there are no --reward_funcs"
     for reward, flags in (
         ("cosine", "cosine_*"),
         ("repetition", "repetition_n_grams repetition_max_penalty"),

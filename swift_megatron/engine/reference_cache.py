@@ -2,12 +2,13 @@
 
 import hashlib
 import os
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from swift_megatron.data.cache import cache_root
 from swift_megatron.engine.units import Unit, continuations_of, samples_of, with_token_values
@@ -15,6 +16,9 @@ from swift_megatron.errors import RunError
 from swift_megatron.types import Floats
 
 FORMAT_VERSION = 1
+# This stamp and a CRC-32 of the floats end the file. The first release wrote the floats alone.
+_CHECKSUM_STAMP = b"crc32 v1"
+_ROUNDING = 1e-3
 
 
 def _keys(units: list[Unit]) -> Iterator[tuple[bytes, int]]:
@@ -39,9 +43,27 @@ class ReferenceCache:
         self._size = int(stops[-1])
         name = hashlib.sha256(f"{weights} {precision}".encode() + b"".join(keys)).hexdigest()
         self.path: Path = cache_root() / f"reference-v{FORMAT_VERSION}" / f"{name}.f32"
+        self._stored: Floats | None = None
 
     def is_complete(self) -> bool:
-        return self.path.exists() and self.path.stat().st_size == 4 * self._size
+        """Check the file, and map it, so that the run goes on if it is removed or replaced."""
+        try:
+            stored = np.memmap(self.path, np.uint8, "r")
+        except (OSError, ValueError):
+            return False
+        floats, trailer = stored[: 4 * self._size], stored[4 * self._size :].tobytes()
+        if len(floats) < 4 * self._size:
+            return False
+        values = floats.view(np.float32)
+        if not (trailer == _trailer(floats) if trailer else self._plausible(values)):
+            return False
+        self._stored = values
+        return True
+
+    def _plausible(self, values: Floats) -> bool:
+        """For a file without a checksum: no log-prob is above 0, and no continuation is certain."""
+        in_range = np.isfinite(values).all() and values.max() <= _ROUNDING
+        return bool(in_range) and all(values[span].any() for span in self._slices.values() if span.start < span.stop)
 
     def unscored(self, steps: Iterable[list[Unit]]) -> Iterator[list[Unit]]:
         """The steps, less the units that an earlier one had."""
@@ -62,6 +84,9 @@ class ReferenceCache:
                         file.seek(4 * self._slices[key].start)
                         file.write(each.token_values[name].tobytes())
                 file.flush()
+                file.seek(0, os.SEEK_END)
+                file.write(_trailer(np.memmap(partial, np.uint8, "r")))
+                file.flush()
                 os.fsync(file.fileno())
             partial.replace(self.path)
         except OSError as error:
@@ -74,9 +99,12 @@ class ReferenceCache:
                 partial.unlink()
 
     def annotate(self, units: list[Unit], name: str) -> list[Unit]:
-        return with_token_values(units, name, [np.array(self._stored[self._slices[key]]) for key, _ in _keys(units)])
+        if self._stored is None:
+            self.is_complete()
+        stored = self._stored
+        assert stored is not None
+        return with_token_values(units, name, [np.array(stored[self._slices[key]]) for key, _ in _keys(units)])
 
-    @cached_property
-    def _stored(self) -> Floats:
-        """Mapped once, so the run goes on if the file is removed or replaced."""
-        return np.memmap(self.path, np.float32, "r")
+
+def _trailer(floats: NDArray[np.uint8]) -> bytes:
+    return _CHECKSUM_STAMP + zlib.crc32(floats.data).to_bytes(4, "little")

@@ -3,12 +3,13 @@
 import functools
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.errors import ModelError
+from swift_megatron.models.description import Description
 from swift_megatron.models.shard_files import open_tensors
 from swift_megatron.models.tensor_files import TensorFiles
 
@@ -52,6 +53,7 @@ class Adapter:
     targets: tuple[str, ...] | str = ()
     modules_to_save: tuple[str, ...] = ()
     folder: Path | None = None
+    description: Description = field(default=Description(), compare=False)
 
     @classmethod
     def from_flags(cls, config: TrainConfig) -> "Adapter":
@@ -82,6 +84,7 @@ class Adapter:
                 rslora=peft.get("use_rslora", False),
                 bias=peft.get("bias", "none"),
                 folder=folder,
+                description=Description.read(folder),
             )
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise ModelError(f"{flag}: {path} cannot be read ({error}). Give a PEFT adapter's folder.") from None

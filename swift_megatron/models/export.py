@@ -1,13 +1,17 @@
 """Writes a model as transformers reads it, or its adapter as PEFT does. Both are collective."""
 
 import copy
-import json
-import shutil
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from swift_megatron.models.description import GENERATION_CONFIG, write_json
 from swift_megatron.models.model import ShardedModel
+from swift_megatron.models.tokenizer_files import save_tokenizer
 from swift_megatron.models.whole_tensors import MergedWeights, WholeTensors
+
+_TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def save_model(model: ShardedModel, tokenizer: Any, folder: Path, *, weights: bool = True) -> None:
@@ -20,24 +24,22 @@ def save_model(model: ShardedModel, tokenizer: Any, folder: Path, *, weights: bo
 
 
 def save_description(model: ShardedModel, tokenizer: Any, folder: Path) -> None:
-    """Everything but the weights: config, generation config and tokenizer."""
-    architecture = model.architecture
-    config = copy.deepcopy(architecture.hf_config)
-    config.dtype, config.tie_word_embeddings, config.vocab_size = (
-        model.dtype,
-        architecture.tied,
-        architecture.vocab_size,
-    )
-    generation = model.recipe.folder / "generation_config.json"
+    """Everything but the weights. The config keeps its source's keys, so that the source's readers read it alike."""
+    architecture, source = model.architecture, model.recipe.description
+    config = source.json("config.json")
+    dtype_keys = [key for key in ("dtype", "torch_dtype") if key in config] or ["dtype", "torch_dtype"]
+    config |= dict.fromkeys(dtype_keys, str(model.dtype).removeprefix("torch."))
+    config |= {"tie_word_embeddings": architecture.tied, "vocab_size": architecture.vocab_size}
     if architecture.head == "scalar":
-        config.architectures = [type(config).__name__.removesuffix("Config") + "ForSequenceClassification"]
-        config.num_labels = 1
-        tokenizer = _with_distinct_padding(tokenizer)
-        config.pad_token_id = tokenizer.pad_token_id
-    elif generation.exists():
-        shutil.copyfile(generation, folder / generation.name)
-    config.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
+        name = type(architecture.hf_config).__name__.removesuffix("Config") + "ForSequenceClassification"
+        if config.get("architectures") != [name]:
+            config.pop("num_labels", None)
+            config |= {"architectures": [name], "id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
+        config["pad_token_id"] = _with_distinct_padding(tokenizer).pad_token_id
+    write_json(folder / "config.json", config)
+    if "auto_map" in config:
+        source.copy_to(folder, "*.py")
+    _save_text_settings(model, tokenizer, folder)
 
 
 def save_adapter(model: ShardedModel, tokenizer: Any, folder: Path, *, weights: bool = True) -> None:
@@ -46,9 +48,37 @@ def save_adapter(model: ShardedModel, tokenizer: Any, folder: Path, *, weights: 
         tensors.save(folder, "adapter_model")
     if model.topology.is_main:
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / "adapter_config.json").write_text(json.dumps(model.recipe.peft_config(), indent=2))
-        scalar = model.architecture.head == "scalar"
-        (_with_distinct_padding(tokenizer) if scalar else tokenizer).save_pretrained(folder)
+        write_json(folder / "adapter_config.json", model.recipe.peft_config())
+        _save_text_settings(model, tokenizer, folder)
+
+
+def _save_text_settings(model: ShardedModel, tokenizer: Any, folder: Path) -> None:
+    recipe, scalar = model.recipe, model.architecture.head == "scalar"
+    source = recipe.tokenizer_source(recipe.adapter)
+    save_tokenizer(_with_distinct_padding(tokenizer) if scalar else tokenizer, source, folder)
+    if not scalar:
+        _save_generation_config(model, tokenizer, folder)
+
+
+def _save_generation_config(model: ShardedModel, tokenizer: Any, folder: Path) -> None:
+    """`generate` must stop at the end tokens that this run taught, and at those that its starting adapter did."""
+    recipe, source = model.recipe, model.recipe.description
+    source.copy_to(folder, GENERATION_CONFIG)
+    # Without the file, transformers takes these from the model's config.
+    implied = {key: getattr(model.architecture.hf_config, key, None) for key in _TOKEN_KEYS}
+    generation = source.json(GENERATION_CONFIG) if GENERATION_CONFIG in source.files else implied
+    declared = _ids(generation.get("eos_token_id"))
+    inherited = recipe.adapter and recipe.adapter.description.json(GENERATION_CONFIG).get("eos_token_id")
+    taught = _ids(inherited) + _ids(list(getattr(tokenizer, "trained_end_token_ids", [])))
+    if taught and (GENERATION_CONFIG not in source.files or not set(taught) <= set(declared)):
+        # With this mark, transformers may rebuild the settings from the model's config.
+        generation.pop("_from_model_config", None)
+        generation["eos_token_id"] = list(dict.fromkeys(declared + taught))
+        write_json(folder / GENERATION_CONFIG, {key: value for key, value in generation.items() if value is not None})
+
+
+def _ids(value: Any) -> list[int]:
+    return [] if value is None else np.atleast_1d(value).astype(int).tolist()
 
 
 def _with_distinct_padding(tokenizer: Any) -> Any:

@@ -41,6 +41,13 @@ class Manifest:
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise CheckpointError(f"{path} cannot be read ({error}). {_REMEDY}") from None
 
+    @classmethod
+    def find(cls, folder: Path) -> "Manifest | None":
+        """None for a model that has no manifest, or has another program's file of that name."""
+        path = folder / MANIFEST_FILE
+        ours = path.is_file() and ((folder / "megatron").is_dir() or _FORMAT.encode() in path.read_bytes())
+        return cls.read(folder) if ours else None
+
     def write(self) -> None:
         files = {name: {"bytes": size, "crc32": crc} for name, (size, crc) in sorted(self.files.items())}
         path = self.folder / MANIFEST_FILE
@@ -53,17 +60,22 @@ class Manifest:
             if not path.is_file():
                 raise CheckpointError(f"{path} is missing. {_REMEDY}")
             if (found := path.stat().st_size) != size:
-                raise CheckpointError(f"{path} has {found} bytes, but {size} were written. {_REMEDY}")
+                raise CheckpointError(f"{path} has {found} bytes, but {size} were written. {_remedy(name)}")
 
     def check_contents(self, names: Iterable[str]) -> None:
         for name in names:
             self.check_sizes([name])
             if _checksum(self.folder / name) != self.files[name][1]:
-                raise CheckpointError(f"{self.folder / name} has changed since it was written. {_REMEDY}")
+                raise CheckpointError(f"{self.folder / name} has changed since it was written. {_remedy(name)}")
 
 
 class NewerFormatError(CheckpointError):
     """Not damage: an older checkpoint must not take its place."""
+
+
+def _remedy(name: str) -> str:
+    deliberate = f" If you changed it on purpose, delete {MANIFEST_FILE} to use the folder as a model."
+    return _REMEDY + deliberate * name.endswith(".safetensors")
 
 
 def list_files(folder: Path, paths: Iterable[Path]) -> Listing:

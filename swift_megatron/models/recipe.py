@@ -12,21 +12,28 @@ from swift_megatron.errors import ConfigError
 from swift_megatron.models.adapter import Adapter
 from swift_megatron.models.architecture import Architecture
 from swift_megatron.models.coverage import Coverage, check_adapter
+from swift_megatron.models.description import Description
 from swift_megatron.models.inventory import EMBEDDING, HEAD, check_tensors, modules
 from swift_megatron.models.peft_format import peft_config
 from swift_megatron.models.shard_files import open_tensors
-from swift_megatron.models.source import find_model, has_tokenizer, lasting_name
+from swift_megatron.models.source import find_model, lasting_name
 from swift_megatron.models.tensor_files import TensorFiles
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """A model's files, and the architecture to build, which may differ from theirs in head, tying and vocabulary."""
+    """A model's files, and the architecture to build, which may differ from theirs in head, tying and vocabulary.
+
+    Attributes:
+        lasting_name: Finds the same files from any directory.
+    """
 
     name: str
     files: TensorFiles
     architecture: Architecture
     adapter: Adapter | None = None
+    description: Description = Description()
+    lasting_name: str = ""
 
     @classmethod
     def find(cls, name: str, flag: str, *, trust_remote_code: bool = False) -> "Recipe":
@@ -35,8 +42,8 @@ class Recipe:
             find_model(name, flag, weights=False), flag, trust_remote_code=trust_remote_code
         )
         files = open_tensors(find_model(name, flag))
-        recipe = cls(name, files, architecture)
-        recipe._check_files()
+        recipe = cls(name, files, architecture, None, Description.read(files.folder), lasting_name(name, files.folder))
+        recipe.check_tensors()
         both_stored = {EMBEDDING, HEAD} <= files.shapes.keys()
         if architecture.tied and both_stored and not files.read(EMBEDDING).equal(files.read(HEAD)):
             return recipe.changed(tied=False)
@@ -46,9 +53,12 @@ class Recipe:
     def folder(self) -> Path:
         return self.files.folder
 
-    def tokenizer_folder(self, adapter: Adapter | None) -> Path:
+    def tokenizer_source(self, adapter: Adapter | None) -> Description:
         """An adapter's own tokenizer comes first: its training may have added tokens or changed the template."""
-        return adapter.folder if adapter and adapter.folder and has_tokenizer(adapter.folder) else self.folder
+        return adapter.description if adapter and adapter.description.has_tokenizer else self.description
+
+    def tokenizer_folder(self, adapter: Adapter | None) -> Path:
+        return self.tokenizer_source(adapter).folder
 
     def changed(self, **changes: object) -> "Recipe":
         """The same files in an architecture with `changes`."""
@@ -82,8 +92,8 @@ class Recipe:
 
     def peft_config(self) -> dict[str, Any]:
         assert self.adapter is not None
-        base = lasting_name(self.name, self.folder)
-        return peft_config(self.adapter, self.architecture, base, self.coverage.adapted, self.coverage.trained)
+        coverage = self.coverage
+        return peft_config(self.adapter, self.architecture, self.lasting_name, coverage.adapted, coverage.trained)
 
     def check_flags(self, config: TrainConfig) -> None:
         """Refuse the flags that cannot apply to this model."""
@@ -102,16 +112,17 @@ class Recipe:
 
     def fingerprint(self) -> str:
         """A digest of every weight and of the options that give them meaning, wherever the files lie."""
-        paths = [*self.files.paths, self.folder / "config.json"]
+        parts = [*self.files.digests, hashlib.sha256(self.description.files["config.json"]).digest()]
         if self.adapter and self.adapter.folder:
-            paths += [*self.adapter.files.paths, self.adapter.folder / "adapter_config.json"]
-        digest = hashlib.sha256(f"{self.architecture.vocab_size} {self.architecture.layers}".encode())
-        for path in paths:
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
-        return digest.hexdigest()
+            settings = self.adapter.description.files["adapter_config.json"]
+            parts += [*self.adapter.files.digests, hashlib.sha256(settings).digest()]
+        shape = f"{self.architecture.vocab_size} {self.architecture.layers}".encode()
+        return hashlib.sha256(shape + b"".join(parts)).hexdigest()
 
-    def _check_files(self) -> None:
+    def tensor_files(self) -> list[TensorFiles]:
+        return [self.files, *([self.adapter.files] if self.adapter and self.adapter.folder else [])]
+
+    def check_tensors(self) -> None:
         listed = [tensor for module in modules(self.architecture) for tensor in module.tensors.items()]
         wanted = {self.stored_name(name): shape for name, shape in listed}
         # Old checkpoints hold rotary buffers, and some reward models the head of the model that they came from.

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from swift_megatron.errors import CheckpointError
-from swift_megatron.models.manifest import MANIFEST_FILE, Manifest
+from swift_megatron.models.manifest import Manifest
 from swift_megatron.models.tensor_files import TensorFiles
 
 if TYPE_CHECKING:
@@ -80,9 +80,9 @@ class Shards:
 class ShardFiles(TensorFiles):
     """The policy's weights in a checkpoint that has no safetensors, under the names that those would have."""
 
-    def __init__(self, folder: Path) -> None:
-        self._shards = Shards(Manifest.read(folder))
-        self.folder, self.paths = folder, self._shards.paths
+    def __init__(self, manifest: Manifest) -> None:
+        self._shards, self.folder = Shards(manifest), manifest.folder
+        self._track(self._shards.paths, manifest)
         self.shapes = {
             key.removeprefix(POLICY_WEIGHTS): shape
             for key, shape in self._shards.shapes.items()
@@ -92,6 +92,8 @@ class ShardFiles(TensorFiles):
     def read(self, name: str, block: tuple[slice, ...] = (slice(None),)) -> Tensor:
         import torch
 
+        for path in sorted(self.unchecked):
+            self.check(path)
         key, shape = POLICY_WEIGHTS + name, self.shapes[name]
         spans = [range(size)[cut] for size, cut in zip(shape, (*block, slice(None)), strict=False)]
         tensor = torch.empty([len(span) for span in spans], dtype=self._shards.dtypes[key])
@@ -100,8 +102,10 @@ class ShardFiles(TensorFiles):
 
 
 def open_tensors(folder: Path, stem: str = "model") -> TensorFiles:
-    in_shards = (folder / MANIFEST_FILE).exists() and not any(folder.glob(f"{stem}*.safetensors*"))
-    return ShardFiles(folder) if in_shards else TensorFiles(folder, stem)
+    manifest = Manifest.find(folder)
+    if manifest and INDEX_FILE in manifest.files and not any(folder.glob(f"{stem}*.safetensors*")):
+        return ShardFiles(manifest)
+    return TensorFiles(folder, stem, manifest)
 
 
 def _ends(offset: Sequence[int], shape: Sequence[int]) -> list[int]:

@@ -1,9 +1,10 @@
 """Finds a model's files: in a folder, in a run's output or on the Hugging Face hub."""
 
+import fnmatch
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import list_repo_files, snapshot_download
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.utils.tqdm import tqdm
 
@@ -11,7 +12,7 @@ from swift_megatron.errors import ModelError
 from swift_megatron.run_names import MERGED, newest_checkpoints
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
-_VOCABULARY_FILES = ["tokenizer.json", "vocab.*", "*.model", "*.tiktoken"]
+_WEIGHT_FILES = ["*.safetensors", "*model*.bin", "*.pt", "*.pth", "*.gguf", "*.h5", "*.msgpack", "megatron/*.distcp"]
 
 
 class _LateBar(tqdm):
@@ -38,8 +39,24 @@ def find_adapter(name: str, flag: str) -> Path:
     return _find(name, flag, [*_SMALL_FILES, "adapter_model.safetensors"])
 
 
-def has_tokenizer(folder: Path) -> bool:
-    return (folder / "tokenizer_config.json").exists() and any(any(folder.glob(name)) for name in _VOCABULARY_FILES)
+def holds_weights(folder: Path) -> bool:
+    """In any format, readable or not."""
+    return any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES)
+
+
+def refuse_hub_model_without_safetensors(name: str, flag: str, downloaded: Path) -> None:
+    """Asks for the names of the files only. A hub that does not answer refuses nothing."""
+    if any(downloaded.glob("model*.safetensors*")):
+        return
+    try:
+        files = list_repo_files(name)
+    except Exception:  # Each HTTP client that the library may use has errors of its own.
+        return
+    if not fnmatch.filter(files, "model*.safetensors"):
+        raise ModelError(
+            f"{flag} {name} has no model.safetensors on the hub. Weights load from safetensors files only: load the "
+            "model in transformers and call save_pretrained."
+        )
 
 
 def lasting_name(name: str, folder: Path) -> str:

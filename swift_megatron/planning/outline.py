@@ -1,5 +1,6 @@
 """The models that a run would load, known from their configs alone."""
 
+import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,11 +8,14 @@ from swift_megatron.config import TrainConfig
 from swift_megatron.config.tasks import ALL_TASKS, uses_reference
 from swift_megatron.errors import ConfigError
 from swift_megatron.models.architecture import Architecture
+from swift_megatron.models.description import Description
 from swift_megatron.models.recipe import Recipe
-from swift_megatron.models.source import find_model
+from swift_megatron.models.shard_files import open_tensors
+from swift_megatron.models.source import find_model, holds_weights, refuse_hub_model_without_safetensors
 from swift_megatron.models.tensor_files import TensorFiles
 from swift_megatron.parallel.layout import Layout
 from swift_megatron.trainers.registry import find_task
+from swift_megatron.trainers.reward_model_files import find_reward_model
 from swift_megatron.trainers.setup import ONE_RANK, Setup
 
 _WITHOUT_GPU = {"transformer_impl": "local", "fp8_format": None}
@@ -23,7 +27,7 @@ class _UnreadFiles(TensorFiles):
 
 
 class Outline(Setup):
-    """A run's own checks and data, with models whose weights need not be there."""
+    """A run's own checks and data, with models whose weights need not be there. Of those that are, it reads headers."""
 
     @classmethod
     def of(cls, config: TrainConfig) -> Setup:
@@ -34,7 +38,13 @@ class Outline(Setup):
     def find_recipe(config: TrainConfig, name: str, flag: str) -> Recipe:
         folder = find_model(name, flag, weights=False)
         architecture = Architecture.read(folder, flag, trust_remote_code=config.trust_remote_code)
-        return Recipe(name, _UnreadFiles(folder), architecture)
+        recipe = Recipe(name, _UnreadFiles(folder), architecture, description=Description.read(folder))
+        if not Path(name).expanduser().is_dir():
+            refuse_hub_model_without_safetensors(name, flag, folder)
+        elif holds_weights(folder):
+            recipe = dataclasses.replace(recipe, files=open_tensors(folder))
+            recipe.check_tensors()
+        return recipe
 
 
 @dataclass(frozen=True)
@@ -51,10 +61,14 @@ class Models:
             policy=setup.recipe,
             reference=setup.reference() if _loads_reference(config) else None,
             critic=setup.critic() if config.task == "ppo" else None,
-            rewards=tuple(
-                setup.companion(name, "--reward_model", reads_policy_tokens=False) for name in config.reward_model
-            ),
+            rewards=tuple(find_reward_model(name, setup)[0] for name in config.reward_model),
         )
+
+    def without_weights(self) -> list[str]:
+        """The local folders that can be planned for, but not trained from."""
+        recipes = filter(None, (self.policy, self.reference, self.critic, *self.rewards))
+        local = [recipe for recipe in recipes if Path(recipe.name).expanduser().is_dir()]
+        return list(dict.fromkeys(recipe.name for recipe in local if isinstance(recipe.files, _UnreadFiles)))
 
     def check_layout(self, layout: Layout) -> None:
         self.policy.architecture.check_layout(layout)

@@ -1,5 +1,6 @@
 """Everything that `megatron check` finds out about a run."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,11 +9,15 @@ from swift_megatron.config.tasks import ONLINE
 from swift_megatron.data.prepare import PreparedData
 from swift_megatron.data.report import imbalance_warning
 from swift_megatron.data.stream import open_stream
-from swift_megatron.errors import ConfigError
+from swift_megatron.engine.checkpoint.changes import compare_flags, with_origin
+from swift_megatron.engine.checkpoint.run_folder import RunFolder
+from swift_megatron.engine.checkpoint.saved_run import find_saved_run
+from swift_megatron.errors import ConfigError, UserError
 from swift_megatron.parallel.layout import Layout
 from swift_megatron.planning.memory import MemoryEstimator
 from swift_megatron.planning.outline import Models, Outline
 from swift_megatron.planning.workload import Workload
+from swift_megatron.reporting.dashboards import check_dashboards
 from swift_megatron.rewards.plugins import load_plugins
 from swift_megatron.rewards.scorer import RewardScorer
 from swift_megatron.trainers.steps import count_steps
@@ -46,9 +51,22 @@ class Plan:
         imbalance = imbalance_warning(data.report.desirable, data.report.undesirable, *weights)
         memory = MemoryEstimator(models, workload, setup.dtype_name, on_gpu=on_gpu)
         layout = _layout(config, world, models)
-        return cls(
-            config, tokenizer, data, layout, count_steps(config, units), units, memory, [*filter(None, [imbalance])]
-        )
+        warnings = [*filter(None, [imbalance]), *_obstacles(config, models)]
+        return cls(config, tokenizer, data, layout, count_steps(config, units), units, memory, warnings)
+
+
+def _obstacles(config: TrainConfig, models: Models) -> Iterator[str]:
+    """What would stop the run on this machine, now. The plan may be for another, so these are no errors."""
+    for name in models.without_weights():
+        yield f"Training would be refused here: {name} holds no weights."
+    try:
+        check_dashboards(config)
+        saved, _ = find_saved_run(config)
+        if saved:
+            compare_flags(with_origin(config, saved), saved)
+        RunFolder.choose(config, saved.folder if saved else None)
+    except UserError as error:
+        yield f"Training would be refused here: {error}"
 
 
 def _layout(config: TrainConfig, world: int, models: Models) -> Layout | ConfigError:

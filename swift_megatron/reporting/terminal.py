@@ -1,6 +1,5 @@
 """What a run shows while it trains: a summary, then a progress bar, or plain lines when the output is a file."""
 
-import re
 from collections.abc import Mapping, Sequence
 
 from rich.console import Console
@@ -9,12 +8,12 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Column, Table
 from rich.text import Text
 
+from swift_megatron.errors import printable
 from swift_megatron.reporting.clock import RunClock
 from swift_megatron.reporting.formatting import format_duration, format_number
 
 _BAR_KEYS = ("loss", "reward")
 _LINE_KEYS = (*_BAR_KEYS, "rewards/accuracies", "rewards/margins", "kl", "grad_norm", "learning_rate")
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class Terminal:
@@ -102,4 +101,4 @@ def report_console() -> Console:
 
 
 def literal(text: str, style: str = "") -> Text:
-    return Text(_CONTROL_CHARACTERS.sub(lambda match: f"\\x{ord(match[0]):02x}", text), style=style)
+    return Text(printable(text), style=style)

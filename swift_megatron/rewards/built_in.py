@@ -8,20 +8,11 @@ from typing import Any
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.errors import ConfigError
+from swift_megatron.rewards.answers import final_answer, is_words, same_text
 from swift_megatron.rewards.math_grader import MathGrader
 from swift_megatron.rewards.orm import ORM
 
 _GRADER = MathGrader()
-
-
-def final_answer(text: str) -> str:
-    """The inside of the last `<answer>` tags, else a last line's `#### 72` result, else the whole text."""
-    before, closed, _ = text.rpartition("</answer>")
-    if closed and "<answer>" in before:
-        return before.rpartition("<answer>")[2].strip()
-    # Only on the last line: elsewhere, #### starts a Markdown heading.
-    _, marked, result = text.strip().rpartition("\n")[2].rpartition("####")
-    return (result if marked else text).strip()
 
 
 class MathAccuracy(ORM):
@@ -36,10 +27,19 @@ class MathAccuracy(ORM):
             )
 
     def __call__(self, completions: Sequence[str], solution: Sequence[Any], **kwargs: Any) -> list[float | None]:
-        return [
-            None if gold is None else float(_GRADER.equal(final_answer(str(gold)), final_answer(text)))
-            for text, gold in zip(completions, solution, strict=True)
-        ]
+        return [self._value(text, gold) for text, gold in zip(completions, solution, strict=True)]
+
+    @staticmethod
+    def _value(text: str, solution: Any) -> float | None:
+        missing = solution is None or (isinstance(solution, float) and math.isnan(solution))
+        if missing or not (gold := final_answer(str(solution))):
+            return None
+        if not (answer := final_answer(text)):
+            return 0.0
+        if is_words(gold):
+            return float(same_text(gold, answer))
+        verdict = _GRADER.equal(gold, answer)
+        return float(same_text(gold, answer) if verdict is None else verdict)
 
 
 class Format(ORM):

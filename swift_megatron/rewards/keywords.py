@@ -12,6 +12,9 @@ from swift_megatron.types import Completion, Sample
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+# The column that holds the text with which the generation prompt opens the answer, such as "<think>\n".
+RESPONSE_PREFIX = "response_prefix"
+
 
 @dataclass(frozen=True)
 class TrainerState:
@@ -44,7 +47,7 @@ class Keywords:
         columns, tokens, truncated = _columns(answer), answer.completion.tokens.tolist(), answer.completion.truncated
         # Only the end token is left out: tags such as <answer> may be special tokens too.
         ended = not truncated and tokens and tokens[-1] in self._special_ids
-        text = self._tokenizer.decode(tokens[:-1] if ended else tokens)
+        text = columns.pop(RESPONSE_PREFIX, "") + self._tokenizer.decode(tokens[:-1] if ended else tokens)
         return columns | {
             "completions": text,
             "messages": [*columns.get("messages", ()), {"role": "assistant", "content": text}],
@@ -59,6 +62,7 @@ class Keywords:
     def _trl_row(self, answer: Answer) -> dict[str, Any]:
         columns, tokens = _columns(answer), answer.completion.tokens.tolist()
         prompt = columns.pop("prompt", None)
+        columns.pop(RESPONSE_PREFIX, None)
         text = self._tokenizer.decode(tokens, skip_special_tokens=True)
         return columns | {
             "prompts": prompt,

@@ -10,6 +10,7 @@ from typing import Any
 from swift_megatron.config import TrainConfig
 from swift_megatron.errors import ConfigError, SwiftMegatronError
 from swift_megatron.rewards.registry import find_reward
+from swift_megatron.rewards.reward_log import LOG_KEYWORDS, RewardLog
 
 
 class BadResult(Exception):
@@ -25,7 +26,7 @@ class Reward:
 
     Attributes:
         name: Its class or function name.
-        required: The keywords that it cannot be called without.
+        required: The columns and keywords of a row that it cannot be called without.
     """
 
     def __init__(self, flag_name: str, config: TrainConfig, tokenizer: Any) -> None:
@@ -40,7 +41,7 @@ class Reward:
             parameters = list(inspect.signature(self._function).parameters.values())
         except SwiftMegatronError:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             raise ConfigError(
                 f"The reward {flag_name} could not be set up: {type(error).__name__}: {error}. "
                 f"It must be a function, or a class with __call__ that can be built with `args=`."
@@ -51,12 +52,14 @@ class Reward:
         self._by_position = self.convention == "swift" and bool(named) and named[0].kind is not named[0].KEYWORD_ONLY
         named = named[1:] if self._by_position else named
         self._named = {parameter.name for parameter in named}
-        self.required = [parameter.name for parameter in named if parameter.default is parameter.empty]
+        self.required = [p.name for p in named if p.default is p.empty and p.name not in LOG_KEYWORDS]
 
-    def __call__(self, keywords: Mapping[str, Any]) -> Any:
+    def __call__(self, keywords: Mapping[str, Any], log: RewardLog) -> Any:
         """The function's result, which for an async one is still to be awaited."""
         # Other rows of the dataset may have a column that no row of this batch has.
         given = {name: [None] * len(keywords["completions"]) for name in self.required} | dict(keywords)
+        # ms-swift's classes expect nothing but columns in their **kwargs.
+        given |= {k: v for k, v in log.keywords().items() if self.convention == "trl" or k in self._named}
         leading = [given.pop("completions")] if self._by_position else []
         return self._function(*leading, **{k: v for k, v in given.items() if self._takes_any or k in self._named})
 
@@ -71,8 +74,11 @@ def _construct(cls: Callable[..., Any], config: TrainConfig, tokenizer: Any) -> 
     return cls(**keywords)
 
 
-def read_result(result: Any, count: int) -> list[float]:
+def read_result(result: Any, count: int, log: RewardLog) -> list[float]:
     """`count` floats, with NaN for None."""
+    for column, cells in log.extras.items():
+        if len(cells) != count:
+            raise ValueError(f"log_extra got {len(cells)} values of {column!r} for {count} completions")
     values = _from_array(result)
     if not isinstance(values, list | tuple):
         raise BadResult(f"returned {reprlib.repr(values)} instead of a list")

@@ -1,21 +1,25 @@
 """Scores completions with every reward in `--reward_funcs`."""
 
 import asyncio
+import contextlib
 import inspect
 import time
 import traceback
 import weakref
-from collections.abc import Awaitable, Mapping, Sequence
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from swift_megatron.config import TrainConfig
-from swift_megatron.errors import DataError, RunError
-from swift_megatron.rewards.keywords import Answer, Keywords, TrainerState
+from swift_megatron.errors import ConfigError, DataError, RunError
+from swift_megatron.rewards.keywords import RESPONSE_PREFIX, Answer, Keywords, TrainerState
+from swift_megatron.rewards.registry import Convention
 from swift_megatron.rewards.reward import BadResult, Reward, read_result
+from swift_megatron.rewards.reward_log import RewardLog
+from swift_megatron.rewards.watchdog import BrokenOff, Watchdog
 from swift_megatron.types import Completion, Sample
 
 if TYPE_CHECKING:
@@ -24,10 +28,14 @@ if TYPE_CHECKING:
 # How long a failed run may spend on finding the row to blame.
 _SEARCH_SECONDS = 3.0
 _LISTED_ROWS = 8
+# All that a reward can raise, short of an interrupt.
+_FAILURES = (Exception, SystemExit, GeneratorExit, asyncio.CancelledError)
+_CALLERS = (__file__, contextlib.__file__, inspect.getfile(Watchdog))
+_CALLED_AS = {"trl": "a function, as in TRL", "swift": "a class in `orms`, as in ms-swift"}
 
 
 class _Failure(Exception):
-    def __init__(self, reward: Reward, error: Exception) -> None:
+    def __init__(self, reward: Reward, error: BaseException) -> None:
         self.reward = reward
         self.error = error
 
@@ -37,9 +45,15 @@ class RewardScorer:
 
     Attributes:
         names: Each reward's name in the logs, in the order of `--reward_funcs`.
+        log: What the rewards reported in the last call of `score`.
     """
 
-    def __init__(self, config: TrainConfig, tokenizer: "PreTrainedTokenizerBase") -> None:
+    def __init__(
+        self, config: TrainConfig, tokenizer: "PreTrainedTokenizerBase", stop_signal: Callable[[], int] = lambda: 0
+    ) -> None:
+        self.log = RewardLog()
+        self._stop_signal = stop_signal
+        self._watchdog = Watchdog(config.reward_timeout, stop_signal)
         self._keywords = Keywords(tokenizer)
         self._rewards = [Reward(name, config, tokenizer) for name in config.reward_funcs]
         self.names: list[str] = []
@@ -53,20 +67,32 @@ class RewardScorer:
     def check_columns(self, sample: Sample) -> None:
         """Refuse a reward that requires a column which `sample` lacks."""
         blank = Answer(sample, Completion(np.zeros(0, np.int32), np.zeros(0, np.float32), truncated=False))
+        given = {kind: self._keywords.build(kind, [blank], TrainerState(0, 0)) for kind in get_args(Convention)}
         for reward in self._rewards:
-            given = self._keywords.build(reward.convention, [blank], TrainerState(0, 0))
-            for name in reward.required:
-                if name not in given:
-                    raise DataError(
-                        f"The reward {reward.flag_name} needs a `{name}` column, but dataset row {sample.row} has "
-                        f"only {', '.join(sample.columns)}. Add it, or rename a column with "
-                        f"""--columns '{{"<your column>": "{name}"}}'."""
+            for name in (name for name in reward.required if name not in given[reward.convention]):
+                needs = f"The reward {reward.flag_name} needs"
+                if name == "environments":
+                    raise ConfigError(f"{needs} `environments`, but rollouts have one turn. Remove the parameter.")
+                for kind in (kind for kind in given if name in given[kind]):
+                    raise ConfigError(
+                        f"{needs} `{name}`, which a reward gets only if it is {_CALLED_AS[kind]}. Write it that "
+                        f"way, or use one of {', '.join(given[reward.convention])}."
                     )
+                columns = ", ".join(column for column in sample.columns if column != RESPONSE_PREFIX)
+                raise DataError(
+                    f"{needs} a `{name}` column, but dataset row {sample.row} has only {columns}. Add it, or "
+                    f"""rename a column with --columns '{{"<your column>": "{name}"}}'."""
+                )
 
     def score(
         self, samples: Sequence[Sample], completions: Sequence[Completion], *, step: int, total_steps: int
     ) -> NDArray[np.float64]:
-        """[completions, rewards] unweighted values, NaN where a reward gave None. `samples[i]` is i's row."""
+        """[completions, rewards] unweighted values, NaN where a reward gave None. `samples[i]` is i's row.
+
+        Raises:
+            BrokenOff: A reward outlasted `--reward_timeout`, or a stop signal.
+        """
+        self.log = RewardLog()
         answers = [Answer(sample, completion) for sample, completion in zip(samples, completions, strict=True)]
         if not answers or not self._rewards:
             return np.zeros((len(answers), len(self._rewards)))
@@ -87,21 +113,52 @@ class RewardScorer:
         """Call the plain rewards in turn, on this thread, then await the async ones together."""
         values: dict[Reward, list[float]] = {}
         pending: dict[Reward, Awaitable[Any]] = {}
-        for reward in rewards:
-            keywords = self._keywords.build(reward.convention, answers, state)
-            try:
-                result = reward(keywords)
-                if inspect.isawaitable(result):
-                    pending[reward] = result
-                else:
-                    values[reward] = read_result(result, len(answers))
-            except Exception as error:
-                for coroutine in filter(inspect.iscoroutine, pending.values()):
-                    coroutine.close()
-                raise _Failure(reward, error) from error
+        logs = {reward: RewardLog() for reward in rewards}
+        try:
+            for reward in rewards:
+                keywords = self._keywords.build(reward.convention, answers, state)
+                with _blaming(reward):
+                    result = self._watchdog.run(partial(reward, keywords, logs[reward]), [reward.name])
+                    if inspect.isawaitable(result):
+                        pending[reward] = result
+                    else:
+                        values[reward] = read_result(result, len(answers), logs[reward])
+        except BaseException:
+            for coroutine in filter(inspect.iscoroutine, pending.values()):
+                coroutine.close()
+            raise
         if pending:
-            values |= self._loop.run_until_complete(_await_all(pending, len(answers)))
+            values |= self._await_all(pending, len(answers), logs)
+        for reward in rewards:
+            self.log.absorb(logs[reward], self.names[self._rewards.index(reward)])
         return [values[reward] for reward in rewards]
+
+    def _await_all(
+        self, pending: Mapping[Reward, Awaitable[Any]], count: int, logs: Mapping[Reward, RewardLog]
+    ) -> dict[Reward, list[float]]:
+        """Await the rewards concurrently. The first failure cancels the others."""
+        running = [reward.name for reward in pending]
+
+        async def finish(reward: Reward) -> list[float]:
+            with _blaming(reward):
+                values = read_result(await pending[reward], count, logs[reward])
+            running.remove(reward.name)
+            return values
+
+        tasks = {reward: self._loop.create_task(finish(reward)) for reward in pending}
+        try:
+            first_failure = asyncio.wait(tasks.values(), return_when=asyncio.FIRST_EXCEPTION)
+            self._watchdog.run(partial(self._loop.run_until_complete, first_failure), running)
+            return {reward: task.result() for reward, task in tasks.items() if task.done()}
+        except SystemExit as error:
+            # From a task that a reward started, it leaves the loop without passing through the reward.
+            raise _Failure(next(reward for reward in pending if reward.name in running), error) from error
+        finally:
+            for task in tasks.values():
+                task.add_done_callback(lambda done: done.cancelled() or done.exception())
+                task.cancel()
+            with contextlib.suppress(BrokenOff, SystemExit):
+                self._loop.run_until_complete(asyncio.wait(tasks.values(), timeout=1))
 
     def _describe(self, failure: _Failure, answers: Sequence[Answer], state: TrainerState) -> str:
         reward, error = failure.reward, failure.error
@@ -111,11 +168,14 @@ class RewardScorer:
         place = f"dataset row {listed}" if len(rows) == 1 else f"the batch of dataset rows {listed}"
         if isinstance(error, BadResult):
             return f"The reward {title} {error} on {place}. It must return one finite number or None per completion."
-        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename not in _CALLERS]
         own = [frame for frame in frames if frame.filename != inspect.getfile(Reward)] or frames
         origin = f" ({own[0].filename}, line {own[0].lineno})" if own else ""
+        cause = f"{type(error).__name__}: {error}"
+        if isinstance(error, SystemExit):
+            cause = f"it tried to exit the process with SystemExit({error.code!r})"
         return (
-            f"The reward {title} failed on {place}: {type(error).__name__}: {error}{origin}. "
+            f"The reward {title} failed on {place}: {cause}{origin}. "
             f"Fix it, or have it return None for a completion that it cannot score."
         )
 
@@ -124,29 +184,22 @@ class RewardScorer:
         if isinstance(failure.error, BadResult) and failure.error.index is not None:
             return [answers[failure.error.index].sample.row]
         deadline = time.monotonic() + _SEARCH_SECONDS
-        for answer in answers:
+        for answer in () if self._stop_signal() else answers:
             try:
                 self._run([failure.reward], [answer], state)
             except _Failure as alone:
                 if type(alone.error) is type(failure.error):
                     return [answer.sample.row]
+            except BrokenOff:
+                break
             if time.monotonic() > deadline:
                 break
         return list(dict.fromkeys(answer.sample.row for answer in answers))
 
 
-async def _await_all(pending: Mapping[Reward, Awaitable[Any]], count: int) -> dict[Reward, list[float]]:
-    """Await the rewards concurrently. The first failure cancels the others."""
-
-    async def finish(reward: Reward) -> list[float]:
-        try:
-            return read_result(await pending[reward], count)
-        except Exception as error:
-            raise _Failure(reward, error) from error
-
+@contextlib.contextmanager
+def _blaming(reward: Reward) -> Iterator[None]:
     try:
-        async with asyncio.TaskGroup() as group:
-            tasks = {reward: group.create_task(finish(reward)) for reward in pending}
-    except ExceptionGroup as failures:
-        raise failures.exceptions[0] from None
-    return {reward: task.result() for reward, task in tasks.items()}
+        yield
+    except _FAILURES as error:
+        raise _Failure(reward, error) from error

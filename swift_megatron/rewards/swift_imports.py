@@ -1,13 +1,15 @@
 """Answers the `swift.*` imports of reward plugins where no installed package does."""
 
+import functools
 import logging
 import sys
 from collections.abc import Sequence
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
+from swift_megatron.errors import ConfigError
 from swift_megatron.rewards.built_in import BUILT_IN
 from swift_megatron.rewards.orm import ORM, AsyncORM
 
@@ -16,11 +18,47 @@ orms: dict[str, Any] = dict(BUILT_IN)
 
 _REWARD_MODULES = ("swift.rewards", "swift.rewards.orm", "swift.plugin", "swift.plugin.orm")
 _REWARD_NAMES = {"orms": orms, "ORM": ORM, "AsyncORM": AsyncORM, **{cls.__name__: cls for cls in BUILT_IN.values()}}
+# Example plugins also define reward-model plugins, schedulers and environments. No flag can select those.
+_UNREAD_TABLES = ("rm_plugins", "prms", "multi_turns", "envs", "context_managers")
+_UNAVAILABLE_FUNCTIONS = ("to_device", "get_template", "get_model_tokenizer", "get_model_processor")
+
+
+def _get_logger(*args: Any, **kwargs: Any) -> logging.Logger:
+    logger = logging.getLogger("swift")
+    for level in ("info", "warning"):
+        vars(logger).setdefault(f"{level}_once", functools.cache(getattr(logger, level)))
+    return logger
+
+
 _MODULES: dict[str, dict[str, Any]] = {
-    "swift": {},
-    "swift.utils": {"get_logger": lambda: logging.getLogger("swift")},
+    "swift": {"get_logger": _get_logger},
+    "swift.utils": {"get_logger": _get_logger},
     **dict.fromkeys(_REWARD_MODULES, _REWARD_NAMES),
+    **{
+        f"swift.{name}": {}
+        for name in (
+            *("infer_engine", "infer_engine.protocol", "template", "model", "rewards.rm_plugin", "rewards.prm"),
+            *("rollout", "rollout.multi_turn", "rollout.gym_env"),
+            *("llm", "llm.infer", "llm.infer.protocol", "llm.template", "plugin.rm_plugin", "plugin.multi_turn"),
+            *("plugin.env", "plugin.context_manager"),
+        )
+    },
 }
+
+
+@functools.cache
+def _placeholder(name: str) -> Any:
+    """It can be imported, subclassed and used in an annotation. Calling it says what is missing."""
+    if name in _UNREAD_TABLES:
+        return {}
+
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise ConfigError(
+            f"A plugin uses ms-swift's {name}, which exists here only so that the plugin can be imported. "
+            "Install ms-swift, or write the reward without it."
+        )
+
+    return refuse if name in _UNAVAILABLE_FUNCTIONS else type(name, (), {"__init__": refuse, "__module__": "swift.llm"})
 
 
 class _StandIns(MetaPathFinder, Loader):
@@ -30,7 +68,12 @@ class _StandIns(MetaPathFinder, Loader):
         return ModuleSpec(fullname, self, is_package=True) if fullname in _MODULES else None
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module).update(_MODULES[module.__name__])
+        def missing(name: str) -> Any:
+            if name[0].isupper() or name in (*_UNREAD_TABLES, *_UNAVAILABLE_FUNCTIONS):
+                return _placeholder(name)
+            raise AttributeError(name)
+
+        vars(module).update(_MODULES[module.__name__], __getattr__=missing)
 
 
 _STAND_INS = _StandIns()

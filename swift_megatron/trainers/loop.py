@@ -1,11 +1,10 @@
 """Runs a trainer's steps, and decides when to log, evaluate, save and stop."""
 
 import contextlib
-import math
 import signal
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,97 +13,101 @@ import torch.distributed as dist
 
 from swift_megatron.engine.checkpoint.writer import CheckpointWriter
 from swift_megatron.engine.learner import Update
-from swift_megatron.errors import ConfigError, RunError
+from swift_megatron.errors import RunError
+from swift_megatron.metrics import MetricWindow
 from swift_megatron.trainers.base import BaseMegatronTrainer
+from swift_megatron.trainers.best_checkpoint import BestCheckpoint
+from swift_megatron.trainers.health import Health
+from swift_megatron.trainers.loop_state import LoopState
 from swift_megatron.trainers.progress import Progress
-from swift_megatron.trainers.resume import Origin, trainer_record
-from swift_megatron.trainers.stop import StoppedError, stop_requests
-
-_LOWER_IS_BETTER = ("loss", "kl", "ppl")
-
-
-@dataclass
-class LoopState:
-    """Attributes:
-    epochs: Epochs finished when `--save_strategy epoch` last looked.
-    best_step: The checkpoint with the best value of `best_metric`.
-    """
-
-    skipped_in_a_row: int = 0
-    epochs: int = 0
-    best_metric: str | None = None
-    best_value: float | None = None
-    best_step: int | None = None
+from swift_megatron.trainers.resume import trainer_record
+from swift_megatron.trainers.stop import AbandonedStep, StoppedError, stop_requests
 
 
 class TrainingLoop:
     def __init__(
-        self, trainer: BaseMegatronTrainer, notes: Sequence[str], origin: Origin, state: Mapping[str, Any]
+        self, trainer: BaseMegatronTrainer, notes: Sequence[str], origin: Mapping[str, Any], state: Mapping[str, Any]
     ) -> None:
-        """`state` is the loop's own part of a checkpoint, or empty for a new run."""
+        """`origin` goes into each checkpoint. `state` is the loop's own part of one, or empty for a new run."""
         self.trainer, self.config, self.origin = trainer, trainer.config, origin
-        self.state = LoopState(**state)
-        metric = self.config.metric_for_best_model
-        metric = metric and f"eval_{metric.removeprefix('eval_')}"
-        if metric != self.state.best_metric:
-            self.state.best_metric, self.state.best_value, self.state.best_step = metric, None, None
+        self.state = replace(LoopState(**state), failure=None)
+        self.best = BestCheckpoint(trainer, self.state)
         self.writer = CheckpointWriter(self.config, trainer.folder, trainer.setup.tokenizer, self._announce)
         self.progress = Progress(trainer, notes)
+        self.health = Health(trainer, self.state, self.progress.warn)
+        self._saved_step = trainer.step
+        # The data cursor after the last whole step. An abandoned step has moved the stream's own.
+        self._position = trainer.stream.position
 
     def run(self) -> None:
+        with contextlib.closing(self.progress), stop_requests(self.config.ddp_timeout) as requested_stop:
+            try:
+                self._evaluate_at_start()
+                self._train(requested_stop)
+            except AbandonedStep as error:
+                raise self._stop(error.stop_signal, str(error)) from None
+            self._finish_saving()
+            if self.state.failure:
+                raise RunError(self.state.failure)
+            if self.best.metric and self.config.save_strategy != "no":
+                self.progress.say(self.best.describe())
+
+    def _evaluate_at_start(self) -> None:
+        logged = self.config.eval_on_start and self.trainer.step == 0
+        if self.trainer.setup.data.val is None or not (logged or self.best.in_doubt):
+            return
+        if self.best.in_doubt:
+            self.progress.say(f"Evaluating once, to see that there is an {self.best.metric}")
+        evaluated = self._evaluate()
+        if self.best.in_doubt:
+            self.best.require_in(evaluated)
+        if logged:
+            self.progress.write_line(None, evaluated)
+
+    def _train(self, requested_stop: Callable[[], signal.Signals | None]) -> None:
         trainer, config = self.trainer, self.config
         profiled_step = min(trainer.step + 1, trainer.total_steps - 1) if config.profile else None
-        with contextlib.closing(self.progress), stop_requests(trainer.topology.device) as requested_stop:
-            if config.eval_on_start and trainer.step == 0 and trainer.setup.data.val is not None:
-                self.progress.write_line(None, trainer.evaluate())
-            while trainer.step < trainer.total_steps:
-                update = self._step(profiled=trainer.step == profiled_step)
-                last = trainer.step == trainer.total_steps
-                due = {"steps": trainer.step % config.save_steps == 0, "epoch": self._ended_epoch()}
-                saving = config.save_strategy != "no" and (last or due[config.save_strategy])
-                ranking = saving and self.state.best_metric is not None
-                evaluating = trainer.setup.data.val is not None and (
-                    last or ranking or trainer.step % config.eval_steps == 0
-                )
-                values = {}
-                if last or evaluating or trainer.step == 1 or trainer.step % config.logging_steps == 0:
-                    values = self.progress.write_line(update.learning_rate, trainer.evaluate() if evaluating else None)
-                if saving:
-                    self._save(values)
-                if ranking:
-                    self._require_best_metric(values)
-                self.writer.collect(wait=False)
-                if not last and (number := requested_stop()):
-                    raise self._stop(number, saved=saving)
-            self._finish_saving()
-            if (best := self.state.best_step) is not None:
-                self.progress.say(f"Best {self.state.best_metric}: {self.state.best_value:.6g}, at checkpoint-{best}")
+        while trainer.step < trainer.total_steps:
+            update = self._step(profiled=trainer.step == profiled_step)
+            last = trainer.step == trainer.total_steps
+            due = {"steps": trainer.step % config.save_steps == 0, "epoch": self._ended_epoch()}
+            saving = config.save_strategy != "no" and (last or due[config.save_strategy])
+            ranking = saving and self.best.metric is not None
+            evaluating = trainer.setup.data.val is not None and (
+                last or ranking or trainer.step % config.eval_steps == 0
+            )
+            values = {}
+            if last or evaluating or trainer.step == 1 or trainer.step % config.logging_steps == 0:
+                values = self.progress.write_line(update.learning_rate, self._evaluate() if evaluating else None)
+            if last:
+                self.state.failure = self.health.final_failure(values)
+            if saving:
+                self._save(values)
+            elif last:
+                self.state.failure = self.state.failure or self.health.broken_weights()
+            self._collect(wait=False)
+            if not last and (cause := self.health.lack_of_rewards(last=False)):
+                raise self._stop(0, cause)
+            if not last and (number := requested_stop()):
+                raise self._stop(number)
 
     def _step(self, *, profiled: bool) -> Update:
-        trainer, state = self.trainer, self.state
-        scale, start = self._loss_scales(), time.perf_counter()
+        self.health.before_step()
+        start = time.perf_counter()
         with self._profile() if profiled else contextlib.nullcontext():
-            update = trainer.train_step()
+            update = self.trainer.train_step()
+        self._position = self.trainer.stream.position
         self.progress.record_step(update, time.perf_counter() - start)
-        if update.grad_norm is not None:
-            state.skipped_in_a_row = 0
-        elif any(now < before for now, before in zip(self._loss_scales(), scale, strict=True)):
-            self.progress.warn(f"Step {trainer.step}: fp16 overflowed, so the update was skipped and the scale halved.")
-        else:
-            state.skipped_in_a_row += 1
-            self.progress.warn(f"Step {trainer.step}: the gradient was not finite, so the update was skipped.")
-        if state.skipped_in_a_row >= self.config.max_nonfinite_steps:
-            self._finish_saving()
-            raise RunError(
-                f"The gradient was not finite in {state.skipped_in_a_row} steps in a row, up to step "
-                f"{trainer.step}. Lower --lr, or use --torch_dtype bfloat16 or float32."
-            )
+        self.health.after_step(update)
+        self._fail_if(self.health.divergence())
         return update
 
-    def _loss_scales(self) -> list[float]:
-        if self.trainer.setup.dtype != torch.float16:
-            return []
-        return [float(learner.loss_scale) for learner in self.trainer.learners.values()]
+    def _evaluate(self) -> MetricWindow:
+        training_metrics = self.trainer.metrics
+        try:
+            return self.trainer.evaluate()
+        finally:
+            self.trainer.metrics = training_metrics
 
     def _ended_epoch(self) -> bool:
         stream, before = self.trainer.stream, self.state.epochs
@@ -114,41 +117,44 @@ class TrainingLoop:
         return self.state.epochs > before
 
     def _save(self, values: Mapping[str, float]) -> None:
-        trainer, state = self.trainer, self.state
-        if state.best_metric and math.isfinite(value := values.get(state.best_metric, math.nan)):
-            rising = self.config.greater_is_better
-            rising = not state.best_metric.endswith(_LOWER_IS_BETTER) if rising is None else rising
-            if state.best_value is None or (value > state.best_value if rising else value < state.best_value):
-                state.best_value, state.best_step = value, trainer.step
-        record = trainer_record(trainer) | {"loop": asdict(state)}
-        self.writer.save(
-            trainer.step, trainer.learners, lambda: record | {"origin": self.origin.record}, state.best_step
-        )
+        trainer = self.trainer
+        self._collect(wait=True)
+        if broken := self.health.broken_weights():
+            self._fail_if(self.state.failure or broken)
+        self.best.rank(values)
+        record: dict[str, Any] = trainer_record(trainer) | {"loop": asdict(self.state), "origin": self.origin}
+        record["trainer"]["position"] = self._position
+        self.writer.save(trainer.step, trainer.learners, record)
+        self._saved_step = trainer.step
 
-    def _require_best_metric(self, values: Mapping[str, float]) -> None:
-        """Only an evaluation shows which metrics there are. The step is saved by now, so the mistake costs none."""
-        if self.state.best_metric not in values and self.state.best_step is None:
-            self._finish_saving()
-            known = ", ".join(key.removeprefix("eval_") for key in values if key.startswith("eval_"))
-            raise ConfigError(
-                f"--metric_for_best_model {self.config.metric_for_best_model} is not evaluated. Choose from {known}, "
-                "and go on with --resume_from_checkpoint auto."
-            )
-
-    def _stop(self, number: signal.Signals, *, saved: bool) -> StoppedError:
-        outcome = "Nothing was saved, as --save_strategy is no."
+    def _stop(self, number: int, cause: str = "") -> RunError:
+        """Save the last whole step. `number` is the signal that asked for the stop, or 0."""
+        step, outcome = self.trainer.step, "Nothing was saved, as --save_strategy is no."
         if self.config.save_strategy != "no":
-            outcome = "That step is saved; run the command again with --resume_from_checkpoint auto."
-            if not saved:
+            outcome = "That step is saved; run the command again with --resume_from_checkpoint auto." if step else ""
+            if step != self._saved_step:
                 self._save({})
         self._finish_saving()
-        return StoppedError(
-            number, f"Stopped by {number.name} after step {self.trainer.step} of {self.trainer.total_steps}. {outcome}"
-        )
+        place = f"after step {step} of {self.trainer.total_steps}."
+        if not number:
+            return RunError(f"{cause} Stopped {place} {outcome}".strip())
+        stop = signal.Signals(number)
+        return StoppedError(stop, " ".join(filter(None, [f"Stopped by {stop.name} {place}", cause, outcome])))
+
+    def _fail_if(self, cause: str | None) -> None:
+        if cause:
+            self._collect(wait=True)
+            dist.barrier()
+            raise RunError(cause)
+
+    def _collect(self, *, wait: bool, sound_step: int | None = None) -> None:
+        self.writer.collect(wait=wait, best=self.state.best_step, sound=sound_step or self.state.sound_step)
 
     def _finish_saving(self) -> None:
         """No rank may leave earlier: the launcher would end the one that is still writing."""
-        self.writer.collect(wait=True)
+        # No further step will try the newest weights, so they count as sound unless something speaks against them.
+        suspect = self.state.failure or self.state.skipped_in_a_row
+        self._collect(wait=True, sound_step=None if suspect else self.trainer.step)
         dist.barrier()
 
     def _announce(self, folder: Path) -> None:

@@ -11,8 +11,10 @@ from rich.progress import track
 
 from swift_megatron.engine.reference_cache import ReferenceCache
 from swift_megatron.engine.units import Unit
+from swift_megatron.errors import RunError
 from swift_megatron.models.recipe import Recipe
 from swift_megatron.parallel.collectives import from_main_rank, gather_objects
+from swift_megatron.reporting.startup import waiting_for
 
 if TYPE_CHECKING:
     from swift_megatron.trainers.rlhf import MegatronRLHFTrainer
@@ -24,9 +26,14 @@ def precompute_reference(trainer: "MegatronRLHFTrainer", recipe: Recipe) -> Refe
         f"{trainer.setup.dtype} {config.lora_dtype} {config.fp8_format and config.fp8_recipe} {config.fp8_format}"
     )
     cache = ReferenceCache(_steps_to_score(trainer), from_main_rank(recipe.fingerprint), precision)
-    if not all(gather_objects(cache.is_complete())):
+    if not all(gather_objects(complete := cache.is_complete())):
+        if not complete and cache.path.exists():
+            trainer.warnings.append(f"{cache.path} was damaged, so the reference scored the data again.")
+        waiting_for("Scoring the data with the reference")
         trainer.reference = trainer.load_model(recipe)
         _fill(trainer, cache)
+        if not cache.is_complete():
+            raise RunError(f"{cache.path} cannot be read back. Set SWIFT_MEGATRON_CACHE to another folder.")
         trainer.reference = None
         # Hooks tie the modules into cycles, which would keep their weights until some later collection.
         gc.collect()

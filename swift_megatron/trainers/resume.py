@@ -1,19 +1,20 @@
 """What a checkpoint records of a trainer, and the way back."""
 
-import functools
 from typing import Any
 
 import torch.distributed as dist
 
+from swift_megatron.background import in_background
 from swift_megatron.config.tasks import ONLINE
+from swift_megatron.engine.checkpoint.adapter_origin import AdapterOrigin
 from swift_megatron.engine.checkpoint.changes import refusal
 from swift_megatron.engine.checkpoint.learner_state import restore_learner
 from swift_megatron.engine.checkpoint.saved_run import SavedRun
 from swift_megatron.metrics import MetricWindow
 from swift_megatron.models.recipe import Recipe
 from swift_megatron.models.shard_files import Shards
-from swift_megatron.models.source import lasting_name
 from swift_megatron.parallel.collectives import from_main_rank, reduce_metrics
+from swift_megatron.reporting.startup import waiting_for
 from swift_megatron.trainers.base import BaseMegatronTrainer
 from swift_megatron.trainers.retokenised import accept_retokenised
 
@@ -27,10 +28,44 @@ class Origin:
         self._recipes: dict[str, Recipe] = {"base": trainer.setup.recipe} | {
             role: recipe for role, recipe in others.items() if recipe
         }
+        reward_models = getattr(getattr(trainer, "rollouts", None), "reward_models", ())
+        self._reward_models: dict[str, Recipe] = {each.name: each.recipe for each in reward_models}
+        recipes = [*self._recipes.values(), *self._reward_models.values()]
+        self._files = list(dict.fromkeys(files for recipe in recipes for files in recipe.tensor_files()))
+        # It reads every weight file, so only the main rank does it, beside the loading and only if it is needed.
+        config = trainer.config
+        needed = dist.get_rank() == 0 and (config.save_strategy != "no" or config.resume_from_checkpoint)
+        self._record = in_background(self._describe) if needed else None
 
-    @functools.cached_property
+    @property
     def record(self) -> dict[str, Any]:
-        """Reads every weight file once, so only the main rank asks, and only when it must."""
+        return self._record.result() if self._record else {}
+
+    def check_files(self) -> None:
+        """Collective. The ranks share out the checksums, which each would otherwise take of all that it reads."""
+        listed = [(files, path) for files in self._files for path in files.paths]
+        if any(files.unchecked for files in self._files):
+            waiting_for("Checking the weights against their checksums")
+        for files, path in listed[dist.get_rank() :: dist.get_world_size()]:
+            files.check(path)
+        dist.barrier()
+        for files in self._files:
+            files.unchecked.clear()
+
+    def settle(self) -> tuple[dict[str, Any], list[str]]:
+        """Collective, after loading: the main rank's record and notes. From here on the models' files may go."""
+        if self._record and not self._record.done():
+            waiting_for("Taking the fingerprint of the weights")
+        record, recipe, notes = self.record, self._setup.recipe, []
+        trained_on = AdapterOrigin.read(recipe.adapter.folder) if recipe.adapter and recipe.adapter.folder else None
+        if record and trained_on and (mismatch := trained_on.mismatch(recipe)):
+            notes.append(f"--adapters: {mismatch}")
+        for files in self._files:
+            files.require_unchanged()
+        dist.barrier()
+        return record, notes
+
+    def _describe(self) -> dict[str, Any]:
         recipe = self._setup.recipe
         digests: dict[Any, str] = {}
         models = {}
@@ -38,15 +73,17 @@ class Origin:
             files = each.folder, each.adapter and each.adapter.folder
             models[role] = digests[files] = digests.get(files) or each.fingerprint()
         return {
-            "model": lasting_name(recipe.name, recipe.folder),
+            "model": recipe.lasting_name,
             "adapter": str(recipe.adapter.folder.resolve()) if recipe.adapter and recipe.adapter.folder else None,
+            "base": recipe.with_adapter(None).fingerprint(),
             "dtype": self._setup.dtype_name,
             "data": self._setup.data.fingerprint,
             "models": models,
+            "reward_models": {name: each.fingerprint() for name, each in self._reward_models.items()},
         }
 
-    def check(self, saved: SavedRun) -> None:
-        """Collective."""
+    def check(self, saved: SavedRun) -> list[str]:
+        """Collective. Gives a note for each change that a run may have."""
         before, now = saved.state["origin"], from_main_rank(lambda: self.record)
         if before["dtype"] != now["dtype"]:
             raise refusal(saved, f"--torch_dtype {before['dtype']}", now["dtype"], "its weights have that precision")
@@ -57,6 +94,11 @@ class Origin:
         if before["data"] != now["data"] and not accept_retokenised(self._setup, saved):
             dataset = " ".join(saved.state["flags"]["dataset"])
             raise refusal(saved, f"the rows of --dataset {dataset}", "other rows", "the data or its tokens changed")
+        return [
+            f"--reward_model {name} has other weights than at the save; the new ones apply from here on."
+            for name, digest in before.get("reward_models", {}).items()
+            if now["reward_models"].get(name, digest) != digest
+        ]
 
 
 def trainer_record(trainer: BaseMegatronTrainer) -> dict[str, Any]:

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from swift_megatron.data.tokenizer import load_tokenizer
 from swift_megatron.engine.pipeline import Pipeline
 from swift_megatron.engine.scoring import Forward
 from swift_megatron.engine.units import continuations_of
 from swift_megatron.errors import ModelError
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.trainers.reward import scored_at_end
+from swift_megatron.trainers.reward_model_files import find_reward_model
 from swift_megatron.trainers.setup import Setup
 from swift_megatron.types import Continuation, Sample
 
@@ -22,15 +22,7 @@ class RewardModel:
 
     def __init__(self, name: str, setup: Setup) -> None:
         self.name, self.config = name, setup.config
-        self.recipe = setup.companion(name, "--reward_model", reads_policy_tokens=False)
-        if self.recipe.architecture.head != "scalar":
-            raise ModelError(
-                f"--reward_model {name} has no scalar head. Give a sequence-classification model with one label, "
-                "such as the output of --rlhf_type rm."
-            )
-        self.tokenizer: Any = load_tokenizer(self.config.replace(new_special_tokens=[]), self.recipe.folder)
-        if self.config.use_chat_template and not self.tokenizer.chat_template:
-            raise ModelError(f"--reward_model {name} has no chat template. Add one, or use --use_chat_template false.")
+        self.recipe, self.tokenizer = find_reward_model(name, setup)
 
     def score(
         self, model: ShardedModel, pipeline: Pipeline, prompts: Sequence[Sample], answers: Sequence[str]

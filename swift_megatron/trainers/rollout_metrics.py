@@ -9,12 +9,16 @@ from torch import Tensor
 from swift_megatron.metrics import Metric, maximum, mean, minimum, total
 from swift_megatron.types import Continuation
 
+# Marks what a reward gave to `log_metric`, until it is known that no other key has that name.
+LOGGED = "logged/"
+_ADDED_LATER = ("step", "iteration", "learning_rate", "mfu", "elapsed_time", "remaining_time", "train_speed(s/it)")
+
 
 def completion_metrics(completions: Sequence[Continuation], sources: Sequence[str]) -> dict[str, Metric]:
     """For the continuations of `Rollouts.units`. A missing reward is left out of every mean."""
 
     def column(name: str) -> tuple[Tensor, Tensor]:
-        values = torch.tensor([each.values[name] for each in completions], dtype=torch.float64)
+        values = torch.tensor([each.values.get(name, math.nan) for each in completions], dtype=torch.float64)
         return values, ~values.isnan()
 
     lengths = torch.tensor([len(each.tokens) for each in completions])
@@ -32,6 +36,8 @@ def completion_metrics(completions: Sequence[Continuation], sources: Sequence[st
         values, present = column(name)
         metrics[f"{name}/mean"], metrics[f"{name}/square"] = mean(values, present), mean(values.square(), present)
         metrics[f"{name}/count"] = total(present, present)
+    for name in dict.fromkeys(name for each in completions for name in each.values if name.startswith(LOGGED)):
+        metrics[name] = mean(*column(name))
     return metrics
 
 
@@ -43,4 +49,9 @@ def with_reward_deviations(values: dict[str, float], sources: Sequence[str]) -> 
             variance = values.pop(f"{name}/square") - values[f"{name}/mean"] ** 2
             if count > 1:
                 values[f"{name}/std"] = math.sqrt(max(variance, 0.0) * count / (count - 1))
-    return values
+    return {_logged_name(key, values): value for key, value in values.items()}
+
+
+def _logged_name(key: str, line: dict[str, float]) -> str:
+    name = key.removeprefix(LOGGED)
+    return key if name in line or name in _ADDED_LATER or name.startswith("eval_") else name

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import compress, islice
 from pathlib import Path
 
 import numpy as np
@@ -14,15 +14,21 @@ from swift_megatron.engine.learner import Learner
 from swift_megatron.engine.pipeline import Pipeline, evaluating
 from swift_megatron.engine.stopwatch import Stopwatch
 from swift_megatron.engine.units import Unit
+from swift_megatron.errors import RunError
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.models.recipe import Recipe
 from swift_megatron.parallel.collectives import gather_objects
+from swift_megatron.rewards.keywords import RESPONSE_PREFIX
+from swift_megatron.rewards.reward_log import Reported
 from swift_megatron.rewards.scorer import RewardScorer
+from swift_megatron.rewards.watchdog import BrokenOff
 from swift_megatron.rollout.interface import Request
 from swift_megatron.trainers.reward_models import RewardModel
+from swift_megatron.trainers.rollout_metrics import LOGGED
 from swift_megatron.trainers.samplers import Resident, check_sampler, create_sampler
 from swift_megatron.trainers.sampling_params import sampling_params
 from swift_megatron.trainers.setup import Setup
+from swift_megatron.trainers.stop import AbandonedStep, pending_signal
 from swift_megatron.types import Completion, Continuation, Sample
 
 
@@ -33,12 +39,14 @@ class Group:
     Attributes:
         rewards: [completions, sources] before weighting.
         totals: [completions] their weighted sums.
+        reported: What the rewards logged about each completion.
     """
 
     prompt: Sample
     completions: list[Completion]
     rewards: NDArray[np.float64]
     totals: NDArray[np.float64]
+    reported: Sequence[Reported] = ()
 
     @property
     def spread(self) -> float:
@@ -52,7 +60,7 @@ class Rollouts:
     def __init__(self, setup: Setup, total_steps: int) -> None:
         config, data = setup.config, setup.data
         self.setup, self.total_steps = setup, total_steps
-        self.functions = RewardScorer(config, setup.tokenizer)
+        self.functions = RewardScorer(config, setup.tokenizer, pending_signal)
         self.reward_models = [RewardModel(name, setup) for name in config.reward_model]
         stored = [rows for rows in (data.train, data.val) if rows is not None]
         for sample in [*(rows[0] for rows in stored), *islice(data.live or (), 1)]:
@@ -64,6 +72,7 @@ class Rollouts:
         self.names = [*self.functions.names, *(f"reward_model{suffix}" for suffix in suffixes)]
         self.params = sampling_params(setup)
         self._synced_step: int | None = None
+        self._scored: set[str] | None = None
 
     def check_sampler(self) -> None:
         """Refuse what vLLM cannot sample, before any weights load. Collective."""
@@ -97,19 +106,28 @@ class Rollouts:
         completions = [[self.params.cut(each) for each in group] for group in completions]
         with self.stopwatch.phase("rewards"):
             repeated = [sample for sample in prompts for _ in range(count)]
-            rewards = self._reward(repeated, [each for group in completions for each in group], count, step)
+            rewards, reported = self._reward(repeated, [each for group in completions for each in group], count, step)
+        self._scored = {*(self._scored or ()), *compress(self.names, map(np.any, ~np.isnan(rewards.T)))}
         rewards = rewards.reshape(len(prompts), count, -1)
         totals = total_rewards(rewards, np.array(self.setup.config.reward_weights))
-        return list(map(Group, prompts, completions, rewards, totals))
+        by_group = [reported[start : start + count] for start in range(0, len(reported), count)]
+        return list(map(Group, prompts, completions, rewards, totals, by_group))
+
+    def take_scored(self) -> set[str] | None:
+        """The rewards that gave a number since the last call; None if nothing was drawn."""
+        scored, self._scored = self._scored, None
+        return scored
 
     def units(self, groups: Sequence[Group]) -> list[Unit]:
         """A unit for each completion, with its rewards as values and the sampler's log-probs as token values."""
         units, filtered = [], self.setup.config.overlong_filter
         for group in groups:
             spread = group.spread
+            logged = group.reported[0].metrics if group.reported else {}
             for each, total, rewards in zip(group.completions, group.totals.tolist(), group.rewards, strict=True):
                 values = {f"rewards/{name}": float(value) for name, value in zip(self.names, rewards, strict=True)}
                 values |= {"reward": total, "group_std": spread, "truncated": float(each.truncated)}
+                values |= {LOGGED + name: value for name, value in logged.items()}
                 values["kept"] = float(not (filtered and each.truncated))
                 weights = np.ones(len(each.tokens), np.float32)
                 answer = Continuation(each.tokens, weights, {"sampled": each.logprobs}, values)
@@ -121,17 +139,39 @@ class Rollouts:
 
     def _reward(
         self, prompts: list[Sample], completions: list[Completion], count: int, step: int
-    ) -> NDArray[np.float64]:
+    ) -> tuple[NDArray[np.float64], list[Reported]]:
         topology = self.pipeline.topology
         # One rank of each replica scores whole groups, so a function that is random still has one answer.
         groups, rank, ranks = len(prompts) // count, topology.dp.rank(), topology.dp.size()
         own = slice(groups * rank // ranks * count, groups * (rank + 1) // ranks * count)
-        scores = None
-        if topology.speaks_for_replica:
-            scores = rank, self.functions.score(prompts[own], completions[own], step=step, total_steps=self.total_steps)
-        shares = dict(share for share in gather_objects(scores) if share is not None)
-        columns = [np.concatenate([shares[rank] for rank in range(ranks)])]
+        share = (rank, self._score(prompts[own], completions[own], step)) if topology.speaks_for_replica else None
+        shares = dict(share for share in gather_objects(share) if share is not None)
+        scores, reported = [], []
+        for outcome in (shares[rank] for rank in range(ranks)):
+            if isinstance(outcome, AbandonedStep):
+                raise outcome
+            scores.append(outcome[0])
+            reported += outcome[1]
+        columns = [np.concatenate(scores)]
         for reward_model, model in zip(self.reward_models, self._models, strict=True):
-            answers = [self.text(each) for each in completions]
+            answers = [
+                prompt.columns.get(RESPONSE_PREFIX, "") + self.text(each)
+                for prompt, each in zip(prompts, completions, strict=True)
+            ]
             columns.append(reward_model.score(model, self.pipeline, prompts, answers)[:, None])
-        return np.concatenate(columns, axis=1)
+        return np.concatenate(columns, axis=1), reported
+
+    def _score(
+        self, prompts: list[Sample], completions: list[Completion], step: int
+    ) -> tuple[NDArray[np.float64], list[Reported]] | AbandonedStep:
+        """A reward that is broken off is told to all ranks, so that they can save together."""
+        try:
+            scores = self.functions.score(prompts, completions, step=step, total_steps=self.total_steps)
+        except BrokenOff as error:
+            return AbandonedStep(str(error), error.stop_signal)
+        except RunError as error:
+            # Ctrl-C also reaches the processes that a reward has started.
+            if not pending_signal():
+                raise
+            return AbandonedStep(str(error), pending_signal())
+        return scores, self.functions.log.rows(len(completions))

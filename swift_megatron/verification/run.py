@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.parallel.layout import Layout
+from swift_megatron.reporting.startup import waiting_for
 from swift_megatron.rewards.plugins import load_plugins
 from swift_megatron.verification.differences import TOLERANCES, Difference
 from swift_megatron.verification.trial import TrialSetup, describe_changes
@@ -28,12 +29,14 @@ def verify(
     load_plugins(config.external_plugins)
     world = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
     with tempfile.TemporaryDirectory(prefix="swift-megatron-verify-") as folder:
+        waiting_for(f"Reading {config.model} and tokenising the data")
         setup = TrialSetup.of(config, world, steps, layers, Path(folder))
         verdict = _compare(setup, slack, say)
     return verdict and dataclasses.replace(verdict, notes=describe_changes(config, layers) + verdict.notes)
 
 
 def _compare(setup: TrialSetup, slack: float, say: Callable[[str], None]) -> Verdict | None:
+    waiting_for("Importing Megatron-Core")
     # Megatron takes seconds to import, which a mistake in the flags or the data should not wait for.
     from swift_megatron.parallel.topology import join_ranks
     from swift_megatron.verification.legs import OneRank, Replay, RequestedLayout, Transformers

@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from swift_megatron.config import TrainConfig
+from swift_megatron.config.eval_metrics import EVAL_METRICS
 from swift_megatron.engine.checkpoint.run_folder import RunFolder
 from swift_megatron.engine.checkpoint.saved_run import find_saved_run
 from swift_megatron.errors import ConfigError
@@ -91,7 +92,23 @@ def test_the_best_checkpoint_outlives_the_limit_and_a_resume(sft, dataset, tmp_p
     assert state(tmp_path / "checkpoint-6")["loop"]["best_step"] == best
 
 
-def test_an_unknown_best_metric_is_named_after_the_step_is_saved(sft, dataset, tmp_path):
-    (error,) = errors_of(sft(tmp_path, val_dataset=[str(dataset("sft", 4, 1))], metric_for_best_model="acc"))
-    assert "exit 2: --metric_for_best_model acc is not evaluated. Choose from loss" in error
-    assert names(tmp_path) == ["checkpoint-2"]
+@pytest.mark.parametrize(
+    ("task", "metric", "flags"),
+    [("dpo", "nll_loss", {}), pytest.param("grpo", "eval_kl", {"beta": 0.0}, marks=pytest.mark.slow)],
+)
+def test_a_best_metric_that_these_flags_lack_is_refused_before_a_step(model, dataset, tmp_path, task, metric, flags):
+    flags = flags | {"val_dataset": [str(dataset(task, 4, 1))], "resume_from_checkpoint": None, "eval_on_start": True}
+    config = resumable(task, model, dataset(task), tmp_path, metric_for_best_model=metric, train_iters=1, **flags)
+    mended = config.replace(metric_for_best_model="rewards/margins" if task == "dpo" else "completions/mean_length")
+    error, second_error = errors_of(config, mended)
+    assert f"exit 2: --metric_for_best_model {metric} is not evaluated." in error and "loss" in error
+    assert second_error is None and state(tmp_path / "checkpoint-1")["loop"]["best_step"] == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", [task for task in EVAL_METRICS if task != "pt"])
+def test_the_metrics_known_in_advance_are_those_of_an_evaluation(model, dataset, tmp_path, task):
+    flags = {"dpo": {"rpo_alpha": 1.0}, "simpo": {"cpo_alpha": 1.0}, "rm": {"center_rewards_coefficient": 0.1}}
+    flags = flags.get(task, {}) | {"val_dataset": [str(dataset(task, 4, 1))], "train_iters": 1, "save_strategy": "no"}
+    (line,) = log(run(resumable(task, model, dataset(task), tmp_path, **flags)))
+    assert {key.removeprefix("eval_") for key in line if key.startswith("eval_")} == set(EVAL_METRICS[task])

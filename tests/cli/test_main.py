@@ -9,6 +9,7 @@ import pytest
 from swift_megatron.cli import train
 from swift_megatron.cli.cluster import LAUNCH_ID, Cluster, rank_environment
 from swift_megatron.cli.command import parse_training_command
+from swift_megatron.cli.failures import Failure
 from swift_megatron.cli.main import main
 from swift_megatron.errors import ConfigError, RunError
 
@@ -141,3 +142,14 @@ def test_a_pasted_training_command_may_keep_its_variables_and_program_name():
     assert (parsed.config.task, Cluster.from_environment().world_size) == ("sft", 8)
     with pytest.raises(ConfigError, match="Expected a training command"):
         parse_training_command(SFT[1:])
+
+
+def test_escape_codes_reach_the_terminal_through_no_kind_of_error(capsys, run_training, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["megatron", *SFT])
+    monkeypatch.setattr("threading.Timer", mock.Mock())
+    os.environ["GLIBC_TUNABLES"] = "as given"
+    for error in (RunError("\x1b[2J"), ValueError("\x1b[2J")):
+        run_training.side_effect = error
+        assert main() == 1
+        for text in (capsys.readouterr().err, str(Failure.from_exception(1, error))):
+            assert r"\x1b[2J" in text and "\x1b" not in text

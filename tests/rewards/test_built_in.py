@@ -38,7 +38,39 @@ WORKED = "She sold 48/2 = <<48/2=24>>24 clips for $2 and $3.\n#### 72"
         ("2", r"2\sqrt{3}", 0),
         ("<answer>1 + x^2</answer>", "x^2+1", 1),
         ("", "72", 0),
-        ("", "", 0),
+        ("<answer>yes</answer>", "yes", 1),
+        ("<answer>Yes.</answer>", "yes", 1),
+        ("<answer>no</answer>", "yes", 0),
+        ("<answer>on</answer>", "no", 0),
+        ("**No**", "no", 1),
+        ("True", True, 1),
+        (r"\boxed{\text{Friday}}", "Friday", 1),
+        (r"So $\boxed{\textbf{New  York}}$.", r"\text{New York}", 1),
+        (r"\boxed{\text{Monday}}, as it is Friday", "Friday", 0),
+        (r"\boxed{silent}", "listen", 0),
+        ("Three days on.\nThe answer is Friday.", "Friday", 1),
+        ("It is not Friday.", "Friday", 0),
+        ("<answer>北京</answer>", "北京", 1),
+        (r"\boxed{\text{(B)}}", "B", 1),
+        ("Answer: C", "B", 0),
+        ("The answer is B.", "B", 1),
+        (r"\boxed{yx}", "xy", 1),
+        (r"\boxed{0.00002}", "2e-05", 1),
+        (r"\boxed{0.00002}", 2e-05, 1),
+        (r"\boxed{2 \times 10^{-5}}", "2E-5", 1),
+        ("It is 1.5e3.", "1500", 1),
+        ("It is 2e-05.", "2", 0),
+        (r"\boxed{0.00000003}", "2e-08", 0),
+        (r"\boxed{0}", "2e-08", 0),
+        (r"\boxed{2e - 1}", "2e-1", 1),
+        (r"\boxed{0.333333}", r"\frac{1}{3}", 1),
+        (r"<think>Could be \boxed{8}? No.</think> It is 9.", "8", 0),
+        (r"<think>Could be \boxed{8}? No.</think> It is 9.", "9", 1),
+        (r"Could be \boxed{8}? No.</think> It is 9.", "8", 0),
+        (r"[THINK]\boxed{8}?[/THINK]It is 9.", "8", 0),
+        ("<think><answer>8</answer></think>", "8", 0),
+        (r"<think>So it is \boxed{8}", "8", 0),
+        ("8", r"<think>\boxed{7}?</think>8", 1),
     ],
 )
 def test_accuracy(scorer, score, text, solution, expected):
@@ -104,3 +136,15 @@ def test_soft_overlong_matches_trl(scorer, score):
     expected = get_soft_overlong_punishment(10, 4)(completion_ids=texts)
     values = score(scorer("soft_overlong", max_completion_length=10, soft_cache_length=4), texts, truncated=True)
     assert values[:, 0].tolist() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("gold", ["", " \n", "<answer></answer>", math.nan])
+def test_an_empty_solution_is_not_scored(scorer, score, gold):
+    assert np.isnan(score(scorer("accuracy", "cosine"), ["", "5"], solution=[gold, gold])).all()
+
+
+def test_built_in_rewards_see_the_thinking_that_the_prompt_opened(scorer, score):
+    texts = ["Twice two.</think><answer>4</answer>", "Twice two is 4"]
+    opened = score(scorer("format", "accuracy"), texts, solution=["4"] * 2, response_prefix=["<think>\n"] * 2)
+    assert opened.tolist() == [[1, 1], [0, 0]]
+    assert score(scorer("format", "accuracy"), texts, solution=["4"] * 2).tolist() == [[0, 1], [0, 1]]

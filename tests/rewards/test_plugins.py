@@ -88,7 +88,7 @@ def test_each_file_runs_once(plugin, tmp_path, monkeypatch, capsys):
         ("x = 1\ny = x / 0", "plugin.py, line 2, failed to load: ZeroDivisionError"),
         ("x = 1\ndef", r"SyntaxError.*plugin.py, line 2"),
         ("raise SystemExit(0)", "SystemExit"),
-        ("from swift.llm import PtEngine", "swift.llm.*can import ORM"),
+        ("from swift.trainers import Trainer", "swift.trainers.*can import ORM"),
     ],
 )
 def test_a_failing_file_is_named_with_its_line(plugin, source, message):
@@ -101,3 +101,60 @@ def test_a_missing_file_or_a_folder_is_refused(tmp_path):
         load_plugins([str(tmp_path / "absent.py")])
     with pytest.raises(ConfigError, match="not a Python file"):
         load_plugins([str(tmp_path)])
+
+
+# The names that ms-swift's example plugins import, in versions 4 and 3.
+EXAMPLE_IMPORTS = [
+    {
+        "infer_engine": "RequestConfig, TransformersEngine",
+        "infer_engine.protocol": "ChatCompletionResponse, ChatCompletionResponseChoice, RolloutInferRequest",
+        "rewards": "ORM, AsyncORM, orms, rm_plugins",
+        "rewards.rm_plugin": "DefaultRMPlugin",
+        "rollout.gym_env": "ContextManager, Env, context_managers, envs",
+        "rollout.multi_turn": "MultiTurnScheduler, multi_turns",
+        "template": "Template",
+        "utils": "get_logger, to_device",
+    },
+    {
+        "llm": "PtEngine, RequestConfig, RolloutInferRequest, Template, to_device",
+        "llm.infer.protocol": "ChatCompletionResponse, ChatCompletionResponseChoice",
+        "plugin": "ORM, orms, rm_plugins",
+        "plugin.context_manager": "ContextManager, context_managers",
+        "plugin.env": "Env, envs",
+        "plugin.multi_turn": "MultiTurnScheduler, multi_turns",
+        "plugin.rm_plugin": "DefaultRMPlugin",
+        "utils": "get_logger",
+    },
+]
+EVERY_KIND_OF_PLUGIN = """
+from typing import List, Optional
+
+get_logger().warning_once("loaded")
+
+class Judge(DefaultRMPlugin):
+    def read(self, results: List[ChatCompletionResponse], template: Optional[Template] = None): ...
+
+class Tips(MultiTurnScheduler): ...
+class Maze(Env): ...
+class Short(ContextManager): ...
+
+class Length(ORM):
+    def __call__(self, completions, **kwargs):
+        return [len(text) for text in completions]
+
+class Asks(Length):
+    def __init__(self):
+        self.request = RequestConfig()
+
+rm_plugins["judge"], multi_turns["tips"], envs["maze"], context_managers["short"] = Judge, Tips, Maze, Short
+orms.update(length=Length, asks=Asks)
+"""
+
+
+@pytest.mark.parametrize("imports", EXAMPLE_IMPORTS, ids=["4", "3"])
+def test_a_plugin_with_ms_swifts_other_hooks_loads_and_using_one_is_refused(plugin, scorer, score, imports):
+    header = "".join(f"from swift.{module} import {names}\n" for module, names in imports.items())
+    load_plugins([plugin(header + EVERY_KIND_OF_PLUGIN)])
+    assert score(scorer("length"), ["abc"]).item() == 3
+    with pytest.raises(ConfigError, match="ms-swift's RequestConfig.*Install ms-swift"):
+        scorer("asks")

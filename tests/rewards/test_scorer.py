@@ -1,6 +1,8 @@
 import asyncio
 import functools
 import math
+import os
+import sys
 
 import numpy as np
 import pytest
@@ -20,6 +22,7 @@ def test_a_function_gets_trls_keywords(scorer, score, tokenizer):
     register_reward("spy", lambda **keywords: seen.update(keywords) or [1, None])
     values = score(scorer("spy"), ["5<special>", "6"], prompt=[None, "2+3="], level=[None, 2])
     np.testing.assert_array_equal(values, [[1.0], [np.nan]], strict=True)
+    assert callable(seen.pop("log_metric")) and callable(seen.pop("log_extra"))
     assert seen == {
         "prompts": [[USER], "2+3="],
         "completions": [[{"role": "assistant", "content": "5"}], "6"],
@@ -166,3 +169,83 @@ def test_a_missing_column_is_refused_before_training(scorer):
     rewards.check_columns(sample(solution="5"))
     with pytest.raises(DataError, match="cosine needs a `solution` column.*row 4.*result.*--columns"):
         rewards.check_columns(sample(result="5"))
+
+
+def test_a_class_sees_the_opening_of_the_answer_and_a_function_does_not(scorer, score):
+    seen = {}
+
+    class Spy(ORM):
+        def __call__(self, completions, messages, **others):
+            seen["class"] = completions[0], messages[0][-1]["content"], "response_prefix" in others
+            return [0]
+
+    def spy(completions, **others):
+        seen["function"] = completions[0][0]["content"], "response_prefix" in others
+        return [0]
+
+    register_reward("class", Spy)
+    register_reward("function", spy)
+    score(scorer("class", "function"), ["a"], response_prefix=["<think>\n"])
+    assert seen == {"class": ("<think>\na", "<think>\na", False), "function": ("a", False)}
+
+
+def test_log_metric_and_log_extra_are_collected_for_each_batch(scorer, score):
+    def chatty(completions, log_metric, log_extra):
+        for text in completions:
+            log_metric("length", torch.tensor(len(text)))
+        log_extra("upper", [text.upper() for text in completions])
+        return [0] * len(completions)
+
+    register_reward("chatty", chatty)
+    rewards = scorer("chatty", "chatty")
+    rewards.check_columns(Sample(0, np.ones(1, np.int32), columns={"messages": [USER], "prompt": "?"}))
+    for _ in range(2):
+        score(rewards, ["a", "bcd"], prompt=["?"] * 2)
+        assert [(row.metrics, row.extras) for row in rewards.log.rows(2)] == [
+            ({"length": 2}, {"upper": text, "chatty_2/upper": text}) for text in ("A", "BCD")
+        ]
+    register_reward("short", lambda log_extra: log_extra("note", [1]) or [0, 0])
+    with pytest.raises(RunError, match="short.*log_extra got 1 values of 'note' for 2 completions"):
+        score(scorer("short"), ["a", "b"])
+
+
+@pytest.mark.parametrize(
+    ("function", "advice"),
+    [(lambda response_token_ids: [], "only if it is a class in `orms`"), (lambda environments: [], "one turn")],
+)
+def test_a_keyword_that_is_no_column_gets_its_own_advice(scorer, function, advice):
+    register_reward("mine", function)
+    with pytest.raises(ConfigError, match=advice):
+        scorer("mine").check_columns(Sample(0, np.ones(1, np.int32), columns={"messages": [USER], "prompt": "?"}))
+
+
+async def exits_later(completions):
+    sys.exit()
+
+
+async def exits_in_a_task(completions):
+    await asyncio.gather(exits_later(completions))
+
+
+async def is_cancelled(completions):
+    raise asyncio.CancelledError
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda completions: sys.exit(), lambda completions: os._exit(0), exits_later, exits_in_a_task, is_cancelled],
+)
+def test_a_reward_that_exits_has_failed(scorer, score, function):
+    register_reward("mine", function)
+    with pytest.raises(RunError, match="mine.* failed on dataset row 10: (it tried to exit|CancelledError)"):
+        score(scorer("mine"), ["a"])
+
+
+def test_escape_codes_in_a_rewards_error_are_spelt_out(scorer, score):
+    def quotes(prompts):
+        raise ValueError(prompts[0])
+
+    register_reward("quotes", quotes)
+    with pytest.raises(RunError) as raised:
+        score(scorer("quotes"), ["a"], prompt=["\x1b[2J\x9b\r\u202e"])
+    assert r"ValueError: \x1b[2J\x9b\x0d\u202e" in str(raised.value)

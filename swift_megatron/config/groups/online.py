@@ -50,6 +50,9 @@ class RewardFlags(FlagGroup):
         "Weight of each reward function, then of each reward model.",
         tasks=ONLINE,
     )
+    reward_timeout: float | None = online(
+        None, "Seconds that one call of a reward function may take before the run saves and stops.", gt=0
+    )
     cosine_min_len_value_correct: float = online(1.0, "cosine: reward of a right answer of length 0.")
     cosine_max_len_value_correct: float = online(0.5, "cosine: reward of a right answer of --cosine_max_len.")
     cosine_min_len_value_wrong: float = online(-0.5, "cosine: reward of a wrong answer of length 0.")

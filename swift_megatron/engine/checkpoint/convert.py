@@ -1,7 +1,6 @@
 """`megatron export`: one model or adapter from either format to either, on one CPU process."""
 
 import dataclasses
-import json
 import shutil
 import tempfile
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ import torch.distributed as dist
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.data.tokenizer import load_tokenizer
+from swift_megatron.engine.checkpoint.adapter_origin import ORIGIN_FILE, AdapterOrigin
 from swift_megatron.engine.checkpoint.blocks import Block, weight_blocks
 from swift_megatron.engine.checkpoint.shards import write_shards
 from swift_megatron.engine.checkpoint.writer import seal
@@ -22,12 +22,15 @@ from swift_megatron.models.export import save_adapter, save_model
 from swift_megatron.models.manifest import MANIFEST_FILE
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.models.recipe import Recipe
-from swift_megatron.models.shard_files import POLICY_WEIGHTS, SHARDS, open_tensors
+from swift_megatron.models.shard_files import POLICY_WEIGHTS, SHARDS
 from swift_megatron.models.whole_tensors import MergedWeights
 from swift_megatron.parallel.topology import Topology
 
 # An earlier export's weights would shadow the new ones, or be mixed with them.
-_WEIGHT_FILES = ("model*.safetensors*", "adapter_model.safetensors", "adapter_config.json", MANIFEST_FILE, SHARDS)
+_WEIGHT_FILES = [
+    *("model*.safetensors*", "adapter_model.safetensors", "adapter_config.json"),
+    *(MANIFEST_FILE, ORIGIN_FILE, SHARDS),
+]
 
 
 @dataclass(frozen=True)
@@ -37,30 +40,26 @@ class Source:
     config: TrainConfig
     recipe: Recipe
     tokenizer: Any
+    origin: AdapterOrigin | None = None
 
     @classmethod
     def find(cls, config: TrainConfig, adapter_folder: Path | None) -> "Source":
         recipe = Recipe.find(config.model, "--model", trust_remote_code=config.trust_remote_code)
-        with_tokenizer = recipe.folder
-        if adapter_folder:
-            adapter = Adapter.read(adapter_folder, "--adapters")
-            if json.loads((adapter_folder / "adapter_config.json").read_bytes()).get("task_type") == "SEQ_CLS":
-                recipe = recipe.with_scalar_head()
-            files = open_tensors(adapter_folder, "adapter_model")
-            for name in [name for name in files.shapes if ".lora_A." in name][:1]:
-                config = config.replace(lora_dtype=str(files.read(name).dtype).removeprefix("torch."))
-            # Training may have added tokens.
-            with_tokenizer = adapter_folder if (adapter_folder / "tokenizer_config.json").exists() else recipe.folder
-        tokenizer = load_tokenizer(config, with_tokenizer)
-        if adapter_folder:
-            recipe = recipe.changed(vocab_size=max(recipe.architecture.vocab_size, len(tokenizer))).with_adapter(
-                adapter
-            )
-        return cls(config, recipe, tokenizer)
+        if adapter_folder is None:
+            return cls(config, recipe, load_tokenizer(config, recipe.folder))
+        adapter, origin = Adapter.read(adapter_folder, "--adapters"), AdapterOrigin.read(adapter_folder)
+        if adapter.description.json("adapter_config.json").get("task_type") == "SEQ_CLS":
+            recipe = recipe.with_scalar_head()
+        for name in [name for name in adapter.files.shapes if ".lora_A." in name][:1]:
+            config = config.replace(lora_dtype=str(adapter.files.read(name).dtype).removeprefix("torch."))
+        tokenizer = load_tokenizer(config, recipe.tokenizer_folder(adapter))
+        recipe = recipe.changed(vocab_size=max(recipe.architecture.vocab_size, len(tokenizer))).with_adapter(adapter)
+        return cls(config, recipe, tokenizer, origin)
 
     @property
     def dtype(self) -> torch.dtype:
-        return getattr(torch, self.config.torch_dtype or self.recipe.architecture.dtype)
+        """An adapter's run may have had more precision than its base, and a small update needs it."""
+        return getattr(torch, self.config.torch_dtype or (self.origin or self.recipe.architecture).dtype)
 
     def in_float32(self) -> "Source":
         return dataclasses.replace(self, config=self.config.replace(torch_dtype="float32", lora_dtype=None))
@@ -72,16 +71,22 @@ class Source:
 def convert(source: Source, topology: Topology, output: Path, *, to_mcore: bool, merge: bool) -> None:
     """Nothing reaches `output` before all of it is written."""
     model = source.load(topology)
+    for files in source.recipe.tensor_files():
+        files.require_unchanged()
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{output.name}.partial-", dir=output.parent) as scratch:
             draft = Path(scratch, output.name)
             write = save_adapter if model.recipe.adapter and not merge else save_model
             write(model, source.tokenizer, draft, weights=not to_mcore)
+            if source.origin and not merge:
+                source.origin.write(draft)
+            shards = {}
             if to_mcore:
                 assert dist.group.WORLD is not None
                 blocks = _merged_blocks(model) if merge else list(weight_blocks("policy", model))
-                seal(draft, write_shards(blocks, draft, dist.group.WORLD))
+                shards = write_shards(blocks, draft, dist.group.WORLD)
+            seal(draft, shards)
             _move_in(draft, output)
     except OSError as error:
         raise RunError(f"Could not write {output}: {error}. Check the folder's free space and permissions.") from error

@@ -5,11 +5,12 @@ versions talk on the default process group, which a background thread must leave
 """
 
 import json
+import os
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import torch
 import torch.distributed as dist
@@ -17,6 +18,8 @@ import torch.distributed.checkpoint as dcp
 from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.dist_checkpointing.core import CheckpointingConfig, save_config
 from megatron.core.dist_checkpointing.strategies.torch import MCoreSavePlanner, mcore_to_pyt_state_dict
+from torch.distributed.checkpoint.filesystem import _StorageInfo
+from torch.distributed.checkpoint.storage import WriteResult
 
 from swift_megatron.engine.checkpoint.blocks import Block
 from swift_megatron.models.manifest import Listing, list_files
@@ -27,15 +30,14 @@ def write_shards(blocks: Iterable[Block], folder: Path, group: dist.ProcessGroup
     """Collective on `group`; a failure to write is raised on every rank. Gives all ranks' shard files."""
     tensors: dict[str, list[ShardedTensor]] = defaultdict(list)
     for block in blocks:
-        # The writer keeps a copy of each view of a larger buffer. DLPack gives a view a storage of its own size.
-        data = block.data if block.data.is_cuda else torch.from_dlpack(block.data)
+        data = block.data
         tensors[block.key].append(
             ShardedTensor(block.key, data, data.dtype, tuple(data.shape), block.shape, block.offset, None)
         )
     try:
         metadata = dcp.save(
             mcore_to_pyt_state_dict(tensors),
-            storage_writer=_Writer(folder / SHARDS, per_thread_copy_ahead=0),
+            storage_writer=_Writer(folder / SHARDS),
             planner=MCoreSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False),
             process_group=group,
         )
@@ -52,12 +54,30 @@ def write_shards(blocks: Iterable[Block], folder: Path, group: dist.ProcessGroup
 
 
 class _Writer(dcp.FileSystemWriter):
-    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Any:
-        try:
-            return super().write_data(plan, planner)
-        except RuntimeError as error:
-            # torch.save hides a full disk behind a complaint about the archive's length.
-            raise (error.__context__ or error) from None
+    """Has one block on the host at a time. torch's own (2.11 to 2.16) keeps them all until the file is closed."""
+
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> torch.futures.Future[list[WriteResult]]:
+        name, results = f"{plan.storage_data.prefix}0.distcp", []
+        with Path(self.path, name).open("wb") as file:
+            for item in plan.items:
+                start = file.tell()
+                _write_block(planner.resolve_data(item), file)
+                place = _StorageInfo(name, start, file.tell() - start)
+                results.append(WriteResult(item.index, place.length, place))
+            file.flush()
+            os.fsync(file.fileno())
+        written: torch.futures.Future[list[WriteResult]] = torch.futures.Future()
+        written.set_result(results)
+        return written
+
+
+def _write_block(data: Any, file: IO[bytes]) -> None:
+    try:
+        # torch.save stores all of a view's buffer. DLPack gives a view a storage of its own size, without a copy.
+        torch.save(data.detach().cpu() if data.is_cuda else torch.from_dlpack(data.detach()), file)
+    except RuntimeError as error:
+        # torch.save hides a full disk behind a complaint about the archive's length.
+        raise (error.__context__ or error) from None
 
 
 def _index(metadata: Any) -> dict[str, Any]:

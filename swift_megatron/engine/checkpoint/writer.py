@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from swift_megatron.background import in_background
 from swift_megatron.config import TrainConfig
+from swift_megatron.engine.checkpoint.adapter_origin import ORIGIN_FILE
 from swift_megatron.engine.checkpoint.blocks import Block, weight_blocks
 from swift_megatron.engine.checkpoint.learner_state import optimizer_blocks, optimizer_counters
 from swift_megatron.engine.checkpoint.run_folder import LOGS, hidden
@@ -36,12 +37,13 @@ class CheckpointWriter:
         # Its own group, so that a save in the background cannot cross training's collectives.
         self._group: Any = dist.new_group(backend="gloo", timeout=timedelta(seconds=config.ddp_timeout))
         self._pending: Future[Path] | None = None
+        self._removing: Future[None] | None = None
+        # The newest checkpoint, until the older ones have been weighed against it as a sound one.
+        self._untried: int | None = None
 
-    def save(
-        self, step: int, learners: Mapping[str, Learner], state: Callable[[], dict[str, Any]], best: int | None
-    ) -> None:
-        """`state` is called on the main rank only, perhaps in the background. The checkpoint of `best` is kept."""
-        self.collect(wait=True)
+    def save(self, step: int, learners: Mapping[str, Learner], state: dict[str, Any]) -> None:
+        """Call `collect` with `wait` first. Only the main rank's `state` is stored."""
+        self._untried = step
         config, folder = self._config, self._run / f"checkpoint-{step}"
         blocks: list[Block] = []
         counters = {}
@@ -61,9 +63,8 @@ class CheckpointWriter:
             with self._reporting(folder):
                 shards = write_shards(blocks, hidden(folder), self._group)
                 if self._main:
-                    (hidden(folder) / STATE_FILE).write_text(json.dumps(state() | {"optimizers": counters}))
+                    (hidden(folder) / STATE_FILE).write_text(json.dumps(state | {"optimizers": counters}))
                     self._publish(folder, shards)
-                    self._remove_old(best)
             return folder
 
         if config.async_save:
@@ -71,11 +72,31 @@ class CheckpointWriter:
         else:
             self._announce(finish())
 
-    def collect(self, *, wait: bool) -> None:
-        """Announce a background save that has ended, or raise its error."""
+    def collect(self, *, wait: bool, best: int | None, sound: int) -> None:
+        """Announce a background save that has ended, or raise its error; then apply `--save_total_limit`.
+
+        The checkpoint of step `best` is kept, and so is the newest up to step `sound`: a later one may have diverged.
+        """
         if self._pending and (wait or self._pending.done()):
             pending, self._pending = self._pending, None
             self._announce(pending.result())
+        if self._main and self._config.save_total_limit and self._untried and not self._pending:
+            self._untried = None if self._untried <= sound else self._untried
+            self._await_removal()
+            self._removing = in_background(lambda: self._remove_old(best, sound))
+        if wait or not self._config.async_save:
+            self._await_removal()
+
+    def _await_removal(self) -> None:
+        removing, self._removing = self._removing, None
+        try:
+            if removing:
+                removing.result()
+        except OSError as error:
+            raise RunError(
+                f"Could not remove an old checkpoint from {self._run}: {error}. Check its permissions, then run the "
+                "command again with --resume_from_checkpoint auto."
+            ) from error
 
     def _write_for_transformers(self, role: str, learner: Learner, folder: Path) -> None:
         model, weights = learner.model, self._config.save_safetensors
@@ -95,17 +116,17 @@ class CheckpointWriter:
         for log in filter(Path.exists, (self._run / name for name in LOGS)):
             sync(log)
         if hidden(_merged(folder)).exists():
-            _sync_all(hidden(_merged(folder)))
+            seal(hidden(_merged(folder)), {})
             hidden(_merged(folder)).rename(_merged(folder))
         hidden(folder).rename(folder)
         sync(self._run)
 
-    def _remove_old(self, best: int | None) -> None:
-        """The newest and the best always stay, even under a limit of 1."""
-        if self._config.save_total_limit is None:
-            return
+    def _remove_old(self, best: int | None, sound: int) -> None:
+        """The newest, the newest sound one and the best always stay, even under a limit of 1."""
+        assert self._config.save_total_limit is not None
         folders = dict(checkpoints_in(self._run))
-        protected = {max(folders), best} & folders.keys()
+        newest = [next(iter(folders), None), next((step for step in folders if step <= sound), None)]
+        protected = {*newest, best} & folders.keys()
         others = [step for step in folders if step not in protected]
         for step in others[max(0, self._config.save_total_limit - len(protected)) :]:
             for folder in filter(Path.exists, (_merged(folders[step]), folders[step])):
@@ -128,7 +149,8 @@ class CheckpointWriter:
 
 def seal(folder: Path, shards: Listing) -> None:
     """Put a written folder on the disk and add its manifest. Configs and tokenizers stay free to be edited."""
-    own = [*folder.glob(INDEX_FILE), *folder.glob(STATE_FILE), *folder.rglob("*.safetensors")]
+    own = [*folder.glob(INDEX_FILE), *folder.glob(STATE_FILE), *folder.glob(ORIGIN_FILE)]
+    own += folder.rglob("*.safetensors")
     manifest = Manifest(folder, shards | list_files(folder, own))
     manifest.check_sizes(shards)
     manifest.write()
