@@ -6,6 +6,7 @@ import torch.distributed as dist
 
 from swift_megatron.background import in_background
 from swift_megatron.config.tasks import ONLINE
+from swift_megatron.data.tokenizer import load_tokenizer
 from swift_megatron.engine.checkpoint.adapter_origin import AdapterOrigin
 from swift_megatron.engine.checkpoint.changes import refusal
 from swift_megatron.engine.checkpoint.learner_state import restore_learner
@@ -88,7 +89,8 @@ class Origin:
         if before["dtype"] != now["dtype"]:
             raise refusal(saved, f"--torch_dtype {before['dtype']}", now["dtype"], "its weights have that precision")
         for role, recipe in self._recipes.items():
-            if before["models"].get(role, now["models"][role]) != now["models"][role]:
+            digest = before["models"].get(role, now["models"][role])
+            if digest != now["models"][role] and digest != self._first_release_fingerprint(recipe, before):
                 was = f"the base model {before['model']}" if role == "base" else f"another {role} model"
                 raise refusal(saved, was, recipe.name, "the weights, config or starting adapter differ")
         if before["data"] != now["data"] and not accept_retokenised(self._setup, saved):
@@ -99,6 +101,14 @@ class Origin:
             for name, digest in before.get("reward_models", {}).items()
             if now["reward_models"].get(name, digest) != digest
         ]
+
+    def _first_release_fingerprint(self, recipe: Recipe, before: dict[str, Any]) -> str | None:
+        """Collective. That release left out the tokens that the starting adapter had added."""
+        if "base" in before or not before["adapter"]:
+            return None
+        tokenizer = load_tokenizer(self._setup.config, self._setup.recipe.folder)
+        vocab_size = max(recipe.architecture.hf_config.vocab_size, len(tokenizer))
+        return from_main_rank(recipe.changed(vocab_size=vocab_size).fingerprint)
 
 
 def trainer_record(trainer: BaseMegatronTrainer) -> dict[str, Any]:

@@ -1,10 +1,11 @@
-"""A plugin of rewards that go wrong from the third step on."""
+"""Rewards for whole runs. Those that go wrong do so from the third step on."""
 
 import os
 import signal
 import sys
 import threading
 
+from swift_megatron import register_reward
 from tests.support.rewards import low_ids
 
 
@@ -43,3 +44,15 @@ def chatty(completion_ids, log_metric, log_extra, **_):
     log_metric("step", -1)
     log_extra("tokens", map(len, completion_ids))
     return low_ids(completion_ids)
+
+
+def starts_with_think(completions, **_):
+    return [text[-1]["content"].startswith("<think>") for text in completions]
+
+
+class StartsWithThink:
+    def __call__(self, completions, **_):
+        return [text.startswith("<think>") for text in completions]
+
+
+register_reward("opened", StartsWithThink)

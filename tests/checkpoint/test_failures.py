@@ -171,3 +171,9 @@ def test_what_a_reward_logs_reaches_the_log_line(grpo, dataset, tmp_path):
     assert (first["step"], first["logged/step"]) == (1, -1)
     for line, prefix in ((first, ""), (last, ""), (last, "eval_")):
         assert line[f"{prefix}tokens"] == pytest.approx(line[f"{prefix}completions/mean_length"])
+
+
+@slow
+def test_in_a_run_a_class_sees_the_prompts_opening_and_a_function_does_not(grpo, tmp_path):
+    (line,) = log(run(grpo(tmp_path, "opened", "starts_with_think", response_prefix="<think>\n", train_iters=1)))
+    assert (line["rewards/StartsWithThink/mean"], line["rewards/starts_with_think/mean"]) == (1, 0)

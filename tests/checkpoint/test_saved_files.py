@@ -14,7 +14,9 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.models.description import Description
+from swift_megatron.models.recipe import Recipe
 from swift_megatron.models.tokenizer_files import save_tokenizer
+from swift_megatron.trainers.resume import Origin
 from swift_megatron.trainers.setup import Setup
 from tests.checkpoint.readers import export_on_rank
 from tests.checkpoint.support import resumable, run
@@ -94,6 +96,22 @@ def test_an_adapters_added_token_stays_one_token(model, dataset, tmp_path):
     config = TrainConfig(task="dpo", model=model, ref_model=model, adapters=adapter, dataset=dataset("dpo"))
     setup = Setup.prepare(config, 1)
     assert len(setup.tokenizer.encode("<owl>")) == 1 and setup.reference().folder == model
+
+
+def ignore_the_adapters_tokenizer():
+    """As the first release did, which also recorded no `base`."""
+    describe = Origin._describe
+    Recipe.tokenizer_source = lambda recipe, _: recipe.description
+    Origin._describe = lambda origin: {key: value for key, value in describe(origin).items() if key != "base"}
+
+
+@slow
+def test_a_run_that_began_without_its_adapters_added_tokens_resumes_with_them(model, dataset, tmp_path):
+    flags = {"tuner_type": "lora", "new_special_tokens": [f"<owl{n}>" for n in range(8)], "train_iters": 1}
+    adapter = run(resumable("sft", model, dataset("sft"), tmp_path / "first", **flags)) / "checkpoint-1"
+    config = resumable("dpo", model, dataset("dpo"), tmp_path / "run", adapters=[str(adapter)], train_iters=2)
+    run(config, 1, prepare=ignore_the_adapters_tokenizer)
+    assert len(AutoTokenizer.from_pretrained(run(config) / "checkpoint-2").encode("<owl7>")) == 1
 
 
 def teach_an_end_token():
