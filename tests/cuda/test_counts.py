@@ -1,6 +1,7 @@
 """What a step costs a card beside its arithmetic, counted in the emulator."""
 
 import pytest
+import torch
 
 from swift_megatron.trainers.loop import TrainingLoop
 from swift_megatron.trainers.run import run_training
@@ -53,7 +54,7 @@ def test_a_dense_step_waits_for_the_device_at_most_five_times(layers, flags, tin
     ]
     for rank in run_ranks(ranks_needed(configs[0]), syncs_of_a_whole_step, configs, cuda="emulated"):
         for syncs in rank:
-            assert 0 < syncs.total() <= 5, syncs
+            assert 0 < syncs.total() <= 5, "\n".join(syncs.elements())
 
 
 def launches_of_a_step(config):
@@ -67,18 +68,17 @@ def launches_of_a_step(config):
     "flags", [{}, {"tuner_type": "lora"}, pytest.param({"overlap_grad_reduce": True}, marks=slow)], ids=str
 )
 def test_more_experts_cost_no_more_launches(flags, tiny_model, dataset):
-    few, many = (
-        run_ranks(1, launches_of_a_step, make_config("sft", model, dataset("sft"), **flags), cuda="emulated")[0]
-        for model in (tiny_model("qwen3_moe", num_experts=count, num_hidden_layers=1) for count in (4, 32))
-        for flags in [flags | BF16 | {"micro_batch_size": 8}]
-    )
+    models = [tiny_model("qwen3_moe", num_experts=count, num_hidden_layers=1) for count in (4, 32)]
+    configs = [make_config("sft", model, dataset("sft"), micro_batch_size=8, **BF16, **flags) for model in models]
+    [few], [many] = (run_ranks(1, launches_of_a_step, config, cuda="emulated") for config in configs)
     assert few == many and few["_grouped_mm"] > 0
 
 
 class LargestNewTensor(LargestTensor):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         is_new = not (func.is_view or func._schema.is_mutable or func._opname.startswith("empty"))
-        return super().__torch_dispatch__(func, types, args, kwargs) if is_new else func(*args, **(kwargs or {}))
+        with torch._C.DisableTorchFunction():
+            return super().__torch_dispatch__(func, types, args, kwargs) if is_new else func(*args, **(kwargs or {}))
 
 
 def largest_result_of_a_step(config):

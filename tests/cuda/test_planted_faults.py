@@ -49,12 +49,13 @@ def a_sync_during_capture():
 
 
 def a_graph_that_outlives_its_operand():
-    copies = []
+    latest = {}
 
     def tables(positions, frequencies, scale):
-        if not torch.cuda.is_current_stream_capturing():
-            copies[:] = [frequencies.clone()]
-        return pointwise.rotary_tables(positions, copies.pop(), scale)
+        if torch.cuda.is_current_stream_capturing():
+            return pointwise.rotary_tables(positions, latest.pop("copy"), scale)
+        latest["copy"] = frequencies.clone()
+        return pointwise.rotary_tables(positions, frequencies, scale)
 
     gpt.rotary_tables = tables
 

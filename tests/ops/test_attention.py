@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from swift_megatron.ops.attention import PackedAttention, fused_kernel
 from swift_megatron.ops.packing import Segment, lay_out
+from swift_megatron.parallel.adaptations import adapt_megatron
 from tests.support.cards import require_card
 from tests.support.ranks import run_ranks
 
@@ -92,6 +93,7 @@ def test_the_work_of_a_sliding_window_grows_with_the_tokens_and_not_their_square
 
 def compare_with_a_dense_mask(device, dtype, tolerance, engine):
     """On each CP rank. Returns how many cases it has compared."""
+    adapt_megatron(device)
     group = dist.group.WORLD
     cp, device = group.size(), torch.device(device)
     behind_a_short_prefix = [Segment(20), Segment(3, 0), Segment(601, 0)]
