@@ -134,8 +134,7 @@ def _forget_cuda_libraries(module: ModuleType) -> None:
     """All versions: Megatron takes Transformer Engine's and Apex's kernels if they import, whatever the device."""
     names = vars(module)
     names.update({name: False for name in ("HAVE_TE", "HAVE_APEX", "HAVE_APEX_OR_TE") if name in names})
-    if "te_general_gemm" in names:
-        names["te_general_gemm"] = None
+    names.update({name: None for name in ("te_general_gemm", "get_cpu_offload_context") if name in names})
 
 
 def _choose_torch_optimizers() -> None:

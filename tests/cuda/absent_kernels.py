@@ -9,6 +9,7 @@ import sys
 from types import ModuleType
 
 _PACKAGES = ("transformer_engine", "transformer_engine_torch", "apex", "amp_C", "fused_weight_gradient_mlp_cuda")
+_HOUSEKEEPING = ("ep_finalize", "FP8GlobalStateManager.reset")
 _imports_are_done = False
 
 
@@ -20,8 +21,11 @@ class _CudaOnly(type):
             raise AttributeError(name)
         return _CudaOnly(f"{cls.__name__}.{name}", (), {})
 
+    def __gt__(cls, other):
+        return False
+
     def __call__(cls, *arguments, **options):
-        if _imports_are_done:
+        if _imports_are_done and not cls.__name__.endswith(_HOUSEKEEPING):
             raise RuntimeError(f"{cls.__name__} needs CUDA.")
         return cls
 

@@ -1,9 +1,14 @@
+import json
+import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
 
 from swift_megatron import compiled
+from tests.cuda import inductor
 from tests.cuda.support import BF16
 from tests.layouts.support import task_config
 from tests.support import emulator
@@ -24,18 +29,33 @@ def frames_compiled(configs):
 @pytest.mark.gpu
 @pytest.mark.slow
 def test_no_function_passes_dynamos_limit_of_recompiles(tiny_model, dataset):
-    model, flags = tiny_model("qwen3", num_hidden_layers=1), BF16 | {"micro_batch_size": 3}
+    model, flags = tiny_model("qwen3", num_hidden_layers=1), BF16 | {"max_tokens_per_microbatch": 96}
     configs = [task_config(task, model, dataset, **flags) for task in ("dpo", "sft", "grpo")]
     configs.append(task_config("dpo", tiny_model("qwen3_moe", num_hidden_layers=1), dataset, **flags))
     [(graphs, breaks)] = run_ranks(1, frames_compiled, configs, cuda="emulated")
     assert graphs > 8 and not breaks
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(not torch.version.cuda, reason="needs torch's CUDA build, as `make test-versions` has")
+def test_inductor_builds_each_function_for_an_h100_and_stores_no_fp32_logits():
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    result = subprocess.run(
+        [sys.executable, "-m", "tests.cuda.inductor"], env=environment, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr[-3000:]
+    report = json.loads(result.stdout.splitlines()[-1])
+    assert all(kernels > 0 for kernels, _ in report.values())
+    assert report["_block_gradient"] == [1, 2 * inductor.TOKENS * inductor.VOCABULARY]
+    assert report["_block_statistics"][1] < 1 << 20 and report["_add_for_busy_experts"][1] < 1 << 20
+
+
 def trace_without_a_compiler(config):
     def refuse(*arguments, **options):
         raise AssertionError("Nothing can be compiled here.")
 
-    compiled.missing_toolchain, torch.compile, warnings = lambda: "a C compiler (gcc or clang)", refuse, []
+    torch.compile = lambda *arguments, **options: refuse
+    compiled.missing_toolchain, warnings = lambda: "a C compiler (gcc or clang)", []
     return trace_on_rank(config, lambda trainer: warnings.extend(trainer.warnings)), warnings
 
 

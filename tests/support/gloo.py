@@ -9,7 +9,7 @@ def share_one_device():
     device = dist.ProcessGroupGloo.create_default_device()
 
     class OnSharedDevice(dist.ProcessGroupGloo):
-        def __init__(self, store, rank, size, timeout):
+        def __init__(self, store, rank, size, timeout, **defaults):
             options = self._Options()
             options._devices, options._timeout = [device], timeout
             super().__init__(store, rank, size, options)

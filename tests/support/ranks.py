@@ -2,14 +2,17 @@
 
 import multiprocessing
 import os
-import pickle
 import tempfile
 import traceback
 from datetime import timedelta
 from multiprocessing.connection import wait
 from pathlib import Path
 
+import torch
+import torch.distributed as dist
+
 from tests.support.cards import choose_device
+from tests.support.gloo import share_one_device
 
 _FORKED = multiprocessing.get_context("forkserver")
 _FORKED.set_forkserver_preload(["tests.support.preload"])
@@ -21,11 +24,7 @@ def _rank_main(rank, world, folder, environment, device, function, args):
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world))
     if device != "card":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    import torch
-    import torch.distributed as dist
-
     from tests.support import emulator
-    from tests.support.gloo import share_one_device
 
     torch.set_num_threads(1)
     share_one_device()
@@ -41,7 +40,8 @@ def _rank_main(rank, world, folder, environment, device, function, args):
     except BaseException as error:
         error.add_note(f"On rank {rank}:\n{traceback.format_exc()}")
         outcome = False, error
-    Path(folder, str(rank)).write_bytes(pickle.dumps(outcome))
+    # Megatron 0.21 makes torch refuse a tensor in a plain pickle.
+    torch.save(outcome, Path(folder, str(rank)))
     os._exit(0 if outcome[0] else 1)
 
 
@@ -66,7 +66,7 @@ def run_ranks(world, function, *args, cuda=False):
             while waiting:
                 for sentinel in wait(list(waiting)):
                     rank = waiting.pop(sentinel)
-                    succeeded, results[rank] = pickle.loads(Path(folder, str(rank)).read_bytes())
+                    succeeded, results[rank] = torch.load(Path(folder, str(rank)), weights_only=False)
                     if not succeeded:
                         raise results[rank]
             return [results[rank] for rank in range(world)]
