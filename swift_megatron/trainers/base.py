@@ -186,7 +186,7 @@ class BaseMegatronTrainer(ABC):
         """What Megatron's schedule wants back for a micro-batch whose share of the step's loss is `loss`."""
         # A share adds to the total; the step adds its count of 1 once.
         share = Metric("mean", loss.detach().double(), torch.zeros_like(loss, dtype=torch.float64))
-        # `finalize_model_grads` divides every gradient by the step's tokens, which this factor cancels.
+        # The learner divides every gradient by the step's tokens, which this factor cancels.
         return (loss * self.totals.tokens).float(), batch.real_tokens, metrics | {"loss": share}
 
     def record(self, metrics: dict[str, Metric]) -> None:
