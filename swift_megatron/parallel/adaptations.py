@@ -138,11 +138,14 @@ def _forget_cuda_libraries(module: ModuleType) -> None:
 
 
 def _choose_torch_optimizers() -> None:
-    """All versions: likewise it builds their optimizers, which allocate on CUDA, before `Learner` replaces them."""
-    from megatron.core import optimizer
+    """All versions: likewise it builds their optimizers before `Learner` replaces them, and copies by their kernel."""
+    from megatron.core import optimizer, utils
 
     vars(optimizer).update(Adam=torch.optim.AdamW, SGD=torch.optim.SGD, USING_PYTORCH_OPTIMIZER=True)
     optimizer.distrib_optimizer.Adam = torch.optim.Adam
+    vars(optimizer.optimizer).update(
+        multi_tensor_applier=utils.local_multi_tensor_applier, multi_tensor_scale_impl=utils.local_multi_tensor_scale
+    )
 
 
 def _restore_rng_on_cpu() -> None:
