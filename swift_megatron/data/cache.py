@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import uuid
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -35,7 +36,7 @@ def cached_folder(key: str, build: Callable[[Path], None], *, keep: bool) -> Ite
         (root / "locks").mkdir(parents=True, exist_ok=True)
         _clear_leftovers(root, launch)
         with _locked(_lock_file(root, key)):
-            if not _is_whole(folder):
+            if not _is_whole(folder, check_contents=keep):
                 try:
                     shutil.rmtree(partial, ignore_errors=True)
                     partial.mkdir()
@@ -78,16 +79,28 @@ def _clear_leftovers(root: Path, launch: str) -> None:
 
 
 def _seal(folder: Path) -> None:
-    sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
-    for name in sizes:
+    listing = {file.name: [file.stat().st_size, _checksum(file)] for file in folder.iterdir()}
+    for name in listing:
         with (folder / name).open("rb") as file:
             os.fsync(file.fileno())
-    (folder / _MANIFEST).write_text(json.dumps(sizes))
+    (folder / _MANIFEST).write_text(json.dumps(listing))
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_whole(folder: Path, *, check_contents: bool) -> bool:
+    """A folder that this launch has just written needs no second reading by each of its ranks."""
     try:
-        sizes = json.loads((folder / _MANIFEST).read_text())
-        return all((folder / name).stat().st_size == size for name, size in sizes.items())
-    except (OSError, ValueError):
+        listing = json.loads((folder / _MANIFEST).read_text())
+        return SAMPLES_FILE in listing and all(
+            (folder / name).stat().st_size == size and (not check_contents or _checksum(folder / name) == crc)
+            for name, (size, crc) in listing.items()
+        )
+    except (OSError, ValueError, TypeError, AttributeError):
         return False
+
+
+def _checksum(path: Path) -> int:
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            crc = zlib.crc32(block, crc)
+    return crc

@@ -17,6 +17,7 @@ from swift_megatron.data.chat.rendering import (
     render_plain_prompt,
     render_prompt,
     render_whole,
+    thinking_if_needed,
 )
 from swift_megatron.data.chat.template import token_pattern
 from swift_megatron.data.columns import plain_renames
@@ -183,6 +184,10 @@ class RowEncoder:
                 found.notes.append("The chat template does not show all of tool use, so the rest is written as text")
         elif row.tools or any(turn.calls or turn.role == "tool" for turn in turns):
             found.notes.append("Without a chat template, tool use is written as text")
+        source = conversation.chat.template.source if conversation else ""
+        found.notes += [
+            f"Template arguments not used: {key[:60]}" for key in row.template_arguments if key not in source
+        ]
         if structure not in self._control_tokens:
             self._control_tokens[structure] = token_pattern([*self._special, *structure])
         texts = [text for turn in turns for text in texts_of(turn)]
@@ -207,6 +212,8 @@ class RowEncoder:
         elif self.keeps_ending:
             texts = iter([render_whole(conversation, wanted, found.notes)])
         else:
+            if self.kind == "pair":  # Both sides need the same prompt.
+                conversation = thinking_if_needed(conversation, [side[-1] for side in row.answers], found.notes)
             texts = render_answers(conversation, wanted, found.notes, split=self._split)
         for rendered in texts:
             found.end_tokens |= rendered.end_tokens

@@ -147,6 +147,13 @@ def test_reasoning_is_trained_behind_the_thinking_prompt_unless_that_is_turned_o
     assert prompts(tokenizer, off) == [prompt_of(tokenizer, [OWLS])] and told(off, "after the prompt's opening")
 
 
+def test_both_sides_of_a_pair_get_the_thinking_prompt_if_one_needs_it():
+    tokenizer = real_tokenizer("qwen3_5_nothink")
+    outcome = encode(tokenizer, {"messages": [OWLS, REASONED], "rejected_response": "Nine."}, "pair")
+    assert prompts(tokenizer, outcome) == [prompt_of(tokenizer, [OWLS], enable_thinking=True)]
+    assert trained(tokenizer, *outcome.samples, 1) == [f"\n</think>\n\nNine.{END}"]
+
+
 def test_a_reward_model_reads_the_templates_own_render():
     tokenizer = real_tokenizer("deepseek_r1_distill")
     outcome = encode(tokenizer, {"messages": [OWLS, REASONED], "rejected_response": "Nine."}, "pair", task="rm")
@@ -274,8 +281,9 @@ def test_other_trainers_masks_are_honoured(tokenizer, keys, weight):
 def test_what_nothing_reads_is_named_in_the_summary(prepare):
     parts = [{"type": "text", "text": "Four.", "cache_control": {"type": "ephemeral"}}]
     chat = [OWLS | {"loss": True, "name": "Ann"}, assistant(parts, rating=5, refusal=None), user("Thanks.")]
-    lines = summary(prepare([{"messages": chat}]))
+    lines = summary(prepare([{"messages": chat, "chat_template_kwargs": {"effort": "low"}}]))
 
+    assert "Template arguments not used: effort (1 row)" in lines
     assert "Keys of a turn not used: loss of a user turn, rating, cache_control of a content part (1 row)" in lines
     assert "some `name` keys of a prompt" in lines and "Turns after the last answer are not used" in lines
 

@@ -216,6 +216,16 @@ def test_a_truncated_cache_is_rebuilt(prepare, builds):
     assert builds() == 2
 
 
+@pytest.mark.parametrize("name", ["samples.bin", "index.bin", "train.npy"])
+def test_a_cache_with_a_flipped_bit_is_rebuilt(prepare, builds, name):
+    expected = [ids(sample) for sample in prepare(numbered(3), load_from_cache_file=True).train]
+    stored = bytearray((path := cache_folders()[0] / name).read_bytes())
+    stored[-8] ^= 1
+    path.write_bytes(stored)
+    assert [ids(sample) for sample in prepare(numbered(3), load_from_cache_file=True).train] == expected
+    assert builds() == 2
+
+
 def test_without_the_cache_nothing_is_reused_and_only_folders_in_use_remain(prepare, builds):
     in_use = prepare(numbered(3))
     for _ in range(4):

@@ -51,7 +51,7 @@ def render_answers(
     first = True
     while wanted:
         index = wanted[-1]
-        current = _thinking_if_needed(conversation, index, notes)
+        current = thinking_if_needed(conversation, [conversation.turns[index]], notes)
         try:
             prompt = current.prompt(index)
             answer = current.answer(index, prompt, notes)
@@ -134,10 +134,10 @@ def _earlier_spans(
     return spans
 
 
-def _thinking_if_needed(conversation: Conversation, index: int, notes: list[str]) -> Conversation:
-    """Some templates close the reasoning unless they are told to think. Generation of this answer would tell them."""
+def thinking_if_needed(conversation: Conversation, answers: Sequence[Turn], notes: list[str]) -> Conversation:
+    """Some templates close the reasoning unless they are told to think. Generation of these answers would tell them."""
     chat, arguments = conversation.chat, conversation.arguments
-    if arguments.keys() & reasoning.THINKING or not reasoning.has_reasoning(conversation.turns[index]):
+    if arguments.keys() & reasoning.THINKING or not any(map(reasoning.has_reasoning, answers)):
         return conversation
     opening, thinking = chat.opening(arguments), {**arguments, **reasoning.THINKING}
     if not opening.strip() or reasoning.opens_reasoning(opening) or chat.opening(thinking) == opening:
