@@ -1,5 +1,9 @@
 """What the built-in sampler's tests run on ranks."""
 
+from contextlib import closing
+from typing import NamedTuple
+from unittest import mock
+
 import numpy as np
 import torch
 import torch.distributed as dist
@@ -9,11 +13,19 @@ from swift_megatron.models.model import ShardedModel
 from swift_megatron.models.recipe import Recipe
 from swift_megatron.parallel.layout import Layout
 from swift_megatron.parallel.topology import join_ranks
-from swift_megatron.rollout.built_in import BuiltInSampler
+from swift_megatron.rollout.built_in import BuiltInSampler, moe_dispatch, sampler, shapes
+from swift_megatron.rollout.built_in.attention import DecodeAttention
 from swift_megatron.rollout.interface import Request
 from swift_megatron.types import Continuation, Sample
+from tests.support import emulator
 from tests.support.ranks import run_ranks
 from tests.support.training import make_config, ranks_needed, start_trainer
+
+
+class Counted(NamedTuple):
+    groups: list
+    counts: emulator.Counts
+    eager_steps: int
 
 
 def make_requests(lengths, counts, seed=0):
@@ -22,6 +34,12 @@ def make_requests(lengths, counts, seed=0):
         Request(rng.integers(0, 40, length, dtype=np.int32), count, seed + index)
         for index, (length, count) in enumerate(zip(lengths, counts, strict=True))
     ]
+
+
+def through_second_even_id(tokens):
+    """A `stop_length` whose stop word spans several tokens."""
+    ends = [place + 1 for place, token in enumerate(tokens) if token % 2 == 0]
+    return ends[1] if len(ends) > 1 else None
 
 
 def load_model(config):
@@ -33,7 +51,44 @@ def load_model(config):
 def generate_on_rank(config, jobs):
     model = load_model(config)
     torch.manual_seed(dist.get_rank())
-    return [BuiltInSampler(model, limit).generate(requests, params) for requests, params, limit in jobs]
+    results = []
+    for requests, params, limit in jobs:
+        with closing(BuiltInSampler(model, limit)) as engine:
+            results.append(engine.generate(requests, params))
+    return results
+
+
+def count_rollouts(config, rollouts, limit):
+    """One sampler's groups, the emulator's counts, and the decode steps that ran in Python, for each rollout."""
+    model, eager_steps, results = load_model(config), [], []
+
+    def note_pass(_, inputs):
+        eager_steps[-1] += isinstance(inputs[1], DecodeAttention)
+
+    model.chunks[0].register_forward_pre_hook(note_pass)
+    with closing(BuiltInSampler(model, limit)) as engine:
+        for requests, params in rollouts:
+            eager_steps.append(0)
+            with emulator.counting() as counts:
+                groups = engine.generate(requests, params)
+            results.append(Counted(groups, counts, eager_steps[-1]))
+    return results
+
+
+def count_rollouts_in_miniature(config, rollouts, limit, kept_share):
+    """With sizes at which a small rollout crosses buckets, and sends its prompts to the experts in parts."""
+    with (
+        mock.patch.multiple(shapes, FEWEST_ROWS=2, SHORTEST_LENGTH=16),
+        mock.patch.object(moe_dispatch, "GATHERED_TOKENS", 12),
+        mock.patch.object(sampler, "KEPT_CACHE_SHARE", kept_share),
+    ):
+        return count_rollouts(config, rollouts, limit)
+
+
+def count_traced_rollouts(config, rollouts, limit):
+    with emulator.tracing("aot_eager"):
+        results = count_rollouts(config, rollouts, limit)
+    return results, dict(torch._dynamo.utils.counters["graph_break"])
 
 
 def on_ranks(function, folder, *args, dp=1, cuda=False, **flags):
@@ -66,10 +121,10 @@ def generate_after_divergence(config, requests, params):
     BuiltInSampler(model, 8).generate(requests, params)
 
 
-def logprobs_while_training(config, requests, params):
-    """After each step: the sampler's log-probs, the trainer's for the same tokens, and its for the first draw's."""
+def logprobs_while_training(config, rollouts, params):
+    """After each step: the sampler's log-probs, the trainer's for those tokens and for the first, and the captures."""
     trainer = start_trainer(config)
-    sampler, steps, first = BuiltInSampler(trainer.policy.model, 5), [], None
+    engine, steps, first = BuiltInSampler(trainer.policy.model, 5), [], None
 
     def score(units):
         scored = trainer.pipeline.annotate(
@@ -78,18 +133,19 @@ def logprobs_while_training(config, requests, params):
         return np.concatenate([unit[0].continuations[0].token_values["policy"] for unit in scored])
 
     while trainer.step < trainer.total_steps:
+        requests = rollouts[trainer.step % len(rollouts)]
         trainer.train_step()
         trainer.policy.finish_weights()
-        sampler.sync()
-        with evaluating(trainer.policy.chunks):
-            groups = sampler.generate(requests, params)
+        engine.sync()
+        with evaluating(trainer.policy.chunks), emulator.counting() as counts:
+            groups = engine.generate(requests, params)
         units = [
             [Sample(0, request.prompt, (Continuation(each.tokens, np.ones(len(each.tokens), np.float32)),))]
             for request, group in zip(requests, groups, strict=True)
             for each in group
         ]
         first = first or units
-        steps.append(
-            (np.concatenate([each.logprobs for group in groups for each in group]), score(units), score(first))
-        )
+        sampled = np.concatenate([each.logprobs for group in groups for each in group])
+        steps.append((sampled, score(units), score(first), counts.captures.total()))
+    engine.close()
     return steps

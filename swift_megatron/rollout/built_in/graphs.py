@@ -1,47 +1,57 @@
-"""Replays decoding passes as CUDA graphs: launching a small batch's kernels takes longer than running them."""
+"""Captures decode steps as CUDA graphs: launching a small batch's kernels takes longer than running them."""
 
+import contextlib
 import functools
-from collections import Counter
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import torch
+from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
-from swift_megatron.rollout.built_in.cache import DecodeShape
 
-# A capture costs a few passes, so a shape must last this long to earn one.
-EAGER_PASSES = 3
-SHORTEST_ANSWER_BUCKET = 256
+@dataclass(frozen=True)
+class Graph:
+    """Graphs share their memory, so `output` is valid only until the next replay of any of them."""
 
+    recording: torch.cuda.CUDAGraph
+    output: Tensor
 
-def is_self_contained(megatron_config: Any) -> bool:
-    """Whether a chunk's pass is free of collectives, of sizes that depend on routing, and of Transformer Engine."""
-    return (
-        megatron_config.tensor_model_parallel_size == 1
-        and not megatron_config.num_moe_experts
-        and megatron_config.transformer_impl == "local"
-    )
+    def replay(self) -> Tensor:
+        self.recording.replay()
+        return self.output
 
 
-def uses_graphs(device: torch.device, megatron_config: Any) -> bool:
-    return device.type == "cuda" and is_self_contained(megatron_config)
+class GraphPool:
+    """Ranks that share a collective must capture, and then replay, the same graphs in the same order."""
 
+    def __init__(self) -> None:
+        self._handle = torch.cuda.graph_pool_handle()
+        self._graphs: list[Graph] = []
+        self._megatron_buffers: list[Tensor] = []
 
-def bucket(shape: DecodeShape, limit: DecodeShape) -> DecodeShape:
-    """One of a few shapes that holds `shape` and fits a cache of size `limit`."""
-    rows = min(_power_of_two(shape.rows), limit.rows)
-    return DecodeShape(
-        rows=rows,
-        prompts=min(_power_of_two(shape.prompts), limit.prompts),
-        width=min(rows, limit.width),
-        prompt_length=limit.prompt_length,
-        answer_length=min(max(_power_of_two(shape.answer_length), SHORTEST_ANSWER_BUCKET), limit.answer_length),
-    )
+    def capture(self, function: Callable[[], Tensor]) -> Graph:
+        """Runs `function` once, and records a second call."""
+        recording, stream = torch.cuda.CUDAGraph(), _capture_stream()
+        # Compilation, cuBLAS workspaces and NCCL communicators all start on first use, which a capture forbids.
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            function()
+        # NCCL's watchdog thread goes on making CUDA calls meanwhile.
+        capturing = torch.cuda.graph(recording, pool=self._handle, stream=stream, capture_error_mode="thread_local")
+        with _without_rng_forks(), capturing:
+            output = function()
+        # SP gathers into a buffer that Megatron replaces when a longer pack comes. The graph still writes the old one.
+        self._megatron_buffers += parallel_state.get_global_memory_buffer().buffer.values()
+        self._graphs.append(Graph(recording, output))
+        return self._graphs[-1]
 
-
-def _power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
+    def close(self) -> None:
+        """NCCL cannot destroy a communicator while a graph that uses it lives, even if only in a traceback."""
+        for graph in self._graphs:
+            graph.recording.reset()
+        self._graphs.clear()
+        self._megatron_buffers.clear()
 
 
 @functools.cache
@@ -50,36 +60,12 @@ def _capture_stream() -> torch.cuda.Stream:
     return torch.cuda.Stream()
 
 
-class Graphs:
-    """The graphs of one cache. They share their memory, so an output is valid only until the next `run`."""
-
-    def __init__(self) -> None:
-        self._pool = torch.cuda.graph_pool_handle()
-        self._passes: Counter[Hashable] = Counter()
-        self._captured: dict[Hashable, tuple[torch.cuda.CUDAGraph, list[Tensor], Tensor]] = {}
-
-    def run(self, key: Hashable, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        """`function(*inputs)`. It must launch the same kernels whenever `key` is the same, and bear repeating."""
-        self._passes[key] += 1
-        if self._passes[key] <= EAGER_PASSES:
-            return function(*inputs)
-        if key not in self._captured:
-            self._captured[key] = self._capture(function, [tensor.clone() for tensor in inputs])
-        graph, buffers, output = self._captured[key]
-        for buffer, tensor in zip(buffers, inputs, strict=True):
-            buffer.copy_(tensor)
-        graph.replay()
-        return output
-
-    def _capture(
-        self, function: Callable[..., Tensor], buffers: list[Tensor]
-    ) -> tuple[torch.cuda.CUDAGraph, list[Tensor], Tensor]:
-        graph, stream = torch.cuda.CUDAGraph(), _capture_stream()
-        # Whatever compiles or allocates on first use must do so before the capture.
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            function(*buffers)
-        # NCCL's watchdog thread goes on making CUDA calls meanwhile.
-        with torch.cuda.graph(graph, pool=self._pool, stream=stream, capture_error_mode="thread_local"):
-            output = function(*buffers)
-        return graph, buffers, output
+@contextlib.contextmanager
+def _without_rng_forks() -> Iterator[None]:
+    """Under SP Megatron reseeds the generator for dropout, even in eval mode, and torch refuses that in a capture."""
+    tracker = tensor_parallel.get_cuda_rng_tracker()
+    tracker.fork = lambda *args, **kwargs: contextlib.nullcontext()
+    try:
+        yield
+    finally:
+        del tracker.fork

@@ -1,4 +1,7 @@
-"""Runs one lane's passes on this rank's chunks."""
+"""The two forward passes of sampling, on this rank's chunks. Neither makes the host wait for the device."""
+
+import contextlib
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -8,113 +11,141 @@ from torch import Tensor
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.parallel.collectives import gather_rows
 from swift_megatron.parallel.cpu_matmul import linear
-from swift_megatron.rollout.built_in.cache import DecodeAttention, DecodeShape, PrefillAttention, Store
-from swift_megatron.rollout.built_in.draws import draw
-from swift_megatron.rollout.built_in.graphs import Graphs, bucket, is_self_contained, uses_graphs
-from swift_megatron.rollout.built_in.lanes import Decode, Lane, Prefill
+from swift_megatron.rollout.built_in.attention import DecodeAttention, PrefillAttention
+from swift_megatron.rollout.built_in.graphs import Graph
+from swift_megatron.rollout.built_in.kv_cache import KVCache
+from swift_megatron.rollout.built_in.moe_dispatch import static_dispatch
+from swift_megatron.rollout.built_in.sampling import sample
+from swift_megatron.rollout.built_in.scheduler import Prefill
+from swift_megatron.rollout.built_in.shapes import round_up
+from swift_megatron.rollout.built_in.state import DecodeState, hidden_buffer, token_history
 from swift_megatron.rollout.interface import SamplingParams
+from swift_megatron.transfer import to_device
 
 
-class LaneRunner:
-    """A lane and its cache.
+@dataclass(eq=False)
+class PrefillPass:
+    """Stores prompts and samples their completions' first tokens.
 
     Attributes:
-        current: The pass on its way through the chunks, if any.
+        most_tokens: The prompt tokens of the largest prefill that any rank of the expert group runs beside this one.
+        next_tokens: The rows of the decode state that take the first tokens, if a decode step follows.
+        samples: On the last stage, [2, completions] once the pass has run.
     """
 
-    def __init__(self, model: ShardedModel, lane: Lane, params: SamplingParams) -> None:
-        self.model, self.lane, self.params = model, lane, params
-        self.device, layout, config = model.topology.device, model.topology.layout, model.chunks[0].config
-        self.current: Prefill | Decode | None = None
-        self._token_shards = layout.tp if layout.sequence_parallel else 1
-        self._multiple = layout.forward_multiple
-        self._limit = DecodeShape(
-            self._padded(lane.rows), lane.prompts, lane.width, lane.longest_prompt, params.max_tokens
-        )
-        self._prompts = Store(model, self._limit.prompts, self._limit.prompt_length)
-        self._answers = Store(model, self._limit.rows, self._limit.answer_length)
-        self._graphs = Graphs() if uses_graphs(self.device, config) else None
-        # Inference mode spares a CPU some dispatch. Other passes keep buffers, which training could then not use.
-        is_lean = self._graphs is None and is_self_contained(config)
-        self._decoding_mode = torch.inference_mode if is_lean else torch.no_grad
+    model: ShardedModel
+    prompts: KVCache
+    prefill: Prefill
+    params: SamplingParams
+    most_tokens: int
+    next_tokens: Tensor | None
+    samples: Tensor | None = None
 
-    def incoming(self) -> Tensor:
-        """Room for what the stage before sends of the current pass."""
-        assert self.current is not None
-        if isinstance(self.current, Prefill):
-            tokens = self._padded(sum(_prompt_lengths(self.current)))
-        else:
-            tokens = self._shape(self.current).rows
-        shape = (tokens // self._token_shards, 1, self.model.architecture.hidden)
-        return torch.empty(shape, dtype=self.model.dtype, device=self.device)
+    def incoming(self) -> Tensor | None:
+        return hidden_buffer(self.model, self._padded(sum(self.prefill.lengths)))
 
     def forward(self, vp_stage: int, received: Tensor | None) -> Tensor:
-        assert self.current is not None
-        if isinstance(self.current, Prefill):
-            return self._prefill(self.current, vp_stage, received)
-        with self._decoding_mode():
-            return self._decode(self.current, vp_stage, received)
-
-    def choose(self, hidden: Tensor) -> Tensor:
-        """On the last stage: [2, answers] float64 next tokens and their log-probs."""
-        assert self.current is not None
-        answers, group = self.current.answers, self.model.topology.tp
-        hidden = gather_rows(hidden, group).flatten(0, 2) if self._token_shards > 1 else hidden[:, 0]
-        if isinstance(self.current, Prefill):
-            counts = [len(share.members) for share in self.current.slots]
-            hidden = hidden[np.repeat(np.cumsum(_prompt_lengths(self.current)) - 1, counts).tolist()]
-        hidden, weight = self.model.chunks[-1].head_operands(hidden[: len(answers)])
-        logits = gather_rows(linear(hidden, weight), group).transpose(0, 1).flatten(1)
-        tokens, logprobs = draw(logits[:, : self.model.architecture.vocab_size].float(), answers, self.params)
-        drawn = torch.stack([tokens.double(), logprobs.double()])
-        if group.size() > 1:
-            # A GPU's cumulative sum need not round alike on every rank.
-            dist.broadcast(drawn, group=group, group_src=0)
-        return drawn
-
-    def record(self, drawn: Tensor) -> None:
-        assert self.current is not None
-        tokens, logprobs = drawn.tolist()
-        answer_moves, prompt_moves = self.lane.record(self.current, list(map(int, tokens)), logprobs)
-        self._answers.move(answer_moves)
-        self._prompts.move(prompt_moves)
-
-    def _prefill(self, prefill: Prefill, vp_stage: int, received: Tensor | None) -> Tensor:
-        lengths = _prompt_lengths(prefill)
+        prefill, lengths, device = self.prefill, self.prefill.lengths, self.model.topology.device
         padding = self._padded(sum(lengths)) - sum(lengths)
         tokens = np.concatenate([*(share.request.prompt for share in prefill.slots), np.zeros(padding, np.int64)])
-        attention = PrefillAttention(self._prompts, list(prefill.slots.values()), lengths, padding, self.device)
-        return self._run(vp_stage, torch.from_numpy(tokens).to(self.device), attention, received)
-
-    def _decode(self, decode: Decode, vp_stage: int, received: Tensor | None) -> Tensor:
-        shape = self._shape(decode)
-        self._prompts.reach(shape.prompt_length)
-        self._answers.reach(shape.answer_length)
-
-        def run(table: Tensor, hidden: Tensor | None = None) -> Tensor:
-            attention = DecodeAttention(self._prompts, self._answers, shape, table)
-            return self._run(vp_stage, attention.tokens, attention, hidden)
-
-        table = torch.from_numpy(shape.table(decode)).to(self.device)
-        inputs = [table] if received is None else [table, received]
-        return self._graphs.run((vp_stage, shape), run, *inputs) if self._graphs else run(*inputs)
-
-    def _run(
-        self, vp_stage: int, tokens: Tensor, attention: PrefillAttention | DecodeAttention, received: Tensor | None
-    ) -> Tensor:
-        chunk = self.model.chunks[vp_stage]
-        chunk.set_input_tensor(received)
-        hidden = chunk(tokens, attention)
-        chunk.set_input_tensor(None)
+        attention = PrefillAttention(self.prompts, list(prefill.slots.values()), lengths, padding, device)
+        most_tokens = self._padded(self.most_tokens)
+        hidden = _run_chunk(self.model, vp_stage, to_device(tokens, device), attention, received, most_tokens)
+        if self.model.chunks[vp_stage].post_process and prefill.completions:
+            self.samples = self._sample(_all_tokens(self.model, hidden))
+            if self.next_tokens is not None:
+                self.next_tokens.copy_(self.samples[0, : len(prefill.rows)])
         return hidden
 
-    def _shape(self, decode: Decode) -> DecodeShape:
-        shape = DecodeShape.of(decode, self._multiple)
-        return bucket(shape, self._limit) if self._graphs else shape
+    def _sample(self, hidden: Tensor) -> Tensor:
+        completions, lengths, device = self.prefill.completions, self.prefill.lengths, hidden.device
+        last_tokens = np.repeat(np.cumsum(lengths) - 1, [len(share.members) for share in self.prefill.slots])
+        uniforms = to_device(np.array([completion.uniforms[0] for completion in completions]), device)
+        history = None
+        if self.params.repetition_penalty != 1:
+            history = to_device(token_history(completions, len(completions), max(lengths), spare=0), device)
+        return _sample(
+            self.model, hidden.index_select(0, to_device(last_tokens, device)), uniforms, history, self.params
+        )
 
     def _padded(self, tokens: int) -> int:
-        return -(-tokens // self._multiple) * self._multiple
+        return round_up(max(1, tokens), self.model.topology.layout.forward_multiple)
 
 
-def _prompt_lengths(prefill: Prefill) -> list[int]:
-    return [len(share.request.prompt) for share in prefill.slots]
+@dataclass(eq=False)
+class DecodePass:
+    """One more token for every row of `state`, each time that it runs.
+
+    Attributes:
+        graphs: One for each of this rank's chunks, once captured.
+    """
+
+    model: ShardedModel
+    prompts: KVCache
+    completions: KVCache
+    state: DecodeState
+    params: SamplingParams
+    graphs: list[Graph] = field(default_factory=list)
+
+    @property
+    def next_tokens(self) -> Tensor | None:
+        # After a round of one step the host tells every stage the tokens.
+        return self.state.tokens if len(self.state.samples) > 1 else None
+
+    def incoming(self) -> Tensor | None:
+        return self.state.received
+
+    def forward(self, vp_stage: int, received: Tensor | None) -> Tensor:
+        return self.graphs[vp_stage].replay() if self.graphs else self.run_eagerly(vp_stage)
+
+    def run_eagerly(self, vp_stage: int) -> Tensor:
+        model, state, chunk = self.model, self.state, self.model.chunks[vp_stage]
+        # Inference mode spares a CPU some dispatch. Other passes keep buffers, which training could then not use.
+        is_lean = state.tokens.is_cpu and model.topology.layout.tp == 1 and not model.architecture.experts
+        with torch.inference_mode() if is_lean else contextlib.nullcontext():
+            attention = DecodeAttention(self.prompts, self.completions, state)
+            received = None if chunk.pre_process else state.received
+            hidden = _run_chunk(model, vp_stage, state.tokens, attention, received, state.shape.rows)
+        if chunk.post_process:
+            state.record(_sample(model, _all_tokens(model, hidden), state.uniforms(), state.history(), self.params))
+        if chunk is model.chunks[-1]:
+            state.advance()
+        return hidden
+
+
+def _run_chunk(
+    model: ShardedModel,
+    vp_stage: int,
+    tokens: Tensor,
+    attention: PrefillAttention | DecodeAttention,
+    received: Tensor | None,
+    most_tokens: int,
+) -> Tensor:
+    chunk, layout = model.chunks[vp_stage], model.topology.layout
+    dispatch: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+    if tokens.is_cuda and model.architecture.experts:
+        per_rank = most_tokens // layout.tp if layout.sequence_parallel else most_tokens
+        dispatch = static_dispatch(chunk, tokens.device, per_rank, decoding=isinstance(attention, DecodeAttention))
+    chunk.set_input_tensor(received)
+    with dispatch:
+        hidden = chunk(tokens, attention)
+    chunk.set_input_tensor(None)
+    return hidden
+
+
+def _all_tokens(model: ShardedModel, hidden: Tensor) -> Tensor:
+    """[t, hidden] from this rank's [t or t / tp, 1, hidden]."""
+    topology = model.topology
+    return gather_rows(hidden, topology.tp).flatten(0, 2) if topology.layout.sequence_parallel else hidden[:, 0]
+
+
+def _sample(
+    model: ShardedModel, hidden: Tensor, uniforms: Tensor, history: Tensor | None, params: SamplingParams
+) -> Tensor:
+    group = model.topology.tp
+    logits = gather_rows(linear(*model.chunks[-1].head_operands(hidden)), group).transpose(0, 1).flatten(1)
+    samples = sample(logits[:, : model.architecture.vocab_size], uniforms, history, params)
+    if group.size() > 1:
+        # A GPU's sums need not round alike on every rank.
+        dist.broadcast(samples, group=group, group_src=0)
+    return samples

@@ -1,118 +1,147 @@
-"""Spreads requests over the replicas, and moves each replica's lanes round its pipeline."""
+"""Spreads requests over the replicas, and runs each replica's decode batches round by round."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
-from swift_megatron.errors import RunError
 from swift_megatron.models.model import ShardedModel
-from swift_megatron.parallel.collectives import gather_objects
 from swift_megatron.parallel.cpu_matmul import fast_products
-from swift_megatron.rollout.built_in.lanes import Answer, Lane, deal
-from swift_megatron.rollout.built_in.passes import LaneRunner
+from swift_megatron.rollout.built_in.graphs import GraphPool
+from swift_megatron.rollout.built_in.pipeline import Pass, run_pipelined
+from swift_megatron.rollout.built_in.results import gather_completions
+from swift_megatron.rollout.built_in.runner import BatchRunner, Workspace
+from swift_megatron.rollout.built_in.scheduler import DecodeBatch, RoundSize, partition
+from swift_megatron.rollout.built_in.shapes import DecodeShape, enclosing
 from swift_megatron.rollout.interface import Request, SamplingParams
+from swift_megatron.transfer import to_device
 from swift_megatron.types import Completion
+
+# Decode steps for each time that the host waits for a GPU. A completion that ends idles in its row until then.
+STEPS_PER_SYNC = 16
+# The largest part of a card's memory that the KV cache may withhold from training between rollouts.
+KEPT_CACHE_SHARE = 1 / 8
 
 
 class BuiltInSampler:
-    """Samples from `model`'s chunks, which must be in eval mode. Each DP and CP rank is a replica of its own."""
+    """Samples from `model`'s chunks. Each DP and CP rank is a replica of its own.
+
+    The chunks must be in eval mode, with no parameter gather pending: a graph runs none of DDP's hooks. Between
+    rollouts their weights may change in place only.
+    """
 
     def __init__(self, model: ShardedModel, max_sequences: int) -> None:
         self.model, self.topology, self.max_sequences = model, model.topology, max_sequences
+        layout = self.topology.layout
+        self._on_gpu = self.topology.device.type == "cuda"
+        self._uses_graphs = self._on_gpu and model.chunks[0].config.transformer_impl == "local"
+        self._shares_experts = layout.ep * layout.etp > 1 and self.topology.dp_cp.size() > 1
+        # Replicas that share experts wait twice in a round: for its size, and for its samples.
+        self._max_steps = STEPS_PER_SYNC * (1 + self._shares_experts) if self._on_gpu else 1
+        self._workspaces: list[Workspace] = []
+        self._pool: GraphPool | None = None
+        self._keeps_cache = False
 
     def sync(self) -> None:
         """The weights are the trainer's own, so there is nothing to copy."""
 
     def close(self) -> None:
-        """The cache lives only as long as one `generate`."""
+        """Free the graphs and the KV cache."""
+        if self._pool:
+            self._pool.close()
+        self._workspaces, self._pool = [], None
 
     @torch.no_grad()
     def generate(self, requests: Sequence[Request], params: SamplingParams) -> list[list[Completion]]:
         topology = self.topology
-        dealt = deal(requests, topology.dp_cp.size())
-        shares = dealt[topology.dp_cp.rank()]
-        count = min(topology.layout.pp, self.max_sequences, max(map(len, dealt)))
-        lanes = [
-            Lane(shares[lane::count], len(range(lane, self.max_sequences, count)), params) for lane in range(count)
-        ]
-        with fast_products(topology.device, self.model.dtype):
-            self._circulate([LaneRunner(self.model, lane, params) for lane in lanes])
-        own = {}
-        if topology.is_last_stage and topology.tp.rank() == 0:
-            finished = (answer for lane in lanes for answer in lane.finished)
-            own = {(answer.share.index, answer.member): _completion(answer, params) for answer in finished}
-        completions = {place: completion for part in gather_objects(own) for place, completion in part.items()}
-        if not all(np.isfinite(completion.logprobs).all() for completion in completions.values()):
-            raise RunError(
-                "The policy gave a log-prob that is not a finite number while sampling. Its weights may have "
-                "diverged: lower --lr, or use --torch_dtype bfloat16 if float16 overflowed."
-            )
-        return [[completions[index, member] for member in range(each.count)] for index, each in enumerate(requests)]
-
-    def _circulate(self, runners: list[LaneRunner]) -> None:
-        """Lane i starts at tick i and moves on one chunk a tick, so no two lanes are ever on the same stage."""
-        layout, stage = self.topology.layout, self.topology.pp.rank()
-        last_chunk = layout.pp * layout.vpp - 1
-        unfinished = dict(enumerate(runners))
-        received = None
-        for tick in itertools.count():
-            at_chunk = {(tick - lane) % (last_chunk + 1): lane for lane in unfinished if lane <= tick}
-            if 0 in at_chunk and not self._begin(runners[at_chunk[0]]):
-                del unfinished[at_chunk.pop(0)]
-            if not unfinished:
-                return
-            outgoing = incoming = hidden = None
-            for chunk, lane in at_chunk.items():
-                if chunk % layout.pp == stage:
-                    hidden = runners[lane].forward(chunk // layout.pp, received if chunk else None)
-                    outgoing = hidden if chunk < last_chunk else None
-                if chunk < last_chunk and (chunk + 1) % layout.pp == stage:
-                    incoming = runners[lane].incoming()
-            self._pass_on(outgoing, incoming)
-            received = incoming
-            if last_chunk in at_chunk:
-                self._end(runners[at_chunk[last_chunk]], hidden)
-
-    def _begin(self, runner: LaneRunner) -> bool:
-        """Choose the lane's next pass, and say whether it needs one."""
-        runner.current = runner.lane.next_pass()
-        topology, busy = self.topology, bool(runner.current.answers)
-        if topology.layout.ep * topology.layout.etp == 1 or topology.dp_cp.size() == 1:
-            return busy
-        # Other replicas send tokens to this one's experts, so it runs filler until they too are done.
-        working = torch.tensor([int(busy)], device=topology.device)
-        dist.all_reduce(working, group=topology.dp_cp)
-        return bool(working)
-
-    def _pass_on(self, outgoing: Tensor | None, incoming: Tensor | None) -> None:
-        group, operations = self.topology.pp, []
-        for operation, tensor, offset in ((dist.isend, outgoing, 1), (dist.irecv, incoming, -1)):
-            if tensor is not None:
-                peer = (group.rank() + offset) % group.size()
-                operations.append(dist.P2POp(operation, tensor.contiguous(), group=group, group_peer=peer))
-        for request in dist.batch_isend_irecv(operations) if operations else ():
-            request.wait()
-
-    def _end(self, runner: LaneRunner, hidden: Tensor | None) -> None:
-        """The last stage draws, and every stage learns the tokens."""
-        assert runner.current is not None
-        topology, count = self.topology, len(runner.current.answers)
+        replicas = partition(requests, topology.dp_cp.size())
+        count = min(topology.layout.pp, self.max_sequences, max(map(len, replicas)))
         if not count:
+            return [[] for _ in requests]
+        row_limits = [len(range(index, self.max_sequences, count)) for index in range(count)]
+        batches = [
+            [DecodeBatch(shares[index::count], rows, params) for index, rows in enumerate(row_limits)]
+            for shares in replicas
+        ]
+        # Every rank sizes its cache for the largest batch of any replica, so all capture the same graphs.
+        limit = enclosing(batch.limit for batch in itertools.chain(*batches))
+        own = batches[topology.dp_cp.rank()]
+        self._reserve(count, limit.padded(topology.layout.forward_multiple))
+        with fast_products(topology.device, self.model.dtype):
+            self._run([BatchRunner(*pair, limit.prompts) for pair in zip(self._workspaces, own, strict=False)])
+        if not self._keeps_cache:
+            self.close()
+        reports = topology.is_last_stage and topology.tp.rank() == 0
+        finished = [completion for batch in own for completion in batch.finished] if reports else []
+        return gather_completions(requests, finished, topology.device)
+
+    def _reserve(self, count: int, needed: DecodeShape) -> None:
+        """Have `count` workspaces that hold `needed`. A kept one grows when it must, and does not shrink."""
+        kept = [workspace.capacity for workspace in self._workspaces]
+        if len(kept) >= count and kept[0].holds(needed):
+            return
+        self.close()
+        if self._uses_graphs:
+            needed = enclosing([needed.with_room_for_longer_prompts(), *(kept if len(kept) == count else [])])
+            self._pool = GraphPool()
+        self._workspaces = [Workspace(self.model, needed, self._max_steps, self._pool) for _ in range(count)]
+        self._keeps_cache = self._uses_graphs and self._is_small_on_every_rank()
+
+    def _is_small_on_every_rank(self) -> bool:
+        device = self.topology.device
+        size = sum(each.prompts.nbytes + each.completions.nbytes for each in self._workspaces)
+        is_small = size <= KEPT_CACHE_SHARE * torch.cuda.get_device_properties(device).total_memory
+        if dist.get_world_size() == 1:
+            return is_small
+        everywhere = to_device([int(is_small)], device)
+        dist.all_reduce(everywhere, dist.ReduceOp.MIN)
+        return bool(everywhere)
+
+    def _run(self, runners: list[BatchRunner]) -> None:
+        for runner in runners if self._keeps_cache else ():
+            runner.capture_all()
+        if self._on_gpu:
+            # The batches share each read. The pipeline drains for it, which over many steps costs little.
+            for passes in self._rounds(runners):
+                run_pipelined(self.topology, passes)
+        else:
+            # With a read after every pass, each batch takes its own and the pipeline stays full.
+            apart = [(each for [passes] in self._rounds([runner]) for each in passes) for runner in runners]
+            run_pipelined(self.topology, apart)
+
+    def _rounds(self, runners: list[BatchRunner]) -> Iterator[list[list[Pass]]]:
+        """Each round's passes, by batch. They must have run before the next round is asked for."""
+        while True:
+            sizes = [runner.plan() for runner in runners]
+            sizes = self._agree(sizes) if self._shares_experts else sizes
+            if not any(size.passes for size in sizes):
+                return
+            yield [runner.passes(size) for runner, size in zip(runners, sizes, strict=True)]
+            self._read(runners)
+
+    def _agree(self, sizes: list[RoundSize]) -> list[RoundSize]:
+        """Other replicas send tokens to this one's experts, so it matches their passes, with filler if it has none."""
+        table = to_device(sizes, self.topology.device)
+        dist.all_reduce(table, dist.ReduceOp.MAX, self.topology.dp_cp)
+        largest = [RoundSize(*row) for row in table.tolist()]
+        if self._on_gpu:
+            return largest
+        # A CPU's round is one pass, and Megatron's dispatcher takes one of any kind and size.
+        pairs = zip(sizes, largest, strict=True)
+        return [own._replace(steps=1) if any_one.passes and not own.passes else own for own, any_one in pairs]
+
+    def _read(self, runners: list[BatchRunner]) -> None:
+        """Bring the round's samples from the last stage to the host of every stage."""
+        topology, counts = self.topology, [runner.sample_count for runner in runners]
+        if not any(counts):
             return
         if topology.is_last_stage:
-            assert hidden is not None
-            drawn = runner.choose(hidden)
+            samples = torch.cat([part for runner in runners for part in runner.samples()], 1)
         else:
-            drawn = torch.empty(2, count, dtype=torch.float64, device=topology.device)
+            samples = torch.empty(2, sum(counts), dtype=torch.float32, device=topology.device)
         if topology.layout.pp > 1:
-            dist.broadcast(drawn, group=topology.pp, group_src=topology.layout.pp - 1)
-        runner.record(drawn)
-
-
-def _completion(answer: Answer, params: SamplingParams) -> Completion:
-    truncated = answer.tokens[-1] not in params.eos_ids
-    return Completion(np.array(answer.tokens, np.int32), np.array(answer.logprobs, np.float32), truncated)
+            dist.broadcast(samples, group=topology.pp, group_src=topology.layout.pp - 1)
+        for runner, part in zip(runners, np.split(samples.cpu().numpy(), np.cumsum(counts[:-1]), 1), strict=True):
+            runner.record(part)

@@ -6,10 +6,10 @@ import pytest
 
 from swift_megatron.cli.cluster import allocator_environment
 
-SHORT_ANSWERS_IN_A_LONG_STORE = """
+SHORT_COMPLETIONS_IN_A_LONG_CACHE = """
 from types import SimpleNamespace as Has
 import psutil, torch
-from swift_megatron.rollout.built_in.cache import Store
+from swift_megatron.rollout.built_in.kv_cache import KVCache
 
 model = Has(
     chunks=[Has(decoder=Has(layers=[Has(layer_number=1 + each) for each in range(8)]))],
@@ -18,16 +18,17 @@ model = Has(
     dtype=torch.float32,
 )
 before = psutil.Process().memory_info().rss
-store = Store(model, slots=16, length=1024)
-store.reach(64)
+cache = KVCache(model, slots=16, length=1024)
+cache.reach(64)
 print((psutil.Process().memory_info().rss - before) >> 20)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="huge pages are asked of glibc")
-def test_positions_that_no_answer_reaches_take_no_memory(monkeypatch):
+def test_positions_that_no_completion_reaches_take_no_memory(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    command = [sys.executable, "-c", SHORT_ANSWERS_IN_A_LONG_STORE]
+    command = [sys.executable, "-c", SHORT_COMPLETIONS_IN_A_LONG_CACHE]
     resident_mib = int(subprocess.check_output(command, env=os.environ | allocator_environment()))
-    # The store reserves 256 MiB, and a sixteenth of it is used.
+    # The cache reserves 256 MiB, and a sixteenth of it is used.
     assert 16 <= resident_mib < 64
