@@ -50,7 +50,7 @@ def compiled_on_cuda(function: Kernel) -> Kernel:
     return cast(Kernel, dispatch)
 
 
-def _specialised_on(argument: Any) -> Hashable:
+def _specialised_on(argument: Any) -> Any:
     if isinstance(argument, Tensor):
         trivial_sizes = tuple(min(size, 2) for size in argument.shape)
         return argument.dtype, trivial_sizes, argument.is_contiguous(), argument.requires_grad

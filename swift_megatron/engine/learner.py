@@ -24,15 +24,10 @@ _STORAGE = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 @dataclass(frozen=True)
 class Update:
-    """`grad_norm` is None when the gradient was not finite and the weights were left alone.
-
-    Attributes:
-        lowered_loss_scale: It overflowed fp16, and a lower scale may well mend that.
-    """
+    """`grad_norm` is None when the gradient was not finite and the weights were left alone."""
 
     grad_norm: float | None
     learning_rate: float
-    lowered_loss_scale: bool = False
 
 
 def _finalize_gradients(chunks: list[Any], num_tokens: Tensor, *, pg_collection: Any, **options: Any) -> None:
@@ -99,12 +94,11 @@ class Learner:
         self.schedule.step(increment=step - self.schedule.num_steps)
         learning_rate = self.schedule.get_lr({})
         # Megatron's own `step` looks for a non-finite gradient in fp16 only.
-        scale = self.loss_scale.clone()
         overflowed = self.optimizer.prepare_grads()
         self._weights_complete = not self.config.overlap_param_gather
         if overflowed:
             self._share_lowest_scale()
-            return Update(None, learning_rate, lowered_loss_scale=bool(self.loss_scale < scale))
+            return Update(None, learning_rate)
         grad_norm = self._grad_norm()
         if not math.isfinite(grad_norm):
             return Update(None, learning_rate)

@@ -150,7 +150,9 @@ class PackedAttention:
         if query.is_cuda:
             key, value = (for_each_head(each, query.shape[1]) for each in (key, value))
         output = F.scaled_dot_product_attention(
-            *map(as_batch, (query, key, value)),
+            as_batch(query),
+            as_batch(key),
+            as_batch(value),
             attn_mask=None if plain else self._mask(query, len(key), window),
             is_causal=plain,
             dropout_p=dropout,

@@ -58,7 +58,7 @@ class Activations:
         # Both norms' inputs; rotated queries, the attention's output, and keys and values from every CP rank.
         kept = 2 * hidden + 2 * queries + 2 * keys * self.layout.cp + (queries + 2 * keys) * shape.family.qk_norm
         # Each linear module's input, and how many Hugging Face modules read it.
-        joins_spans = bool(shape.attention_dropout or (self.size == 4 if self.on_gpu else shape.windows[layer]))
+        joins_spans = bool(shape.attention_dropout or (shape.windows[layer] and (self.size == 4 or not self.on_gpu)))
         inputs = [(hidden, 3), (queries * joins_spans, 1)]
         mlps = [(hidden, shape.mlp_width / tp)]
         if (experts := shape.experts) and shape.is_sparse(layer):
