@@ -5,7 +5,7 @@ import random
 from types import SimpleNamespace
 
 import pytest
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, GenerationConfig
 
 from swift_megatron.config.parsing import parse_train_args
 from swift_megatron.data.stop_words import StopWords
@@ -13,6 +13,7 @@ from swift_megatron.data.stream import open_stream
 from swift_megatron.errors import ConfigError
 from swift_megatron.trainers.sampling_params import sampling_params
 from swift_megatron.trainers.setup import Setup
+from tests.checkpoint.support import resumable, run
 from tests.data.conftest import make_config
 from tests.data.real_templates import PATHS, encode, prompt_of, real_tokenizer, text_of
 from tests.data.support import LLAMA_LIKE, MISTRAL_LIKE, assistant, ids, numbered, summary, system, trained, user
@@ -75,6 +76,18 @@ def test_the_saved_template_renders_the_tools_that_were_trained(set_up, write, t
     again = set_up([{"messages": chat, "tools": TOOLS}], chat_template=str(tmp_path / "saved"))
     assert again.tokenizer.chat_template == tokenizer.chat_template
     assert again.data.fingerprint == setup.data.fingerprint
+
+
+@pytest.mark.slow
+def test_a_base_models_checkpoint_stops_at_the_taught_token_and_shows_the_tools(write, base_model, tmp_path):
+    rows = write([{"messages": TOOL_CHAT, "tools": TOOLS}] * 8)
+    checkpoint = (
+        run(resumable("sft", base_model, rows, tmp_path / "run", train_iters=2, max_length=2000)) / "checkpoint-2"
+    )
+    tokenizer = AutoTokenizer.from_pretrained(checkpoint)
+
+    assert tokenizer.decode(sorted(GenerationConfig.from_pretrained(checkpoint).eos_token_id)) == f"<|endoftext|>{END}"
+    assert "Adds é." in prompt_of(tokenizer, [user("q")], tools=TOOLS)
 
 
 def test_the_cache_remembers_what_to_save(set_up):
