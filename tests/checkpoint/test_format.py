@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from swift_megatron.engine.checkpoint.blocks import rectangles
+from swift_megatron.engine.checkpoint.changes import compare_flags
 from swift_megatron.engine.checkpoint.saved_run import find_saved_run
 from swift_megatron.errors import CheckpointError, ModelError
 from swift_megatron.models.source import find_model
@@ -123,3 +124,9 @@ def test_a_checkpoint_of_format_version_1_resumes(tmp_path):
     expected = json.loads((folder / "expected/line.json").read_text())
     assert [line["loss"], line["grad_norm"]] == pytest.approx([expected["loss"], expected["grad_norm"]], rel=1e-4)
     assert_same_tensors(hf_tensors(resumed / f"checkpoint-{checkpoint_v1.STEPS}"), hf_tensors(folder / "expected"))
+
+
+def test_resuming_it_notes_no_default_that_the_run_never_reads():
+    config = checkpoint_v1.config(checkpoint_v1.FOLDER, checkpoint_v1.FOLDER / "run")
+    notes = compare_flags(config, find_saved_run(config)[0])
+    assert {note.split()[0] for note in notes} == {"--model", "--dataset"}

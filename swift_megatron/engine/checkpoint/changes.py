@@ -4,7 +4,9 @@ from pathlib import Path
 from typing import Any
 
 from swift_megatron.config import TrainConfig
+from swift_megatron.config.idle import idle_reason
 from swift_megatron.config.tasks import ONLINE
+from swift_megatron.config.train_config import applies
 from swift_megatron.config.wording import as_typed
 from swift_megatron.engine.checkpoint.saved_run import SavedRun, resuming_flag
 from swift_megatron.errors import CheckpointError
@@ -67,7 +69,10 @@ def compare_flags(config: TrainConfig, saved: SavedRun) -> list[str]:
             f"{saved.folder} was saved with --no_save_optim, so the run cannot go on exactly. "
             "Add --no_load_optim true to go on with a fresh optimizer."
         )
-    return [f"--{name} was {as_typed(before[name])}; {as_typed(now[name])} applies from here on." for name in changed]
+    # A release may change the default of a flag that this run never reads.
+    unread = [name for name in changed if not applies(name, config.task) or idle_reason(name, config)]
+    noted = [name for name in changed if name not in unread or not config.is_default(name)]
+    return [f"--{name} was {as_typed(before[name])}; {as_typed(now[name])} applies from here on." for name in noted]
 
 
 def refusal(saved: SavedRun, before: str, now: str, reason: str) -> CheckpointError:
