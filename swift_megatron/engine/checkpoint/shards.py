@@ -70,6 +70,16 @@ class _Writer(dcp.FileSystemWriter):
         written.set_result(results)
         return written
 
+    def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
+        # torch 2.11 notes where the blocks lie only in a copy of the metadata that `save` returns.
+        metadata.storage_data = {result.index: result.storage_data for of_rank in results for result in of_rank}
+        super().finish(metadata, results)
+
+    @property
+    def checkpoint_id(self) -> str:
+        """It is pickled into `.metadata`, where Megatron's loader refuses Python 3.13's Path."""
+        return str(self.path)
+
 
 def _write_block(data: Any, file: IO[bytes]) -> None:
     try:
