@@ -66,7 +66,11 @@ class PlainPipeline(Pipeline):
         return super().annotate(chunks, units, name, plain)
 
     def _schedule(
-        self, chunks: Sequence[nn.Module], batches: Sequence[Any], forward_step: Callable[..., Any]
+        self,
+        chunks: Sequence[nn.Module],
+        batches: Sequence[Any],
+        forward_step: Callable[..., Any],
+        pipeline_tokens: Callable[[Any], int] | None,
     ) -> list[Any]:
         model, results, tokens = chunks[0], [], 0
         assert isinstance(model, PlainModel)
