@@ -2,9 +2,14 @@
 
 import dataclasses
 import functools
+import json
+import os
+import subprocess
+import sys
 
 import numpy as np
 import pytest
+import torch
 
 from swift_megatron.rollout.interface import SamplingParams
 from tests.rollout import built_in_ranks
@@ -131,7 +136,8 @@ def test_later_rollouts_capture_nothing_and_follow_the_new_weights(tiny_model, d
 def test_the_host_waits_at_most_once_for_every_eight_tokens(tiny_model, family, replicas, layout):
     # About one id in 100 ends a completion, so rows are refilled in about half the rounds.
     params = SamplingParams(128, eos_ids=(3,), vocab_size=101, temperature=5.0, top_k=95, repetition_penalty=1.1)
-    rollout, rows = (make_requests([5, 9, 3, 12] * 3 * replicas, [2] * 12 * replicas), params), 4
+    lengths = [5, 9, 3, 12] * (3 * replicas + layout.get("pp", 1) // 2)
+    rollout, rows = (make_requests(lengths, [2] * len(lengths)), params), 4
     folder = tiny_model(family, vocab_size=101, num_hidden_layers=4 if "pp" in layout else 1)
     flags = layout | {"torch_dtype": "bfloat16", "dp": replicas, "cuda": "emulated"}
     for [result] in on_ranks(built_in_ranks.count_rollouts, folder, [rollout], rows, **flags):
@@ -157,3 +163,15 @@ def test_compiled_steps_trace_whole_and_sample_alike(tiny_model):
     [(counted, graph_breaks)] = on_ranks(built_in_ranks.count_traced_rollouts, folder, FILTERED[:2], 6, cuda=True)
     assert_same_samples(counted, on_a_cpu(folder, "filtered")[:2])
     assert not graph_breaks
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not torch.version.cuda, reason="needs torch's CUDA build, as `make test-versions` has")
+def test_inductor_builds_each_function_for_an_h100_and_top_p_copies_no_probabilities():
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.rollout.inductor"]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    report = json.loads(result.stdout.splitlines()[-1])
+    assert all(kernels > 0 for kernels, _ in report.values())
+    assert report["_raise_cutoff"][1] < 1 << 20 and report["_with_log_probs"][1] < 1 << 20
