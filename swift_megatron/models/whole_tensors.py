@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from megatron.core import parallel_state
 from torch import Tensor
 
 from swift_megatron.models.adapter import factor_name
@@ -51,11 +50,7 @@ class WholeTensors:
 
     def __init__(self, pieces: Sequence[Piece], topology: Topology, name: Callable[[Piece], str] | None = None) -> None:
         self._topology = topology
-        # The ranks that hold different shards of dense weights, and of experts.
-        self._groups: dict[bool, dist.ProcessGroup] = {
-            False: parallel_state.get_model_parallel_group(),
-            True: parallel_state.get_expert_tensor_model_pipeline_parallel_group(),
-        }
+        self._groups = {False: topology.model_parallel, True: topology.expert_model_parallel}
         self._own: dict[str, list[Piece]] = defaultdict(list)
         for piece in pieces:
             if not piece.duplicate:

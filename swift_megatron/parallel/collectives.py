@@ -46,7 +46,7 @@ def from_main_rank(compute: Callable[[], T]) -> T:
     return result[0]
 
 
-def reduce_metrics(state: MetricState, device: torch.device) -> MetricState:
+def reduce_metrics(state: MetricState, host_group: dist.ProcessGroup) -> MetricState:
     """Combine all ranks' metrics in one collective.
 
     Ranks hold different keys (a first stage has almost none), so names travel with the values in a buffer of fixed
@@ -55,6 +55,5 @@ def reduce_metrics(state: MetricState, device: torch.device) -> MetricState:
     packed = json.dumps(state).encode()
     if len(packed) > METRIC_BYTES:
         raise RunError(f"{len(state)} metrics do not fit the {METRIC_BYTES} bytes of a log line. Log fewer.")
-    buffer = torch.frombuffer(bytearray(packed.ljust(METRIC_BYTES)), dtype=torch.uint8).to(device)
-    assert dist.group.WORLD is not None
-    return merge(json.loads(row.tobytes()) for row in gather_rows(buffer, dist.group.WORLD).cpu().numpy())
+    buffer = torch.frombuffer(bytearray(packed.ljust(METRIC_BYTES)), dtype=torch.uint8)
+    return merge(json.loads(row.tobytes()) for row in gather_rows(buffer, host_group).numpy())

@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +17,12 @@ from swift_megatron.parallel.layout import Layout
 
 @dataclass(frozen=True)
 class Topology:
-    """Megatron's process groups. Each knows its own `rank()` and `size()`."""
+    """Megatron's process groups. Each knows its own `rank()` and `size()`.
+
+    Attributes:
+        model_parallel, expert_model_parallel: The ranks that hold different shards of dense weights, and of experts.
+        host: All ranks over Gloo, for small messages of the main thread that must not wait for the device.
+    """
 
     layout: Layout
     device: torch.device
@@ -27,6 +33,9 @@ class Topology:
     etp: dist.ProcessGroup
     dp_cp: dist.ProcessGroup
     expert_dp: dist.ProcessGroup
+    model_parallel: dist.ProcessGroup
+    expert_model_parallel: dist.ProcessGroup
+    host: dist.ProcessGroup
 
     @property
     def is_main(self) -> bool:
@@ -56,13 +65,14 @@ def join_ranks(layout: Layout, timeout_seconds: int) -> Topology:
     else:
         keep_freed_memory()
     adapt_megatron(device.type)
+    timeout = timedelta(seconds=timeout_seconds)
     if not dist.is_initialized():
         backend = "nccl" if device.type == "cuda" else "gloo"
-        timeout = timedelta(seconds=timeout_seconds)
         if layout.world == 1:
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
         else:
             dist.init_process_group(backend, timeout=timeout)
+    host: Any = dist.new_group(backend="gloo", timeout=timeout)
     parallel_state.destroy_model_parallel()
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=layout.tp,
@@ -85,6 +95,9 @@ def join_ranks(layout: Layout, timeout_seconds: int) -> Topology:
         etp=parallel_state.get_expert_tensor_parallel_group(),
         dp_cp=parallel_state.get_data_parallel_group(with_context_parallel=True),
         expert_dp=parallel_state.get_expert_data_parallel_group(),
+        model_parallel=parallel_state.get_model_parallel_group(),
+        expert_model_parallel=parallel_state.get_expert_tensor_model_pipeline_parallel_group(),
+        host=host,
     )
     # NCCL needs a group's first operation to involve all its ranks, which a pipeline's first send does not.
     dist.all_reduce(torch.zeros(1, device=device), group=topology.pp)

@@ -106,7 +106,7 @@ class Display:
         self._section(f"Memory of each rank: {layout.world} x {device}, {layout}")
         self._indented(table)
         if gpu_gib is not None:
-            room = usable_bytes(self.config, gpu_gib * GIB)
+            room = usable_bytes(self.config, self.plan.memory, gpu_gib * GIB)
             beside = " left beside vLLM" if room < gpu_gib * GIB else ""
             self._indented(
                 literal(f"This {'fits' if peak <= room else 'does not fit'} in {room / GIB:.3g} GiB{beside}.")

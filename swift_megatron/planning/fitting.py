@@ -10,6 +10,8 @@ from swift_megatron.config.tasks import ONLINE
 from swift_megatron.errors import ConfigError
 from swift_megatron.parallel.layout import Layout, divisors
 from swift_megatron.planning.memory import GIB, MemoryEstimator
+from swift_megatron.planning.state import item_size
+from swift_megatron.rollout.interface import VLLM_HEADROOM
 
 MOST_SUGGESTIONS = 5
 # Tensor parallelism is too slow beyond the GPUs of one machine.
@@ -29,15 +31,19 @@ class Fit:
     peak: int
 
 
-def usable_bytes(config: TrainConfig, gpu_bytes: float) -> float:
-    """A colocated vLLM engine that never sleeps keeps its share of the GPU."""
-    resident = config.task in ONLINE and config.use_vllm and config.vllm_mode == "colocate" and not config.sleep_level
-    return gpu_bytes * (1 - config.vllm_gpu_memory_utilization * resident)
+def usable_bytes(config: TrainConfig, estimator: MemoryEstimator, gpu_bytes: float) -> float:
+    """A colocated vLLM engine that never sleeps keeps its share of the GPU, or without one at least its weights."""
+    if not (config.task in ONLINE and config.use_vllm and config.vllm_mode == "colocate" and not config.sleep_level):
+        return gpu_bytes
+    if share := config.vllm_gpu_memory_utilization:
+        return gpu_bytes * (1 - share)
+    weights = estimator.parameters()[0] * item_size(estimator.dtype) / config.vllm_tensor_parallel_size
+    return max(gpu_bytes * (1 - VLLM_HEADROOM) - weights, 0)
 
 
 def fitting_layouts(config: TrainConfig, estimator: MemoryEstimator, gpus: int, gpu_gib: float) -> list[Fit]:
     """Those that split the model least come first. Recompute is added only where a layout needs it."""
-    room, fits = usable_bytes(config, gpu_gib * GIB), []
+    room, fits = usable_bytes(config, estimator, gpu_gib * GIB), []
     for sizes in _candidates(gpus, estimator.models.policy.architecture.experts is not None):
         try:
             plain = config.replace(**sizes)

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 # A prompt stays until its slowest answer ends, so a full batch holds more groups than would fit it whole.
 PROMPT_SLACK = 3
+# The share of a GPU that a colocated vLLM leaves for what comes later and outside torch, such as NCCL's buffers.
+VLLM_HEADROOM = 0.1
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,7 @@ class BestCheckpoint:
     def require_in(self, evaluated: MetricWindow) -> None:
         """Collective."""
         trainer = self._trainer
-        known = trainer.custom_log(resolve(reduce_metrics(evaluated.state(), trainer.topology.device)))
+        known = trainer.custom_log(resolve(reduce_metrics(evaluated.state(), trainer.topology.host)))
         if self.metric and self.metric.removeprefix("eval_") not in known:
             raise ConfigError(unknown_metric_message(trainer.config.metric_for_best_model or "", list(known)))
 

@@ -41,7 +41,7 @@ class Health:
             state.skipped_in_a_row, state.sound_step, self._diverged = 0, step - 1, False
             return
         state.skipped += 1
-        window = resolve(reduce_metrics(self._trainer.metrics.state(), self._trainer.topology.device))
+        window = resolve(reduce_metrics(self._trainer.metrics.state(), self._trainer.topology.host))
         # No loss scale mends a forward pass.
         self._diverged = not _losses_are_finite(window)
         halved = any(now < before for now, before in zip(self._loss_scales(), self._scales, strict=True))

@@ -40,7 +40,7 @@ class TrainingLoop:
         self._position = trainer.stream.position
 
     def run(self) -> None:
-        with contextlib.closing(self.progress), stop_requests(self.config.ddp_timeout) as requested_stop:
+        with contextlib.closing(self.progress), stop_requests(self.trainer.topology.host) as requested_stop:
             try:
                 self._evaluate_at_start()
                 self._train(requested_stop)

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 import numpy as np
@@ -198,7 +199,7 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
         return joined
 
     def _completion_rows(self, groups: list[Group], units: list[Unit]) -> list[dict[str, Any]]:
-        drawn = [(group.prompt, completion) for group in groups for completion in group.completions]
+        drawn = [(group.prompt, *pair) for group in groups for pair in zip_longest(group.completions, group.reported)]
         return [
             {
                 "prompt": prompt.columns["prompt"],
@@ -206,6 +207,7 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
                 "reward": each.values["reward"],
                 "advantage": float(each.token_values["advantage"].mean()),
                 "rewards": {name: each.values[f"rewards/{name}"] for name in self.rollouts.names},
+                **({"extras": reported.extras} if reported and reported.extras else {}),
             }
-            for (prompt, completion), each in zip(drawn, continuations_of(units), strict=True)
+            for (prompt, completion, reported), each in zip(drawn, continuations_of(units), strict=True)
         ]

@@ -60,7 +60,7 @@ class Progress:
         state = trainer.metrics.state()
         state |= {_EVAL + key: value for key, value in evaluated.state().items()} if evaluated else {}
         trainer.metrics = MetricWindow()
-        reduced = resolve(reduce_metrics(state, device))
+        reduced = resolve(reduce_metrics(state, trainer.topology.host))
         values = trainer.custom_log({key: value for key, value in reduced.items() if not key.startswith(_EVAL)})
         held_out = {key.removeprefix(_EVAL): value for key, value in reduced.items() if key.startswith(_EVAL)}
         if learning_rate is not None:

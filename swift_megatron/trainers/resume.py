@@ -117,7 +117,7 @@ def trainer_record(trainer: BaseMegatronTrainer) -> dict[str, Any]:
         "flags": trainer.config.model_dump(mode="json"),
         "layout": str(trainer.topology.layout),
         "trainer": trainer.state_dict(),
-        "metrics": reduce_metrics(trainer.metrics.state(), trainer.topology.device),
+        "metrics": reduce_metrics(trainer.metrics.state(), trainer.topology.host),
     }
 
 

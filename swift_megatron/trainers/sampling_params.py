@@ -1,7 +1,5 @@
 """How a run's completions are drawn, and what ends them."""
 
-import json
-
 import numpy as np
 
 from swift_megatron.data.stop_words import StopWords
@@ -27,9 +25,8 @@ def sampling_params(setup: Setup) -> SamplingParams:
 
 def end_tokens(setup: Setup) -> tuple[int, ...]:
     declared = [setup.tokenizer.eos_token_id, getattr(setup.recipe.architecture.hf_config, "eos_token_id", None)]
-    generation = setup.recipe.folder / "generation_config.json"
-    if generation.exists():
-        declared.append(json.loads(generation.read_bytes()).get("eos_token_id"))
+    for source in filter(None, (setup.recipe, setup.recipe.adapter)):
+        declared.append(source.description.json("generation_config.json").get("eos_token_id"))
     # A base model often declares only its end of text, while SFT teaches it the template's end of turn.
     declared.append(setup.tokenizer.trained_end_token_ids)
     return tuple(sorted({int(token) for ids in declared if ids is not None for token in np.atleast_1d(ids)}))

@@ -4,7 +4,6 @@ import contextlib
 import os
 import signal
 from collections.abc import Callable, Iterator
-from datetime import timedelta
 from types import FrameType
 
 import torch
@@ -74,16 +73,13 @@ def pending_signal() -> int:
 
 
 @contextlib.contextmanager
-def stop_requests(timeout_seconds: int) -> Iterator[Callable[[], signal.Signals | None]]:
+def stop_requests(host_group: dist.ProcessGroup) -> Iterator[Callable[[], signal.Signals | None]]:
     """Gives a collective that returns the signal which any rank has had. A second Ctrl-C interrupts at once."""
-    # On the host, so that asking after each step never waits for the GPU.
-    several = dist.get_world_size() > 1
-    group = dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout_seconds)) if several else None
 
     def agree() -> signal.Signals | None:
         highest = torch.tensor(_inbox.received, device="cpu")
-        if several:
-            dist.all_reduce(highest, dist.ReduceOp.MAX, group)
+        if host_group.size() > 1:
+            dist.all_reduce(highest, dist.ReduceOp.MAX, host_group)
         return signal.Signals(number) if (number := int(highest)) else None
 
     with _inbox.listening():

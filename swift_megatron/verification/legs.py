@@ -53,7 +53,7 @@ class Leg:
         while trainer.step < trainer.total_steps:
             self.begin_step(trainer.step)
             update = trainer.train_step()
-            line = resolve(reduce_metrics(trainer.metrics.state(), topology.device))
+            line = resolve(reduce_metrics(trainer.metrics.state(), topology.host))
             trainer.metrics = MetricWindow()
             self.end_step(
                 trainer.step - 1, line | ({} if update.grad_norm is None else {"grad_norm": update.grad_norm})

@@ -75,6 +75,14 @@ def test_suggested_flags_give_a_layout_that_fits(check, dataset):
     assert "This fits in 80 GiB" in check(f"{command} {flags}", dataset("sft"))
 
 
+def test_a_colocated_engine_keeps_its_share_or_else_its_weights(check, dataset):
+    command = "--gpus 8 --gpu_memory 80 rlhf --rlhf_type grpo --reward_funcs format --use_vllm true"
+    command += " --global_batch_size 64 --vllm_tensor_parallel_size 8"
+    # 70.55 billion bf16 weights over 8 ranks are 16.4 GiB, and a tenth of the GPU stays spare.
+    assert "in 55.6 GiB left beside vLLM" in check(command, dataset("grpo"))
+    assert "in 60 GiB left beside vLLM" in check(f"{command} --vllm_gpu_memory_utilization 0.25", dataset("grpo"))
+
+
 def test_nothing_fits_one_small_gpu(check, dataset):
     assert "None, even with recompute" in check("sft --gpu_memory 24", dataset("sft"))
 

@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 
 from swift_megatron.engine.learner import Learner
 from swift_megatron.errors import RunError
+from swift_megatron.reporting.jsonl import read_records
 from tests.checkpoint.support import (
     assert_same_checkpoint,
     errors_of,
@@ -165,12 +166,14 @@ def test_a_reward_that_ctrl_c_makes_fail_does_not_prevent_the_save(grpo, tmp_pat
 
 @slow
 def test_what_a_reward_logs_reaches_the_log_line(grpo, dataset, tmp_path):
-    config = grpo(tmp_path, "chatty", train_iters=2, val_dataset=[str(dataset("grpo", 3, 1))])
+    config = grpo(tmp_path, "chatty", train_iters=2, log_completions=True, val_dataset=[str(dataset("grpo", 3, 1))])
     run_ranks(2, run_on_rank, config)
     first, last = log(tmp_path)
     assert (first["step"], first["logged/step"]) == (1, -1)
     for line, prefix in ((first, ""), (last, ""), (last, "eval_")):
         assert line[f"{prefix}tokens"] == pytest.approx(line[f"{prefix}completions/mean_length"])
+    rows = [row for row in read_records(tmp_path / "completions.jsonl") if row["step"] == 1]
+    assert sum(row["extras"]["tokens"] for row in rows) / len(rows) == first["completions/mean_length"]
 
 
 @slow

@@ -73,7 +73,7 @@ def start_trainer(config):
 
 
 def log_line(trainer, window):
-    return trainer.custom_log(resolve(reduce_metrics(window.state(), trainer.topology.device)))
+    return trainer.custom_log(resolve(reduce_metrics(window.state(), trainer.topology.host)))
 
 
 @dataclass

@@ -11,12 +11,11 @@ import torch.distributed as dist
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.errors import ConfigError
+from swift_megatron.rollout.interface import VLLM_HEADROOM
 from swift_megatron.rollout.vllm.together import on_cuda, on_every_rank
 
 logger = logging.getLogger(__name__)
 
-# The share of a GPU left for what comes later and outside torch: NCCL's buffers, kernels and their workspaces.
-HEADROOM = 0.1
 _GIB = 2**30
 _FLAG = "--vllm_gpu_memory_utilization"
 
@@ -45,7 +44,7 @@ class GpuMemory(NamedTuple):
 def engine_share(config: TrainConfig, trainer: TrainerMemory, weight_bytes: int) -> float:
     """vLLM's `gpu_memory_utilization`, the same on every rank. Collective."""
     if not on_cuda():
-        return config.vllm_gpu_memory_utilization or 1 - HEADROOM
+        return config.vllm_gpu_memory_utilization or 1 - VLLM_HEADROOM
     gpus = on_every_rank("Measuring free memory", partial(_measure, trainer, while_training=not config.sleep_level))
     return choose_share(config, gpus, weight_bytes, report=dist.get_rank() == 0)
 
@@ -60,12 +59,12 @@ def choose_share(config: TrainConfig, gpus: Sequence[GpuMemory], weight_bytes: i
         _check_fits(config, share, gpus, report=report)
         return share
     gpu = min(gpus, key=_spare_share)
-    share = _round_down(_spare_share(gpu) - HEADROOM)
+    share = _round_down(_spare_share(gpu) - VLLM_HEADROOM)
     if share * gpu.total <= weight_bytes:
         raise ConfigError(
             f"--vllm_mode colocate has no room for the engine's {weight_bytes / _GIB:.1f} GiB of weights: "
-            f"{_free(gpu)}, training may need {gpu.growth / _GIB:.1f} GiB more, and {HEADROOM:.0%} of the GPU is kept "
-            f"spare. {_ways_to_make_room(config)}, or choose a share yourself with {_FLAG}."
+            f"{_free(gpu)}, training may need {gpu.growth / _GIB:.1f} GiB more, and {VLLM_HEADROOM:.0%} of the GPU is "
+            f"kept spare. {_ways_to_make_room(config)}, or choose a share yourself with {_FLAG}."
         )
     return share
 

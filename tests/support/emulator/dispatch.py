@@ -41,7 +41,8 @@ def _run(func, args, kwargs):
     elif launches or name == "_local_scalar_dense":
         for operand in operands:
             counts.require_arrived(operand)
-    if state.target is not None and not (state.only_factories and operands):
+    # In backward, a zero without dimensions stands for a Python scalar, which was on the host.
+    if state.target is not None and not (state.only_factories and (operands or name == "zeros" and not args[0])):
         there = state.target
     if not there:
         return func(*args, **kwargs)
@@ -50,7 +51,7 @@ def _run(func, args, kwargs):
         result = state.graph.record(kernel, args, kwargs, written_by(func, args, kwargs))
     else:
         result = kernel(*args, **kwargs)
-        if launches:
+        if launches and not (isinstance(result, Tensor) and not result.numel()):
             counts.count("launches", name)
     return place_new(result, operands)
 
