@@ -21,11 +21,12 @@ class Activations:
     on_gpu: bool
 
     def peak(self, stage: int, load: Load, longest_row: int) -> int:
-        """Sampling and training take turns, so the larger of them counts."""
+        """Sampling and training take turns, so the larger of them counts, unless CUDA graphs keep the cache alive."""
         counts = self.layout.chunk_layers(self.model.shape.layers)
         chunks = [range(sum(counts[:at]), sum(counts[: at + 1])) for at in range(stage, len(counts), self.layout.pp)]
         cache = self._sampler_cache(sum(map(len, chunks)), longest_row)
-        return int(max(self._training(stage, chunks, load), cache))
+        training = self._training(stage, chunks, load)
+        return int(training + cache if self._uses_graphs else max(training, cache))
 
     def _training(self, stage: int, chunks: list[range], load: Load) -> float:
         layout, later = self.layout, self.layout.pp - stage - 1
@@ -95,8 +96,14 @@ class Activations:
         answers = min(config.sampler_max_sequences, -(-config.generation_batch_size // self.layout.dp))
         groups = -(-config.generation_batch_size // (self.layout.dp * config.num_generations))
         prompts = min(groups, PROMPT_SLACK * -(-answers // config.num_generations))
+        if self._uses_graphs:
+            longest_prompt = max(256, 1 << (longest_prompt - 1).bit_length())
         tokens = answers * config.max_completion_length + prompts * longest_prompt
         return tokens * layers * 2 * shape.kv_groups * shape.head_dim / self.layout.tp * self.size
+
+    @property
+    def _uses_graphs(self) -> bool:
+        return self.on_gpu and self.config.transformer_impl == "local"
 
     @property
     def size(self) -> int:
