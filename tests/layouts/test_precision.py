@@ -21,8 +21,12 @@ SPLIT = {"tp": 2, "sp": True, "pp": 2}
         pytest.param("bfloat16", "qwen2_moe", {"cp": 2, "ep": 2}, False, marks=slow),
         pytest.param("float16", "qwen2_moe", SPLIT, False, marks=slow),
         pytest.param("bfloat16", "qwen3", {"cp": 2, "use_distributed_optimizer": False}, False, marks=slow),
-        *(pytest.param(dtype, family, {}, True, marks=gpu) for dtype in TOLERANCES for family in ("qwen3", "mistral")),
-        pytest.param("bfloat16", "qwen2_moe", {}, True, marks=gpu),
+        *(
+            pytest.param(dtype, family, {}, True, marks=[gpu, slow])
+            for dtype in TOLERANCES
+            for family in ("qwen3", "mistral")
+        ),
+        pytest.param("bfloat16", "qwen2_moe", {}, True, marks=[gpu, slow]),
     ],
     ids=str,
 )

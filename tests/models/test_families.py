@@ -37,6 +37,7 @@ def test_family_matches_transformers_and_saves_what_it_trained(family, tiny_mode
     assert_matches_transformers(tiny_model(family), dataset("sft"), tmp_path, micro_batch_size=4)
 
 
+@slow
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", FAMILY_OPTIONS)
 def test_family_matches_transformers_on_cuda(family, tiny_model, dataset, tmp_path):

@@ -106,12 +106,13 @@ def assert_matches_peft(case, tiny_model, dataset, folder, cuda=False):
 
 @pytest.mark.parametrize(
     "case",
-    [pytest.param(case, marks=() if case in ("all-linear", "tied-head-sp") else slow) for case in DENSE],
+    [pytest.param(case, marks=() if case == "all-linear" else slow) for case in DENSE],
 )
 def test_three_steps_match_peft_and_the_adapter_loads_there(case, tiny_model, dataset, tmp_path):
     assert_matches_peft(case, tiny_model, dataset, tmp_path)
 
 
+@slow
 @pytest.mark.gpu
 def test_three_steps_match_peft_on_cuda(tiny_model, dataset, tmp_path):
     assert_matches_peft("all-linear", tiny_model, dataset, tmp_path, cuda=True)

@@ -85,6 +85,7 @@ def test_under_lora_the_reference_holds_no_second_copy_of_a_frozen_weight(lora_c
 
 
 @pytest.mark.parametrize("task", ["dpo", pytest.param("kto", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_each_virtual_stage_runs_its_own_chunk_of_the_reference(task, policy, reference, tmp_path):
     configs = {
         mode: config_for(task, policy, make_rows(task, 4), tmp_path, ref_model=reference, reference_pass=mode, **FAST)

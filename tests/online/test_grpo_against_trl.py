@@ -87,7 +87,7 @@ def train_with_trl(config, rollouts, folder):
 
 
 @pytest.mark.filterwarnings("ignore:.*rollout_func")
-@pytest.mark.parametrize("case", cases(CASES, quick=["grpo with a KL term", "dapo", "bnpo with entropy"]))
+@pytest.mark.parametrize("case", cases(CASES, quick=["grpo with a KL term"]))
 def test_loss_gradients_and_metrics_match_trl(case, configure, tmp_path):
     shared = {"num_iterations": 2, "train_iters": 4, "beta": 0.0, "micro_batch_size": 2}
     config = configure(**PLAIN_SGD | shared | CASES[case])

@@ -12,7 +12,7 @@ from tests.support.ranks import run_ranks
 
 
 @pytest.mark.parametrize("tp", [1, 2])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.slow])])
 def test_values_and_gradients_match_float64_under_autocast_masks_chunks_and_shifted_logits(tp, device):
     assert run_ranks(tp, check_entropy, device, cuda=device == "cuda") == [96] * tp
 

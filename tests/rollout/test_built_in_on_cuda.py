@@ -60,8 +60,8 @@ def assert_same_samples(counted, expected):
     ("family", "layout", "rollouts"),
     [
         ("llama", {}, "filtered"),
-        ("llama", TP_SP, "plain"),
-        ("llama", {"pp": 2}, "plain"),
+        slow("llama", TP_SP, "plain"),
+        slow("llama", {"pp": 2}, "plain"),
         ("qwen3_moe", {"ep": 2}, "plain"),
         slow("qwen3_moe", {}, "plain"),
         slow("mistral", {}, "plain"),
