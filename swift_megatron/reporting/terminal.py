@@ -34,7 +34,7 @@ class Terminal:
         else:
             width = max(map(len, rows), default=0)
             for name, value in rows.items():
-                self._line(f"  {name:<{width}}  {value}")
+                self._line(f"  {name:<{width}}  " + value.replace("\n", "\n" + " " * (width + 4)))
         for note in notes:
             self._line(f"  Note: {note}", "dim")
 
