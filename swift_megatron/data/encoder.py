@@ -4,9 +4,11 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 from swift_megatron.config import TrainConfig
+from swift_megatron.config.reserved_columns import OWN_RESPONSE_PREFIX, RESPONSE_PREFIX
 from swift_megatron.data.chat.conversation import Conversation
 from swift_megatron.data.chat.formats import ChatFormats
 from swift_megatron.data.chat.omissions import texts_of
@@ -31,6 +33,7 @@ from swift_megatron.data.turns import BadRow, Turn, Turns
 from swift_megatron.errors import ConfigError, ModelError
 from swift_megatron.types import Sample, SampleKind
 
+_TURNS_AS_TEXT = re.compile(r"""\s*+\[?\s*\{\s*["'](role|content|from)["']\s*:""")
 _CHINESE = re.compile("[\u4e00-\u9fff]")
 
 
@@ -168,8 +171,10 @@ class RowEncoder:
         turns = [turn.as_message() for turn in row.prompt]
         # Rewards add the answer to `messages`, and find a prefill in the answer's opening.
         columns = {"messages": turns[:-1] if row.prompt[-1].prefill else turns, "prompt": turns, **row.columns}
+        if RESPONSE_PREFIX in columns:
+            columns[OWN_RESPONSE_PREFIX] = columns.pop(RESPONSE_PREFIX)
         if rendered.opening:
-            columns["response_prefix"] = rendered.opening
+            columns[RESPONSE_PREFIX] = rendered.opening
         return Sample(0, tokens, columns=columns)
 
     def _conversation(self, row: Row, turns: Turns, found: _Findings) -> Conversation | None:
@@ -245,4 +250,7 @@ class RowEncoder:
 def _unused(row: Row) -> list[str]:
     keys = dict.fromkeys(key for turns in (row.prompt, *row.answers) for turn in turns for key in turn.unused)
     groups = {"Columns not used": row.unused, "Keys of a turn not used": tuple(keys)}
-    return [*row.notes, *(f"{title}: {name[:60]}" for title, names in groups.items() for name in names)]
+    notes = list(row.notes)
+    if any(turn.role != "tool" and _TURNS_AS_TEXT.match(turn.content) for turn in chain(row.prompt, *row.answers)):
+        notes.append("A string that looks like chat turns is read as text")
+    return [*notes, *(f"{title}: {name[:60]}" for title, names in groups.items() for name in names)]

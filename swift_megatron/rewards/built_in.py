@@ -8,7 +8,7 @@ from typing import Any
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.errors import ConfigError
-from swift_megatron.rewards.answers import final_answer, is_words, same_text
+from swift_megatron.rewards.answers import final_answer, is_blank, is_words, same_label, same_text
 from swift_megatron.rewards.math_grader import MathGrader
 from swift_megatron.rewards.orm import ORM
 
@@ -32,13 +32,14 @@ class MathAccuracy(ORM):
     @staticmethod
     def _value(text: str, solution: Any) -> float | None:
         missing = solution is None or (isinstance(solution, float) and math.isnan(solution))
-        if missing or not (gold := final_answer(str(solution))):
+        if missing or (isinstance(solution, list) and not solution) or is_blank(gold := final_answer(str(solution))):
             return None
         if not (answer := final_answer(text)):
             return 0.0
         if is_words(gold):
             return float(same_text(gold, answer))
-        verdict = _GRADER.equal(gold, answer)
+        if (verdict := same_label(gold, answer)) is None:
+            verdict = _GRADER.equal(gold, answer)
         return float(same_text(gold, answer) if verdict is None else verdict)
 
 

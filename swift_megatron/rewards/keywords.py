@@ -6,14 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from swift_megatron.config.reserved_columns import OWN_RESPONSE_PREFIX, RESPONSE_PREFIX
 from swift_megatron.rewards.registry import Convention
 from swift_megatron.types import Completion, Sample
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
-
-# The column that holds the text with which the generation prompt opens the answer, such as "<think>\n".
-RESPONSE_PREFIX = "response_prefix"
 
 
 @dataclass(frozen=True)
@@ -47,7 +45,7 @@ class Keywords:
         columns, tokens, truncated = _columns(answer), answer.completion.tokens.tolist(), answer.completion.truncated
         # Only the end token is left out: tags such as <answer> may be special tokens too.
         ended = not truncated and tokens and tokens[-1] in self._special_ids
-        text = columns.pop(RESPONSE_PREFIX, "") + self._tokenizer.decode(tokens[:-1] if ended else tokens)
+        text = answer.sample.columns.get(RESPONSE_PREFIX, "") + self._tokenizer.decode(tokens[:-1] if ended else tokens)
         return columns | {
             "completions": text,
             "messages": [*columns.get("messages", ()), {"role": "assistant", "content": text}],
@@ -62,7 +60,6 @@ class Keywords:
     def _trl_row(self, answer: Answer) -> dict[str, Any]:
         columns, tokens = _columns(answer), answer.completion.tokens.tolist()
         prompt = columns.pop("prompt", None)
-        columns.pop(RESPONSE_PREFIX, None)
         text = self._tokenizer.decode(tokens, skip_special_tokens=True)
         return columns | {
             "prompts": prompt,
@@ -73,4 +70,8 @@ class Keywords:
 
 def _columns(answer: Answer) -> dict[str, Any]:
     # A copy, so that a reward that edits its input changes nothing for the rest of the group or for other rewards.
-    return copy.deepcopy(dict(answer.sample.columns))
+    return {
+        RESPONSE_PREFIX if name == OWN_RESPONSE_PREFIX else name: value
+        for name, value in copy.deepcopy(dict(answer.sample.columns)).items()
+        if name != RESPONSE_PREFIX
+    }

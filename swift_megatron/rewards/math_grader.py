@@ -28,6 +28,8 @@ _NOT_A_BARE_FORMULA = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 _SCIENTIFIC = re.compile(r"(?<![\w.])(?:\d+\.?\d*|\.\d+)[eE][+-]?\d{1,3}(?![\w^]|\.\d)")
+# As a product of floats, 6.02 \times 10^{23} misses its integer by millions.
+_TIMES_TEN = re.compile(r"(?<![\w.^/])(\d+\.\d+) *\\(?:times|cdot) *10\^(?:\{(\d{1,3})\}|(\d)(?!\d))")
 _EULER = re.compile(r"(?<![a-zA-Z\\])e(?![a-zA-Z])")
 # math-verify compares floats to 6 decimals, which would make all small numbers equal.
 _DECIMALS, _SIGNIFICANT_DIGITS = 6, 4
@@ -110,6 +112,9 @@ def _serve() -> None:
         # 2e-1 may also be twice Euler's number, less one.
         if not verdict and spelt_out != [solution, answer] and _EULER.search(solution) and _EULER.search(answer):
             verdict = compare(solution, answer)
+        exact = [_TIMES_TEN.sub(lambda n: f"{Decimal(f'{n[1]}e{n[2] or n[3]}'):f}", text) for text in spelt_out]
+        if not verdict and exact != spelt_out:
+            verdict = compare(*exact) or verdict
         signal.setitimer(signal.ITIMER_PROF, 0)
         print(json.dumps(verdict), file=verdicts, flush=True)
 

@@ -14,8 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from swift_megatron.config import TrainConfig
+from swift_megatron.config.reserved_columns import RESPONSE_PREFIX
 from swift_megatron.errors import ConfigError, DataError, RunError
-from swift_megatron.rewards.keywords import RESPONSE_PREFIX, Answer, Keywords, TrainerState
+from swift_megatron.rewards.keywords import Answer, Keywords, TrainerState
 from swift_megatron.rewards.registry import Convention
 from swift_megatron.rewards.reward import BadResult, Reward, read_result
 from swift_megatron.rewards.reward_log import RewardLog
