@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from swift_megatron.algorithms.advantages import centre, total_rewards
+from swift_megatron.config.reserved_columns import RESPONSE_PREFIX
 from swift_megatron.engine.learner import Learner
 from swift_megatron.engine.pipeline import Pipeline, evaluating
 from swift_megatron.engine.stopwatch import Stopwatch
@@ -18,7 +19,6 @@ from swift_megatron.errors import RunError
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.models.recipe import Recipe
 from swift_megatron.parallel.collectives import gather_objects
-from swift_megatron.rewards.keywords import RESPONSE_PREFIX
 from swift_megatron.rewards.reward_log import Reported
 from swift_megatron.rewards.scorer import RewardScorer
 from swift_megatron.rewards.watchdog import BrokenOff
@@ -164,14 +164,12 @@ class Rollouts:
     def _score(
         self, prompts: list[Sample], completions: list[Completion], step: int
     ) -> tuple[NDArray[np.float64], list[Reported]] | AbandonedStep:
-        """A reward that is broken off is told to all ranks, so that they can save together."""
+        """A reward that fails or is broken off is told to all ranks, so that they can save together."""
         try:
             scores = self.functions.score(prompts, completions, step=step, total_steps=self.total_steps)
         except BrokenOff as error:
             return AbandonedStep(str(error), error.stop_signal)
         except RunError as error:
             # Ctrl-C also reaches the processes that a reward has started.
-            if not pending_signal():
-                raise
             return AbandonedStep(str(error), pending_signal())
         return scores, self.functions.log.rows(len(completions))
