@@ -2,11 +2,12 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TextIO
 
-from swift_megatron.data.records import MAX_NESTING, MAX_ROW_CHARACTERS, Rows, nests_too_deeply
+from swift_megatron.data.records import MAX_NESTING, MAX_ROW_CHARACTERS, NotedRow, Rows, nests_too_deeply
 from swift_megatron.data.tables import read_table
 from swift_megatron.errors import DataError
 
@@ -80,7 +81,8 @@ class _JsonScanner:
     def __init__(self, path: Path, file: TextIO) -> None:
         self._path, self._file = path, file
         self._text, self._position, self._line = "", 0, 1
-        self._decode = json.JSONDecoder().raw_decode
+        self._decode = json.JSONDecoder(object_pairs_hook=self._object).raw_decode
+        self._repeated: list[str] = []
 
     def rows(self) -> Rows:
         while start := self._peek():
@@ -113,6 +115,7 @@ class _JsonScanner:
         line = self._line
         too_deep = f"the row nests deeper than the limit of {MAX_NESTING} levels. Flatten it."
         while True:
+            self._repeated.clear()
             try:
                 value, end = self._decode(self._text, self._position)
                 break
@@ -133,7 +136,16 @@ class _JsonScanner:
         if end - self._position > 2 * MAX_NESTING and nests_too_deeply(value):
             raise DataError(f"{self._path}, line {line}: {too_deep}")
         self._advance(end)
+        if self._repeated and isinstance(value, dict):
+            value = NotedRow(value)
+            value.notes = tuple(f"Repeated keys, of which only the last is read: {key[:60]}" for key in self._repeated)
         return line, value
+
+    def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        value = dict(pairs)
+        if len(value) < len(pairs):
+            self._repeated += [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]
+        return value
 
     def _advance(self, position: int) -> None:
         self._line += self._text.count("\n", self._position, position)

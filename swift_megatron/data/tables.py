@@ -11,15 +11,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from swift_megatron.data.columns import KNOWN, MESSAGES, QUERY, REJECTED, plain_name
+from swift_megatron.data.columns import KNOWN, MESSAGES, QUERY, REJECTED, SYSTEM, plain_name
 from swift_megatron.data.records import MAX_ROW_CHARACTERS, NotedRow, Rows, Unreadable, nests_too_deeply
 from swift_megatron.errors import DataError
 
 _HEADER_SEARCH_LINES = 30
-_TURNS_IN_A_CELL = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")
+_FIRST_KEY = re.compile(r"""\s*+\[?\s*\{\s*["'](\w+)["']\s*:""")
+_TURN_KEYS = ({"role", "content"}, {"from", "value"})
+# A quoted string, or the gap that NumPy prints between two objects in place of a comma.
+_STRING_OR_GAP = re.compile(r"""('(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?)|\}\s+(?=\{)""")
 _ALWAYS_TURNS = {*MESSAGES, "history", "rejected_messages"}
 _PROMPTS = set(itertools.chain(*QUERY))
 _SIDES = {"chosen", *REJECTED}
+# No row can be made of one of these alone.
+_ACCESSORIES = {*SYSTEM, "history", "label", "margin", "tools"}
 
 
 @dataclass(frozen=True)
@@ -81,7 +86,8 @@ def _find_header(path: Path, head: list[str], renames: Mapping[str, str]) -> tup
     # A title such as "Answers" names a column too, but it does not fill the width of the table below it.
     for later in naming[1:]:
         fills_table = sum(map(bool, header.cells)) > 1 and len(header.cells) >= len(later.cells)
-        if header.known == 1 and later.known > 1 and not fills_table:
+        is_accessory = not _ACCESSORIES.isdisjoint(renames.get(name, name) for name in map(plain_name, header.cells))
+        if header.known == 1 and later.known > 1 and (is_accessory or not fills_table):
             header = later
     return header.line, header.delimiter
 
@@ -126,13 +132,20 @@ def _turn_cells(row: Mapping[str, str], renames: Mapping[str, str]) -> dict[str,
 
 
 def _parse_turns(text: str) -> Any:
-    if not _TURNS_IN_A_CELL.match(text):
+    if not (first_key := _FIRST_KEY.match(text)):
         return None
-    for parse in (json.loads, ast.literal_eval):
+    for parse in (json.loads, _printed_value):
         try:
             value = parse(text.strip())
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
         if isinstance(value, list | dict) and not nests_too_deeply(value):
-            return value
+            turn = value[0] if isinstance(value, list) else value
+            is_turn = isinstance(turn, dict) and any(first_key[1] in keys or keys <= turn.keys() for keys in _TURN_KEYS)
+            return value if is_turn else None
     return None
+
+
+def _printed_value(text: str) -> Any:
+    """A list as Python prints it, or as NumPy does, which is how `Dataset.to_csv` writes one."""
+    return ast.literal_eval(_STRING_OR_GAP.sub(lambda found: found[1] or "},", text))

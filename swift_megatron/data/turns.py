@@ -12,13 +12,16 @@ _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "bot", "model"), "assistant"),
     **dict.fromkeys(("tool_call", "function_call"), "tool_call"),
-    **dict.fromkeys(("tool", "tool_response", "observation", "function_response", "function"), "tool"),
+    **dict.fromkeys(("tool", "tool_response", "observation", "function_response", "function", "ipython"), "tool"),
 }
 # Whether a turn is trained, as ms-swift, slime, axolotl, tinker-cookbook and torchtune spell it, and what says yes.
 _LOSS_KEYS = {
     **dict.fromkeys(("loss", "step_loss_mask", "loss_mask", "train", "training", "trainable"), True),
     "masked": False,
 }
+# Everyday words, which with another value than yes or no are somebody's metadata.
+_PERHAPS_LOSS_KEYS = ("train", "training", "trainable", "masked")
+_ARGUMENT_KEYS = ("arguments", "parameters", "params", "args", "input")
 _WEIGHT_KEYS = ("loss_scale", "weight", "loss_weight")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _TEXT_BLOCKS = ("text", "input_text", "output_text")
@@ -161,8 +164,10 @@ def parse_turns(value: Any, name: str) -> list[Turn]:
     if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
         raise BadRow(f"`{name}` is not a list of turns with `role` and `content`", shown(value))
     turns: list[Turn] = []
-    for message in messages:
+    for position, message in enumerate(messages, 1):
         fields = {str(key).strip().lower(): item for key, item in message.items() if item is not None}
+        if position < len(messages) and _is_null_answer(fields):
+            fields["content"] = ""
         for turn in _parse_message(fields):
             # ms-swift and ShareGPT list each call as a turn; templates want them inside the assistant's turn.
             if turn.role == "tool_call" and turns and turns[-1].role == "assistant":
@@ -170,6 +175,12 @@ def parse_turns(value: Any, name: str) -> list[Turn]:
             else:
                 turns.append(replace(turn, role="assistant") if turn.role == "tool_call" else turn)
     return turns
+
+
+def _is_null_answer(fields: dict[str, Any]) -> bool:
+    """An assistant turn with no key that could hold its text."""
+    role = _ROLES.get(str(fields.get("role", fields.get("from"))).strip().lower())
+    return role == "assistant" and fields.keys() <= {"role", "from", *_LOSS_KEYS, *_WEIGHT_KEYS}
 
 
 def join_turns(first: Turn, second: Turn) -> Turn:
@@ -190,10 +201,10 @@ def _parse_message(fields: dict[str, Any]) -> list[Turn]:
     speaker = _take(fields, "role", "from")
     turns = _parse_exchange(fields) if speaker is None else _parse_turn(speaker, fields)
     last = turns[-1]
-    if last.role in ("assistant", "tool_call"):
+    if answers := last.role in ("assistant", "tool_call"):
         last = _with_mask(last, fields)
     unused = tuple(
-        f"{key} of a {last.role} turn" if key in _LOSS_KEYS or key in _WEIGHT_KEYS else key
+        f"{key} of a {last.role} turn" if not answers and (key in _LOSS_KEYS or key in _WEIGHT_KEYS) else key
         for key, value in fields.items()
         if value not in ("", [], {})
     )
@@ -225,17 +236,18 @@ def _parse_turn(speaker: Any, fields: dict[str, Any]) -> list[Turn]:
     content = _take(fields, "content", "value")
     calls: tuple[ToolCall, ...] = ()
     if not (role == "tool_call" and content is not None):
-        calls = _parse_calls(_take_filled(fields, "tool_calls", "function_call") or [])
+        calls = _parse_calls(_take_filled(fields, "tool_calls", "function_call") or [], fields)
     extras: dict[str, str] = {
         key: parse_text(fields.pop(key), key) for key in ("name", "tool_call_id") if key in fields
     }
-    reasoning = _take_filled(fields, *REASONING_KEYS)
+    # `"thinking": true` says that there was reasoning, and is none.
+    reasoning = _take_filled(fields, *(key for key in REASONING_KEYS if fields.get(key) is not True))
     if content is None and not calls:
         raise BadRow("a turn has no content", f"role {speaker}")
     results: list[Turn] = []
     is_json = role == "tool" and not isinstance(content, str) and not _is_text_blocks(content)
     if role == "tool_call":
-        content, calls = "", calls or _parse_calls(content)
+        content, calls = "", calls or _parse_calls(content, fields)
     elif is_json:
         content = json.dumps(content, ensure_ascii=False, default=str)
     elif isinstance(content, list) or _is_text_blocks(content):
@@ -253,10 +265,12 @@ def _parse_turn(speaker: Any, fields: dict[str, Any]) -> list[Turn]:
 
 def _with_mask(turn: Turn, fields: dict[str, Any]) -> Turn:
     """Where several keys speak, any one of them can keep the turn from being trained."""
-    trained = [parse_boolean(fields.pop(key), key) == yes for key, yes in _LOSS_KEYS.items() if key in fields]
+    given = [key for key in _LOSS_KEYS if fields.get(key, "") != ""]
+    masks = [key for key in given if key not in _PERHAPS_LOSS_KEYS or as_boolean(fields[key]) is not None]
+    trained = [parse_boolean(fields.pop(key), key) == _LOSS_KEYS[key] for key in masks]
     if trained:
         turn = replace(turn, loss=all(trained))
-    weights = {key: parse_number(fields[key], key) for key in _WEIGHT_KEYS if key in fields}
+    weights = {key: parse_number(fields[key], key) for key in _WEIGHT_KEYS if fields.get(key, "") != ""}
     for key, weight in weights.items():
         if weight < 0:
             raise BadRow(f"`{key}` is negative", shown(fields[key]))
@@ -291,9 +305,9 @@ def _parse_blocks(blocks: Any, unread: dict[str, Any]) -> tuple[str, str, tuple[
             thoughts.append(parse_text(_take(block, kind, *_TEXT_KEYS), kind))
         elif kind == "tool_use":
             call = {"name": _take(block, "name"), "id": _take(block, "id")}
-            calls += _parse_calls(call | {"arguments": _take(block, "input", "parameters")})
+            calls += _parse_calls(call | {"arguments": _take(block, "input", "parameters")}, unread)
         elif kind == "tool_call":
-            calls += _parse_calls(_take(block, "value") or given)
+            calls += _parse_calls(_take(block, "value") or given, unread)
             block.clear()
         elif kind == "tool_result":
             reply = {"content": _take(block, "content") or "", "tool_call_id": _take(block, "tool_use_id")}
@@ -304,7 +318,8 @@ def _parse_blocks(blocks: Any, unread: dict[str, Any]) -> tuple[str, str, tuple[
     return "".join(texts), "".join(thoughts), tuple(calls), results
 
 
-def _parse_calls(value: Any) -> tuple[ToolCall, ...]:
+def _parse_calls(value: Any, unread: dict[str, Any]) -> tuple[ToolCall, ...]:
+    """The keys of a call that nothing reads are added to `unread`."""
     parsed = parse_nested(value, "tool_call")
     calls = []
     for given in parsed if isinstance(parsed, list) else [parsed]:
@@ -312,7 +327,10 @@ def _parse_calls(value: Any) -> tuple[ToolCall, ...]:
         function = parse_nested(entry.get("function", entry), "function") if isinstance(entry, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise BadRow("a tool call has no `name`", shown(entry))
-        written: Any = next(filter(None, map(function.get, ("arguments", "parameters", "args", "input"))), {})
+        keys = {key: item for key, item in (*entry.items(), *function.items()) if item not in (None, "", [], {})}
+        written: Any = _take_filled(keys, *_ARGUMENT_KEYS) or {}
+        others = keys.keys() - {"type", "function", "name", "id", "index"}
+        unread.update({f"{key} of a tool call": keys[key] for key in sorted(others, key=str)})
         call_id = str(entry["id"]) if entry.get("id") else None
         text = _innermost_json(written) if isinstance(written, str) else None
         calls.append(ToolCall(function["name"], parse_nested(written, "arguments"), call_id, text))
