@@ -1,4 +1,4 @@
-"""Everything that one card can show in a few minutes: versions, parity with the CPU, and speed beside TRL.
+"""What one card can show: versions, parity with the CPU, and speed beside TRL.
 
 It downloads and installs nothing. Each part runs even if an earlier one failed, and the exit status tells of any.
 """
@@ -12,17 +12,27 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from benchmarks.measure import ROOT, Measurement, measure_ours, measure_trl, print_table
 from benchmarks.workloads import ONLINE, SHAPE_1_5B, random_model, random_rows, task_flags
+from swift_megatron.background import in_background
 from swift_megatron.models.flops import peak_flops
 from tests.support.cards import ONLY_CARDS
 
 TASKS = ("sft", "dpo", "kto", "grpo")
 PACKAGES = ("torch", "triton", "megatron-core", "transformers", "trl", "transformer-engine", "vllm")
+# Each rank on a card is a fresh process that compiles its kernels, so `pytest -m gpu` as a whole would take too long.
+PARITY_TESTS = (
+    "tests/cuda/test_training.py",
+    "tests/cuda/test_transformer_engine.py",
+    "tests/ops",
+    "tests/engine/test_adam_offload.py",
+    "tests/rollout/test_built_in_on_cuda.py::test_graphs_sample_what_a_cpu_samples",
+)
 GOAL_MFU, GOAL_SPEED_UP = 0.45, 1.5
 HEADER = ["Task", "Tokens/s", "MFU", "GiB", "TRL tokens/s", "TRL MFU", "TRL GiB", "Speed-up"]
 
@@ -46,8 +56,8 @@ def print_machine() -> None:
 
 
 def check_parity() -> bool:
-    """The tests marked `gpu`, on real cards only."""
-    command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "--tb=short", "-rs"]
+    """On real cards only."""
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "--tb=short", "-rs", *PARITY_TESTS]
     if importlib.util.find_spec("xdist"):
         command += ["-n", str(min(8, os.cpu_count() or 1))]
     return subprocess.run(command, cwd=ROOT, env=os.environ | {ONLY_CARDS: "1"}).returncode == 0
@@ -83,7 +93,9 @@ def compare_speed(model: str, arguments: argparse.Namespace, folder: Path, peak:
             print(f"{task}: {error}", flush=True)
         else:
             table.append(table_row(task, ours, trl, peak))
+            print(dict(zip(HEADER, table[-1], strict=True)), flush=True)
     print_table(HEADER, table)
+    print("TRL keeps its defaults, so it recomputes whole layers. We recompute only norms and SwiGLU.")
     print(f"The goals on one H100 are {GOAL_MFU:.0%} MFU for SFT, and {GOAL_SPEED_UP}x TRL on every task.")
     return len(table) == len(arguments.tasks)
 
@@ -95,13 +107,15 @@ def main() -> None:
     os.environ["HF_HUB_OFFLINE"] = "1"
     print_machine()
     passed = {}
-    if "parity" in arguments.parts:
-        passed["Parity with the CPU"] = check_parity()
-    if "speed" in arguments.parts:
-        with tempfile.TemporaryDirectory() as name:
-            model = random_model(Path(name, "model"), **SHAPE_1_5B)
+    with tempfile.TemporaryDirectory() as name:
+        # The host makes the model while the card is busy with the tests.
+        building = partial(random_model, Path(name, "model"), **SHAPE_1_5B)
+        model = in_background(building) if "speed" in arguments.parts else None
+        if "parity" in arguments.parts:
+            passed["Parity with the CPU"] = check_parity()
+        if model:
             peak = peak_flops(torch.cuda.get_device_name())
-            passed["The runs beside TRL"] = compare_speed(model, arguments, Path(name), peak)
+            passed["The runs beside TRL"] = compare_speed(model.result(), arguments, Path(name), peak)
     for part, succeeded in passed.items():
         print(f"{part}: {'passed' if succeeded else 'FAILED'}")
     print(f"It all took {time.monotonic() - start:.0f} s.")

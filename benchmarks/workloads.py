@@ -72,9 +72,8 @@ def random_model(folder: Path, **shape: int) -> str:
 
     from tests.support.tokenizer import tiny_tokenizer
 
-    tokenizer = tiny_tokenizer()
     # vLLM and our sampler never draw an id that the tokenizer lacks, and TRL's would.
-    tokenizer.add_tokens([f"<{index}>" for index in range(len(tokenizer), shape["vocab_size"])])
+    tokenizer = tiny_tokenizer(size=shape["vocab_size"])
     config = LlamaConfig(
         **shape, tie_word_embeddings=True, max_position_embeddings=32768, eos_token_id=tokenizer.eos_token_id
     )

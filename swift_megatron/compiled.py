@@ -34,7 +34,7 @@ def compiled_on_cuda(function: Kernel) -> Kernel:
 
     @functools.cache
     def variant(signature: Hashable) -> Callable[..., Any]:
-        return torch.compile(_with_own_code(function), dynamic=True)
+        return compile_anew(function)
 
     @functools.wraps(function)
     def dispatch(*arguments: Any, **options: Any) -> Any:
@@ -57,10 +57,10 @@ def _specialised_on(argument: Any) -> Any:
     return argument if isinstance(argument, bool | float) else type(argument)
 
 
-def _with_own_code(function: Any) -> FunctionType:
-    """Dynamo keeps what it has compiled on the code object."""
+def compile_anew(function: Any) -> Callable[..., Any]:
+    """Dynamo keeps what it has compiled on the code object, so this compiles a copy."""
     copy = FunctionType(
         function.__code__.replace(), function.__globals__, None, function.__defaults__, function.__closure__
     )
     copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
+    return torch.compile(copy, dynamic=True)

@@ -11,9 +11,11 @@ import re
 from types import SimpleNamespace
 from unittest import mock
 
+import sympy
 import torch
 from torch._subclasses import FakeTensorMode
 
+from swift_megatron import compiled
 from swift_megatron.ops import grouped_matmul, logprobs, pointwise, prefix_attention
 
 TOKENS, VOCABULARY = 880, 151_936
@@ -59,31 +61,25 @@ def calls():
     ]
 
 
-def generated_code(function, arguments, mode):
-    from torch._inductor.compile_fx import compile_fx
+def generated_code(function, arguments):
+    """With dynamic shapes, as the product compiles it. Also returns the value that each symbol has in this call."""
     from torch._inductor.graph import GraphLowering
-    from torch.fx.experimental.proxy_tensor import make_fx
 
-    tensors, codes = [each for each in arguments if isinstance(each, torch.Tensor)], []
-
-    def of_tensors(*given):
-        given = iter(given)
-        result = function.__wrapped__(*(next(given) if isinstance(each, torch.Tensor) else each for each in arguments))
-        return result if isinstance(result, tuple) else () if result is None else (result,)
+    results = []
 
     def stop_before_loading(graph):
-        codes.append(graph.codegen()[0].value)
-        raise StopIteration
+        shapes = graph.sizevars.shape_env
+        values = getattr(shapes, "backed_var_to_val", None) or shapes.var_to_val
+        results.append((graph.codegen()[0].value, values))
+        raise RuntimeError("There is no card to load it on.")
 
-    with mode:
-        graph = make_fx(of_tensors)(*tensors)
     try:
         with mock.patch.object(GraphLowering, "compile_to_module", stop_before_loading):
-            compile_fx(graph, tensors)
+            compiled.compile_anew(function.__wrapped__)(*arguments)
     except Exception:
-        if not codes:
+        if not results:
             raise
-    return codes[0]
+    return results[0]
 
 
 def binaries_for_sm_90(code):
@@ -102,11 +98,12 @@ def binaries_for_sm_90(code):
         yield triton.compile(source, GPUTarget("cuda", 90, 32)).asm["cubin"]
 
 
-def allocated_bytes(code):
-    buffers = re.findall(r"empty_strided_cuda\(\(([\d, ]*)\), .*torch\.(\w+)\)", code)
-    return sum(
-        math.prod(map(int, re.findall(r"\d+", shape))) * getattr(torch, dtype).itemsize for shape, dtype in buffers
-    )
+def allocated_bytes(code, symbols):
+    total = 0
+    for shape, dtype in re.findall(r"empty_strided_cuda\((\(.*?\)), \(.*torch\.(\w+)\)", code):
+        sizes = sympy.sympify(shape, locals={str(symbol): value for symbol, value in symbols.items()})
+        total += int(math.prod(sizes)) * getattr(torch, dtype).itemsize
+    return total
 
 
 @contextlib.contextmanager
@@ -128,6 +125,7 @@ def a_card_to_compile_for():
             (_triton, "triton_hash_with_backend", "sm_90"),
         ):
             stack.enter_context(mock.patch.object(owner, name, lambda *_, answer=answer, **__: answer))
+        stack.enter_context(mock.patch("torch._inductor.scheduler.has_triton", lambda: True, create=True))
         stack.enter_context(
             torch._inductor.config.patch(
                 force_disable_caches=True, compile_threads=1, pattern_matcher=False, use_joint_graph_passes=False
@@ -136,12 +134,18 @@ def a_card_to_compile_for():
         yield
 
 
-if __name__ == "__main__":
-    report, mode = {}, FakeTensorMode()
-    with mode:
-        cases = calls()
+def print_report(make_calls):
+    report = {}
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        cases = make_calls()
     with a_card_to_compile_for(), torch.no_grad():
         for function, *arguments in cases:
-            code = generated_code(function, arguments, mode)
-            report[function.__name__] = len(list(binaries_for_sm_90(code))), allocated_bytes(code)
+            code, symbols = generated_code(function, arguments)
+            # A kernel for the host would need a C++ compiler too.
+            assert "cpp_pybinding" not in code
+            report[function.__name__] = len(list(binaries_for_sm_90(code))), allocated_bytes(code, symbols)
     print(json.dumps(report))
+
+
+if __name__ == "__main__":
+    print_report(calls)

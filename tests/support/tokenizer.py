@@ -13,11 +13,13 @@ CHATML = (
 WORDS = ("user", "assistant", "system", "hello")
 
 
-def tiny_tokenizer(chat_template=CHATML):
+def tiny_tokenizer(chat_template=CHATML, size=0):
+    """Pieces that no text produces fill it up to `size` ids."""
     specials = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
     pieces = specials + sorted(pre_tokenizers.ByteLevel.alphabet())
     merges = [(word[:end], word[end]) for word in WORDS for end in range(1, len(word))]
     pieces += [left + right for left, right in merges]
+    pieces += [f"<{index}>" for index in range(len(pieces), size)]
     backend = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, merges))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()

@@ -85,13 +85,14 @@ def search_cutoff(probs: Tensor, top_p: float) -> Tensor:
     wanted = top_p * probs.sum(1, keepdim=True)
     bits = torch.zeros_like(wanted, dtype=torch.int32)
     for shift in reversed(range(0, _PROBABILITY_BITS, 2)):
-        bits = _raise_cutoff(probs, wanted, bits, 1 << shift)
+        # Inductor would pass a Python int in 64 bits, which cannot be viewed as a float32.
+        bits = _raise_cutoff(probs, wanted, bits, bits.new_full((1,), 1 << shift))
     # Only a top_p of 0 passes the likeliest id.
     return torch.minimum(bits.view(torch.float32), probs.amax(1, keepdim=True))
 
 
 @compiled_on_cuda
-def _raise_cutoff(probs: Tensor, wanted: Tensor, bits: Tensor, stride: int) -> Tensor:
+def _raise_cutoff(probs: Tensor, wanted: Tensor, bits: Tensor, stride: Tensor) -> Tensor:
     raised = bits
     for multiple in (1, 2, 3):
         candidate = bits + multiple * stride
