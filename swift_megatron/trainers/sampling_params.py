@@ -3,6 +3,7 @@
 import numpy as np
 
 from swift_megatron.data.stop_words import StopWords
+from swift_megatron.models.description import GENERATION_CONFIG
 from swift_megatron.rollout.interface import SamplingParams
 from swift_megatron.trainers.setup import Setup
 
@@ -25,8 +26,9 @@ def sampling_params(setup: Setup) -> SamplingParams:
 
 def end_tokens(setup: Setup) -> tuple[int, ...]:
     declared = [setup.tokenizer.eos_token_id, getattr(setup.recipe.architecture.hf_config, "eos_token_id", None)]
-    for source in filter(None, (setup.recipe, setup.recipe.adapter)):
-        declared.append(source.description.json("generation_config.json").get("eos_token_id"))
+    recipe = setup.recipe
+    for description in (recipe.description, *([recipe.adapter.description] if recipe.adapter else [])):
+        declared.append(description.json(GENERATION_CONFIG).get("eos_token_id"))
     # A base model often declares only its end of text, while SFT teaches it the template's end of turn.
     declared.append(setup.tokenizer.trained_end_token_ids)
     return tuple(sorted({int(token) for ids in declared if ids is not None for token in np.atleast_1d(ids)}))
