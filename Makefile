@@ -36,7 +36,7 @@ test-all: install
 	$(BIN)/pytest -q -n 2 --dist loadfile -m ''
 
 test-layouts: install
-	$(BIN)/pytest -q -n 2 -m '' tests/layouts
+	$(BIN)/pytest -q -n 2 -m 'not gpu' tests/layouts
 
 # It installs nothing, because a machine with a card often has no network. Without .venv it takes $(PYTHON).
 test-gpu:
