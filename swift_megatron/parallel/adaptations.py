@@ -45,6 +45,7 @@ def adapt_megatron(device_type: str) -> None:
         _use_current_collectives(module)
     _plan_shape_exchange()
     _define_missing_router_gemm()
+    _drop_advice_to_developers()
     _accumulate_weight_gradients()
     if device_type == "cuda":
         _spare_triton_without_a_compiler()
@@ -100,6 +101,13 @@ def _define_missing_router_gemm() -> None:
     from megatron.core.transformer.moe import moe_utils
 
     vars(moe_utils).setdefault("te_general_gemm", None)
+
+
+def _drop_advice_to_developers() -> None:
+    """0.21: every model and optimizer logs a warning about Megatron's own API, on which no user can act."""
+    advice = ("GPTModel IS DEPRECATED", "DistributedDataParallel: full_param_layout")
+    for name in ("models.gpt.gpt_model", "distributed.distributed_data_parallel"):
+        logging.getLogger(f"megatron.core.{name}").addFilter(lambda record: not record.getMessage().startswith(advice))
 
 
 def _compile_as_we_do(module: ModuleType, device_type: str) -> None:
@@ -199,7 +207,7 @@ def _share_groups_of_the_same_ranks() -> None:
     """
     from megatron.core import parallel_state
 
-    create, groups = parallel_state.create_group, {}
+    create, destroy, groups = parallel_state.create_group, parallel_state.destroy_model_parallel, {}
 
     def shared(ranks: list[int], timeout: Any = None, **options: Any) -> Any:
         key = dist.group.WORLD, tuple(ranks), timeout
@@ -207,7 +215,12 @@ def _share_groups_of_the_same_ranks() -> None:
             groups[key] = create(ranks, timeout=timeout, **options)
         return groups[key]
 
-    parallel_state.create_group = shared
+    def forget() -> None:
+        # 0.21 destroys the groups themselves, so the next run in this process needs new ones.
+        groups.clear()
+        destroy()
+
+    parallel_state.create_group, parallel_state.destroy_model_parallel = shared, forget
 
 
 def _skip_exchanges_with_oneself() -> None:
