@@ -17,6 +17,7 @@ from tests.checkpoint.support import assert_identical, assert_same_checkpoint, h
 from tests.support.ranks import run_ranks
 
 
+@pytest.mark.slow
 def test_a_run_killed_inside_a_save_resumes_to_the_same_weights(model, dataset, tmp_path):
     assert fault_injection.inject_faults(model, dataset("dpo", 10), tmp_path, kills=2, launched=0, seed=0) >= 1
 

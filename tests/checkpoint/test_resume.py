@@ -47,7 +47,7 @@ def check_resumes(make, tmp_path, stops, dp=1):
     [
         case("sft", slow, dp=2, torch_dtype="bfloat16"),
         case("dpo", async_save=True, save_steps=2, **LORA),
-        case("grpo", steps_per_generation=2),
+        case("grpo", slow, steps_per_generation=2),
         case("ppo", slow, num_ppo_epochs=2, critic_warmup_steps=1),
         case("kto", slow, pp=2, tp=2, sp=True),
         case("sft", slow, torch_dtype="float16"),

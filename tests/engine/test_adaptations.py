@@ -28,6 +28,7 @@ def test_importing_the_package_adapts_nothing():
 @pytest.mark.parametrize(
     ("mkl", "tp"), [(False, 1), pytest.param(True, 1, marks=slow), pytest.param(False, 2, marks=slow)]
 )
+@pytest.mark.slow
 def test_a_model_wide_enough_for_the_chosen_products_has_the_gradients_of_transformers(mkl, tp, tiny_model, dataset):
     shape = {"hidden_size": 384, "intermediate_size": 600, "num_hidden_layers": 1, "vocab_size": 5000}
     folder = tiny_model(initializer_range=0.03, **shape)

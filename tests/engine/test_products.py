@@ -40,6 +40,7 @@ def products_of_a_step(config):
         pytest.param("dpo", {"pp": 2}, marks=slow),
     ],
 )
+@pytest.mark.slow
 def test_a_frozen_weight_meets_all_rows_in_one_product(task, flags, tiny_model, dataset):
     config = make_config(task, tiny_model(), dataset(task), torch_dtype="bfloat16", **flags)
     for whole, row_by_row in run_ranks(ranks_needed(config), products_of_a_step, config):

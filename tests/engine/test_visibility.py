@@ -21,6 +21,7 @@ def test_forward_flops_are_torchs_count_less_the_masked_half_of_attention(tiny_m
     assert counted == pytest.approx(counter.get_total_flops(), abs=rotary_angles)
 
 
+@pytest.mark.slow
 def test_the_log_counts_the_same_work_in_any_layout_and_mode_and_a_trace_is_written(tiny_model, dataset, tmp_path):
     work = []
     for ranks, flags in ((1, {"profile": True}), (4, {"pp": 2, "reference_pass": "inline"})):

@@ -15,7 +15,7 @@ SCRIPTS = sorted(path.relative_to(ROOT) for path in (ROOT / "examples").rglob("*
 PAGES = [Path("README.md"), *sorted(path.relative_to(ROOT) for path in (ROOT / "docs").glob("*.md"))]
 LAPTOP = [script for script in SCRIPTS if "SmolLM2" in (ROOT / script).read_text()]
 # One of each kind runs with the quick tests.
-QUICK = {"examples/demo.sh", "examples/recipes/laptop_ppo.sh", "examples/grpo/laptop.sh", "examples/lora/laptop.sh"}
+QUICK = {"examples/recipes/laptop_ppo.sh", "examples/grpo/laptop.sh", "examples/lora/laptop.sh"}
 
 # In place of the hub datasets that the scripts for several GPUs name.
 LOCAL_ROWS = {"sft": "data/sft", "dpo": "data/pairs", "kto": "data/labelled"}

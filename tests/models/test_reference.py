@@ -61,6 +61,7 @@ def sft_adapter(tiny_model, dataset, tmp_path_factory):
 
 
 @pytest.mark.parametrize("flag", ["adapters", pytest.param("ref_adapters", marks=slow)])
+@pytest.mark.slow
 def test_a_given_adapter_is_the_reference_even_with_trained_embeddings(flag, sft_adapter, tiny_model, dataset):
     trace, samples, reference, own = train_dpo(tiny_model(), dataset, **{flag: [sft_adapter]})
     oracle.assert_gives(PeftModel.from_pretrained(oracle.load(tiny_model()), sft_adapter), samples, reference)

@@ -47,6 +47,7 @@ def router_losses(model, samples):
         ),
     ],
 )
+@pytest.mark.slow
 def test_router_losses_are_their_formulas_over_real_tokens_alone(task, family, flags, tiny_model, dataset):
     plain, routed = (
         run(make_config(task, tiny_model(family), dataset(task), train_iters=1, micro_batch_size=2, **flags | extra))

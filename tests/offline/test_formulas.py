@@ -47,6 +47,7 @@ def test_a_fresh_run_starts_at_the_loss_of_no_preference(name, loss, traces):
     assert traces[name].lines[0]["grad_norm"] > 0
 
 
+@pytest.mark.slow
 def test_sigmoid_honours_label_smoothing(traces, policy, reference):
     model, frozen = load(policy), load(reference)
     margins = 0.1 * (log_ratios(model, frozen, PAIRS, "chosen") - log_ratios(model, frozen, PAIRS, "rejected"))

@@ -69,6 +69,7 @@ def assert_reference_is(trace, model):
     [{}, pytest.param({"reference_pass": "inline", "pp": 2}, marks=pytest.mark.slow)],
     ids=["sweep", "inline-pp2"],
 )
+@pytest.mark.slow
 def test_under_lora_the_reference_stays_the_model_that_the_run_started_from(layout, lora_cases, policy, tmp_path):
     traces = train_each(lora_configs(lora_cases, policy, tmp_path, **layout))
     for name, (_, adapter, starts_as_reference) in lora_cases.items():

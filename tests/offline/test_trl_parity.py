@@ -107,6 +107,7 @@ def inline_cases(bare_policy, reference):
 
 
 @pytest.mark.parametrize("stages", [2, slow(4)])
+@pytest.mark.slow
 def test_inline_passes_match_trl_across_pipeline_stages(stages, inline_cases, bare_policy, reference, tmp_path):
     common = {"ref_model": reference, "reference_pass": "inline", "micro_batch_size": 4, "pp": stages}
     traces = train_each(

@@ -53,6 +53,7 @@ def test_advantages_losses_and_gradients_match_plain_transformers(case, configur
 
 
 @pytest.mark.parametrize("pp", cases([1, 2], quick=[1]))
+@pytest.mark.slow
 def test_filler_reaches_no_metric_gradient_or_value(pp, configure, reward_model, tmp_path):
     config = configure("ppo", critic_model=str(reward_model()), pp=pp, **SHARED | {"train_iters": 3})
     plain, padded = (

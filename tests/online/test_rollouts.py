@@ -29,6 +29,7 @@ def token_lists(groups):
 
 @pytest.mark.parametrize("estimator", ["grpo", "rloo", "reinforce_plus_plus"])
 @pytest.mark.parametrize("scale", ["group", "batch", "none", "gdpo"])
+@pytest.mark.slow
 def test_equal_rewards_give_no_advantage_and_missing_ones_change_no_other(estimator, scale):
     def advantages(*groups):
         rewards = np.array(groups)[..., None]

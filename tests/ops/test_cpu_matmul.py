@@ -76,6 +76,7 @@ print((sizes[-1] - sizes[60]) >> 20)
 """
 
 
+@pytest.mark.slow
 def test_packs_of_ever_new_lengths_do_not_fill_the_memory():
     # A model that another test built in this process has set the two limits already.
     environment = {name: value for name, value in os.environ.items() if not name.endswith("_CACHE_CAPACITY")}
