@@ -14,8 +14,8 @@ import torch
 from benchmarks.measure import Measurement, measure_ours, measure_trl, print_table
 from benchmarks.workloads import MODEL, ONLINE, SHAPE_1_5B, gsm8k_rows, random_model, random_rows, task_flags
 from swift_megatron.config import TrainConfig
-from swift_megatron.parallel.cpu_matmul import fast_products, linear
-from swift_megatron.trainers.setup import Setup
+from swift_megatron.cpu.matmul import fast_products, linear
+from swift_megatron.tasks.setup import Setup
 
 TASKS = ("sft", "dpo", "kto", "grpo", "rm", "orpo", "simpo", "cpo", "ppo")
 GPU = torch.cuda.is_available()

@@ -55,7 +55,7 @@ def measure(model: str, dataset: str, processes: int, max_length: int, strategy:
     from swift_megatron.config import TrainConfig
     from swift_megatron.data.prepare import prepare_data
     from swift_megatron.data.stream import open_stream
-    from swift_megatron.data.tokenizer import load_tokenizer
+    from swift_megatron.data.tokenize.tokenizer import load_tokenizer
 
     task, kind = ("pt", "text") if strategy == "split" else ("sft", "completion")
     flags = {"dataset_num_proc": processes, "load_from_cache_file": True, "truncation_strategy": strategy}

@@ -19,8 +19,8 @@ import torch
 
 from benchmarks.measure import ROOT, Measurement, measure_ours, measure_trl, print_table
 from benchmarks.workloads import ONLINE, SHAPE_1_5B, random_model, random_rows, task_flags
-from swift_megatron.background import in_background
 from swift_megatron.models.flops import peak_flops
+from swift_megatron.utils.background import in_background
 from tests.support.cards import ONLY_CARDS
 
 TASKS = ("sft", "dpo", "kto", "grpo")
@@ -31,7 +31,7 @@ PARITY_TESTS = (
     "tests/cuda/test_transformer_engine.py",
     "tests/ops",
     "tests/engine/test_adam_offload.py",
-    "tests/rollout/test_built_in_on_cuda.py::test_graphs_sample_what_a_cpu_samples",
+    "tests/rollout/built_in/test_built_in_on_cuda.py::test_graphs_sample_what_a_cpu_samples",
 )
 GOAL_MFU, GOAL_SPEED_UP = 0.45, 1.5
 HEADER = ["Task", "Tokens/s", "MFU", "GiB", "TRL tokens/s", "TRL MFU", "TRL GiB", "Speed-up"]

@@ -7,11 +7,11 @@ from transformers import LlamaConfig, Qwen3MoeConfig
 
 from benchmarks.measure import print_table
 from benchmarks.workloads import random_rows, task_flags
+from swift_megatron.check.plan import Plan
 from swift_megatron.config import TrainConfig
 from swift_megatron.models.architecture import Architecture
 from swift_megatron.models.flops import forward_flops, peak_flops
 from swift_megatron.parallel.layout import Layout
-from swift_megatron.planning.plan import Plan
 from tests.support.tokenizer import tiny_tokenizer
 
 ROWS, TOKENS = 1024, 4096

@@ -11,8 +11,8 @@ if TYPE_CHECKING:
     from swift_megatron.config import TrainConfig
     from swift_megatron.models.families import ModelFamily, register_model_family
     from swift_megatron.rewards.registry import register_reward
+    from swift_megatron.tasks.registry import register_trainer
     from swift_megatron.trainers.dpo import MegatronDPOTrainer
-    from swift_megatron.trainers.registry import register_trainer
 
 __all__ = [
     "MegatronDPOTrainer",
@@ -32,7 +32,7 @@ _MODULES = {
     "TrainConfig": "config",
     "register_model_family": "models.families",
     "register_reward": "rewards.registry",
-    "register_trainer": "trainers.registry",
+    "register_trainer": "tasks.registry",
     "train": "api",
 }
 

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from swift_megatron.cli.cluster import become_rank, wants_torchrun
 from swift_megatron.config import TrainConfig
 from swift_megatron.config.peer_defaults import differing_defaults
 from swift_megatron.errors import ConfigError
+from swift_megatron.launch.cluster import become_rank, wants_torchrun
 
 
 def train(config: TrainConfig) -> Path:
@@ -21,6 +21,6 @@ def train(config: TrainConfig) -> Path:
     if config.print_config:
         raise ConfigError("print_config is a flag of the command line. Print the TrainConfig instead.")
     become_rank()
-    from swift_megatron.trainers.run import run_training
+    from swift_megatron.training.run import run_training
 
     return run_training(config, differing_defaults(config))

@@ -15,7 +15,7 @@ SampleKind = Literal["text", "completion", "pair", "labelled", "prompt"]
 
 
 @dataclass(frozen=True, eq=False)
-class Continuation:
+class Completion:
     """Tokens that follow a prompt.
 
     Attributes:
@@ -37,7 +37,7 @@ class Sample:
 
     Attributes:
         row: Index in the prepared dataset.
-        continuations: One answer, (chosen, rejected), a sampled group, or none for a bare prompt.
+        completions: One answer, (chosen, rejected), a sampled group, or none for a bare prompt.
         label: Whether a labelled row's answer is desirable.
         margin: How much higher a reward model should score the chosen answer.
         columns: For a bare prompt, what rewards receive: `messages`, `prompt` and the row's other columns.
@@ -46,14 +46,14 @@ class Sample:
 
     row: int
     prompt: Tokens
-    continuations: tuple[Continuation, ...] = ()
+    completions: tuple[Completion, ...] = ()
     label: bool | None = None
     margin: float = 0.0
     columns: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
-class Completion:
+class CompletionOutput:
     """One sampled answer.
 
     Attributes:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from swift_megatron.algorithms.sequences import Sequences
-from swift_megatron.metrics import Metric, maximum, mean, minimum
+from swift_megatron.utils.metrics import Metric, maximum, mean, minimum
 
 # exp(20) is far past any clip, and its gradient is still finite.
 LOG_RATIO_LIMIT = 20.0

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from swift_megatron.algorithms.policy_gradient import LOG_RATIO_LIMIT
 from swift_megatron.algorithms.sequences import Sequences
-from swift_megatron.metrics import Metric, maximum, mean, minimum
+from swift_megatron.utils.metrics import Metric, maximum, mean, minimum
 
 PREFIX = "rollout_correction/"
 _BOUNDED, _BOUNDED_SQUARED = PREFIX + "ess/weight", PREFIX + "ess/weight_squared"

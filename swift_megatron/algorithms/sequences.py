@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from swift_megatron.transfer import to_device
+from swift_megatron.utils.transfer import to_device
 
 
 @dataclass(frozen=True)

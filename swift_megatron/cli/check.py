@@ -7,11 +7,11 @@ import math
 import os
 import sys
 
-from swift_megatron.cli.cluster import Cluster, may_have_gpu, wants_torchrun
 from swift_megatron.cli.command import parse_training_command
 from swift_megatron.cli.options import OptionParser, positive
 from swift_megatron.config import TrainConfig
 from swift_megatron.errors import ConfigError
+from swift_megatron.launch.cluster import Cluster, may_have_gpu, wants_torchrun
 from swift_megatron.reporting.startup import waiting_for
 
 
@@ -40,9 +40,9 @@ def main(argv: list[str]) -> int:
     if not (config.external_plugins or config.trust_remote_code):
         _import_transformers_without_torch()
 
-    from swift_megatron.planning.display import Display
-    from swift_megatron.planning.fitting import fitting_layouts
-    from swift_megatron.planning.plan import Plan
+    from swift_megatron.check.display import Display
+    from swift_megatron.check.fitting import fitting_layouts
+    from swift_megatron.check.plan import Plan
     from swift_megatron.reporting.terminal import report_console
 
     waiting_for(f"Reading {config.model} and tokenising {', '.join(config.dataset)}")

@@ -87,8 +87,8 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _export(args: argparse.Namespace) -> None:
-    from swift_megatron.models.adapter import Adapter
-    from swift_megatron.models.source import find_adapter, find_model
+    from swift_megatron.models.files.locate import find_adapter, find_model
+    from swift_megatron.models.lora.adapter import Adapter
 
     adapter = find_adapter(args.adapters, "--adapters") if args.adapters else None
     model = args.mcore_model or args.model
@@ -108,15 +108,15 @@ def _export(args: argparse.Namespace) -> None:
     waiting_for("Importing PyTorch and Megatron-Core")
     import torch
 
-    from swift_megatron.engine.checkpoint.convert import Source, convert
-    from swift_megatron.engine.checkpoint.precision import output_differences
+    from swift_megatron.checkpoint.convert import ExportInput, convert
+    from swift_megatron.checkpoint.precision import output_differences
     from swift_megatron.parallel.layout import Layout
     from swift_megatron.parallel.topology import join_ranks
 
     waiting_for(f"Reading {model}")
-    source, topology = Source.find(config, adapter), join_ranks(Layout(), config.ddp_timeout)
-    if merge and source.origin and (mismatch := source.origin.mismatch(source.recipe)):
-        if not (args.model or args.mcore_model) or source.recipe.lasting_name == source.origin.model:
+    source, topology = ExportInput.find(config, adapter), join_ranks(Layout(), config.ddp_timeout)
+    if merge and source.origin and (mismatch := source.origin.mismatch(source.source)):
+        if not (args.model or args.mcore_model) or source.source.lasting_name == source.origin.model:
             raise ModelError(
                 f"{mismatch} Restore that model, or give a copy of the original as --model. To merge into other "
                 "weights on purpose, give them as --model from another folder."
@@ -128,7 +128,7 @@ def _export(args: argparse.Namespace) -> None:
     if not args.test_convert_precision:
         return
     apart = adapter and not merge
-    written = Source.find(config, output) if apart else Source.find(config.replace(model=str(output)), None)
+    written = ExportInput.find(config, output) if apart else ExportInput.find(config.replace(model=str(output)), None)
     differences = output_differences(*((written, source) if args.to_mcore else (source, written)), topology)
     rounded = source.dtype != torch.float32 and (merge or args.torch_dtype)
     mean, limit = float(differences.mean()), _ROUNDED if rounded else _EXACT

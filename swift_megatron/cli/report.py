@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from swift_megatron.errors import UserError
-from swift_megatron.reporting.page import render_report
-from swift_megatron.reporting.runs import load_runs
+from swift_megatron.reporting.html.page import render_report
+from swift_megatron.reporting.html.runs import load_runs
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -4,9 +4,7 @@ import os
 import shutil
 import sys
 
-from swift_megatron.cli.cluster import Cluster, allocator_environment, become_rank, is_rank, wants_torchrun
 from swift_megatron.cli.command import parse_training_command
-from swift_megatron.cli.launcher import launch
 from swift_megatron.cli.main import COMMANDS, RESTARTED, show
 from swift_megatron.config import ParsedCommand
 from swift_megatron.config.peer_defaults import differing_defaults
@@ -14,6 +12,8 @@ from swift_megatron.config.reference import help_text
 from swift_megatron.config.tasks import RLHF
 from swift_megatron.config.train_config import GROUPS, applies
 from swift_megatron.config.wording import as_typed
+from swift_megatron.launch.cluster import Cluster, allocator_environment, become_rank, is_rank, wants_torchrun
+from swift_megatron.launch.launcher import launch
 from swift_megatron.reporting.startup import waiting_for
 
 
@@ -36,7 +36,7 @@ def main(argv: list[str]) -> int:
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
     become_rank()
     waiting_for("Importing PyTorch")
-    from swift_megatron.trainers.run import run_training
+    from swift_megatron.training.run import run_training
 
     run_training(parsed.config, parsed.notes)
     return 0
@@ -65,7 +65,9 @@ def _describe(parsed: ParsedCommand) -> str:
         if names:
             lines += [f"{group.title}:", *(f"  {name:<40}{as_typed(getattr(config, name))}" for name in names), ""]
     lines.append("Flags given:")
-    for fate in parsed.fates:
-        lines.append(f"  --{fate.flag:<38}{fate.outcome}{': ' if fate.detail else ''}{fate.detail}")
+    for resolution in parsed.resolutions:
+        lines.append(
+            f"  --{resolution.flag:<38}{resolution.outcome}{': ' if resolution.detail else ''}{resolution.detail}"
+        )
     lines += [f"\nNote: {note}" for note in differing_defaults(config)]
     return "\n".join(line.rstrip() for line in lines)

@@ -3,11 +3,11 @@
 import os
 import tempfile
 
-from swift_megatron.cli.cluster import become_rank, wants_torchrun
 from swift_megatron.cli.command import parse_training_command
-from swift_megatron.cli.launcher import launch
 from swift_megatron.cli.options import OptionParser, positive
 from swift_megatron.errors import ConfigError
+from swift_megatron.launch.cluster import become_rank, wants_torchrun
+from swift_megatron.launch.launcher import launch
 from swift_megatron.reporting.startup import waiting_for
 
 
@@ -33,7 +33,7 @@ def main(argv: list[str]) -> int:
     become_rank()
     waiting_for("Importing PyTorch")
     from swift_megatron.reporting.terminal import Terminal, report_console
-    from swift_megatron.verification.run import verify
+    from swift_megatron.verify.run import verify
 
     verdict = verify(
         parsed.config,

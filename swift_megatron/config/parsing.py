@@ -8,10 +8,10 @@ from pydantic import PositiveInt, TypeAdapter, ValidationError
 
 from swift_megatron.config import compat
 from swift_megatron.config.arguments import Words, one_word, read_arguments, to_value
-from swift_megatron.config.idle import idle_reason
 from swift_megatron.config.peer_defaults import differing_defaults
 from swift_megatron.config.tasks import SUPERVISED, command_of, is_known_task, unknown_task_message
 from swift_megatron.config.train_config import TrainConfig, applies, foreign_flag_message
+from swift_megatron.config.unused import unused_reason
 from swift_megatron.config.wording import as_typed, invalid_value_message, unknown_flag_message
 from swift_megatron.errors import ConfigError
 
@@ -32,7 +32,7 @@ _OVERRULED = {
 
 
 @dataclass(frozen=True)
-class Fate:
+class FlagResolution:
     """What became of one flag, named as the user spelled it."""
 
     flag: str
@@ -45,16 +45,16 @@ class ParsedCommand:
     """A config, each given flag's fate, and the variables in the `ENV` map of the command's file."""
 
     config: TrainConfig
-    fates: list[Fate]
+    resolutions: list[FlagResolution]
     env: dict[str, str]
 
     @property
     def notes(self) -> list[str]:
         """One line for each flag that was not honoured as written; flags with the same fate share a line."""
         flags: dict[tuple[str, str], list[str]] = {}
-        for fate in self.fates:
-            if fate.detail:
-                flags.setdefault((fate.outcome, fate.detail), []).append(f"--{fate.flag}")
+        for resolution in self.resolutions:
+            if resolution.detail:
+                flags.setdefault((resolution.outcome, resolution.detail), []).append(f"--{resolution.flag}")
         notes = [f"{', '.join(names)}: {outcome}: {detail}." for (outcome, detail), names in flags.items()]
         return notes + differing_defaults(self.config)
 
@@ -66,15 +66,17 @@ def parse_train_args(command: str, argv: list[str]) -> ParsedCommand:
     config = resolver.resolve()
     if not config.dataset:
         raise ConfigError("--dataset is missing. Give a data file, a folder or a hub id.")
-    fates = [resolver.fates[name] for name in arguments.flags]
-    fates += [Fate(name, "ignored", "given more than once, so only the last counts") for name in arguments.repeated]
-    return ParsedCommand(config, fates, arguments.env)
+    resolutions = [resolver.resolutions[name] for name in arguments.flags]
+    resolutions += [
+        FlagResolution(name, "ignored", "given more than once, so only the last counts") for name in arguments.repeated
+    ]
+    return ParsedCommand(config, resolutions, arguments.env)
 
 
 class _Resolver:
     def __init__(self, command: str, flags: Words) -> None:
         self.flags = flags
-        self.fates: dict[str, Fate] = {}
+        self.resolutions: dict[str, FlagResolution] = {}
         self.values: dict[str, Any] = {}
         # For each field, the flag that set it.
         self.spellings: dict[str, str] = {}
@@ -83,15 +85,17 @@ class _Resolver:
     def resolve(self) -> TrainConfig:
         # Unknown flags go first: after a misspelt --rlhf_type, every flag of that task would look foreign.
         for name, words in sorted(self.flags.items(), key=lambda flag: flag[0] in TrainConfig.model_fields):
-            if name not in self.fates:
-                self.fates[name] = self._take(name, words)
+            if name not in self.resolutions:
+                self.resolutions[name] = self._take(name, words)
         self._resume_old_load()
         config = TrainConfig(task=self.task, **self.values)
         for field, name in self.spellings.items():
             if field in _OVERRULED and (resolved := getattr(config, field)) != _typed(field, self.values[field]):
-                self.fates[name] = Fate(name, "translated", f"--{field} {as_typed(resolved)}, as {_OVERRULED[field]}")
-            elif reason := idle_reason(field, config):
-                self.fates[name] = Fate(name, "no effect", reason)
+                self.resolutions[name] = FlagResolution(
+                    name, "translated", f"--{field} {as_typed(resolved)}, as {_OVERRULED[field]}"
+                )
+            elif reason := unused_reason(field, config):
+                self.resolutions[name] = FlagResolution(name, "no effect", reason)
         return config
 
     def _task(self, command: str) -> str:
@@ -106,40 +110,40 @@ class _Resolver:
                 raise ConfigError(unknown_task_message(task))
             if (task if task in SUPERVISED else "rlhf") != command:
                 raise ConfigError(f"--{name} {task} does not apply to `megatron {command}`. Use `{command_of(task)}`.")
-            self.fates[name] = Fate(name, "honoured")
+            self.resolutions[name] = FlagResolution(name, "honoured")
         return task
 
-    def _take(self, name: str, words: list[str]) -> Fate:
+    def _take(self, name: str, words: list[str]) -> FlagResolution:
         field = compat.RENAMED.get(name, name)
         if field in TrainConfig.model_fields:
             return self._set(name, field, words)
         if name in ("bf16", "fp16"):
             if _checked(name, words, bool):
                 return self._set(name, "torch_dtype", [name])
-            return Fate(name, "no effect", "--torch_dtype, or else the model, sets the precision")
+            return FlagResolution(name, "no effect", "--torch_dtype, or else the model, sets the precision")
         if name == "distributed_timeout_minutes":
             return self._set(name, "ddp_timeout", [str(60 * _checked(name, words, PositiveInt))])
         if name == "use_hf":
             if _checked(name, words, bool):
-                return Fate(name, "honoured")
-            return Fate(name, "translated", "--use_hf true, as hub ids always mean Hugging Face")
+                return FlagResolution(name, "honoured")
+            return FlagResolution(name, "translated", "--use_hf true, as hub ids always mean Hugging Face")
         if self.task == "rm" and (name, words) in (("task_type", ["seq_cls"]), ("num_labels", ["1"])):
-            return Fate(name, "honoured")
+            return FlagResolution(name, "honoured")
         for accepted in compat.ACCEPTED:
             if field in accepted.flags:
                 _checked(name, words, accepted.flags[field])
-                return Fate(name, "no effect", accepted.note)
+                return FlagResolution(name, "no effect", accepted.note)
         for feature in compat.UNSUPPORTED + (() if self._ignores_unknown else compat.SKIPPABLE):
             for pattern, off in feature.flags.items():
                 if not fnmatchcase(name, pattern):
                     continue
                 if (" ".join(words).lower() or "true") in off:
-                    return Fate(name, "no effect", "this value leaves an unsupported feature off")
+                    return FlagResolution(name, "no effect", "this value leaves an unsupported feature off")
                 shown = [name] if name == "hub_token" else [name, *words]
                 raise ConfigError(f"--{as_typed(shown)} is refused: {feature.reason}.")
         return self._unknown(name)
 
-    def _set(self, name: str, field: str, given: list[str]) -> Fate:
+    def _set(self, name: str, field: str, given: list[str]) -> FlagResolution:
         if not applies(field, self.task):
             raise ConfigError(foreign_flag_message(field, self.task, spelled=name))
         words = [compat.RESPELLED.get(field, {}).get(word, word) for word in given]
@@ -152,16 +156,16 @@ class _Resolver:
             raise ConfigError(f"--{self.spellings[field]} and --{name} give --{field} different values. Keep one.")
         self.values[field], self.spellings[field] = value, name
         if (field, words) == (name, given):
-            return Fate(name, "honoured")
-        return Fate(name, "translated", f"--{as_typed([field, *words])}")
+            return FlagResolution(name, "honoured")
+        return FlagResolution(name, "translated", f"--{as_typed([field, *words])}")
 
     @property
     def _ignores_unknown(self) -> bool:
         return _checked("ignore_args_error", self.flags.get("ignore_args_error", ["false"]), bool)
 
-    def _unknown(self, name: str) -> Fate:
+    def _unknown(self, name: str) -> FlagResolution:
         if self._ignores_unknown:
-            return Fate(name, "ignored", "unknown, and --ignore_args_error is on")
+            return FlagResolution(name, "ignored", "unknown, and --ignore_args_error is on")
         known = [field for field in TrainConfig.model_fields if applies(field, self.task) and field != "task"]
         known += [*compat.RENAMED, "bf16", "fp16", *(flag for accepted in compat.ACCEPTED for flag in accepted.flags)]
         if self.task not in SUPERVISED:
@@ -173,8 +177,8 @@ class _Resolver:
         for name in ("load", "adapter_load"):
             if name in self.flags and "finetune" not in self.flags:
                 self.values["finetune"] = False
-                detail = f"{self.fates[name].detail} --finetune false, which resumes that run, as in ms-swift 3.x"
-                self.fates[name] = Fate(name, "translated", detail)
+                detail = f"{self.resolutions[name].detail} --finetune false, which resumes that run, as in ms-swift 3.x"
+                self.resolutions[name] = FlagResolution(name, "translated", detail)
 
 
 def _refuse_value(name: str, word: str) -> None:

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from swift_megatron.config import TrainConfig
-from swift_megatron.data.encoder import RowEncoder
-from swift_megatron.data.readers import place
+from swift_megatron.data.cache.store import sample_length
+from swift_megatron.data.io.readers import place
+from swift_megatron.data.io.sources import Source
 from swift_megatron.data.report import DatasetReport
-from swift_megatron.data.sources import Source
-from swift_megatron.data.store import sample_length
-from swift_megatron.data.trained_format import TrainedFormat
+from swift_megatron.data.tokenize.encoder import RowEncoder
+from swift_megatron.data.tokenize.trained_format import TrainedFormat
 from swift_megatron.errors import ConfigError
 from swift_megatron.types import Sample
 

@@ -8,15 +8,15 @@ from importlib.metadata import version
 from typing import Any
 
 from swift_megatron.config import TrainConfig
-from swift_megatron.data.build import build_store, open_store
-from swift_megatron.data.cache import cache_root, cached_folder
-from swift_megatron.data.encoder import RowEncoder
+from swift_megatron.data.cache.build import build_store, open_store
+from swift_megatron.data.cache.folders import cache_root, cached_folder
+from swift_megatron.data.cache.store import SampleSet, to_record
+from swift_megatron.data.io.readers import place
+from swift_megatron.data.io.sources import Source, resolve_source
 from swift_megatron.data.live import LiveSamples, require_within_budget
-from swift_megatron.data.readers import place
 from swift_megatron.data.report import DataReport
-from swift_megatron.data.sources import Source, resolve_source
-from swift_megatron.data.store import SampleSet, to_record
-from swift_megatron.data.trained_format import TrainedFormat
+from swift_megatron.data.tokenize.encoder import RowEncoder
+from swift_megatron.data.tokenize.trained_format import TrainedFormat
 from swift_megatron.errors import ConfigError
 from swift_megatron.types import Sample, SampleKind
 from swift_megatron.version import __version__

@@ -3,8 +3,8 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from swift_megatron.data.encoder import Outcome
-from swift_megatron.data.readers import place
+from swift_megatron.data.io.readers import place
+from swift_megatron.data.tokenize.encoder import Outcome
 from swift_megatron.errors import DataError
 
 MAX_BAD_SHARE = 0.2

@@ -7,13 +7,13 @@ from typing import Protocol
 
 import numpy as np
 
-from swift_megatron.background import in_background
 from swift_megatron.config import TrainConfig
+from swift_megatron.data.cache.store import Indices, SampleSet, sample_length
 from swift_megatron.data.packing import pack_in_order, pack_tightly
 from swift_megatron.data.prepare import PreparedData
-from swift_megatron.data.store import Indices, SampleSet, sample_length
 from swift_megatron.errors import ConfigError
 from swift_megatron.types import Sample
+from swift_megatron.utils.background import in_background
 
 # Rows that are shuffled together when streaming, and packed together always.
 WINDOW = 1000
@@ -26,7 +26,7 @@ class SampleStream(Protocol):
     """
 
     position: int
-    units_per_epoch: int | None
+    pack_groups_per_epoch: int | None
 
     def take(self, count: int) -> list[list[Sample]]:
         """The next `count` units, across as many ends of an epoch as it takes."""
@@ -72,51 +72,53 @@ class _StoredStream:
                 window[:] = window[np.concatenate(packs)]
                 bounds += [start + end for end in itertools.accumulate(map(len, packs))]
             self._bounds = np.array(bounds)
-        self.units_per_epoch: int | None = len(self._bounds) - 1
+        self.pack_groups_per_epoch: int | None = len(self._bounds) - 1
         self.position = 0
-        self._epoch, self._units = -1, np.arange(0)
+        self._epoch, self._order = -1, np.arange(0)
         self._reader = ThreadPoolExecutor(1)
         self._ahead: dict[range, Future[list[list[Sample]]]] = {}
 
     def take(self, count: int) -> list[list[Sample]]:
         wanted = range(self.position, self.position + count)
         self.position += count
-        units = self._ahead.get(wanted) or self._reader.submit(self._read, wanted)
+        pack_groups = self._ahead.get(wanted) or self._reader.submit(self._read, wanted)
         following = range(self.position, self.position + count)
         self._ahead = {following: self._reader.submit(self._read, following)}
-        return units.result()
+        return pack_groups.result()
 
     def seek(self, position: int) -> None:
         self.position = position
 
     def _read(self, positions: range) -> list[list[Sample]]:
-        return [self._unit(position) for position in positions]
+        return [self._pack_group(position) for position in positions]
 
-    def _unit(self, position: int) -> list[Sample]:
-        units = len(self._bounds) - 1
-        epoch, offset = divmod(position, units)
+    def _pack_group(self, position: int) -> list[Sample]:
+        pack_groups = len(self._bounds) - 1
+        epoch, offset = divmod(position, pack_groups)
         if epoch != self._epoch:
-            self._epoch, self._units = epoch, _order(units, self._seed, epoch)
-        unit = self._units[offset]
-        return [self._samples[row] for row in self._rows[self._bounds[unit] : self._bounds[unit + 1]].tolist()]
+            self._epoch, self._order = epoch, _order(pack_groups, self._seed, epoch)
+        pack_group = self._order[offset]
+        return [
+            self._samples[row] for row in self._rows[self._bounds[pack_group] : self._bounds[pack_group + 1]].tolist()
+        ]
 
 
 class _LiveStream:
     def __init__(self, samples: Iterable[Sample], seed: int | None, capacity: int | None) -> None:
         self._samples, self._seed, self._capacity = samples, seed, capacity
-        self.units_per_epoch: int | None = None
+        self.pack_groups_per_epoch: int | None = None
         self.position = 0
-        self._units = self._read()
+        self._pack_groups = self._read()
 
     def take(self, count: int) -> list[list[Sample]]:
         self.position += count
-        return list(itertools.islice(self._units, count))
+        return list(itertools.islice(self._pack_groups, count))
 
     def seek(self, position: int) -> None:
         """Reads and tokenises every row before `position`: there is no index to jump with."""
         if position < self.position:
-            self.position, self._units = 0, self._read()
-        for _ in itertools.islice(self._units, position - self.position):
+            self.position, self._pack_groups = 0, self._read()
+        for _ in itertools.islice(self._pack_groups, position - self.position):
             pass
         self.position = position
 
@@ -125,9 +127,9 @@ class _LiveStream:
         windows = self._windows()
         ahead = in_background(windows.__next__)
         while True:
-            units = ahead.result()
+            pack_groups = ahead.result()
             ahead = in_background(windows.__next__)
-            yield from units
+            yield from pack_groups
 
     def _windows(self) -> Iterator[list[list[Sample]]]:
         for epoch in itertools.count():
@@ -135,7 +137,10 @@ class _LiveStream:
             for number in itertools.count():
                 if not (window := list(itertools.islice(samples, WINDOW))):
                     break
-                units = [[row] for row in range(len(window))]
+                pack_groups = [[row] for row in range(len(window))]
                 if self._capacity is not None:
-                    units = _pack([sample_length(sample) for sample in window], self._capacity, self._seed)
-                yield [[window[row] for row in units[unit]] for unit in _order(len(units), self._seed, epoch, number)]
+                    pack_groups = _pack([sample_length(sample) for sample in window], self._capacity, self._seed)
+                yield [
+                    [window[row] for row in pack_groups[pack_group]]
+                    for pack_group in _order(len(pack_groups), self._seed, epoch, number)
+                ]

@@ -7,19 +7,19 @@ import torch.distributed as dist
 from torch import Tensor
 
 from swift_megatron.engine.learner import Learner
-from swift_megatron.models.whole_tensors import WholeTensors
+from swift_megatron.models.weights.full_tensors import FullTensorGather
 from swift_megatron.parallel.collectives import gather_rows
 
 
-def whole_gradients(learner: Learner) -> Iterator[tuple[str, Tensor]]:
+def full_gradients(learner: Learner) -> Iterator[tuple[str, Tensor]]:
     """Collective. Call it between backward and `update`, which clips the gradients in place."""
     if learner.config.use_distributed_optimizer:
         for chunk in learner.chunks:
             for buffer in chunk.buffers + chunk.expert_parallel_buffers:
                 for bucket in buffer.buckets:
                     _complete(bucket.grad_data, buffer.data_parallel_group)
-    tensors = WholeTensors(learner.model.trainable_pieces, learner.model.topology)
-    for name, scaled in tensors.stream_of(lambda piece: vars(piece.parameter)["main_grad"][piece.rows], torch.float32):
+    tensors = FullTensorGather(learner.model.trainable_shards, learner.model.topology)
+    for name, scaled in tensors.stream_of(lambda shard: vars(shard.parameter)["main_grad"][shard.rows], torch.float32):
         yield name, scaled.div_(learner.loss_scale)
 
 

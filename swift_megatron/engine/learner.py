@@ -14,10 +14,10 @@ from torch import Tensor
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.engine.adam import StoredAdamW
+from swift_megatron.models.layers.selective_recompute import recompute_selectively
 from swift_megatron.models.model import ShardedModel
-from swift_megatron.models.selective_recompute import recompute_selectively
-from swift_megatron.parallel.adaptations import cuda_tensor_methods
 from swift_megatron.parallel.main_grad import await_gradient
+from swift_megatron.parallel.megatron_patches import cuda_tensor_methods
 
 _STORAGE = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
@@ -113,7 +113,7 @@ class Learner:
         """Megatron's optimizers: one for dense weights and one for experts."""
         return list(self.optimizer.chained_optimizers)
 
-    def finish_weights(self) -> None:
+    def sync_params(self) -> None:
         """Complete the gather that `--overlap_param_gather` leaves to the next training forward."""
         if not self._weights_complete:
             for chunk in self.chunks:

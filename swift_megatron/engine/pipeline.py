@@ -15,19 +15,19 @@ from megatron.core.utils import unwrap_model
 from torch import Tensor, nn
 
 from swift_megatron.config import TrainConfig
-from swift_megatron.data.planner import plan_step
-from swift_megatron.engine.micro_batch import MicroBatch, padding_for
+from swift_megatron.cpu.matmul import fast_products
+from swift_megatron.engine.batching.micro_batch import MicroBatch, padding_for
+from swift_megatron.engine.batching.planner import plan_step
+from swift_megatron.engine.batching.sharing import Runs, packed_length
+from swift_megatron.engine.batching.step_batch import StepBatch
 from swift_megatron.engine.scoring import Forward
-from swift_megatron.engine.sharing import Runs, packed_length
-from swift_megatron.engine.units import Unit, continuations_of, samples_of, with_token_values
-from swift_megatron.metrics import Metric, MetricWindow
 from swift_megatron.models.architecture import Architecture
 from swift_megatron.models.flops import forward_flops
 from swift_megatron.ops.packing import first_positions
-from swift_megatron.parallel.cpu_matmul import fast_products
 from swift_megatron.parallel.pipeline_shapes import PlannedShapes, following
 from swift_megatron.parallel.topology import Topology
 from swift_megatron.types import Sample
+from swift_megatron.utils.metrics import Metric, MetricWindow
 
 LossOutput = tuple[Tensor, Tensor, dict[str, Metric]]
 ForwardStep = Callable[[Iterator[list[Sample]], nn.Module], tuple[Tensor, Callable[[Tensor], LossOutput]]]
@@ -56,10 +56,10 @@ class Pipeline:
         flops, self._flops = self._flops, 0.0
         return flops
 
-    def plan(self, units: Sequence[Unit]) -> list[list[int]]:
+    def plan(self, step_batch: StepBatch) -> list[list[int]]:
         """The units of each of this rank's micro-batches. Every rank derives the same plan without talking."""
         plan = plan_step(
-            [packed_length(unit, self.config.share_prompts) for unit in units],
+            [packed_length(pack_group, self.config.share_prompts) for pack_group in step_batch],
             ranks=self.topology.layout.dp,
             micro_batch_size=self.config.micro_batch_size,
             max_tokens=self.config.max_tokens_per_microbatch,
@@ -75,7 +75,7 @@ class Pipeline:
             share_prompts=self.config.share_prompts,
             transformer_engine=self.config.transformer_impl == "transformer_engine",
         )
-        if not self.topology.speaks_for_replica:
+        if not self.topology.is_replica_leader:
             return batch
         return dataclasses.replace(batch, on_last_chunk=functools.partial(self._count_flops, batch))
 
@@ -87,7 +87,7 @@ class Pipeline:
     def run(
         self,
         chunks: Sequence[nn.Module],
-        units: Sequence[Unit],
+        step_batch: StepBatch,
         forward_step: ForwardStep,
         pipeline_tokens: Callable[[list[Sample]], int] | None = None,
     ) -> list[dict[str, Metric]]:
@@ -96,36 +96,36 @@ class Pipeline:
         Args:
             pipeline_tokens: How many tokens' states `forward_step` hands on. Without it the stages tell each other.
         """
-        batches = [samples_of([units[index] for index in indices]) for indices in self.plan(units)]
+        batches = [StepBatch([step_batch[index] for index in indices]).samples for indices in self.plan(step_batch)]
         if torch.is_grad_enabled():
             batches += [[] for _ in range(len(batches), self.topology.layout.fewest_micro_batches)]
         return self._schedule(chunks, batches, forward_step, pipeline_tokens)
 
     @torch.no_grad()
-    def annotate(
+    def compute_token_values(
         self,
         chunks: Sequence[nn.Module],
-        units: Sequence[Unit],
+        step_batch: StepBatch,
         name: str,
         score: Callable[[Forward], Tensor],
         joined: int = 1,
-    ) -> list[Unit]:
-        """A forward-only sweep. Every rank gets all of `units` back, with the scores as token values `name`.
+    ) -> StepBatch:
+        """A forward-only sweep. Every rank gets all of `step_batch` back, with the scores as token values `name`.
 
         Args:
             joined: Micro-batches to run as one, where that is faster and takes less memory than training does.
         """
         if self.topology.layout.pp > 1 or self.config.recompute_granularity == "full":
             joined = 1
-        planned = self.plan(units)
+        planned = self.plan(step_batch)
         plan = [sorted(chain(*planned[start : start + joined])) for start in range(0, len(planned), joined)]
-        continuations = [continuations_of([unit]) for unit in units]
-        scored = [np.concatenate([each.weights != 0 for each in unit]) for unit in continuations]
+        completions = [StepBatch([pack_group]).completions for pack_group in step_batch]
+        scored = [np.concatenate([each.weights != 0 for each in pack_group]) for pack_group in completions]
         starts = np.cumsum([0, *map(len, scored)])
         values = torch.zeros(int(starts[-1]), device=self.topology.device)
 
         def samples_at(indices: list[int]) -> list[Sample]:
-            return samples_of([units[index] for index in indices])
+            return StepBatch([step_batch[index] for index in indices]).samples
 
         def forward_step(plans: Iterator[list[int]], model: nn.Module) -> tuple[Tensor, Callable[[Tensor], LossOutput]]:
             indices = next(plans)
@@ -133,7 +133,7 @@ class Pipeline:
 
             def store(_: Tensor) -> LossOutput:
                 result = score(forward)
-                if indices and self.topology.speaks_for_replica:
+                if indices and self.topology.is_replica_leader:
                     places = np.concatenate([starts[index] + np.flatnonzero(scored[index]) for index in indices])
                     values[forward.batch.tensor(places, torch.int64)] = result
                 return result.new_zeros(()), forward.batch.real_tokens, {}
@@ -144,9 +144,9 @@ class Pipeline:
             self._schedule(chunks, plan, forward_step, lambda indices: self.pack_length(samples_at(indices)))
         if self.topology.layout.world > 1:
             dist.all_reduce(values)
-        lengths = [len(each.tokens) for unit in continuations for each in unit]
+        lengths = [len(each.tokens) for pack_group in completions for each in pack_group]
         arrays = np.split(values.cpu().numpy(), np.cumsum(lengths))
-        return with_token_values(units, name, arrays)
+        return step_batch.with_token_values(name, arrays)
 
     def _count_flops(self, batch: MicroBatch, architecture: Architecture) -> None:
         # Backward costs two forwards, or one when the weights are frozen.

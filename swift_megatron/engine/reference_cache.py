@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from swift_megatron.data.cache import cache_root
-from swift_megatron.engine.units import Unit, continuations_of, samples_of, with_token_values
+from swift_megatron.data.cache.folders import cache_root
+from swift_megatron.engine.batching.step_batch import StepBatch
 from swift_megatron.errors import RunError
 from swift_megatron.types import Floats
 
@@ -21,10 +21,10 @@ _CHECKSUM_STAMP = b"crc32 v1"
 _ROUNDING = 1e-3
 
 
-def _keys(units: list[Unit]) -> Iterator[tuple[bytes, int]]:
+def _keys(step_batch: StepBatch) -> Iterator[tuple[bytes, int]]:
     """A digest and the length of each continuation."""
-    for sample in samples_of(units):
-        for each in sample.continuations:
+    for sample in step_batch.samples:
+        for each in sample.completions:
             parts = (np.int64(len(sample.prompt)), sample.prompt, each.tokens, each.weights != 0)
             yield hashlib.sha256(b"".join(part.tobytes() for part in parts)).digest()[:16], len(each.tokens)
 
@@ -35,8 +35,8 @@ class ReferenceCache:
     A change to any of these names another file, and a file gets its name only when complete.
     """
 
-    def __init__(self, steps: Iterable[list[Unit]], weights: str, precision: str) -> None:
-        lengths = dict(entry for units in steps for entry in _keys(units))
+    def __init__(self, steps: Iterable[StepBatch], weights: str, precision: str) -> None:
+        lengths = dict(entry for step_batch in steps for entry in _keys(step_batch))
         keys = sorted(lengths)
         stops = np.cumsum([lengths[key] for key in keys])
         self._slices = {key: slice(stop - lengths[key], stop) for key, stop in zip(keys, stops.tolist(), strict=True)}
@@ -65,22 +65,24 @@ class ReferenceCache:
         in_range = np.isfinite(values).all() and values.max() <= _ROUNDING
         return bool(in_range) and all(values[span].any() for span in self._slices.values() if span.start < span.stop)
 
-    def unscored(self, steps: Iterable[list[Unit]]) -> Iterator[list[Unit]]:
+    def unscored(self, steps: Iterable[StepBatch]) -> Iterator[StepBatch]:
         """The steps, less the units that an earlier one had."""
         seen: set[bytes] = set()
-        for units in steps:
-            fresh = [unit for unit in units if not seen.issuperset(key for key, _ in _keys([unit]))]
+        for step_batch in steps:
+            fresh = StepBatch(
+                group for group in step_batch if not seen.issuperset(key for key, _ in _keys(StepBatch([group])))
+            )
             seen.update(key for key, _ in _keys(fresh))
             if fresh:
                 yield fresh
 
-    def write(self, scored: Iterable[list[Unit]], name: str) -> None:
+    def write(self, scored: Iterable[StepBatch], name: str) -> None:
         partial = self.path.with_suffix(f".{os.uname().nodename}-{os.getpid()}.partial")
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with partial.open("wb") as file:
-                for units in scored:
-                    for (key, _), each in zip(_keys(units), continuations_of(units), strict=True):
+                for step_batch in scored:
+                    for (key, _), each in zip(_keys(step_batch), step_batch.completions, strict=True):
                         file.seek(4 * self._slices[key].start)
                         file.write(each.token_values[name].tobytes())
                 file.flush()
@@ -98,12 +100,12 @@ class ReferenceCache:
             with suppress(OSError):
                 partial.unlink()
 
-    def annotate(self, units: list[Unit], name: str) -> list[Unit]:
+    def compute_token_values(self, step_batch: StepBatch, name: str) -> StepBatch:
         if self._stored is None:
             self.is_complete()
         stored = self._stored
         assert stored is not None
-        return with_token_values(units, name, [np.array(stored[self._slices[key]]) for key, _ in _keys(units)])
+        return step_batch.with_token_values(name, [np.array(stored[self._slices[key]]) for key, _ in _keys(step_batch)])
 
 
 def _trailer(floats: NDArray[np.uint8]) -> bytes:

@@ -1,15 +1,26 @@
 """From a last stage's hidden states to one number for each scored token of the whole pack, on every TP and CP rank."""
 
+import dataclasses
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from megatron.core import tensor_parallel
 from megatron.core.utils import unwrap_model
 from torch import Tensor, nn
 
-from swift_megatron.engine.micro_batch import MicroBatch
-from swift_megatron.models.gpt import PackedGPT
+from swift_megatron.engine.batching.micro_batch import MicroBatch
+from swift_megatron.models.layers.gpt import PackedGPT
 from swift_megatron.ops.logprobs import EntropyUse, Projection, token_logprobs, weighted_logprob
+from swift_megatron.types import Completion
+
+
+def scored_at_end(completion: Completion) -> Completion:
+    """A head reads the position before each scored token, so score one stand-in token behind the last real one."""
+    tokens = np.append(completion.tokens, np.int32(0))
+    return dataclasses.replace(
+        completion, tokens=tokens, weights=np.eye(1, len(tokens), len(tokens) - 1, np.float32)[0]
+    )
 
 
 def vp_stage_of(model: nn.Module) -> int | None:

@@ -35,12 +35,12 @@ class Architecture:
 
     hf_config: Any = field(repr=False)
     family: ModelFamily
-    layers: int
-    hidden: int
-    heads: int
-    kv_groups: int
+    num_layers: int
+    hidden_size: int
+    num_attention_heads: int
+    num_query_groups: int
     head_dim: int
-    mlp_width: int
+    ffn_hidden_size: int
     vocab_size: int
     max_positions: int
     norm_eps: float
@@ -81,12 +81,12 @@ class Architecture:
         return cls(
             hf_config=config,
             family=family,
-            layers=config.num_hidden_layers,
-            hidden=config.hidden_size,
-            heads=config.num_attention_heads,
-            kv_groups=config.num_key_value_heads or config.num_attention_heads,
+            num_layers=config.num_hidden_layers,
+            hidden_size=config.hidden_size,
+            num_attention_heads=config.num_attention_heads,
+            num_query_groups=config.num_key_value_heads or config.num_attention_heads,
             head_dim=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
-            mlp_width=config.intermediate_size,
+            ffn_hidden_size=config.intermediate_size,
             vocab_size=config.vocab_size,
             max_positions=config.max_position_embeddings,
             norm_eps=config.rms_norm_eps,
@@ -107,10 +107,10 @@ class Architecture:
 
     def check_layout(self, layout: Layout) -> None:
         """Refuse a layout that does not divide this model, naming sizes that would."""
-        layout.chunk_layers(self.layers)
-        split = {"attention heads": self.heads, "key-value groups": self.kv_groups}
-        if not all(map(self.is_sparse, range(self.layers))):
-            split["MLP channels"] = self.mlp_width
+        layout.chunk_layers(self.num_layers)
+        split = {"attention heads": self.num_attention_heads, "key-value groups": self.num_query_groups}
+        if not all(map(self.is_sparse, range(self.num_layers))):
+            split["MLP channels"] = self.ffn_hidden_size
         if self.experts is None:
             if layout.ep * layout.etp > 1:
                 flag = "expert_model_parallel_size" if layout.ep > 1 else "expert_tensor_parallel_size"

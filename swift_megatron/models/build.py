@@ -13,14 +13,14 @@ from megatron.core.transformer.transformer_block import TransformerBlockSubmodul
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 from swift_megatron.config import TrainConfig
+from swift_megatron.cpu.allocator import keep_few_kernels
 from swift_megatron.models.architecture import Architecture
-from swift_megatron.models.fp8 import fp8_options
-from swift_megatron.models.gpt import PackedGPT
-from swift_megatron.models.grouped_experts import GroupedExperts
-from swift_megatron.models.layers import RMSNorm, SelfAttention
-from swift_megatron.models.router_losses import RouterLosses
-from swift_megatron.parallel.adaptations import cuda_tensor_methods
-from swift_megatron.parallel.allocator import keep_few_kernels
+from swift_megatron.models.layers.attention import RMSNorm, SelfAttention
+from swift_megatron.models.layers.fp8 import fp8_options
+from swift_megatron.models.layers.gpt import PackedGPT
+from swift_megatron.models.layers.grouped_experts import GroupedExperts
+from swift_megatron.models.layers.router_losses import RouterLosses
+from swift_megatron.parallel.megatron_patches import cuda_tensor_methods
 from swift_megatron.parallel.topology import Topology
 
 
@@ -34,7 +34,7 @@ def build_chunks(
         keep_few_kernels()
     megatron_config = transformer_config(architecture, config, topology, dtype, trainable=trainable)
     backend = _backend(config.transformer_impl)
-    counts = layout.chunk_layers(architecture.layers)
+    counts = layout.chunk_layers(architecture.num_layers)
     chunks = []
     for vp_stage in range(layout.vpp):
         index = vp_stage * layout.pp + topology.pp.rank()
@@ -66,7 +66,7 @@ def transformer_config(
     layout = topology.layout
     options = fp8_options(config, trainable=trainable)
     if layout.pp > 1:
-        stages = [["decoder"] * count for count in layout.chunk_layers(architecture.layers)]
+        stages = [["decoder"] * count for count in layout.chunk_layers(architecture.num_layers)]
         stages[0].insert(0, "embedding")
         stages[-1].append("loss")
         options["pipeline_model_parallel_layout"] = stages
@@ -74,7 +74,7 @@ def transformer_config(
         options |= {
             "recompute_granularity": "full",
             "recompute_method": config.recompute_method or "uniform",
-            "recompute_num_layers": _recomputed_layers(config, layout.chunk_layers(architecture.layers)),
+            "recompute_num_layers": _recomputed_layers(config, layout.chunk_layers(architecture.num_layers)),
         }
     if experts := architecture.experts:
         options |= {
@@ -89,12 +89,12 @@ def transformer_config(
             "moe_shared_expert_gate": bool(experts.shared_width),
         }
     return TransformerConfig(
-        num_layers=architecture.layers,
-        hidden_size=architecture.hidden,
-        num_attention_heads=architecture.heads,
-        num_query_groups=architecture.kv_groups,
+        num_layers=architecture.num_layers,
+        hidden_size=architecture.hidden_size,
+        num_attention_heads=architecture.num_attention_heads,
+        num_query_groups=architecture.num_query_groups,
         kv_channels=architecture.head_dim,
-        ffn_hidden_size=architecture.mlp_width,
+        ffn_hidden_size=architecture.ffn_hidden_size,
         normalization="RMSNorm",
         layernorm_epsilon=architecture.norm_eps,
         qk_layernorm=architecture.family.qk_norm,

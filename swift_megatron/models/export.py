@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from swift_megatron.models.description import GENERATION_CONFIG, write_json
+from swift_megatron.models.files.description import GENERATION_CONFIG, write_json
+from swift_megatron.models.files.tokenizer_files import save_tokenizer
 from swift_megatron.models.model import ShardedModel
-from swift_megatron.models.tokenizer_files import save_tokenizer
-from swift_megatron.models.whole_tensors import MergedWeights, WholeTensors
+from swift_megatron.models.weights.full_tensors import FullTensorGather, MergedWeights
 
 _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
@@ -25,8 +25,8 @@ def save_model(model: ShardedModel, tokenizer: Any, folder: Path, *, weights: bo
 
 def save_description(model: ShardedModel, tokenizer: Any, folder: Path) -> None:
     """Everything but the weights. The config keeps its source's keys, so that the source's readers read it alike."""
-    architecture, source = model.architecture, model.recipe.description
-    config = source.json("config.json")
+    architecture, description = model.architecture, model.source.description
+    config = description.json("config.json")
     dtype_keys = [key for key in ("dtype", "torch_dtype") if key in config] or ["dtype", "torch_dtype"]
     config |= dict.fromkeys(dtype_keys, str(model.dtype).removeprefix("torch."))
     config |= {"tie_word_embeddings": architecture.tied, "vocab_size": architecture.vocab_size}
@@ -38,39 +38,39 @@ def save_description(model: ShardedModel, tokenizer: Any, folder: Path) -> None:
         config["pad_token_id"] = _with_distinct_padding(tokenizer).pad_token_id
     write_json(folder / "config.json", config)
     if "auto_map" in config:
-        source.copy_to(folder, "*.py")
+        description.copy_to(folder, "*.py")
     _save_text_settings(model, tokenizer, folder)
 
 
 def save_adapter(model: ShardedModel, tokenizer: Any, folder: Path, *, weights: bool = True) -> None:
-    tensors = WholeTensors(model.trainable_pieces, model.topology, model.peft_name)
+    tensors = FullTensorGather(model.trainable_shards, model.topology, model.peft_name)
     if weights:
         tensors.save(folder, "adapter_model")
     if model.topology.is_main:
         folder.mkdir(parents=True, exist_ok=True)
-        write_json(folder / "adapter_config.json", model.recipe.peft_config())
+        write_json(folder / "adapter_config.json", model.source.peft_config())
         _save_text_settings(model, tokenizer, folder)
 
 
 def _save_text_settings(model: ShardedModel, tokenizer: Any, folder: Path) -> None:
-    recipe, scalar = model.recipe, model.architecture.head == "scalar"
-    source = recipe.tokenizer_source(recipe.adapter)
-    save_tokenizer(_with_distinct_padding(tokenizer) if scalar else tokenizer, source, folder)
+    source, scalar = model.source, model.architecture.head == "scalar"
+    description = source.tokenizer_source(source.adapter)
+    save_tokenizer(_with_distinct_padding(tokenizer) if scalar else tokenizer, description, folder)
     if not scalar:
         _save_generation_config(model, tokenizer, folder)
 
 
 def _save_generation_config(model: ShardedModel, tokenizer: Any, folder: Path) -> None:
     """`generate` must stop at the end tokens that this run taught, and at those that its starting adapter did."""
-    recipe, source = model.recipe, model.recipe.description
-    source.copy_to(folder, GENERATION_CONFIG)
+    source, description = model.source, model.source.description
+    description.copy_to(folder, GENERATION_CONFIG)
     # Without the file, transformers takes these from the model's config.
     implied = {key: getattr(model.architecture.hf_config, key, None) for key in _TOKEN_KEYS}
-    generation = source.json(GENERATION_CONFIG) if GENERATION_CONFIG in source.files else implied
+    generation = description.json(GENERATION_CONFIG) if GENERATION_CONFIG in description.files else implied
     declared = _ids(generation.get("eos_token_id"))
-    inherited = recipe.adapter and recipe.adapter.description.json(GENERATION_CONFIG).get("eos_token_id")
+    inherited = source.adapter and source.adapter.description.json(GENERATION_CONFIG).get("eos_token_id")
     taught = _ids(inherited) + _ids(list(getattr(tokenizer, "trained_end_token_ids", [])))
-    if taught and (GENERATION_CONFIG not in source.files or not set(taught) <= set(declared)):
+    if taught and (GENERATION_CONFIG not in description.files or not set(taught) <= set(declared)):
         # With this mark, transformers may rebuild the settings from the model's config.
         generation.pop("_from_model_config", None)
         generation["eos_token_id"] = list(dict.fromkeys(declared + taught))

@@ -30,13 +30,15 @@ def forward_flops(architecture: Architecture, segments: Sequence[tuple[int, int]
         scored: Tokens that pass the head.
     """
     a = architecture
-    weights = a.layers * a.hidden * a.head_dim * 2 * (a.heads + a.kv_groups)
-    for layer in range(a.layers):
+    weights = a.num_layers * a.hidden_size * a.head_dim * 2 * (a.num_attention_heads + a.num_query_groups)
+    for layer in range(a.num_layers):
         if a.experts and a.is_sparse(layer):
-            weights += a.hidden * (3 * (a.experts.top_k * a.experts.width + a.experts.shared_width) + a.experts.count)
+            weights += a.hidden_size * (
+                3 * (a.experts.top_k * a.experts.width + a.experts.shared_width) + a.experts.count
+            )
         else:
-            weights += 3 * a.hidden * a.mlp_width
+            weights += 3 * a.hidden_size * a.ffn_hidden_size
     tokens = sum(length for length, _ in segments)
     key_pairs = sum(length * (prefix + (length + 1) / 2) for length, prefix in segments)
-    head = a.hidden * (a.vocab_size if a.head == "vocabulary" else 1)
-    return 2 * (weights * tokens + 2 * a.layers * a.heads * a.head_dim * key_pairs + head * scored)
+    head = a.hidden_size * (a.vocab_size if a.head == "vocabulary" else 1)
+    return 2 * (weights * tokens + 2 * a.num_layers * a.num_attention_heads * a.head_dim * key_pairs + head * scored)

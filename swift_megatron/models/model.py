@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 
 from swift_megatron.config import TrainConfig
-from swift_megatron.models.adapter import Adapter
 from swift_megatron.models.build import build_chunks
-from swift_megatron.models.initial_values import InitialValues
-from swift_megatron.models.lora import attach_lora, keep_bias_gradient
-from swift_megatron.models.peft_format import file_name
-from swift_megatron.models.recipe import Recipe
-from swift_megatron.models.weight_table import Piece, Placement, mark_sharding, placements
+from swift_megatron.models.lora.adapter import Adapter
+from swift_megatron.models.lora.factors import attach_lora, keep_bias_gradient
+from swift_megatron.models.lora.peft_format import file_name
+from swift_megatron.models.source import ModelSource
+from swift_megatron.models.weights.initial_values import InitialValues
+from swift_megatron.models.weights.weight_table import Placement, WeightShard, mark_sharding, placements
 from swift_megatron.parallel.topology import Topology
 
 
@@ -18,79 +18,83 @@ class ShardedModel:
     """Building one is collective.
 
     Attributes:
-        pieces: This rank's pieces of the base model's tensors.
-        lora_pieces: Its pieces of the adapter's A and B.
+        shards: This rank's pieces of the base model's tensors.
+        lora_shards: Its pieces of the adapter's A and B.
     """
 
     def __init__(
         self,
-        recipe: Recipe,
+        source: ModelSource,
         config: TrainConfig,
         topology: Topology,
         dtype: torch.dtype,
         *,
         trainable: bool,
-        lender: "ShardedModel | None" = None,
+        share_frozen_with: "ShardedModel | None" = None,
     ) -> None:
-        """With a `lender` built from the same files, its frozen weights are used here too, not copied."""
-        self.recipe, self.topology, self.dtype = recipe, topology, dtype
-        self.architecture = recipe.architecture
+        """With a `share_frozen_with` built from the same files, its frozen weights are used here too, not copied."""
+        self.source, self.topology, self.dtype = source, topology, dtype
+        self.architecture = source.architecture
         self.chunks = build_chunks(self.architecture, config, topology, dtype, trainable=trainable)
         for placement in self._placements():
-            for piece in placement.pieces():
-                piece.parameter.requires_grad_(trainable and recipe.trains(piece.name))
-        borrowed = self._borrow(lender) if lender and lender.recipe.folder == recipe.folder else set()
+            for shard in placement.shards():
+                shard.parameter.requires_grad_(trainable and source.trains(shard.name))
+        borrowed = (
+            self._borrow(share_frozen_with)
+            if share_frozen_with and share_frozen_with.source.folder == source.folder
+            else set()
+        )
         placed = self._placements()
-        self.pieces = [piece for placement in placed for piece in placement.pieces()]
-        self.lora_pieces: list[Piece] = []
-        if recipe.adapter:
-            self._attach(recipe.adapter, placed, getattr(torch, config.lora_dtype) if config.lora_dtype else dtype)
+        self.shards = [shard for placement in placed for shard in placement.shards()]
+        self.lora_shards: list[WeightShard] = []
+        if source.adapter:
+            self._attach(source.adapter, placed, getattr(torch, config.lora_dtype) if config.lora_dtype else dtype)
         for chunk in self.chunks:
             chunk.to(topology.device).train(trainable)
         for placement in placed:
             if placement.split == "vocabulary" and placement.weight not in borrowed:
                 placement.weight.data[placement.parts[0].runs[0][2] :] = 0
-        values = InitialValues(recipe, config.seed)
-        for piece in self.pieces + self.lora_pieces:
-            if piece.parameter not in borrowed:
-                piece.local.copy_(values.of(piece))
-                mark_sharding(piece)
-        for piece in self.lora_pieces:
-            piece.parameter.requires_grad_(trainable)
+        values = InitialValues(source, config.seed)
+        for shard in self.shards + self.lora_shards:
+            if shard.parameter not in borrowed:
+                shard.local.copy_(values.of(shard))
+                mark_sharding(shard)
+        for shard in self.lora_shards:
+            shard.parameter.requires_grad_(trainable)
 
     @property
-    def trainable_pieces(self) -> list[Piece]:
-        return [piece for piece in self.pieces + self.lora_pieces if piece.parameter.requires_grad]
+    def trainable_shards(self) -> list[WeightShard]:
+        return [shard for shard in self.shards + self.lora_shards if shard.parameter.requires_grad]
 
-    def peft_name(self, piece: Piece) -> str:
+    def peft_name(self, shard: WeightShard) -> str:
         """The name of a piece's tensor in a PEFT adapter file."""
-        return file_name(piece.name, self.recipe.coverage.adapted, self.architecture)
+        return file_name(shard.name, self.source.lora_targets.adapted, self.architecture)
 
     def _placements(self) -> list[Placement]:
         return [placement for chunk in self.chunks for placement in placements(chunk, self.topology)]
 
-    def _borrow(self, lender: "ShardedModel") -> set[Tensor]:
+    def _borrow(self, share_frozen_with: "ShardedModel") -> set[Tensor]:
         """Take the lender's parameter wherever both models hold the same block of the files and neither changes it."""
         frozen = {
-            (piece.name, piece.shape, piece.offset): piece.parameter
-            for piece in lender.pieces
-            if not piece.parameter.requires_grad and piece.name not in lender.recipe.coverage.trained
+            (shard.name, shard.shape, shard.offset): shard.parameter
+            for shard in share_frozen_with.shards
+            if not shard.parameter.requires_grad and shard.name not in share_frozen_with.source.lora_targets.trained
         }
         borrowed: set[Tensor] = set()
         for placement in self._placements():
             leaves = {parameter: leaf for leaf, parameter in placement.module.named_parameters(recurse=False)}
-            for piece in list(placement.pieces()):
-                lent = frozen.get((piece.name, piece.shape, piece.offset))
-                changes = piece.parameter.requires_grad or piece.name in self.recipe.coverage.trained
+            for shard in list(placement.shards()):
+                lent = frozen.get((shard.name, shard.shape, shard.offset))
+                changes = shard.parameter.requires_grad or shard.name in self.source.lora_targets.trained
                 if lent is not None and not changes:
-                    setattr(placement.module, leaves[piece.parameter], lent)
+                    setattr(placement.module, leaves[shard.parameter], lent)
                     borrowed.add(lent)
         return borrowed
 
     def _attach(self, adapter: Adapter, placed: list[Placement], dtype: torch.dtype) -> None:
         for placement in placed:
             keep_bias_gradient(placement.module)
-            adapted = [parts for parts in placement.projections if parts[0].name in self.recipe.coverage.adapted]
+            adapted = [parts for parts in placement.projections if parts[0].name in self.source.lora_targets.adapted]
             if adapted:
                 for factors in attach_lora(placement, adapted, adapter, dtype, self.topology.layout.sequence_parallel):
-                    self.lora_pieces += factors.pieces()
+                    self.lora_shards += factors.shards()

@@ -1,91 +1,135 @@
-"""Finds a model's files: in a folder, in a run's output or on the Hugging Face hub."""
+"""Everything needed to load one model, found and checked before any weight is read."""
 
-import fnmatch
+import dataclasses
+import functools
+import hashlib
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import list_repo_files, snapshot_download
-from huggingface_hub.errors import HfHubHTTPError, HFValidationError
-from huggingface_hub.utils.tqdm import tqdm
-
-from swift_megatron.errors import ModelError
-from swift_megatron.run_names import MERGED, newest_checkpoints
-
-_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
-_WEIGHT_FILES = ["*.safetensors", "*model*.bin", "*.pt", "*.pth", "*.gguf", "*.h5", "*.msgpack", "megatron/*.distcp"]
-
-
-class _LateBar(tqdm):
-    """Shows a real download, and nothing for files that are already here."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs | {"delay": 2})
+from swift_megatron.config import TrainConfig
+from swift_megatron.errors import ConfigError
+from swift_megatron.models.architecture import Architecture
+from swift_megatron.models.files.description import Description
+from swift_megatron.models.files.locate import find_model, lasting_name
+from swift_megatron.models.files.shard_files import open_tensors
+from swift_megatron.models.files.tensor_files import TensorFiles
+from swift_megatron.models.lora.adapter import Adapter
+from swift_megatron.models.lora.peft_format import peft_config
+from swift_megatron.models.lora.targets import LoraTargets, check_adapter
+from swift_megatron.models.weights.mapping import EMBEDDING, HEAD, check_tensors, modules
 
 
-def find_model(name: str, flag: str, *, weights: bool = True) -> Path:
-    """The local folder of `name`, which the user gave as `flag`. A run's folder stands for its newest checkpoint."""
-    folder = _find(name, flag, _SMALL_FILES + ["model*.safetensors"] * weights)
-    if (folder / "config.json").exists() or not (folder / "adapter_config.json").exists():
-        return folder
-    if (merged := folder.with_name(folder.name + MERGED)).is_dir():
-        return merged
-    raise ModelError(
-        f"{flag} {name} holds a LoRA adapter, not a model. Give it as --adapters beside its base model, "
-        f"or merge the two with `megatron export --adapters {name} --merge_lora true`."
-    )
+@dataclass(frozen=True)
+class ModelSource:
+    """A model's files, and the architecture to build, which may differ from theirs in head, tying and vocabulary.
 
+    Attributes:
+        lasting_name: Finds the same files from any directory.
+    """
 
-def find_adapter(name: str, flag: str) -> Path:
-    return _find(name, flag, [*_SMALL_FILES, "adapter_model.safetensors"])
+    name: str
+    files: TensorFiles
+    architecture: Architecture
+    adapter: Adapter | None = None
+    description: Description = Description()
+    lasting_name: str = ""
 
+    @classmethod
+    def find(cls, name: str, flag: str, *, trust_remote_code: bool = False) -> "ModelSource":
+        # The config comes first, so that an unsupported model is refused before its weights download.
+        architecture = Architecture.read(
+            find_model(name, flag, weights=False), flag, trust_remote_code=trust_remote_code
+        )
+        files = open_tensors(find_model(name, flag))
+        source = cls(name, files, architecture, None, Description.read(files.folder), lasting_name(name, files.folder))
+        source.check_tensors()
+        both_stored = {EMBEDDING, HEAD} <= files.shapes.keys()
+        if architecture.tied and both_stored and not files.read(EMBEDDING).equal(files.read(HEAD)):
+            return source.changed(tied=False)
+        return source
 
-def holds_weights(folder: Path) -> bool:
-    """In any format, readable or not."""
-    return any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES)
+    @property
+    def folder(self) -> Path:
+        return self.files.folder
 
+    def tokenizer_source(self, adapter: Adapter | None) -> Description:
+        """An adapter's own tokenizer comes first: its training may have added tokens or changed the template."""
+        return adapter.description if adapter and adapter.description.has_tokenizer else self.description
 
-def refuse_hub_model_without_safetensors(name: str, flag: str, downloaded: Path) -> None:
-    """Asks for the names of the files only. A hub that does not answer refuses nothing."""
-    if any(downloaded.glob("model*.safetensors*")):
-        return
-    try:
-        files = list_repo_files(name)
-    except Exception:  # Each HTTP client that the library may use has errors of its own.
-        return
-    if not fnmatch.filter(files, "model*.safetensors"):
-        raise ModelError(
-            f"{flag} {name} has no model.safetensors on the hub. Weights load from safetensors files only: load the "
-            "model in transformers and call save_pretrained."
+    def tokenizer_folder(self, adapter: Adapter | None) -> Path:
+        return self.tokenizer_source(adapter).folder
+
+    def changed(self, **changes: object) -> "ModelSource":
+        """The same files in an architecture with `changes`."""
+        return dataclasses.replace(self, architecture=dataclasses.replace(self.architecture, **changes))  # type: ignore[arg-type]
+
+    def with_scalar_head(self) -> "ModelSource":
+        return self.changed(head="scalar", tied=False)
+
+    def with_adapter(self, adapter: Adapter | None) -> "ModelSource":
+        source = dataclasses.replace(self, adapter=adapter)
+        if adapter is None:
+            return source
+        check_adapter(adapter, self.architecture)
+        # As in PEFT, training one end of a tied model leaves the other end as it was.
+        parted = source.lora_targets.trained & {EMBEDDING, HEAD} or "lm_head" in source.lora_targets.adapted
+        return source.changed(tied=False) if parted else source
+
+    @functools.cached_property
+    def lora_targets(self) -> LoraTargets:
+        return (
+            LoraTargets.of(self.adapter, self.architecture) if self.adapter else LoraTargets(frozenset(), frozenset())
         )
 
+    def trains(self, tensor: str) -> bool:
+        """Whether training changes a tensor of the base model."""
+        return self.adapter is None or tensor in self.lora_targets.trained
 
-def lasting_name(name: str, folder: Path) -> str:
-    """A name that finds `folder` from any directory, and after its run has saved more."""
-    return str(folder.resolve()) if Path(name).expanduser().is_dir() else name
+    def stored_name(self, tensor: str) -> str:
+        """A tied model's files may hold its one matrix under either end's name."""
+        if tensor in self.files.shapes or not self.architecture.hf_config.tie_word_embeddings:
+            return tensor
+        return {EMBEDDING: HEAD, HEAD: EMBEDDING}.get(tensor, tensor)
 
-
-def refuse_foreign_checkpoint(folder: Path, flag: str) -> None:
-    if (folder / "latest_checkpointed_iteration.txt").exists() or (folder / ".metadata").exists():
-        raise ModelError(
-            f"{flag} {folder} is a Megatron checkpoint of another program, which can only be read by running the "
-            "code in it. Convert it with that program (in ms-swift: `megatron export --to_hf true`) and give the "
-            "result as --model or --adapters."
+    def peft_config(self) -> dict[str, Any]:
+        assert self.adapter is not None
+        lora_targets = self.lora_targets
+        return peft_config(
+            self.adapter, self.architecture, self.lasting_name, lora_targets.adapted, lora_targets.trained
         )
 
+    def check_flags(self, config: TrainConfig) -> None:
+        """Refuse the flags that cannot apply to this model."""
+        for flag in ("moe_aux_loss_coeff", "moe_z_loss_coeff"):
+            if getattr(config, flag) and self.architecture.experts is None:
+                raise ConfigError(f"--{flag} needs a --model with experts, and {self.name} has none. Remove it.")
+        dtype = config.torch_dtype or self.architecture.dtype
+        if config.main_grads_dtype == "bf16" and dtype != "bfloat16":
+            raise ConfigError(f"--main_grads_dtype bf16 needs --torch_dtype bfloat16, not {dtype}. Use fp32.")
+        if self.adapter and config.lora_dtype not in (None, "float32", dtype):
+            # Master weights and fp16's loss scaling follow the model's dtype.
+            raise ConfigError(
+                f"--lora_dtype {config.lora_dtype} cannot work with weights in {dtype} (--torch_dtype). "
+                "Use float32 or the dtype of the weights."
+            )
 
-def _find(name: str, flag: str, patterns: list[str]) -> Path:
-    path = Path(name).expanduser()
-    if path.is_dir():
-        if not any(path.glob("*.safetensors")):
-            refuse_foreign_checkpoint(path, flag)
-        if (path / "config.json").exists() or (path / "adapter_config.json").exists():
-            return path
-        return next(iter(newest_checkpoints(path)), path)
-    remedy = "Give a folder in Hugging Face format or a hub id such as HuggingFaceTB/SmolLM2-135M-Instruct."
-    if path.exists() or name.startswith((".", "/", "~")):
-        raise ModelError(f"{flag} {name} is not a folder. {remedy}")
-    try:
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=_LateBar))
-    except (HfHubHTTPError, HFValidationError, OSError) as error:
-        cause = str(error).strip().splitlines()[0]
-        raise ModelError(f"{flag} {name} is no folder, and the hub did not serve it ({cause}). {remedy}") from None
+    def fingerprint(self) -> str:
+        """A digest of every weight and of the options that give them meaning, wherever the files lie."""
+        parts = [*self.files.digests, hashlib.sha256(self.description.files["config.json"]).digest()]
+        if self.adapter and self.adapter.folder:
+            settings = self.adapter.description.files["adapter_config.json"]
+            parts += [*self.adapter.files.digests, hashlib.sha256(settings).digest()]
+        shape = f"{self.architecture.vocab_size} {self.architecture.num_layers}".encode()
+        return hashlib.sha256(shape + b"".join(parts)).hexdigest()
+
+    def tensor_files(self) -> list[TensorFiles]:
+        return [self.files, *([self.adapter.files] if self.adapter and self.adapter.folder else [])]
+
+    def check_tensors(self) -> None:
+        listed = [tensor for module in modules(self.architecture) for tensor in module.tensors.items()]
+        wanted = {self.stored_name(name): shape for name, shape in listed}
+        # Old checkpoints hold rotary buffers, and some reward models the head of the model that they came from.
+        unused = [name for name in self.files.shapes if name.endswith(("rotary_emb.inv_freq", HEAD))]
+        stored = {name: shape for name, shape in self.files.shapes.items() if name in wanted or name not in unused}
+        check_tensors(self.folder, stored, wanted, "Check that the weights and their config belong together.")

@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from torch import Tensor
 
+from swift_megatron.cpu.attention import Tile, attend_in_parts
 from swift_megatron.ops.attention_kernels import Flash, MemoryEfficient, Spans, as_batch, for_each_head
-from swift_megatron.ops.cpu_attention import attend_in_parts
-from swift_megatron.ops.packing import PackLayout, Part
+from swift_megatron.ops.packing import PackLayout
 from swift_megatron.ops.prefix_attention import PrefixAttention
-from swift_megatron.transfer import to_device
+from swift_megatron.utils.transfer import to_device
 
 # A masked span is cut into at least this many queries at a time, so that a narrow window does not mean many calls.
 _FEWEST_MASKED_QUERIES = 256
@@ -117,7 +117,7 @@ class PackedAttention:
         return PrefixAttention(self.layout, self._device, self._cp_group)
 
     @functools.cached_property
-    def _parts(self) -> list[Part]:
+    def _parts(self) -> list[Tile]:
         return self.layout.parts()
 
     def _spans_with_keys(self, window: int | None, most_queries: int | None) -> _SpansWithKeys:

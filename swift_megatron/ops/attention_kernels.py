@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from swift_megatron.transfer import to_device
+from swift_megatron.utils.transfer import to_device
 
 aten = torch.ops.aten
 

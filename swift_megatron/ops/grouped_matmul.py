@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from swift_megatron.compiled import compiled_on_cuda
-from swift_megatron.parallel.cpu_matmul import input_gradient, linear
+from swift_megatron.cpu.matmul import input_gradient, linear
 from swift_megatron.parallel.main_grad import add_weight_gradient, main_grad_of, placeholder_gradient
-from swift_megatron.transfer import to_device
+from swift_megatron.utils.compiled import compiled_on_cuda
+from swift_megatron.utils.transfer import to_device
 
 # Elements of bf16 in the 16 bytes to which the kernel aligns each row.
 _ALIGNMENT = 8

@@ -12,11 +12,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from swift_megatron.compiled import compiled_on_cuda
+from swift_megatron.cpu.matmul import input_gradient, linear
 from swift_megatron.ops.sizes import BLOCK_WORDS, CHUNK_ELEMENTS
 from swift_megatron.parallel.collectives import gather_rows
-from swift_megatron.parallel.cpu_matmul import input_gradient, linear
 from swift_megatron.parallel.main_grad import add_weight_gradient, main_grad_of, placeholder_gradient
+from swift_megatron.utils.compiled import compiled_on_cuda
 
 EntropyUse = Literal["none", "metric", "loss"]
 

@@ -9,10 +9,11 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from swift_megatron.cpu.attention import Tile
 
 Indices = NDArray[np.int64]
 
@@ -21,14 +22,6 @@ Indices = NDArray[np.int64]
 class Segment:
     length: int
     prefix: int | None = None
-
-
-class Part(NamedTuple):
-    """Queries that see all of a run of keys or, if `causal`, are those keys' own tokens."""
-
-    queries: slice
-    keys: slice
-    causal: bool
 
 
 @dataclass(frozen=True)
@@ -53,12 +46,12 @@ class PackLayout:
     keys: Indices | None
     longest_sequence: int
 
-    def parts(self) -> list[Part]:
+    def parts(self) -> list[Tile]:
         """The same attention without gathering keys. Causal parts come first, and neighbours meet a prefix together."""
-        own: list[Part] = []
+        own: list[Tile] = []
         readers: dict[tuple[int, int], list[slice]] = {}
         for start, count, keys in self._spans():
-            own.append(Part(slice(start, start + count), slice(int(keys[-count]), int(keys[-1]) + 1), causal=True))
+            own.append(Tile(slice(start, start + count), slice(int(keys[-count]), int(keys[-1]) + 1), causal=True))
             earlier = keys[:-count]
             for run in np.split(earlier, np.flatnonzero(np.diff(earlier) != 1) + 1) if len(earlier) else ():
                 rows = readers.setdefault((int(run[0]), int(run[-1]) + 1), [])
@@ -66,7 +59,7 @@ class PackLayout:
                     rows[-1] = slice(rows[-1].start, start + count)
                 else:
                     rows.append(slice(start, start + count))
-        return own + [Part(each, slice(*run), causal=False) for run, rows in readers.items() for each in rows]
+        return own + [Tile(each, slice(*run), causal=False) for run, rows in readers.items() for each in rows]
 
     def shared_prefixes(self) -> list[tuple[Indices, Indices]]:
         """Each list of keys that comes before a span's own, once, after the rows of all the queries that see it."""

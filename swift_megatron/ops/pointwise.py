@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from swift_megatron.compiled import compiled_on_cuda
+from swift_megatron.utils.compiled import compiled_on_cuda
 
 
 @compiled_on_cuda

@@ -13,11 +13,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from swift_megatron.compiled import compiled_on_cuda
 from swift_megatron.ops.attention_kernels import AttentionKernel, Spans
 from swift_megatron.ops.packing import PackLayout
 from swift_megatron.parallel.collectives import all_gather_single, reduce_scatter_single
-from swift_megatron.transfer import to_device
+from swift_megatron.utils.compiled import compiled_on_cuda
+from swift_megatron.utils.transfer import to_device
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from swift_megatron.errors import RunError
-from swift_megatron.metrics import MetricState, merge
+from swift_megatron.utils.metrics import MetricState, merge
 
 T = TypeVar("T")
 

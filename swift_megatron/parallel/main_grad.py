@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from swift_megatron.parallel import cpu_matmul
+from swift_megatron.cpu import matmul as cpu_matmul
 
 
 def main_grad_of(weight: Tensor) -> Tensor | None:

@@ -10,9 +10,9 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 
-from swift_megatron.parallel.adaptations import adapt_megatron
-from swift_megatron.parallel.allocator import keep_freed_memory
+from swift_megatron.cpu.allocator import keep_freed_memory
 from swift_megatron.parallel.layout import Layout
+from swift_megatron.parallel.megatron_patches import adapt_megatron
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Topology:
         return self.pp.rank() == self.layout.pp - 1
 
     @property
-    def speaks_for_replica(self) -> bool:
+    def is_replica_leader(self) -> bool:
         """Whether this is the one rank of its data-parallel replica that reports what all of them computed."""
         return self.is_last_stage and self.tp.rank() == 0 and self.cp.rank() == 0
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from swift_megatron.config.reserved_columns import OWN_RESPONSE_PREFIX, RESPONSE_PREFIX
 from swift_megatron.rewards.registry import Convention
-from swift_megatron.types import Completion, Sample
+from swift_megatron.types import CompletionOutput, Sample
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -27,7 +27,7 @@ class Answer:
     """A completion and the row that it answers."""
 
     sample: Sample
-    completion: Completion
+    completion: CompletionOutput
 
 
 class Keywords:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from swift_megatron.errors import ConfigError
-from swift_megatron.rewards.built_in import BUILT_IN
+from swift_megatron.rewards.built_in.functions import BUILT_IN
 from swift_megatron.rewards.plugins import plugin_functions
 from swift_megatron.rewards.swift_imports import plugin_orms
 

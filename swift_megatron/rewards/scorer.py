@@ -21,7 +21,7 @@ from swift_megatron.rewards.registry import Convention
 from swift_megatron.rewards.reward import BadResult, Reward, read_result
 from swift_megatron.rewards.reward_log import RewardLog
 from swift_megatron.rewards.watchdog import BrokenOff, Watchdog
-from swift_megatron.types import Completion, Sample
+from swift_megatron.types import CompletionOutput, Sample
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -67,7 +67,7 @@ class RewardScorer:
 
     def check_columns(self, sample: Sample) -> None:
         """Refuse a reward that requires a column which `sample` lacks."""
-        blank = Answer(sample, Completion(np.zeros(0, np.int32), np.zeros(0, np.float32), truncated=False))
+        blank = Answer(sample, CompletionOutput(np.zeros(0, np.int32), np.zeros(0, np.float32), truncated=False))
         given = {kind: self._keywords.build(kind, [blank], TrainerState(0, 0)) for kind in get_args(Convention)}
         for reward in self._rewards:
             for name in (name for name in reward.required if name not in given[reward.convention]):
@@ -86,7 +86,7 @@ class RewardScorer:
                 )
 
     def score(
-        self, samples: Sequence[Sample], completions: Sequence[Completion], *, step: int, total_steps: int
+        self, samples: Sequence[Sample], completions: Sequence[CompletionOutput], *, step: int, total_steps: int
     ) -> NDArray[np.float64]:
         """[completions, rewards] unweighted values, NaN where a reward gave None. `samples[i]` is i's row.
 

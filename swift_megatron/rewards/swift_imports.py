@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from swift_megatron.errors import ConfigError
-from swift_megatron.rewards.built_in import BUILT_IN
+from swift_megatron.rewards.built_in.functions import BUILT_IN
 from swift_megatron.rewards.orm import ORM, AsyncORM
 
 # The table in which plugins store their classes.

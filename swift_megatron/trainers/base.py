@@ -10,22 +10,22 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from swift_megatron import compiled
 from swift_megatron.data.stream import open_stream
+from swift_megatron.engine.batching.micro_batch import MicroBatch
+from swift_megatron.engine.batching.sharing import packed_length
+from swift_megatron.engine.batching.step_batch import StepBatch
 from swift_megatron.engine.learner import Learner, Update
-from swift_megatron.engine.micro_batch import MicroBatch
 from swift_megatron.engine.pipeline import ForwardStep, LossOutput, Pipeline, evaluating
-from swift_megatron.engine.sharing import packed_length
 from swift_megatron.engine.stopwatch import Stopwatch
-from swift_megatron.engine.units import Unit, samples_of
-from swift_megatron.metrics import Metric, MetricWindow
-from swift_megatron.models.fp8 import DELAYED_SCALES_WARNING, check_card
+from swift_megatron.models.layers.fp8 import DELAYED_SCALES_WARNING, check_card
 from swift_megatron.models.model import ShardedModel
-from swift_megatron.models.recipe import Recipe
+from swift_megatron.models.source import ModelSource
 from swift_megatron.parallel.topology import Topology
-from swift_megatron.trainers.setup import Setup
-from swift_megatron.trainers.steps import count_steps
+from swift_megatron.tasks.setup import Setup
+from swift_megatron.tasks.steps import count_steps
 from swift_megatron.types import Sample
+from swift_megatron.utils import compiled
+from swift_megatron.utils.metrics import Metric, MetricWindow
 
 Batches = Iterator[list[Sample]]
 StageOutput = tuple[Tensor, Callable[[Tensor], LossOutput]]
@@ -45,7 +45,7 @@ class Totals:
 
     @classmethod
     def of(cls, samples: list[Sample]) -> "Totals":
-        scored = sum(int(np.count_nonzero(each.weights)) for sample in samples for each in sample.continuations)
+        scored = sum(int(np.count_nonzero(each.weights)) for sample in samples for each in sample.completions)
         return cls(len(samples), scored, packed_length(samples, share_prompts=False))
 
 
@@ -55,7 +55,7 @@ class BaseMegatronTrainer(ABC):
     def __init__(self, setup: Setup) -> None:
         self.setup, self.config = setup, setup.config
         self.stream = open_stream(setup.config, setup.data)
-        self.total_steps = count_steps(setup.config, self.stream.units_per_epoch)
+        self.total_steps = count_steps(setup.config, self.stream.pack_groups_per_epoch)
         self.step = 0
         self.warnings: list[str] = []
         self.metrics = MetricWindow()
@@ -81,14 +81,21 @@ class BaseMegatronTrainer(ABC):
 
     def load_models(self) -> None:
         self.policy = Learner(
-            self.load_model(self.setup.recipe, trainable=True), self.config, self.config.lr, self.total_steps
+            self.load_model(self.setup.source, trainable=True), self.config, self.config.lr, self.total_steps
         )
         self.learners = {"policy": self.policy}
 
     def load_model(
-        self, recipe: Recipe, *, trainable: bool = False, lender: ShardedModel | None = None
+        self, source: ModelSource, *, trainable: bool = False, share_frozen_with: ShardedModel | None = None
     ) -> ShardedModel:
-        return ShardedModel(recipe, self.config, self.topology, self.setup.dtype, trainable=trainable, lender=lender)
+        return ShardedModel(
+            source,
+            self.config,
+            self.topology,
+            self.setup.dtype,
+            trainable=trainable,
+            share_frozen_with=share_frozen_with,
+        )
 
     @abstractmethod
     def get_batch(self, data_iterator: Batches, vp_stage: int | None = None) -> Any:
@@ -106,47 +113,47 @@ class BaseMegatronTrainer(ABC):
         """A log line from the reduced metrics. A metric that counted nothing is absent from `values`."""
         return values
 
-    def prepare_step(self, units: list[Unit]) -> list[Unit]:
+    def prepare_step(self, step_batch: StepBatch) -> StepBatch:
         """Whatever must see the whole step before its first backward, such as a reference sweep."""
-        return units
+        return step_batch
 
-    def next_units(self) -> list[Unit]:
+    def next_step_batch(self) -> StepBatch:
         count = self.config.global_batch_size
         if not self.config.train_iters:
             # The last step is as short as it must be for every row to be trained once in each epoch.
-            count = min(count, self.epoch_units() - self.stream.position)
-        return self.stream.take(count)
+            count = min(count, self.total_pack_groups() - self.stream.position)
+        return StepBatch(self.stream.take(count))
 
-    def evaluation_units(self) -> list[Unit]:
+    def evaluation_batch(self) -> StepBatch:
         rows = self.setup.data.val
         if rows is None:
-            return []
+            return StepBatch()
         limit = len(rows) if self.config.eval_iters < 0 else self.config.eval_iters * self.config.global_batch_size
-        return [[rows[index]] for index in range(min(limit, len(rows)))]
+        return StepBatch([rows[index]] for index in range(min(limit, len(rows))))
 
     def train_step(self) -> Update:
         self.topology.seed_step(self.config.seed, self.step)
-        update = self.optimise(self._begin(self.next_units()))
+        update = self.optimize(self._begin(self.next_step_batch()))
         # The step's time must include the device's work.
         self.stopwatch.wait()
         self.step += 1
         return update
 
-    def optimise(self, units: list[Unit]) -> Update:
-        self.forward_backward(self.policy, units, self.forward_step)
+    def optimize(self, step_batch: StepBatch) -> Update:
+        self.forward_backward(self.policy, step_batch, self.forward_step)
         with self.stopwatch.phase("optimizer"):
             return self.policy.update(self.step)
 
     def forward_backward(
-        self, learner: Learner, units: list[Unit], forward_step: ForwardStep, loss_key: str = "loss"
+        self, learner: Learner, step_batch: StepBatch, forward_step: ForwardStep, loss_key: str = "loss"
     ) -> None:
         """Accumulate the step's gradients, or with gradients off only its metrics."""
         pipeline_tokens = self.pipeline_tokens if self._packs_as_planned() else None
         with self.stopwatch.phase("forward_backward"):
             if torch.is_grad_enabled():
                 learner.zero_grad()
-            for metrics in self.pipeline.run(learner.chunks, units, forward_step, pipeline_tokens):
-                if self.topology.speaks_for_replica:
+            for metrics in self.pipeline.run(learner.chunks, step_batch, forward_step, pipeline_tokens):
+                if self.topology.is_replica_leader:
                     self.metrics.add({loss_key if key == "loss" else key: value for key, value in metrics.items()})
         one = torch.ones((), dtype=torch.float64, device=self.topology.device)
         self.record({loss_key: Metric("mean", 0 * one, one)})
@@ -156,18 +163,18 @@ class BaseMegatronTrainer(ABC):
         """This rank's metrics for the validation rows, taken as one step so that each counts exactly once."""
         training_metrics, self.metrics = self.metrics, MetricWindow()
         for learner in self.learners.values():
-            learner.finish_weights()
+            learner.sync_params()
         with evaluating([chunk for learner in self.learners.values() for chunk in learner.chunks]):
-            if units := self.evaluation_units():
-                self.measure(self._begin(units))
+            if step_batch := self.evaluation_batch():
+                self.measure(self._begin(step_batch))
         evaluated, self.metrics = self.metrics, training_metrics
         # The time and work of an evaluation belong to no training step.
         self.stopwatch.take()
         self.pipeline.take_flops()
         return evaluated
 
-    def measure(self, units: list[Unit]) -> None:
-        self.forward_backward(self.policy, units, self.forward_step)
+    def measure(self, step_batch: StepBatch) -> None:
+        self.forward_backward(self.policy, step_batch, self.forward_step)
 
     def pack(self, samples: list[Sample]) -> MicroBatch:
         routed = torch.is_grad_enabled() and (self.config.moe_aux_loss_coeff or self.config.moe_z_loss_coeff)
@@ -213,10 +220,10 @@ class BaseMegatronTrainer(ABC):
     def close(self) -> None:  # noqa: B027 (most trainers hold nothing)
         """Release samplers and the like."""
 
-    def epoch_units(self) -> int:
-        assert self.stream.units_per_epoch is not None and self.config.num_train_epochs is not None
-        return self.stream.units_per_epoch * self.config.num_train_epochs
+    def total_pack_groups(self) -> int:
+        assert self.stream.pack_groups_per_epoch is not None and self.config.num_train_epochs is not None
+        return self.stream.pack_groups_per_epoch * self.config.num_train_epochs
 
-    def _begin(self, units: list[Unit]) -> list[Unit]:
-        self.totals = Totals.of(samples_of(units))
-        return self.prepare_step(units)
+    def _begin(self, step_batch: StepBatch) -> StepBatch:
+        self.totals = Totals.of(step_batch.samples)
+        return self.prepare_step(step_batch)

@@ -8,15 +8,15 @@ from torch import Tensor, nn
 
 from swift_megatron.algorithms.preference import Pairs, aot_loss, aot_partners, dpo_loss, length_discount
 from swift_megatron.algorithms.sequences import Sequences
-from swift_megatron.engine.micro_batch import MicroBatch
+from swift_megatron.engine.batching.micro_batch import MicroBatch
+from swift_megatron.engine.batching.step_batch import StepBatch
 from swift_megatron.engine.pipeline import LossOutput
 from swift_megatron.engine.scoring import Forward, vp_stage_of
-from swift_megatron.engine.units import Unit, continuations_of, samples_of, with_values
-from swift_megatron.metrics import Metric, mean
 from swift_megatron.trainers.base import Batches, StageOutput
-from swift_megatron.trainers.reward import reward_metrics
+from swift_megatron.trainers.reward_model import reward_metrics
 from swift_megatron.trainers.rlhf import MegatronRLHFTrainer
 from swift_megatron.types import Sample
+from swift_megatron.utils.metrics import Metric, mean
 
 _SORTED_LOSSES = {"aot", "aot_unpaired"}
 _PARTNERS = ("margin_partner", "chosen_partner", "rejected_partner")
@@ -39,20 +39,22 @@ class PairBatch:
 class MegatronDPOTrainer(MegatronRLHFTrainer):
     """Another preference objective overrides `pair_loss`, and `rewards` or `nll_weight` if they differ."""
 
-    def prepare_step(self, units: list[Unit]) -> list[Unit]:
-        self.chosen_tokens = sum(int(np.count_nonzero(each.continuations[0].weights)) for each in samples_of(units))
-        if self.reference_recipe and not self.inline:
-            units = self.with_reference(units)
+    def prepare_step(self, step_batch: StepBatch) -> StepBatch:
+        self.chosen_tokens = sum(int(np.count_nonzero(each.completions[0].weights)) for each in step_batch.samples)
+        if self.reference_source and not self.inline:
+            step_batch = self.with_reference(step_batch)
         if _SORTED_LOSSES & set(self.config.loss_type):
             # These sort the whole step, so the policy must score it once before training on it.
-            partners = aot_partners(self._swept_pairs(self.with_policy(units))).repeat_interleave(2, dim=0).tolist()
-            units = with_values(units, (dict(zip(_PARTNERS, row, strict=True)) for row in partners))
-        return units
+            partners = (
+                aot_partners(self._swept_pairs(self.with_policy(step_batch))).repeat_interleave(2, dim=0).tolist()
+            )
+            step_batch = step_batch.with_values(dict(zip(_PARTNERS, row, strict=True)) for row in partners)
+        return step_batch
 
     def get_batch(self, data_iterator: Batches, vp_stage: int | None = None) -> PairBatch:
         pack = self.pack(next(data_iterator))
         weights = self._discounted(pack.weights, pack.sequences)
-        swept = self.reference_recipe and not self.inline
+        swept = self.reference_source and not self.inline
         return PairBatch(pack, weights, pack.token_values("reference") if swept else torch.zeros_like(weights))
 
     def forward_step(self, data_iterator: Batches, model: nn.Module) -> StageOutput:
@@ -116,9 +118,9 @@ class MegatronDPOTrainer(MegatronRLHFTrainer):
         alpha = self.config.ld_alpha
         return weights if alpha is None else weights * length_discount(sequences, alpha)
 
-    def _swept_pairs(self, units: list[Unit]) -> Pairs:
+    def _swept_pairs(self, step_batch: StepBatch) -> Pairs:
         """A whole step's pairs, on the host, from the log-probs that sweeps have attached."""
-        answers = continuations_of(units)
+        answers = step_batch.completions
         sequences = Sequences.of([int(np.count_nonzero(each.weights)) for each in answers])
         weights = torch.from_numpy(np.concatenate([each.weights for each in answers]))
         scored = weights != 0
@@ -127,5 +129,5 @@ class MegatronDPOTrainer(MegatronRLHFTrainer):
             return torch.from_numpy(np.concatenate([each.token_values[name] for each in answers]))[scored]
 
         policy = swept("policy")
-        reference = swept("reference") if self.reference_recipe else torch.zeros_like(policy)
+        reference = swept("reference") if self.reference_source else torch.zeros_like(policy)
         return Pairs.of(policy, reference, self._discounted(weights[scored], sequences), sequences)

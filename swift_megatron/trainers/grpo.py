@@ -6,13 +6,13 @@ from torch import Tensor, nn
 
 from swift_megatron.algorithms import policy_gradient
 from swift_megatron.algorithms.advantages import group_advantages
+from swift_megatron.engine.batching.step_batch import StepBatch
 from swift_megatron.engine.pipeline import LossOutput
 from swift_megatron.engine.scoring import Forward, vp_stage_of
-from swift_megatron.engine.units import Unit, continuations_of, with_token_values
-from swift_megatron.metrics import Metric, mean
+from swift_megatron.rollout.collector import Group
 from swift_megatron.trainers.base import Batches, StageOutput
 from swift_megatron.trainers.online import MegatronOnlineTrainer, RolloutBatch
-from swift_megatron.trainers.rollouts import Group
+from swift_megatron.utils.metrics import Metric, mean
 
 # A group's first tokens have one entropy, which rounding must not put on both sides of the threshold.
 _ENTROPY_TIE = 2e-6
@@ -30,14 +30,14 @@ class MegatronGRPOTrainer(MegatronOnlineTrainer):
                 useful += [group for group in super().draw_groups() if group.spread > 0]
         return useful[: len(first)] if len(useful) >= len(first) else first
 
-    def with_advantages(self, units: list[Unit], groups: list[Group]) -> list[Unit]:
+    def with_advantages(self, step_batch: StepBatch, groups: list[Group]) -> StepBatch:
         config = self.config
         rewards = np.stack([group.rewards for group in groups])
         penalty = np.zeros(rewards.shape[:2])
         penalised = config.kl_in_reward and config.beta != 0
-        units = self.with_logprobs(units, kl_in_reward=penalised)
+        step_batch = self.with_logprobs(step_batch, kl_in_reward=penalised)
         if penalised:
-            gaps = [each.token_values["policy"] - each.token_values["reference"] for each in continuations_of(units)]
+            gaps = [each.token_values["policy"] - each.token_values["reference"] for each in step_batch.completions]
             penalty = config.beta * np.reshape([gap.sum(dtype=np.float64) for gap in gaps], penalty.shape)
         advantages = group_advantages(
             rewards,
@@ -46,13 +46,13 @@ class MegatronGRPOTrainer(MegatronOnlineTrainer):
             estimator=config.advantage_estimator,
             scale=config.scale_rewards,
         )
-        lengths = [len(each.tokens) for each in continuations_of(units)]
-        return with_token_values(units, "advantage", map(np.full, lengths, advantages.flat))
+        lengths = [len(each.tokens) for each in step_batch.completions]
+        return step_batch.with_token_values("advantage", map(np.full, lengths, advantages.flat))
 
-    def prepare_step(self, units: list[Unit]) -> list[Unit]:
-        units = super().prepare_step(units)
+    def prepare_step(self, step_batch: StepBatch) -> StepBatch:
+        step_batch = super().prepare_step(step_batch)
         self.selected_tokens = self.kept_tokens
-        return self._with_uncertain_tokens(units) if self.config.top_entropy_quantile < 1 else units
+        return self._with_uncertain_tokens(step_batch) if self.config.top_entropy_quantile < 1 else step_batch
 
     def get_batch(self, data_iterator: Batches, vp_stage: int | None = None) -> RolloutBatch:
         return self.rollout_batch(next(data_iterator))
@@ -69,7 +69,7 @@ class MegatronGRPOTrainer(MegatronOnlineTrainer):
         losses, clipping = self._policy_losses(batch, logprobs, old)
         selected = batch.kept & (pack.token_values("uncertain") > 0) if config.top_entropy_quantile < 1 else batch.kept
         losses = torch.where(selected, self.without_drifted(losses, batch, logprobs), 0)
-        if self.reference_recipe:
+        if self.reference_source:
             in_loss = bool(config.beta) and not config.kl_in_reward
             with torch.set_grad_enabled(in_loss and torch.is_grad_enabled()):
                 kl = policy_gradient.kl_estimate(logprobs, pack.token_values("reference"))
@@ -105,7 +105,7 @@ class MegatronGRPOTrainer(MegatronOnlineTrainer):
                 return losses.sum() / (self.totals.samples * self.config.max_completion_length)
         return losses.sum() / self.kept_tokens
 
-    def _with_uncertain_tokens(self, units: list[Unit]) -> list[Unit]:
+    def _with_uncertain_tokens(self, step_batch: StepBatch) -> StepBatch:
         """Mark the step's share of tokens with the highest entropy. The threshold needs a sweep of the whole step."""
 
         def entropy(forward: Forward) -> Tensor:
@@ -114,8 +114,10 @@ class MegatronGRPOTrainer(MegatronOnlineTrainer):
             return values
 
         with self.stopwatch.phase("scoring"):
-            self.policy.finish_weights()
-            completions = continuations_of(self.pipeline.annotate(self.policy.chunks, units, "entropy", entropy))
+            self.policy.sync_params()
+            completions = self.pipeline.compute_token_values(
+                self.policy.chunks, step_batch, "entropy", entropy
+            ).completions
         kept = [each.token_values["entropy"] for each in completions if each.values["kept"]]
         threshold = np.inf
         if kept:
@@ -123,4 +125,4 @@ class MegatronGRPOTrainer(MegatronOnlineTrainer):
             self.selected_tokens = max(1, sum(int(np.count_nonzero(values >= threshold)) for values in kept))
             self.record({"entropy/entropy_threshold": mean(torch.tensor(threshold))})
         uncertain = (each.token_values["entropy"] >= threshold for each in completions)
-        return with_token_values(units, "uncertain", uncertain)
+        return step_batch.with_token_values("uncertain", uncertain)

@@ -10,21 +10,21 @@ from torch import Tensor, nn
 
 from swift_megatron.algorithms.kto import kto_loss, mismatched_partners
 from swift_megatron.data.report import imbalance_warning
-from swift_megatron.engine.micro_batch import MicroBatch
+from swift_megatron.engine.batching.micro_batch import MicroBatch
+from swift_megatron.engine.batching.step_batch import StepBatch
 from swift_megatron.engine.pipeline import LossOutput
 from swift_megatron.engine.scoring import Forward, vp_stage_of
-from swift_megatron.engine.units import Unit, continuations_of, map_samples, samples_of
-from swift_megatron.metrics import mean
+from swift_megatron.tasks.setup import Setup
 from swift_megatron.trainers.base import Batches, StageOutput
 from swift_megatron.trainers.rlhf import MegatronRLHFTrainer
-from swift_megatron.trainers.setup import Setup
-from swift_megatron.types import Continuation, Sample
+from swift_megatron.types import Completion, Sample
+from swift_megatron.utils.metrics import mean
 
 _OWN, _MISMATCHED = slice(0, 1), slice(1, 2)
 
 
 def _keeping(sample: Sample, answers: slice) -> Sample:
-    return dataclasses.replace(sample, continuations=sample.continuations[answers])
+    return dataclasses.replace(sample, completions=sample.completions[answers])
 
 
 @dataclass(frozen=True)
@@ -49,39 +49,39 @@ class MegatronKTOTrainer(MegatronRLHFTrainer):
         if warning := imbalance_warning(report.desirable, report.undesirable, *weights):
             self.warnings.append(warning)
 
-    def reference_units(self, units: list[Unit]) -> list[Unit]:
+    def reference_batch(self, step_batch: StepBatch) -> StepBatch:
         """Give each sample a second answer, another row's, from which the KL is estimated."""
-        samples = samples_of(units)
+        samples = step_batch.samples
         # By content, because the copies that `name#N` makes of a row have indices of their own.
-        rows = [(sample.prompt.tobytes(), sample.continuations[0].tokens.tobytes()) for sample in samples]
+        rows = [(sample.prompt.tobytes(), sample.completions[0].tokens.tobytes()) for sample in samples]
         partners = mismatched_partners(rows) if self.config.calculate_KL else None
         if partners is None:
-            return units
-        answers = (samples[partner].continuations[0] for partner in partners)
+            return step_batch
+        answers = (samples[partner].completions[0] for partner in partners)
 
         def paired(sample: Sample) -> Sample:
             answer, room = next(answers), self.setup.data.max_length - len(sample.prompt)
-            borrowed = Continuation(answer.tokens[:room], answer.weights[:room])
-            return dataclasses.replace(sample, continuations=(*sample.continuations, borrowed))
+            borrowed = Completion(answer.tokens[:room], answer.weights[:room])
+            return dataclasses.replace(sample, completions=(*sample.completions, borrowed))
 
-        return map_samples(units, paired)
+        return step_batch.map_samples(paired)
 
-    def prepare_step(self, units: list[Unit]) -> list[Unit]:
-        units = self.reference_units(units)
-        self.estimates_kl = len(units[0][0].continuations) == 2
+    def prepare_step(self, step_batch: StepBatch) -> StepBatch:
+        step_batch = self.reference_batch(step_batch)
+        self.estimates_kl = len(step_batch[0][0].completions) == 2
         self.baseline = 0.0
         if self.inline:
-            return units
-        units = self.with_reference(units)
+            return step_batch
+        step_batch = self.with_reference(step_batch)
         if self.estimates_kl:
-            mismatched = self.with_policy(map_samples(units, lambda sample: _keeping(sample, _MISMATCHED)))
+            mismatched = self.with_policy(step_batch.map_samples(lambda sample: _keeping(sample, _MISMATCHED)))
             log_ratios = [
                 np.sum((each.token_values["policy"] - each.token_values["reference"]) * each.weights, dtype=np.float64)
-                for each in continuations_of(mismatched)
+                for each in mismatched.completions
             ]
             self.baseline = max(0.0, float(np.mean(log_ratios)))
             self.record({"kl": mean(torch.tensor(self.baseline, dtype=torch.float64))})
-        return map_samples(units, lambda sample: _keeping(sample, _OWN))
+        return step_batch.map_samples(lambda sample: _keeping(sample, _OWN))
 
     def get_batch(self, data_iterator: Batches, vp_stage: int | None = None) -> KTOBatch:
         samples = next(data_iterator)

@@ -11,20 +11,20 @@ from torch import Tensor
 
 from swift_megatron.algorithms.policy_gradient import near_sampler
 from swift_megatron.algorithms.rollout_correction import Mismatch, with_effective_sample_size
+from swift_megatron.engine.batching.micro_batch import MicroBatch
+from swift_megatron.engine.batching.sharing import packed_length
+from swift_megatron.engine.batching.step_batch import StepBatch
 from swift_megatron.engine.learner import Learner
-from swift_megatron.engine.micro_batch import MicroBatch
 from swift_megatron.engine.scoring import Forward
-from swift_megatron.engine.sharing import packed_length
-from swift_megatron.engine.units import Unit, continuations_of, samples_of, units_from_json, units_to_json
-from swift_megatron.metrics import Metric, maximum, mean, minimum
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.ops.logprobs import EntropyUse
+from swift_megatron.rollout.collector import Group, Rollouts
+from swift_megatron.rollout.metrics import completion_metrics, with_reward_deviations
+from swift_megatron.tasks.setup import Setup
+from swift_megatron.tasks.steps import prompts_per_rollout, steps_per_rollout
 from swift_megatron.trainers.rlhf import MegatronRLHFTrainer
-from swift_megatron.trainers.rollout_metrics import completion_metrics, with_reward_deviations
-from swift_megatron.trainers.rollouts import Group, Rollouts
-from swift_megatron.trainers.setup import Setup
-from swift_megatron.trainers.steps import prompts_per_rollout, steps_per_rollout
 from swift_megatron.types import Sample
+from swift_megatron.utils.metrics import Metric, maximum, mean, minimum
 
 _TRAINING, _EVALUATION = 0, 1
 
@@ -57,12 +57,12 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
         self.rollouts = Rollouts(setup, self.total_steps)
         self.prompts_per_rollout = prompts_per_rollout(self.config)
         self.steps_per_rollout = steps_per_rollout(self.config)
-        self._rollout: list[Unit] = []
+        self._rollout = StepBatch()
         self._steps_taken = 0
         self._completions: list[dict[str, Any]] = []
 
     @abstractmethod
-    def with_advantages(self, units: list[Unit], groups: list[Group]) -> list[Unit]:
+    def with_advantages(self, step_batch: StepBatch, groups: list[Group]) -> StepBatch:
         """Attach the token values "advantage", and whatever else stays fixed while the rollout is used."""
 
     def load_models(self) -> None:
@@ -75,10 +75,10 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
 
     def draw_groups(self) -> list[Group]:
         position = self.stream.position
-        prompts = samples_of(self.stream.take(self.prompts_per_rollout))
+        prompts = StepBatch(self.stream.take(self.prompts_per_rollout)).samples
         return self.rollouts.draw(prompts, self.config.num_generations, self.step, (_TRAINING, position))
 
-    def next_units(self) -> list[Unit]:
+    def next_step_batch(self) -> StepBatch:
         if not self._rollout:
             groups = self.draw_groups()
             self._rollout, self._steps_taken = self._scored(groups), 0
@@ -86,34 +86,34 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
                 self._completions += self._completion_rows(groups, self._rollout)
         size = self.config.global_batch_size
         start = self._steps_taken * size % len(self._rollout)
-        units = self._rollout[start : start + size]
+        step_batch = StepBatch(self._rollout[start : start + size])
         self._steps_taken += 1
         if self._steps_taken == self.steps_per_rollout:
-            self._rollout = []
-        return self._within_budget(units)
+            self._rollout = StepBatch()
+        return self._within_budget(step_batch)
 
-    def evaluation_units(self) -> list[Unit]:
-        config, prompts = self.config, samples_of(super().evaluation_units())
+    def evaluation_batch(self) -> StepBatch:
+        config, prompts = self.config, super().evaluation_batch().samples
         if config.eval_iters > 0:
             # Batch sizes count completions.
             prompts = prompts[: -(-config.eval_iters * config.global_batch_size // config.num_generations_eval)]
         if not prompts:
-            return []
+            return StepBatch()
         # The same seeds every time, so that a change between evaluations is the policy's.
         groups = self.rollouts.draw(prompts, config.num_generations_eval, self.step, (_EVALUATION,))
         return self._within_budget(self._scored(groups))
 
-    def prepare_step(self, units: list[Unit]) -> list[Unit]:
-        completions = continuations_of(units)
+    def prepare_step(self, step_batch: StepBatch) -> StepBatch:
+        completions = step_batch.completions
         self.kept_tokens = max(1, sum(len(each.tokens) for each in completions if each.values["kept"]))
         self.record(completion_metrics(completions, self.rollouts.names))
-        return units
+        return step_batch
 
-    def with_logprobs(self, units: list[Unit], *, kl_in_reward: bool) -> list[Unit]:
+    def with_logprobs(self, step_batch: StepBatch, *, kl_in_reward: bool) -> StepBatch:
         """Attach the token values "policy" and "reference", each only if something will read it."""
         if self.steps_per_rollout > 1 or kl_in_reward:
-            units = self.with_policy(units, self.config.temperature)
-        return self.with_reference(units, self.config.temperature) if self.reference_recipe else units
+            step_batch = self.with_policy(step_batch, self.config.temperature)
+        return self.with_reference(step_batch, self.config.temperature) if self.reference_source else step_batch
 
     def rollout_batch(self, samples: list[Sample]) -> RolloutBatch:
         pack = self.pack(samples)
@@ -170,35 +170,35 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
         return rows
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"rollout": units_to_json(self._rollout), "rollout_steps": self._steps_taken}
+        return super().state_dict() | {"rollout": self._rollout.to_json(), "rollout_steps": self._steps_taken}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self._rollout, self._steps_taken = units_from_json(state["rollout"]), state["rollout_steps"]
+        self._rollout, self._steps_taken = StepBatch.from_json(state["rollout"]), state["rollout_steps"]
 
     def close(self) -> None:
         self.rollouts.sampler.close()
 
-    def _scored(self, groups: list[Group]) -> list[Unit]:
+    def _scored(self, groups: list[Group]) -> StepBatch:
         """One unit for each completion, so that a step can end anywhere in a group."""
-        units = self.with_advantages(self._within_budget(self.rollouts.units(groups)), groups)
-        return [[sample] for sample in samples_of(units)]
+        step_batch = self.with_advantages(self._within_budget(self.rollouts.step_batch(groups)), groups)
+        return StepBatch([sample] for sample in step_batch.samples)
 
-    def _within_budget(self, units: list[Unit]) -> list[Unit]:
+    def _within_budget(self, step_batch: StepBatch) -> StepBatch:
         """Under a token budget the planner moves units freely, so join those that should share a prompt."""
         budget = self.config.max_tokens_per_microbatch
         if budget is None or not self.config.share_prompts:
-            return units
-        joined: list[Unit] = []
-        for unit in units:
-            same_prompt = joined and np.array_equal(joined[-1][0].prompt, unit[0].prompt)
-            if same_prompt and packed_length(joined[-1] + unit, share_prompts=True) <= budget:
-                joined[-1] = joined[-1] + unit
+            return step_batch
+        joined = StepBatch()
+        for pack_group in step_batch:
+            same_prompt = joined and np.array_equal(joined[-1][0].prompt, pack_group[0].prompt)
+            if same_prompt and packed_length(joined[-1] + pack_group, share_prompts=True) <= budget:
+                joined[-1] = joined[-1] + pack_group
             else:
-                joined.append(unit)
+                joined.append(pack_group)
         return joined
 
-    def _completion_rows(self, groups: list[Group], units: list[Unit]) -> list[dict[str, Any]]:
+    def _completion_rows(self, groups: list[Group], step_batch: StepBatch) -> list[dict[str, Any]]:
         drawn = [(group.prompt, *pair) for group in groups for pair in zip_longest(group.completions, group.reported)]
         return [
             {
@@ -209,5 +209,5 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
                 "rewards": {name: each.values[f"rewards/{name}"] for name in self.rollouts.names},
                 **({"extras": reported.extras} if reported and reported.extras else {}),
             }
-            for (prompt, completion, reported), each in zip(drawn, continuations_of(units), strict=True)
+            for (prompt, completion, reported), each in zip(drawn, step_batch.completions, strict=True)
         ]

@@ -8,15 +8,15 @@ from torch import Tensor, nn
 
 from swift_megatron.algorithms import policy_gradient
 from swift_megatron.algorithms.advantages import generalised_advantages, whitened
+from swift_megatron.engine.batching.step_batch import StepBatch
 from swift_megatron.engine.learner import Learner, Update
 from swift_megatron.engine.pipeline import LossOutput
 from swift_megatron.engine.scoring import Forward, vp_stage_of
-from swift_megatron.engine.units import Unit, continuations_of, with_token_values, with_values
-from swift_megatron.metrics import MetricWindow, mean
+from swift_megatron.rollout.collector import Group
+from swift_megatron.tasks.setup import Setup
 from swift_megatron.trainers.base import Batches, StageOutput
 from swift_megatron.trainers.online import MegatronOnlineTrainer, RolloutBatch
-from swift_megatron.trainers.rollouts import Group
-from swift_megatron.trainers.setup import Setup
+from swift_megatron.utils.metrics import MetricWindow, mean
 
 _MOMENTS = ("critic/returns_mean", "critic/returns_square", "critic/error_mean", "critic/error_square")
 
@@ -24,25 +24,25 @@ _MOMENTS = ("critic/returns_mean", "critic/returns_square", "critic/error_mean",
 class MegatronPPOTrainer(MegatronOnlineTrainer):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self.critic_recipe = setup.critic()
+        self.critic_source = setup.critic()
 
     def load_models(self) -> None:
         super().load_models()
-        model = self.load_model(self.critic_recipe, trainable=True, lender=self.policy.model)
-        for piece in model.pieces:
-            if piece.name == "score.weight" and piece.name not in self.critic_recipe.files.shapes:
+        model = self.load_model(self.critic_source, trainable=True, share_frozen_with=self.policy.model)
+        for shard in model.shards:
+            if shard.name == "score.weight" and shard.name not in self.critic_source.files.shapes:
                 # A random head's values would drown the rewards in the first advantages.
-                piece.local.zero_()
+                shard.local.zero_()
         self.critic = self.learners["critic"] = Learner(model, self.config, self.config.critic_lr, self.total_steps)
 
-    def with_advantages(self, units: list[Unit], groups: list[Group]) -> list[Unit]:
+    def with_advantages(self, step_batch: StepBatch, groups: list[Group]) -> StepBatch:
         config = self.config
-        units = self.with_logprobs(units, kl_in_reward=config.kl_coef > 0)
+        step_batch = self.with_logprobs(step_batch, kl_in_reward=config.kl_coef > 0)
         with self.stopwatch.phase("scoring"):
-            self.critic.finish_weights()
-            units = self.pipeline.annotate(self.critic.chunks, units, "value", Forward.values)
+            self.critic.sync_params()
+            step_batch = self.pipeline.compute_token_values(self.critic.chunks, step_batch, "value", Forward.values)
         kept, advantages, returns = [], [], []
-        for each in continuations_of(units):
+        for each in step_batch.completions:
             scores = {name: array.astype(np.float64) for name, array in each.token_values.items()}
             rewards = np.zeros(len(each.tokens))
             if config.kl_coef:
@@ -54,25 +54,25 @@ class MegatronPPOTrainer(MegatronOnlineTrainer):
             kept.append(bool(each.values["kept"]) and not np.isnan(each.values["reward"]))
         if config.whiten_advantages:
             advantages = whitened(advantages, kept)
-        units = with_values(units, ({"kept": float(keep)} for keep in kept))
-        return with_token_values(with_token_values(units, "advantage", advantages), "return", returns)
+        step_batch = step_batch.with_values({"kept": float(keep)} for keep in kept)
+        return step_batch.with_token_values("advantage", advantages).with_token_values("return", returns)
 
-    def optimise(self, units: list[Unit]) -> Update:
-        self.forward_backward(self.critic, units, self.critic_forward_step, "value_loss")
+    def optimize(self, step_batch: StepBatch) -> Update:
+        self.forward_backward(self.critic, step_batch, self.critic_forward_step, "value_loss")
         with self.stopwatch.phase("optimizer"):
             critic = self.critic.update(self.step)
         if critic.grad_norm is not None:
             self.record({"critic/grad_norm": mean(torch.tensor(critic.grad_norm, dtype=torch.float64))})
         if self.step >= self.config.critic_warmup_steps:
-            policy = super().optimise(units)
+            policy = super().optimize(step_batch)
             return policy if critic.grad_norm is not None else Update(None, policy.learning_rate)
         with torch.no_grad():
-            super().measure(units)
+            super().measure(step_batch)
         return critic
 
-    def measure(self, units: list[Unit]) -> None:
-        self.forward_backward(self.critic, units, self.critic_forward_step, "value_loss")
-        super().measure(units)
+    def measure(self, step_batch: StepBatch) -> None:
+        self.forward_backward(self.critic, step_batch, self.critic_forward_step, "value_loss")
+        super().measure(step_batch)
 
     def get_batch(self, data_iterator: Batches, vp_stage: int | None = None) -> RolloutBatch:
         return self.rollout_batch(next(data_iterator))
@@ -96,7 +96,7 @@ class MegatronPPOTrainer(MegatronOnlineTrainer):
         clipping = policy_gradient.clip_metrics(ratio, batch.advantages, batch.kept, pack.sequences, **bounds)
         metrics |= correction | clipping
         metrics["policy/approx_kl"] = mean(policy_gradient.kl_estimate(old, logprobs.detach()), batch.kept)
-        if self.reference_recipe:
+        if self.reference_source:
             kl = policy_gradient.kl_estimate(logprobs.detach(), pack.token_values("reference"))
             metrics["kl"] = mean(kl, batch.kept)
         return self.step_loss(pack, torch.where(batch.kept, losses, 0).sum() / self.kept_tokens, metrics)

@@ -4,7 +4,7 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from swift_megatron.algorithms.preference import Pairs, log_odds_ratio, smoothed_logistic
-from swift_megatron.engine.micro_batch import MicroBatch
+from swift_megatron.engine.batching.micro_batch import MicroBatch
 from swift_megatron.trainers.dpo import MegatronDPOTrainer
 
 

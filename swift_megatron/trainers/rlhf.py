@@ -10,15 +10,15 @@ from megatron.core.utils import unwrap_model
 from torch import Tensor, nn
 
 from swift_megatron.config.tasks import uses_reference
-from swift_megatron.engine.micro_batch import MicroBatch
+from swift_megatron.engine.batching.micro_batch import MicroBatch
+from swift_megatron.engine.batching.step_batch import StepBatch
 from swift_megatron.engine.pipeline import evaluating
 from swift_megatron.engine.reference_cache import ReferenceCache
 from swift_megatron.engine.scoring import Forward, vp_stage_of
-from swift_megatron.engine.units import Unit
 from swift_megatron.models.model import ShardedModel
+from swift_megatron.tasks.setup import Setup
 from swift_megatron.trainers.base import BaseMegatronTrainer
 from swift_megatron.trainers.precompute import precompute_reference
-from swift_megatron.trainers.setup import Setup
 
 
 @dataclass(frozen=True)
@@ -47,25 +47,25 @@ class MegatronRLHFTrainer(BaseMegatronTrainer):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self.reference_recipe = setup.reference() if self.needs_reference and uses_reference(self.config) else None
-        self.inline = self.reference_recipe is not None and self.config.reference_pass == "inline"
+        self.reference_source = setup.reference() if self.needs_reference and uses_reference(self.config) else None
+        self.inline = self.reference_source is not None and self.config.reference_pass == "inline"
         self.reference: ShardedModel | None = None
         self._cache: ReferenceCache | None = None
 
     def load_models(self) -> None:
-        recipe = self.reference_recipe
-        if recipe and self.config.precompute_ref_log_probs:
+        source = self.reference_source
+        if source and self.config.precompute_ref_log_probs:
             # Before the policy, so that the two never take memory together.
-            self._cache = precompute_reference(self, recipe)
+            self._cache = precompute_reference(self, source)
         super().load_models()
-        if recipe and not self._cache:
-            self.reference = self.load_model(recipe, lender=self.policy.model)
+        if source and not self._cache:
+            self.reference = self.load_model(source, share_frozen_with=self.policy.model)
 
     def summary(self) -> dict[str, str]:
-        recipe = self.reference_recipe
-        if recipe is None:
+        source = self.reference_source
+        if source is None:
             return {"Reference": "none"}
-        name = recipe.name + (f" with {recipe.adapter.folder}" if recipe.adapter else "")
+        name = source.name + (f" with {source.adapter.folder}" if source.adapter else "")
         return {"Reference": f"{name} ({'precomputed' if self._cache else self.config.reference_pass})"}
 
     @contextlib.contextmanager
@@ -75,27 +75,27 @@ class MegatronRLHFTrainer(BaseMegatronTrainer):
         with torch.no_grad():
             yield self.reference.chunks
 
-    def reference_units(self, units: list[Unit]) -> list[Unit]:
+    def reference_batch(self, step_batch: StepBatch) -> StepBatch:
         """Everything that the reference scores for a step."""
-        return units
+        return step_batch
 
-    def with_reference(self, units: list[Unit], temperature: float = 1.0) -> list[Unit]:
+    def with_reference(self, step_batch: StepBatch, temperature: float = 1.0) -> StepBatch:
         """Attach the token values "reference"."""
         with self.stopwatch.phase("reference"):
             if self._cache:
-                return self._cache.annotate(units, "reference")
+                return self._cache.compute_token_values(step_batch, "reference")
             with self.null_ref_context() as chunks:
-                return self._sweep(chunks, units, "reference", temperature)
+                return self._sweep(chunks, step_batch, "reference", temperature)
 
-    def with_policy(self, units: list[Unit], temperature: float = 1.0) -> list[Unit]:
+    def with_policy(self, step_batch: StepBatch, temperature: float = 1.0) -> StepBatch:
         """Attach the token values "policy", from a sweep without gradient."""
         with self.stopwatch.phase("scoring"):
-            self.policy.finish_weights()
-            return self._sweep(self.policy.chunks, units, "policy", temperature)
+            self.policy.sync_params()
+            return self._sweep(self.policy.chunks, step_batch, "policy", temperature)
 
-    def _sweep(self, chunks: Sequence[nn.Module], units: list[Unit], name: str, temperature: float) -> list[Unit]:
-        return self.pipeline.annotate(
-            chunks, units, name, lambda each: each.logprobs(temperature), self._joined_in_sweeps
+    def _sweep(self, chunks: Sequence[nn.Module], step_batch: StepBatch, name: str, temperature: float) -> StepBatch:
+        return self.pipeline.compute_token_values(
+            chunks, step_batch, name, lambda each: each.logprobs(temperature), self._joined_in_sweeps
         )
 
     def forward_passes(self, model: nn.Module, packs: Mapping[str, MicroBatch]) -> tuple[Tensor, dict[str, Forward]]:

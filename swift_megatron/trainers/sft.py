@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from swift_megatron.engine.micro_batch import MicroBatch
+from swift_megatron.engine.batching.micro_batch import MicroBatch
 from swift_megatron.engine.pipeline import LossOutput
 from swift_megatron.engine.scoring import Forward, vp_stage_of
 from swift_megatron.trainers.base import BaseMegatronTrainer, Batches, StageOutput

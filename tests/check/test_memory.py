@@ -5,11 +5,11 @@ import sys
 import pytest
 import transformers
 
+from swift_megatron.check.parameters import Parameter
+from swift_megatron.check.plan import Plan
+from swift_megatron.check.state import trained_state
 from swift_megatron.config import TrainConfig, parse_train_args
 from swift_megatron.parallel.layout import Layout
-from swift_megatron.planning.parameters import Parameter
-from swift_megatron.planning.plan import Plan
-from swift_megatron.planning.state import trained_state
 from tests.check.measure import held_on_rank
 from tests.support.models import write_rows
 from tests.support.ranks import run_ranks

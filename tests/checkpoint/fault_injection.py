@@ -21,7 +21,7 @@ from pathlib import Path
 import psutil
 
 from swift_megatron.config import parse_train_args
-from swift_megatron.trainers.run import run_training
+from swift_megatron.training.run import run_training
 from tests.checkpoint.support import SMALL, assert_same_checkpoint, log, names
 from tests.support.ranks import run_ranks
 
@@ -83,7 +83,7 @@ class Launched:
         return self.process.poll() is None
 
     def ranks(self):
-        ranks = [child for child in self.everything() if "swift_megatron.cli.worker" in child.cmdline()]
+        ranks = [child for child in self.everything() if "swift_megatron.launch.worker" in child.cmdline()]
         return sorted(ranks, key=lambda rank: rank.environ()["RANK"])
 
     def everything(self):

@@ -10,11 +10,11 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 from swift_megatron.errors import SwiftMegatronError
-from swift_megatron.models.manifest import Manifest
-from swift_megatron.models.shard_files import Shards
+from swift_megatron.models.files.manifest import Manifest
+from swift_megatron.models.files.shard_files import Shards
+from swift_megatron.parallel.stop_requests import StoppedError
 from swift_megatron.trainers.base import BaseMegatronTrainer
-from swift_megatron.trainers.run import run_training
-from swift_megatron.trainers.stop import StoppedError
+from swift_megatron.training.run import run_training
 from tests.support.ranks import run_ranks
 from tests.support.training import make_config, ranks_needed
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from swift_megatron.engine.checkpoint.changes import compare_flags
-from swift_megatron.engine.checkpoint.saved_run import SavedRun
+from swift_megatron.checkpoint.changes import compare_flags
+from swift_megatron.checkpoint.saved_run import SavedRun
 from swift_megatron.errors import CheckpointError
 from tests.checkpoint.support import SMALL, errors_of, log, resumable, run, snapshot, state
 

@@ -22,7 +22,7 @@ def flaky(trainer_state, **keywords):
 
 
 def _outcome(config):
-    from swift_megatron.trainers.run import run_training
+    from swift_megatron.training.run import run_training
 
     os.environ["FAILING_RANK"] = "1"
     with pytest.raises(RunError) as raised:

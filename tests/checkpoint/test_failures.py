@@ -53,7 +53,7 @@ def overflow_always():
     update = Learner.update
 
     def overflowing(learner, step):
-        learner.model.trainable_pieces[0].parameter.main_grad.fill_(math.inf)
+        learner.model.trainable_shards[0].parameter.main_grad.fill_(math.inf)
         return update(learner, step)
 
     Learner.update = overflowing
@@ -71,8 +71,8 @@ def _wreck_at_the_third_step(value):
     def wrecking(learner, step):
         result = update(learner, step)
         if step == 2:
-            for piece in learner.model.trainable_pieces:
-                piece.local.copy_(torch.sign(piece.local) * value)
+            for shard in learner.model.trainable_shards:
+                shard.local.copy_(torch.sign(shard.local) * value)
         return result
 
     Learner.update = wrecking
@@ -134,7 +134,7 @@ def test_rewards_that_give_no_number_fail_the_run(grpo, tmp_path):
 
 
 def _outcome(config):
-    from swift_megatron.trainers.run import run_training
+    from swift_megatron.training.run import run_training
 
     with pytest.raises(RunError) as raised:
         run_training(config)

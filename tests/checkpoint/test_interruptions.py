@@ -8,7 +8,7 @@ import signal
 import pytest
 import torch.distributed as dist
 
-from swift_megatron.engine.checkpoint import shards
+from swift_megatron.checkpoint import shards
 from swift_megatron.engine.learner import Learner
 from swift_megatron.errors import RunError
 from tests.checkpoint import fault_injection
@@ -66,7 +66,7 @@ def test_a_full_disk_fails_the_run_and_keeps_the_previous_checkpoint(sft, stoppe
 
 
 def _fail_to_write_on_rank_1(config):
-    from swift_megatron.trainers.run import run_training
+    from swift_megatron.training.run import run_training
 
     def fail(*_):
         raise OSError(errno.EIO, "the disk of rank 1 broke")
@@ -89,7 +89,7 @@ def _spoil(condition):
 
     def spoiled(learner, step):
         if condition(learner, step):
-            learner.model.trainable_pieces[0].parameter.main_grad.fill_(math.inf)
+            learner.model.trainable_shards[0].parameter.main_grad.fill_(math.inf)
         return update(learner, step)
 
     Learner.update = spoiled

@@ -5,8 +5,8 @@ import weakref
 import pytest
 import torch
 
-from swift_megatron.engine.checkpoint import shards
-from swift_megatron.trainers.run import run_training
+from swift_megatron.checkpoint import shards
+from swift_megatron.training.run import run_training
 from tests.checkpoint.support import assert_same_checkpoint, run_on_rank
 from tests.support.emulator.counts import counting
 from tests.support.ranks import run_ranks

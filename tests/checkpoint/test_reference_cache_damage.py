@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 from swift_megatron.engine.reference_cache import ReferenceCache
-from swift_megatron.engine.units import continuations_of
-from tests.offline.test_reference_cache import cache, scored, step  # noqa: F401
+from tests.trainers.offline.test_reference_cache import cache, scored, step  # noqa: F401
 
 STEPS = [step([2, 3], [4])]
 
@@ -31,5 +30,5 @@ def test_a_file_of_the_first_release_opens_unchanged_unless_it_cannot_be_log_pro
     store = ReferenceCache(STEPS, "weights", "float32")
     assert store.is_complete() and path.read_bytes() == floats
     path.unlink()
-    found = continuations_of(store.annotate(STEPS[0], "reference"))
+    found = store.compute_token_values(STEPS[0], "reference").completions
     assert [each.token_values["reference"].tolist() for each in found] == [[-2, -3], [-4]]

@@ -6,12 +6,12 @@ import shutil
 
 import pytest
 
+from swift_megatron.checkpoint.run_folder import RunFolder
+from swift_megatron.checkpoint.saved_run import find_saved_run
 from swift_megatron.config import TrainConfig
 from swift_megatron.config.eval_metrics import EVAL_METRICS
-from swift_megatron.engine.checkpoint.run_folder import RunFolder
-from swift_megatron.engine.checkpoint.saved_run import find_saved_run
 from swift_megatron.errors import ConfigError
-from swift_megatron.trainers.run import run_training
+from swift_megatron.training.run import run_training
 from tests.checkpoint.support import assert_same_checkpoint, errors_of, log, names, resumable, run, snapshot, state
 
 

@@ -13,11 +13,11 @@ import pytest
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from swift_megatron.config import TrainConfig
-from swift_megatron.models.description import Description
-from swift_megatron.models.recipe import Recipe
-from swift_megatron.models.tokenizer_files import save_tokenizer
-from swift_megatron.trainers.resume import Origin
-from swift_megatron.trainers.setup import Setup
+from swift_megatron.models.files.description import Description
+from swift_megatron.models.files.tokenizer_files import save_tokenizer
+from swift_megatron.models.source import ModelSource
+from swift_megatron.tasks.setup import Setup
+from swift_megatron.training.resume import Origin
 from tests.checkpoint.readers import export_on_rank
 from tests.checkpoint.support import resumable, run
 from tests.support.ranks import run_ranks
@@ -85,8 +85,8 @@ def test_transformers_4_reads_the_checkpoint_as_it_reads_the_source(source, data
     config = resumable("sft", source, dataset("sft"), tmp_path / "run", train_iters=1, new_special_tokens=["<owl>"])
     command = [sys.executable, "-c", READ, source, run(config) / "checkpoint-1"]
     output = subprocess.check_output(command, env=os.environ | {"PYTHONPATH": os.environ["OLD_TRANSFORMERS"]})
-    (*before, pieces), (*after, whole) = map(json.loads, output.splitlines())
-    assert before == after and before[0] == 500000 and (len(pieces), len(whole)) == (5, 1)
+    (*before, shards), (*after, whole) = map(json.loads, output.splitlines())
+    assert before == after and before[0] == 500000 and (len(shards), len(whole)) == (5, 1)
 
 
 @slow
@@ -101,7 +101,7 @@ def test_an_adapters_added_token_stays_one_token(model, dataset, tmp_path):
 def ignore_the_adapters_tokenizer():
     """As the first release did, which also recorded no `base`."""
     describe = Origin._describe
-    Recipe.tokenizer_source = lambda recipe, _: recipe.description
+    ModelSource.tokenizer_source = lambda source, _: source.description
     Origin._describe = lambda origin: {key: value for key, value in describe(origin).items() if key != "base"}
 
 

@@ -5,9 +5,9 @@ import shutil
 import pytest
 from safetensors.torch import save_file
 
+from swift_megatron.check.plan import Plan
 from swift_megatron.errors import ModelError
-from swift_megatron.models import source
-from swift_megatron.planning.plan import Plan
+from swift_megatron.models.files import locate as source
 from tests.checkpoint.support import hf_tensors
 from tests.support.training import make_config
 

@@ -7,11 +7,11 @@ from unittest import mock
 import pytest
 
 from swift_megatron.cli import train
-from swift_megatron.cli.cluster import LAUNCH_ID, Cluster, rank_environment
 from swift_megatron.cli.command import parse_training_command
-from swift_megatron.cli.failures import Failure
 from swift_megatron.cli.main import main
 from swift_megatron.errors import ConfigError, RunError
+from swift_megatron.launch.cluster import LAUNCH_ID, Cluster, rank_environment
+from swift_megatron.launch.failures import Failure
 
 SFT = ["sft", "--model", "absent/model", "--dataset", "absent.jsonl"]
 
@@ -27,7 +27,7 @@ def private_environment():
 @pytest.fixture
 def run_training(monkeypatch):
     module = types.SimpleNamespace(run_training=mock.Mock())
-    monkeypatch.setitem(sys.modules, "swift_megatron.trainers.run", module)
+    monkeypatch.setitem(sys.modules, "swift_megatron.training.run", module)
     return module.run_training
 
 

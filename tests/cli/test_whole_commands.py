@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from tests.checkpoint.support import SMALL, log, names
-from tests.cli.test_launcher import PATIENCE, eventually
+from tests.launch.test_launcher import PATIENCE, eventually
 
 pytestmark = pytest.mark.slow
 

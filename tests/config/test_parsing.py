@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from swift_megatron.config import TrainConfig, compat, idle, parse_train_args
+from swift_megatron.config import TrainConfig, compat, parse_train_args
+from swift_megatron.config import unused as idle
 from swift_megatron.errors import ConfigError
 
 BASE = "--model org/owl --dataset a.jsonl"
@@ -71,7 +72,7 @@ def test_the_common_ms_swift_flags_give_one_config_in_both_spellings(task):
     assert new.config.model_dump() == translated.config.model_dump()
     assert (new.config.task, new.config.output_dir, new.config.no_save_optim) == (task, "out", True)
     typed = [word[2:] for word in shlex.split(old + BY_TASK[task]) if word.startswith("--")]
-    assert [fate.flag for fate in translated.fates] == typed
+    assert [resolution.flag for resolution in translated.resolutions] == typed
 
 
 @pytest.mark.parametrize(
@@ -254,5 +255,5 @@ def test_any_command_is_refused_plainly_or_accounts_for_every_flag(command, flag
     except ConfigError as refusal:
         assert "--" in str(refusal)
         return
-    assert flags.keys() <= {fate.flag for fate in parsed.fates}
+    assert flags.keys() <= {resolution.flag for resolution in parsed.resolutions}
     assert TrainConfig(**json.loads(parsed.config.model_dump_json())).model_dump() == parsed.config.model_dump()

@@ -15,8 +15,8 @@ import sympy
 import torch
 from torch._subclasses import FakeTensorMode
 
-from swift_megatron import compiled
 from swift_megatron.ops import grouped_matmul, logprobs, pointwise, prefix_attention
+from swift_megatron.utils import compiled
 
 TOKENS, VOCABULARY = 880, 151_936
 _KERNEL_IMPORTS = """import triton

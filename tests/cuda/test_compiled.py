@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from swift_megatron import compiled
+from swift_megatron.utils import compiled
 from tests.cuda import inductor
 from tests.cuda.support import BF16
 from tests.layouts.support import task_config

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from swift_megatron.trainers.loop import TrainingLoop
-from swift_megatron.trainers.run import run_training
+from swift_megatron.training.loop import TrainingLoop
+from swift_megatron.training.run import run_training
 from tests.cuda.support import BF16
 from tests.ops.test_logprobs import LargestTensor
 from tests.support import emulator
@@ -60,7 +60,7 @@ def test_a_dense_step_waits_for_the_device_at_most_five_times(layers, flags, tin
 def launches_of_a_step(config):
     trainer = start_trainer(config)
     with emulator.counting() as counts:
-        trainer.forward_backward(trainer.policy, trainer._begin(trainer.next_units()), trainer.forward_step)
+        trainer.forward_backward(trainer.policy, trainer._begin(trainer.next_step_batch()), trainer.forward_step)
     return counts.launches
 
 
@@ -84,7 +84,7 @@ class LargestNewTensor(LargestTensor):
 def largest_result_of_a_step(config):
     trainer = start_trainer(config)
     with LargestNewTensor() as largest:
-        trainer.forward_backward(trainer.policy, trainer._begin(trainer.next_units()), trainer.forward_step)
+        trainer.forward_backward(trainer.policy, trainer._begin(trainer.next_step_batch()), trainer.forward_step)
     return largest.elements
 
 

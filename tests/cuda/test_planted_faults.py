@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from swift_megatron.engine import learner, micro_batch, pipeline
-from swift_megatron.models import gpt
+from swift_megatron.engine import learner, pipeline
+from swift_megatron.engine.batching import micro_batch
+from swift_megatron.models.layers import gpt
 from swift_megatron.ops import attention_kernels, pointwise
 from swift_megatron.parallel import collectives
 from tests.cuda.support import BF16, assert_near_fp32
@@ -34,7 +35,7 @@ def a_copy_read_before_it_arrives():
 
 
 def a_host_tensor_in_nccl():
-    pipeline.Pipeline.plan = lambda self, units: collectives.all_gather_single(torch.zeros(1), torch.zeros(1))
+    pipeline.Pipeline.plan = lambda self, step_batch: collectives.all_gather_single(torch.zeros(1), torch.zeros(1))
 
 
 def wide_flash_bounds():

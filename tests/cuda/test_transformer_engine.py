@@ -9,9 +9,9 @@ import pytest
 
 from swift_megatron.errors import ConfigError
 from swift_megatron.models.flops import peak_flops
-from swift_megatron.models.fp8 import check_card, fp8_options
+from swift_megatron.models.layers.fp8 import check_card, fp8_options
 from swift_megatron.parallel.layout import Layout
-from swift_megatron.trainers.setup import Setup
+from swift_megatron.tasks.setup import Setup
 from tests.checkpoint import support as checkpoints
 from tests.cuda.support import BF16, BF16_TOLERANCE, assert_near_fp32
 from tests.support.cards import require_card
@@ -44,8 +44,8 @@ def test_asking_for_a_missing_transformer_engine_gives_the_install_command():
         ("tensorwise", (8, 0), "Ada.*Leave out --fp8_format"),
     ],
 )
-def test_a_recipe_is_refused_on_a_card_too_old_for_it(recipe, capability, remedy):
-    config = make_config("sft", "model", "rows", fp8_format="e4m3", fp8_recipe=recipe)
+def test_a_recipe_is_refused_on_a_card_too_old_for_it(source, capability, remedy):
+    config = make_config("sft", "model", "rows", fp8_format="e4m3", fp8_recipe=source)
     with pytest.raises(ConfigError, match=remedy):
         check_card(config, capability)
     check_card(config, (10, 0))
@@ -54,12 +54,12 @@ def test_a_recipe_is_refused_on_a_card_too_old_for_it(recipe, capability, remedy
 
 def test_scales_are_tensorwise_by_default_and_always_in_a_frozen_model():
     config = make_config("dpo", "model", "rows", fp8_format="hybrid")
-    recipes = [
+    sources = [
         fp8_options(each, trainable=trainable)["fp8_recipe"]
         for each in (config, config.replace(fp8_recipe="delayed"))
         for trainable in (True, False)
     ]
-    assert recipes == ["tensorwise", "tensorwise", "delayed", "tensorwise"]
+    assert sources == ["tensorwise", "tensorwise", "delayed", "tensorwise"]
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ QUICK = {"dense": ["sft", "kto", "grpo-bnpo-reused"], "moe": ["dpo", "ppo"]}
 def assert_unchanged(kind, cases, folder):
     stored = stored_curves(kind)
     for case, lines in curves(kind, cases, folder).items():
-        assert len(lines) >= 7
+        assert len(lines) == 6 and "eval_loss" in lines[-1]
         for line, expected in zip(lines, stored[case], strict=True):
             # A log key may be added, but none may go.
             kept = {key: line.get(key) for key in expected}

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 from tokenizers import AddedToken
 
-from swift_megatron.data.encoder import RowEncoder
+from swift_megatron.data.tokenize.encoder import RowEncoder
 from tests.data.conftest import make_config
 from tests.support.tokenizer import tiny_tokenizer
 

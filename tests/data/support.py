@@ -68,12 +68,12 @@ def numbered(count):
 
 
 def ids(sample, side=0):
-    return sample.prompt.tolist() + sample.continuations[side].tokens.tolist()
+    return sample.prompt.tolist() + sample.completions[side].tokens.tolist()
 
 
 def weighted(tokenizer, sample, side=0):
     """(text, weight) for each trained stretch of a continuation."""
-    answer = sample.continuations[side]
+    answer = sample.completions[side]
     runs = itertools.groupby(zip(answer.tokens.tolist(), answer.weights.tolist(), strict=True), lambda pair: pair[1])
     return [(tokenizer.decode([token for token, _ in run]), weight) for weight, run in runs if weight]
 

@@ -6,10 +6,10 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
-from swift_megatron.data import tokens
+from swift_megatron.data.cache.store import to_record
 from swift_megatron.data.chat.template import Template
-from swift_megatron.data.store import to_record
-from swift_megatron.data.tokens import TextEncoder
+from swift_megatron.data.tokenize import tokens
+from swift_megatron.data.tokenize.tokens import TextEncoder
 from tests.data.real_templates import encode, real_tokenizer
 from tests.data.support import assistant, trained, user
 
@@ -107,5 +107,5 @@ def test_a_text_that_is_split_into_rows_is_tokenised_in_pieces_to_the_same_ids(w
     outcome, counts = work(tokenizer, {"text": text}, "text", max_length=10**5, truncation_strategy="split")
     (sample,) = outcome.samples
 
-    assert [*sample.prompt, *sample.continuations[0].tokens] == tokenizer.encode(text + "</s>")
-    assert sample.continuations[0].weights.all() and (counts["longest"] < 10_000 or " " not in text)
+    assert [*sample.prompt, *sample.completions[0].tokens] == tokenizer.encode(text + "</s>")
+    assert sample.completions[0].weights.all() and (counts["longest"] < 10_000 or " " not in text)

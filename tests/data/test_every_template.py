@@ -11,8 +11,8 @@ from collections import Counter
 import pytest
 from jinja2 import TemplateError
 
-from swift_megatron.data.encoder import RowEncoder
-from swift_megatron.data.trained_format import TrainedFormat
+from swift_megatron.data.tokenize.encoder import RowEncoder
+from swift_megatron.data.tokenize.trained_format import TrainedFormat
 from tests.data.conftest import make_config
 from tests.data.real_templates import PATHS, prompt_of, real_tokenizer, text_of
 from tests.data.support import assistant, system, user
@@ -98,7 +98,7 @@ def generation_prompts(tokenizer, messages, **arguments):
 def trained_stretches(tokenizer, samples):
     """(the text before it, its ids) for each run of trained tokens."""
     for sample in samples:
-        (answer,) = sample.continuations
+        (answer,) = sample.completions
         tokens = sample.prompt.tolist() + answer.tokens.tolist()
         weights, start = [0] * len(sample.prompt) + answer.weights.tolist(), 0
         for weight, run in itertools.groupby(weights):

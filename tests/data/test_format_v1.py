@@ -5,14 +5,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from swift_megatron.data import cache
-from swift_megatron.data.store import to_record
+from swift_megatron.data.cache import folders as cache
+from swift_megatron.data.cache.store import to_record
 from swift_megatron.data.v1.encoder import EncoderV1
 from swift_megatron.data.v1.fingerprint import fingerprint_v1
 from swift_megatron.engine.reference_cache import ReferenceCache
 from swift_megatron.errors import CheckpointError
-from swift_megatron.models.manifest import Manifest, list_files
-from swift_megatron.trainers.retokenised import accept_retokenised
+from swift_megatron.models.files.manifest import Manifest, list_files
+from swift_megatron.training.retokenised import accept_retokenised
 from tests.checkpoint.support import log, resumable, run
 from tests.data.conftest import make_config
 from tests.data.format_v1 import CASES, DIGESTS, OPENS_REASONING, ROUNDS
@@ -29,14 +29,14 @@ def resume(prepare, write, monkeypatch):
         template, kind, name, text, flags = CASES[case]
         path, tokenizer = write(edit(text), name), tokenizer_with_bos(template)
         data = prepare(path, kind, tokenizer=tokenizer, **flags | changes)
-        config, recipe = make_config(kind, [path], **flags | changes), SimpleNamespace(folder=None)
+        config, source = make_config(kind, [path], **flags | changes), SimpleNamespace(folder=None)
         saved = SimpleNamespace(folder="checkpoint-2", state={"flags": saved_flags, "origin": {"data": DIGESTS[case]}})
-        monkeypatch.setattr("swift_megatron.trainers.retokenised.load_tokenizer", lambda *_: tokenizer)
+        monkeypatch.setattr("swift_megatron.training.retokenised.load_tokenizer", lambda *_: tokenizer)
 
         assert data.fingerprint != DIGESTS[case]
         return (
             summary(data)
-            if accept_retokenised(SimpleNamespace(config=config, data=data, recipe=recipe), saved)
+            if accept_retokenised(SimpleNamespace(config=config, data=data, source=source), saved)
             else None
         )
 

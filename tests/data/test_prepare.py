@@ -5,11 +5,11 @@ import signal
 
 import pytest
 
-from swift_megatron.data import build
 from swift_megatron.data import prepare as preparation
+from swift_megatron.data.cache import build
+from swift_megatron.data.cache.store import StoreWriter
 from swift_megatron.data.prepare import cache_root
-from swift_megatron.data.store import StoreWriter
-from swift_megatron.data.tokenizer import load_tokenizer
+from swift_megatron.data.tokenize.tokenizer import load_tokenizer
 from swift_megatron.errors import ConfigError, DataError, ModelError
 from tests.data.conftest import make_config
 from tests.data.support import (
@@ -58,7 +58,7 @@ def test_prompts_carry_their_columns(prepare):
 
     assert first.columns == rows[0] | {"messages": [user("q")], "prompt": "q", "solution": "5"}
     assert second.columns == {"messages": [user("q")], "prompt": [user("q")], "solution": "a"}
-    assert first.continuations == ()
+    assert first.completions == ()
 
 
 def test_bad_rows_are_dropped_and_listed_or_stop_a_strict_run(prepare):
@@ -113,7 +113,7 @@ def test_a_row_with_nothing_left_after_the_cut_is_dropped_and_counted(prepare, k
 )
 def test_truncation_keeps_the_side_it_names(prepare, tokenizer, kind, strategy, row, expected):
     data = prepare([row], kind, max_length=5, truncation_strategy=strategy, **PLAIN)
-    parts = [[sample.prompt, *(answer.tokens for answer in sample.continuations)] for sample in data.train]
+    parts = [[sample.prompt, *(answer.tokens for answer in sample.completions)] for sample in data.train]
     assert [[tokenizer.decode(part).replace("<|im_end|>", "$") for part in sample] for sample in parts] == expected
 
 

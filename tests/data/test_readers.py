@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from swift_megatron.data import readers
+from swift_megatron.data.io import readers
 from swift_megatron.errors import DataError
 from tests.data.support import assistant, numbered, summary, trained, user
 

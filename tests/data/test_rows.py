@@ -5,10 +5,10 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from swift_megatron.data.columns import KNOWN
-from swift_megatron.data.encoder import RowEncoder
-from swift_megatron.data.rows import normalise_row
-from swift_megatron.data.turns import BadRow, ToolCall, Turn
+from swift_megatron.data.formats.columns import KNOWN
+from swift_megatron.data.formats.rows import normalise_row
+from swift_megatron.data.formats.turns import BadRow, ToolCall, Turn
+from swift_megatron.data.tokenize.encoder import RowEncoder
 from tests.data.conftest import TASKS, make_config
 from tests.data.support import assistant, system, user
 
@@ -265,5 +265,5 @@ def test_no_row_crashes_the_encoder(tokenizer):
                 assert bool(outcome.samples) != bool(outcome.reason)
                 for sample in outcome.samples:
                     kept += 1
-                    assert len(sample.prompt) and all(answer.weights[-1] > 0 for answer in sample.continuations)
+                    assert len(sample.prompt) and all(answer.weights[-1] > 0 for answer in sample.completions)
         assert kept

@@ -6,16 +6,16 @@ import threading
 import pytest
 
 from swift_megatron.data import stream
-from swift_megatron.data.planner import plan_step
-from swift_megatron.data.store import SampleSet, sample_length
+from swift_megatron.data.cache.store import SampleSet, sample_length
 from swift_megatron.data.stream import open_stream
+from swift_megatron.engine.batching.planner import plan_step
 from swift_megatron.errors import ConfigError, DataError
 from tests.data.conftest import make_config
 from tests.data.support import ids, numbered, query_numbers
 
 
-def rows(units):
-    return [[sample.row for sample in unit] for unit in units]
+def rows(pack_groups):
+    return [[sample.row for sample in pack_group] for pack_group in pack_groups]
 
 
 @pytest.mark.parametrize("streaming", [False, True])
@@ -35,7 +35,7 @@ def test_each_row_is_served_once_per_epoch_wherever_the_run_stops(prepare, monke
                 cursor.seek(position)
             step = rows(cursor.take(chance.randint(1, 20)))
             plan = plan_step([1] * len(step), ranks=chance.randint(1, 4), micro_batch_size=chance.randint(1, 3))
-            served += [step[unit] for unit in sorted(sum(sum(plan.micro_batches, ()), ()))]
+            served += [step[pack_group] for pack_group in sorted(sum(sum(plan.micro_batches, ()), ()))]
 
         assert served == unbroken[: len(served)] and cursor.position == len(served)
         flat = list(itertools.chain(*served))
@@ -52,7 +52,7 @@ def test_each_epoch_and_seed_has_its_own_shuffle_and_seeking_back_repeats_it(pre
 
     assert sorted(first) != first != second
     assert rows(cursor.take(20)) == first != rows(open_stream(make_config(data_seed=1), data).take(20))
-    assert cursor.units_per_epoch == (None if streaming else 20)
+    assert cursor.pack_groups_per_epoch == (None if streaming else 20)
 
 
 @pytest.mark.parametrize("packing", [False, True])
@@ -60,14 +60,14 @@ def test_each_epoch_and_seed_has_its_own_shuffle_and_seeking_back_repeats_it(pre
 def test_rows_come_in_file_order_without_shuffling(prepare, tokenizer, flag, packing):
     data = prepare(numbered(9), max_length=40, **{flag: False})
     cursor = open_stream(make_config(packing=packing, **{flag: False}), data)
-    served = itertools.chain(*cursor.take(2 * cursor.units_per_epoch))
+    served = itertools.chain(*cursor.take(2 * cursor.pack_groups_per_epoch))
     assert query_numbers(tokenizer, served) == list(range(9)) * 2
 
 
 def test_packs_keep_to_their_length_and_are_nearly_full(prepare):
     data = prepare(numbered(200))
     cursor = open_stream(make_config(packing=True, packing_length=100), data)
-    sizes = [sum(len(ids(sample)) for sample in pack) for pack in cursor.take(cursor.units_per_epoch)]
+    sizes = [sum(len(ids(sample)) for sample in pack) for pack in cursor.take(cursor.pack_groups_per_epoch)]
 
     assert max(sizes) <= 100 and sum(sizes) == data.train.lengths.sum()
     assert sum(sizes) >= 0.9 * 100 * len(sizes)

@@ -8,11 +8,11 @@ import pytest
 from transformers import AutoTokenizer, GenerationConfig
 
 from swift_megatron.config.parsing import parse_train_args
-from swift_megatron.data.stop_words import StopWords
 from swift_megatron.data.stream import open_stream
+from swift_megatron.data.tokenize.stop_words import StopWords
 from swift_megatron.errors import ConfigError
-from swift_megatron.trainers.sampling_params import sampling_params
-from swift_megatron.trainers.setup import Setup
+from swift_megatron.rollout.sampling_params import sampling_params
+from swift_megatron.tasks.setup import Setup
 from tests.checkpoint.support import resumable, run
 from tests.data.conftest import make_config
 from tests.data.real_templates import PATHS, encode, prompt_of, real_tokenizer, text_of

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from swift_megatron.data.encoder import RowEncoder
-from swift_megatron.data.store import to_record
+from swift_megatron.data.cache.store import to_record
+from swift_megatron.data.tokenize.encoder import RowEncoder
 from swift_megatron.errors import ConfigError, DataError
 from tests.data.conftest import make_config
 from tests.data.support import (
@@ -60,7 +60,7 @@ def test_ids_are_the_whole_render_and_only_answers_and_their_end_are_trained(pre
     assert_is_the_render(tokenizer, sample, messages)
     assert trained(tokenizer, sample) == [answer + END for answer in answers]
     assert ids(sample).count(tokenizer.bos_token_id) == ("bos_token" in template)
-    assert sample.continuations[0].weights[0] == 1
+    assert sample.completions[0].weights[0] == 1
 
 
 @pytest.mark.parametrize("template", [CHATML, LLAMA_LIKE, QWEN_LIKE, MISTRAL_LIKE], ids=range(4))
@@ -184,7 +184,7 @@ def test_tokens_that_merge_across_the_boundary_are_trained_as_in_trl(prepare, pr
     assert len(pair.prompt) == min(cuts) and [len(single.prompt) for single in singles] == cuts
     for side, answer in enumerate((chosen, rejected)):
         assert ids(pair, side) == ids(singles[side]) == wholes[side]
-        assert pair.continuations[side].weights.all() and trained(tokenizer, pair, side)[0].endswith(answer + END)
+        assert pair.completions[side].weights.all() and trained(tokenizer, pair, side)[0].endswith(answer + END)
 
 
 def test_an_answer_that_merges_with_the_generation_prompt_is_trained_whole(prepare):

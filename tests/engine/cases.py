@@ -6,10 +6,10 @@ from unittest import mock
 
 import torch
 
-from swift_megatron.engine.gradients import whole_gradients
-from swift_megatron.metrics import maximum, mean, minimum
-from swift_megatron.parallel import cpu_matmul
-from swift_megatron.parallel.adaptations import adapt_megatron
+from swift_megatron.cpu import matmul as cpu_matmul
+from swift_megatron.engine.gradients import full_gradients
+from swift_megatron.parallel.megatron_patches import adapt_megatron
+from swift_megatron.utils.metrics import maximum, mean, minimum
 from tests.models.support import run_on_rank
 from tests.support.training import log_line, start_trainer, weights_of
 
@@ -37,7 +37,7 @@ def poisoned_step(config):
 
     def update(step):
         if torch.distributed.get_rank() == 0:
-            trainer.policy.model.trainable_pieces[-1].parameter.main_grad.fill_(torch.nan)
+            trainer.policy.model.trainable_shards[-1].parameter.main_grad.fill_(torch.nan)
         return prepare(step)
 
     trainer.policy.update = update
@@ -100,7 +100,7 @@ def gradients_and_live_bytes(config):
         return tensor
 
     trainer.step_loss = measured
-    trainer.policy.update = lambda step: dict(whole_gradients(trainer.policy))
+    trainer.policy.update = lambda step: dict(full_gradients(trainer.policy))
     with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
         return trainer.train_step(), live[0]
 

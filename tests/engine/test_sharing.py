@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from swift_megatron.engine.sharing import Runs, packed_length
+from swift_megatron.engine.batching.sharing import Runs, packed_length
 from swift_megatron.ops.packing import prefixes_of
-from swift_megatron.types import Continuation, Sample
+from swift_megatron.types import Completion, Sample
 from tests.layouts.support import task_config, train_each
 from tests.models import oracle
 from tests.models.support import run
@@ -18,8 +18,8 @@ SYSTEM = "Answer briefly and kindly."
 
 
 def sample(prompt, *answers):
-    continuations = (Continuation(np.array(each, np.int32), np.ones(len(each), np.float32)) for each in answers)
-    return Sample(0, np.array(prompt, np.int32), tuple(continuations))
+    completions = (Completion(np.array(each, np.int32), np.ones(len(each), np.float32)) for each in answers)
+    return Sample(0, np.array(prompt, np.int32), tuple(completions))
 
 
 def tokens_read(samples):
@@ -39,13 +39,13 @@ def test_each_answer_follows_exactly_its_own_prompt():
             for _ in range(rng.randint(0, 6))
         ]
         runs = Runs.of(samples, share_prompts=True)
-        wanted = [[*each.prompt, *answer.tokens[:-1]] for each in samples for answer in each.continuations]
+        wanted = [[*each.prompt, *answer.tokens[:-1]] for each in samples for answer in each.completions]
         chains = [[*prefixes_of(runs.segments, index), index] for index in runs.answers]
         assert [[token for index in chain for token in runs.tokens[index]] for chain in chains] == wanted
         assert all(len(runs.tokens[chain[-2]]) for chain in chains)
         assert packed_length(samples, share_prompts=False) == sum(map(len, wanted))
         # The planner adds up the sizes of units to keep a pack within its budget.
-        assert tokens_read(samples) <= sum(packed_length(unit, True) for unit in (samples[:2], samples[2:]))
+        assert tokens_read(samples) <= sum(packed_length(pack_group, True) for pack_group in (samples[:2], samples[2:]))
         shared_starts += any(len(chain) == 3 for chain in chains)
     assert shared_starts > 100
 

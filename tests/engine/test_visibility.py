@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from swift_megatron.models.architecture import Architecture
 from swift_megatron.models.flops import forward_flops
-from swift_megatron.trainers.run import run_training
+from swift_megatron.training.run import run_training
 from tests.support.ranks import run_ranks
 from tests.support.training import make_config
 

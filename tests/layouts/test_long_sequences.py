@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
+from swift_megatron.engine.batching.step_batch import StepBatch
 from swift_megatron.engine.scoring import Forward
-from swift_megatron.engine.units import continuations_of
-from swift_megatron.types import Continuation, Sample
+from swift_megatron.types import Completion, Sample
 from tests.models.support import score
 from tests.support.ranks import run_ranks
 from tests.support.training import make_config, ranks_needed, start_trainer
@@ -18,7 +18,7 @@ slow = pytest.mark.slow
 
 def sample(prompt, answer, seed=0):
     ids = np.random.default_rng(seed).integers(3, 250, prompt + answer, dtype=np.int32)
-    return Sample(0, ids[:prompt], (Continuation(ids[prompt:], np.ones(answer, np.float32)),))
+    return Sample(0, ids[:prompt], (Completion(ids[prompt:], np.ones(answer, np.float32)),))
 
 
 def on_ranks(function, model, dataset, **flags):
@@ -56,7 +56,7 @@ def test_a_bf16_model_turns_by_the_angles_of_fp32(cp, tiny_model, dataset):
 def scores_beside_other_rows(config):
     trainer = start_trainer(config)
     own, neighbour = sample(9, 14, seed=1), sample(7, 6, seed=2)
-    other_answer = dataclasses.replace(own, continuations=sample(9, 5, seed=3).continuations)
+    other_answer = dataclasses.replace(own, completions=sample(9, 5, seed=3).completions)
     return [score(trainer, [*before, own])[-14:] for before in ([], [neighbour], [sample(3, 20)], [other_answer])]
 
 
@@ -68,10 +68,13 @@ def test_a_row_scores_the_same_whatever_is_packed_before_it(layout, tiny_model, 
 
 def entropies(config):
     trainer = start_trainer(config)
-    scored = trainer.pipeline.annotate(
-        trainer.policy.chunks, [[sample(1, 20)]], "entropy", lambda each: each.logprobs_and_entropy(1.0, "metric")[1]
+    scored = trainer.pipeline.compute_token_values(
+        trainer.policy.chunks,
+        StepBatch([[sample(1, 20)]]),
+        "entropy",
+        lambda each: each.logprobs_and_entropy(1.0, "metric")[1],
     )
-    return continuations_of(scored)[0].token_values["entropy"]
+    return scored.completions[0].token_values["entropy"]
 
 
 @slow

@@ -8,7 +8,7 @@ import sys
 import pytest
 from safetensors.torch import load_file
 
-from swift_megatron.cli.cluster import free_port
+from swift_megatron.launch.cluster import free_port
 from tests.support.training import TOLERANCE, assert_same_tensors, make_config, train
 
 

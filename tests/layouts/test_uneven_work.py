@@ -5,8 +5,7 @@ import pytest
 import torch
 
 from swift_megatron.engine.scoring import Forward
-from swift_megatron.engine.units import continuations_of
-from swift_megatron.metrics import mean, total
+from swift_megatron.utils.metrics import mean, total
 from tests.layouts.matrix import OVERLAP, ROUTED
 from tests.layouts.support import task_config, train_each
 from tests.support.ranks import run_ranks
@@ -16,8 +15,8 @@ from tests.support.training import assert_same_run, make_config, start_trainer
 def force_filler(trainer):
     plan = trainer.pipeline.plan
 
-    def with_filler(units):
-        first, *rest = plan(units)
+    def with_filler(step_batch):
+        first, *rest = plan(step_batch)
         return [first, [], *rest]
 
     trainer.pipeline.plan = with_filler
@@ -54,11 +53,11 @@ def test_filler_changes_no_metric_and_no_gradient(tasks, tiny_model, dataset):
 
 def outputs_without_and_with_filler(config):
     trainer = start_trainer(config)
-    units = trainer.next_units()
+    step_batch = trainer.next_step_batch()
 
     def outputs():
-        scored = trainer.pipeline.annotate(trainer.policy.chunks, units, "score", Forward.logprobs)
-        return [each.token_values["score"] for each in continuations_of(scored)]
+        scored = trainer.pipeline.compute_token_values(trainer.policy.chunks, step_batch, "score", Forward.logprobs)
+        return [each.token_values["score"] for each in scored.completions]
 
     plain = outputs()
     force_filler(trainer)

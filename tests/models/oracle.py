@@ -17,7 +17,7 @@ def load(folder, dtype=torch.float32):
 def sequences(samples):
     """Each continuation's ids with its prompt, and which of the ids after the first are scored."""
     for sample in samples:
-        for each in sample.continuations:
+        for each in sample.completions:
             scored = np.concatenate([np.zeros(len(sample.prompt) - 1, bool), each.weights != 0])
             yield torch.tensor(np.concatenate([sample.prompt, each.tokens])).long(), torch.tensor(scored)
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from swift_megatron.engine.batching.step_batch import StepBatch
 from swift_megatron.engine.scoring import Forward
-from swift_megatron.engine.units import continuations_of, samples_of
 from swift_megatron.models.export import save_adapter, save_model
 from swift_megatron.parallel.collectives import gather_objects
 from tests.support.ranks import run_ranks
@@ -38,17 +38,19 @@ def changed(source, folder, drop=(), **keys):
 
 
 def score(trainer, samples, chunks=None):
-    units = [[sample] for sample in samples]
-    scored = trainer.pipeline.annotate(chunks or trainer.policy.chunks, units, "score", Forward.logprobs)
-    return np.concatenate([each.token_values["score"][each.weights != 0] for each in continuations_of(scored)])
+    step_batch = StepBatch([sample] for sample in samples)
+    scored = trainer.pipeline.compute_token_values(
+        chunks or trainer.policy.chunks, step_batch, "score", Forward.logprobs
+    )
+    return np.concatenate([each.token_values["score"][each.weights != 0] for each in scored.completions])
 
 
 def assert_replicas_identical(trainer):
     """Every copy of a block, on any TP, DP or CP rank or at either tied end, has the same bits."""
     own = [
-        ((role, piece.name, piece.offset), zlib.crc32(piece.local.float().cpu().numpy().tobytes()))
+        ((role, shard.name, shard.offset), zlib.crc32(shard.local.float().cpu().numpy().tobytes()))
         for role, learner in trainer.learners.items()
-        for piece in learner.model.pieces + learner.model.lora_pieces
+        for shard in learner.model.shards + learner.model.lora_shards
     ]
     digests = {}
     for held in gather_objects(own):
@@ -61,7 +63,7 @@ def run_on_rank(config, folder=None):
     seen = {}
 
     def prepare(trainer):
-        steps = [samples_of(trainer.next_units()) for _ in range(trainer.total_steps)]
+        steps = [trainer.next_step_batch().samples for _ in range(trainer.total_steps)]
         trainer.stream.seek(0)
         seen.update(trainer=trainer, steps=steps, before=score(trainer, steps[0]))
 
@@ -84,7 +86,7 @@ def reference_on_rank(config):
     trainers = []
     trace = trace_on_rank(config, trainers.append)
     (trainer,) = trainers
-    samples = samples_of(trainer.next_units())
-    shared = {piece.local.data_ptr() for piece in trainer.policy.model.pieces}
-    copies = {piece.name for piece in trainer.reference.pieces if piece.local.data_ptr() not in shared}
+    samples = trainer.next_step_batch().samples
+    shared = {shard.local.data_ptr() for shard in trainer.policy.model.shards}
+    copies = {shard.name for shard in trainer.reference.shards if shard.local.data_ptr() not in shared}
     return trace, samples, score(trainer, samples, trainer.reference.chunks), score(trainer, samples), copies

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from swift_megatron.errors import ConfigError, ModelError
-from swift_megatron.models.tensor_files import TensorFiles
-from swift_megatron.trainers.setup import Setup
+from swift_megatron.models.files.tensor_files import TensorFiles
+from swift_megatron.tasks.setup import Setup
 from tests.models.support import changed
 from tests.support.training import make_config
 
@@ -60,7 +60,7 @@ def test_a_missing_unmapped_or_cut_tensor_is_an_error(prepare, tiny_model, tmp_p
     with pytest.raises(ModelError, match="holds the tensor model.norm.bias"):
         prepare(path.parent)
     save_file(tensors | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(4)}, path)
-    assert prepare(path.parent).recipe.architecture.tied
+    assert prepare(path.parent).source.architecture.tied
     path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(ModelError, match="model.safetensors is cut short"):
         prepare(path.parent)

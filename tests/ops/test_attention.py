@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from swift_megatron.ops.attention import PackedAttention, fused_kernel
 from swift_megatron.ops.packing import Segment, lay_out
-from swift_megatron.parallel.adaptations import adapt_megatron
+from swift_megatron.parallel.megatron_patches import adapt_megatron
 from tests.support.cards import require_card
 from tests.support.ranks import run_ranks
 

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from swift_megatron.cli.report import main
 from swift_megatron.errors import UserError
-from swift_megatron.reporting.charts import MAX_POINTS, Series, render_chart, thin
+from swift_megatron.reporting.html.charts import MAX_POINTS, Series, render_chart, thin
+from swift_megatron.reporting.html.runs import load_runs
 from swift_megatron.reporting.jsonl import append_records
-from swift_megatron.reporting.runs import load_runs
 
 HOSTILE = "\n</pre><script>document.title = 'ran'</script><img src=x><b>bold</b> &amp; \"你好\""
 KEYS = ["loss", "grad_norm", "reward", "kl", "tokens_per_second", "rollout_correction/kl"]

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
+from swift_megatron.checkpoint.run_folder import RunFolder
 from swift_megatron.config import TrainConfig
-from swift_megatron.engine.checkpoint.run_folder import RunFolder
 from swift_megatron.errors import ConfigError, RunError
 from swift_megatron.reporting.formatting import format_duration
 from swift_megatron.reporting.run_log import RunLog, check_dashboards

@@ -6,9 +6,9 @@ import pytest
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.rewards import plugins, registry, swift_imports
-from swift_megatron.rewards.built_in import BUILT_IN
+from swift_megatron.rewards.built_in.functions import BUILT_IN
 from swift_megatron.rewards.scorer import RewardScorer
-from swift_megatron.types import Completion, Sample
+from swift_megatron.types import CompletionOutput, Sample
 from tests.support.tokenizer import tiny_tokenizer
 
 
@@ -52,7 +52,9 @@ def score(tokenizer):
             own = {name: values[index] for name, values in columns.items() if values[index] is not None}
             samples.append(Sample(10 + index, np.ones(1, np.int32), columns={"messages": turns, "prompt": turns} | own))
             tokens = tokenizer.encode(text) + ([] if truncated else [tokenizer.eos_token_id])
-            completions.append(Completion(np.array(tokens, np.int32), np.zeros(len(tokens), np.float32), truncated))
+            completions.append(
+                CompletionOutput(np.array(tokens, np.int32), np.zeros(len(tokens), np.float32), truncated)
+            )
         return scorer.score(samples, completions, step=3, total_steps=8)
 
     return score

@@ -9,7 +9,7 @@ import pytest
 from trl.rewards import get_repetition_penalty_reward, get_soft_overlong_punishment
 
 from swift_megatron.errors import ConfigError
-from swift_megatron.rewards import math_grader
+from swift_megatron.rewards.built_in import math_grader
 
 GSM8K = Path(__file__).parents[3] / "shared/data/gsm8k.jsonl"
 WORKED = "She sold 48/2 = <<48/2=24>>24 clips for $2 and $3.\n#### 72"

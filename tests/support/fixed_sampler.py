@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from swift_megatron.types import Completion
+from swift_megatron.types import CompletionOutput
 
 
 def fixed_completion(rng, params):
@@ -13,7 +13,7 @@ def fixed_completion(rng, params):
     if not truncated:
         tokens[-1] = params.eos_ids[0]
     logprobs = rng.normal(-np.log(params.vocab_size), 0.5, length).astype(np.float32)
-    return Completion(tokens, logprobs, truncated)
+    return CompletionOutput(tokens, logprobs, truncated)
 
 
 class FixedSampler:

@@ -16,6 +16,7 @@ warnings.filterwarnings("ignore", module=r"megatron\.")
 for name in (
     *(module.name for module in pkgutil.iter_modules(swift_megatron.trainers.__path__, "swift_megatron.trainers.")),
     *(f"transformers.models.{family}.configuration_{family}" for family in FAMILIES),
+    "swift_megatron.training.run",
     "transformers.models.auto.tokenization_auto",
     "megatron.core.dist_checkpointing.strategies.torch",
     "torch.utils.tensorboard",

@@ -8,14 +8,14 @@ import torch
 import torch.distributed as dist
 
 from swift_megatron.config import TrainConfig
-from swift_megatron.engine.gradients import whole_gradients
-from swift_megatron.metrics import MetricWindow, resolve
-from swift_megatron.models.whole_tensors import WholeTensors
+from swift_megatron.engine.gradients import full_gradients
+from swift_megatron.models.weights.full_tensors import FullTensorGather
 from swift_megatron.parallel.collectives import reduce_metrics
 from swift_megatron.parallel.topology import join_ranks
 from swift_megatron.rewards.plugins import load_plugins
-from swift_megatron.trainers.registry import find_task
-from swift_megatron.trainers.setup import Setup
+from swift_megatron.tasks.registry import find_task
+from swift_megatron.tasks.setup import Setup
+from swift_megatron.utils.metrics import MetricWindow, resolve
 from tests.support.ranks import run_ranks
 
 TOLERANCE = 1e-4
@@ -94,9 +94,9 @@ def _named(role, tensors):
 def weights_of(trainer):
     weights = {}
     for role, learner in trainer.learners.items():
-        learner.finish_weights()
+        learner.sync_params()
         weights |= _named(
-            role, WholeTensors(learner.model.pieces + learner.model.lora_pieces, trainer.topology).stream()
+            role, FullTensorGather(learner.model.shards + learner.model.lora_shards, trainer.topology).stream()
         )
     return weights
 
@@ -109,7 +109,7 @@ def trace_on_rank(config, prepare=None):
     for role, learner in trainer.learners.items():
 
         def update(step, role=role, learner=learner, original=learner.update):
-            trace.gradients[-1] |= _named(role, whole_gradients(learner))
+            trace.gradients[-1] |= _named(role, full_gradients(learner))
             return original(step)
 
         learner.update = update

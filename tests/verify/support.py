@@ -1,6 +1,6 @@
 import torch.distributed as dist
 
-from swift_megatron.verification.run import verify
+from swift_megatron.verify.run import verify
 from tests.support.ranks import run_ranks
 from tests.support.training import ranks_needed
 

@@ -7,8 +7,8 @@ import pytest
 from rich.console import Console
 
 from swift_megatron.cli.main import main
-from swift_megatron.verification.differences import Difference
-from swift_megatron.verification.verdict import Verdict
+from swift_megatron.verify.differences import Difference
+from swift_megatron.verify.verdict import Verdict
 from tests.support.training import make_config
 from tests.verify.support import assert_agrees, compared, run_verify
 
@@ -19,7 +19,7 @@ slow = pytest.mark.slow
 FAULT = """
 import torch.distributed as dist
 from swift_megatron.engine.learner import Learner
-from swift_megatron.models.layers import SelfAttention
+from swift_megatron.models.layers.attention import SelfAttention
 
 def on_several_ranks(owner, name, change):
     original = getattr(owner, name)
@@ -44,7 +44,7 @@ def change(self, result):
 on_several_ranks(Learner, "update", change)
 """
 WRONG_EVERYWHERE = """
-from swift_megatron.models import layers
+from swift_megatron.models.layers import attention as layers
 exact = layers.rms_norm
 layers.rms_norm = lambda hidden, weight, eps: exact(hidden, weight, 1e-3)
 """

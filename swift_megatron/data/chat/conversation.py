@@ -9,7 +9,7 @@ from swift_megatron.data.chat import reasoning
 from swift_megatron.data.chat.formats import ChatFormat
 from swift_megatron.data.chat.omissions import REASONING, count_in_turn, missing_parts
 from swift_megatron.data.chat.template import MARK, Message, Template, Tools, after_mark, message
-from swift_megatron.data.turns import BadRow, Turn
+from swift_megatron.data.formats.turns import BadRow, Turn
 
 
 class Conversation:

@@ -8,7 +8,7 @@ from swift_megatron.data.chat.conversation import Conversation
 from swift_megatron.data.chat.omissions import REASONING, count_in_turn, missing_parts
 from swift_megatron.data.chat.reasoning import shared_header, visible_text
 from swift_megatron.data.chat.template import MARK
-from swift_megatron.data.turns import BadRow
+from swift_megatron.data.formats.turns import BadRow
 
 # A long conversation is rendered from an answer at most twice this many before the one that is checked.
 _WINDOW = 2

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable
 
-from swift_megatron.data.tools import HOW_TO_CALL
+from swift_megatron.data.formats.tools import HOW_TO_CALL
 
 _CALLS = r"""
     {%- elif turn.tool_calls %}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from swift_megatron.data.chat.reasoning import THINK_TAG, THINKING
 from swift_megatron.data.chat.template import MARK, Message, Template, after_mark, between_marks, token_pattern
 from swift_megatron.data.chat.tool_forms import SAMPLE_CALL, SAMPLE_TOOLS
-from swift_megatron.data.turns import ToolCall, Turn
+from swift_megatron.data.formats.turns import ToolCall, Turn
 from swift_megatron.errors import ModelError
 
 _QUESTION, _MARKED_QUESTION = Turn("user", "question"), Turn("user", MARK)

@@ -9,7 +9,7 @@ from swift_megatron.data.chat.endings import Endings
 from swift_megatron.data.chat.reasoning import THINKING, ReasoningForm, find_opening, trl_training_source
 from swift_megatron.data.chat.template import MARK, Message, Template, message
 from swift_megatron.data.chat.tool_forms import SAMPLE_CALL, ToolForms
-from swift_megatron.data.turns import Turn
+from swift_megatron.data.formats.turns import Turn
 from swift_megatron.errors import ConfigError
 
 _MOST_OPENINGS = 64

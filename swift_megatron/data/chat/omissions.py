@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from swift_megatron.data.chat.reasoning import CLOSE, THINK_TAG
-from swift_megatron.data.turns import Turn
+from swift_megatron.data.formats.turns import Turn
 
 REASONING = "reasoning"
 

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from swift_megatron.data.chat.template import MARK, Message, Template, after_mark, between_marks, message
-from swift_megatron.data.turns import REASONING_KEYS, Turn
+from swift_megatron.data.formats.turns import REASONING_KEYS, Turn
 
 OPEN, CLOSE = "<think>", "</think>"
 THINK_TAG = re.compile("</?think>")

@@ -9,8 +9,8 @@ from swift_megatron.data.chat.conversation import Conversation
 from swift_megatron.data.chat.earlier_answers import EarlierAnswers, Spans
 from swift_megatron.data.chat.omissions import REASONING, missing_parts
 from swift_megatron.data.chat.template import Tools
-from swift_megatron.data.tools import tools_as_text
-from swift_megatron.data.turns import BadRow, Turn
+from swift_megatron.data.formats.tools import tools_as_text
+from swift_megatron.data.formats.turns import BadRow, Turn
 
 _REWRITES = "The chat template rewrites earlier turns"
 

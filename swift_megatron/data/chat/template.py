@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from datetime import date
 from typing import Any
 
-from swift_megatron.data.turns import BadRow
+from swift_megatron.data.formats.turns import BadRow
 
 # Stands for a turn's text in a sample. No template trims, escapes or changes it.
 MARK = "zq7f3a9c1qz"

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from swift_megatron.data.chat.template import MARK, Message, Template, message
-from swift_megatron.data.tools import with_call_ids
-from swift_megatron.data.turns import ToolCall, Turn
+from swift_megatron.data.formats.tools import with_call_ids
+from swift_megatron.data.formats.turns import ToolCall, Turn
 
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "d"}}, "required": ["key"]}
 SAMPLE_TOOLS = [{"type": "function", "function": {"name": "ListedTool", "description": "d", "parameters": _SCHEMA}}]

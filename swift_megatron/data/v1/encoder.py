@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from swift_megatron.config import TrainConfig
-from swift_megatron.data.encoder import Outcome, RowEncoder
-from swift_megatron.data.rows import Row
-from swift_megatron.data.truncation import Dropped, first_trained, fit, split_at
-from swift_megatron.data.turns import BadRow, Turns
+from swift_megatron.data.formats.rows import Row
+from swift_megatron.data.formats.turns import BadRow, Turns
+from swift_megatron.data.tokenize.encoder import Outcome, RowEncoder
+from swift_megatron.data.tokenize.truncation import Dropped, first_trained, fit, split_at
 from swift_megatron.data.v1.rows import normalise_row
 from swift_megatron.data.v1.template import ChatTemplate, Rendered, render_plain
 from swift_megatron.errors import ModelError

@@ -10,9 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from swift_megatron.data.columns import KNOWN, plain_name
-from swift_megatron.data.records import MAX_ROW_CHARACTERS, Rows, Unreadable, nests_too_deeply
-from swift_megatron.data.sources import LocalFile, Source, resolve_source
+from swift_megatron.data.formats.columns import KNOWN, plain_name
+from swift_megatron.data.io.records import MAX_ROW_CHARACTERS, Rows, Unreadable, nests_too_deeply
+from swift_megatron.data.io.sources import LocalFile, Source, resolve_source
 from swift_megatron.errors import DataError
 
 _HEADER_SEARCH_LINES = 30

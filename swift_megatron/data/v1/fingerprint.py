@@ -3,11 +3,11 @@
 from typing import Any
 
 from swift_megatron.config import TrainConfig
-from swift_megatron.data.build import build_store, open_store
-from swift_megatron.data.cache import cached_folder
+from swift_megatron.data.cache.build import build_store, open_store
+from swift_megatron.data.cache.folders import cached_folder
 from swift_megatron.data.live import LiveSamples
 from swift_megatron.data.prepare import cache_key, streamed_fingerprint
-from swift_megatron.data.trained_format import TrainedFormat
+from swift_megatron.data.tokenize.trained_format import TrainedFormat
 from swift_megatron.data.v1.encoder import EncoderV1
 from swift_megatron.data.v1.files import source_v1
 from swift_megatron.errors import DataError

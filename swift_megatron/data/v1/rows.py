@@ -4,10 +4,9 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from swift_megatron.data import columns
-from swift_megatron.data.records import Unreadable
-from swift_megatron.data.rows import Fields, Row, check_answers, parse_label, reward_columns
-from swift_megatron.data.turns import (
+from swift_megatron.data.formats import columns
+from swift_megatron.data.formats.rows import Fields, Row, check_answers, parse_label, reward_columns
+from swift_megatron.data.formats.turns import (
     BadRow,
     Turn,
     Turns,
@@ -15,6 +14,7 @@ from swift_megatron.data.turns import (
     parse_text,
     shown,
 )
+from swift_megatron.data.io.records import Unreadable
 from swift_megatron.data.v1.turns import parse_nested, parse_turns
 from swift_megatron.types import SampleKind
 

@@ -8,8 +8,8 @@ from datetime import date
 from functools import cached_property, lru_cache
 from typing import Any
 
-from swift_megatron.data.tools import tools_as_text, with_call_ids
-from swift_megatron.data.turns import BadRow, ToolCall, Turn
+from swift_megatron.data.formats.tools import tools_as_text, with_call_ids
+from swift_megatron.data.formats.turns import BadRow, ToolCall, Turn
 from swift_megatron.errors import ConfigError
 
 # Noncharacters, which Unicode reserves for a program's own use.

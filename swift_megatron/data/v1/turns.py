@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from swift_megatron.data.records import MAX_NESTING, nests_too_deeply
-from swift_megatron.data.turns import BadRow, ToolCall, Turn, parse_boolean, parse_number, parse_text, shown
+from swift_megatron.data.formats.turns import BadRow, ToolCall, Turn, parse_boolean, parse_number, parse_text, shown
+from swift_megatron.data.io.records import MAX_NESTING, nests_too_deeply
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),

@@ -6,7 +6,7 @@ import importlib.util
 
 import torch
 
-from swift_megatron import compiled
+from swift_megatron.utils import compiled
 from tests.support.emulator import counts
 from tests.support.emulator.dispatch import place_new
 from tests.support.emulator.placement import DeviceFault, on_device, state, tensors_in, unobserved

@@ -1,0 +1,148 @@
+"""Prints a plan. Users' text goes through `literal`, so it is never markup or an escape sequence."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from rich import box
+from rich.console import Console
+from rich.padding import Padding
+from rich.table import Column, Table
+from rich.text import Text
+
+from swift_megatron.check.fitting import Fit, usable_bytes
+from swift_megatron.check.memory import GIB
+from swift_megatron.check.plan import Plan
+from swift_megatron.config.tasks import ONLINE
+from swift_megatron.config.wording import as_typed
+from swift_megatron.parallel.layout import Layout
+from swift_megatron.reporting.terminal import literal
+from swift_megatron.tasks.steps import prompts_per_rollout, steps_per_rollout
+from swift_megatron.types import Tokens
+
+_BINS, _BAR_WIDTH = 8, 40
+# Of a longer run of tokens, the sample shows this many from each end.
+_SHOWN_TOKENS = 100
+_MEMORY_ROWS = {
+    "weights": "Weights",
+    "gradients": "Gradients",
+    "optimizer": "Optimizer",
+    "reference": "Reference",
+    "reward_models": "Reward models",
+    "activations": "Activations",
+    "process": "Process",
+    "peak": "Peak",
+    "offloaded": "Offloaded to the host",
+}
+
+
+class Display:
+    def __init__(self, plan: Plan, console: Console) -> None:
+        self.plan, self.config, self.console = plan, plan.config, console
+
+    def model(self, notes: Sequence[str]) -> None:
+        memory = self.plan.memory
+        shape, (parameters, trained) = memory.models.policy.architecture, memory.parameters()
+        self._section(
+            "Model",
+            f"{memory.models.policy.name} ({shape.hf_config.model_type}, {shape.num_layers} layers, {memory.dtype})",
+            f"{parameters:,} parameters, {'all' if trained == parameters else f'{trained:,}'} trained",
+            *(f"Note: {note}" for note in notes),
+        )
+
+    def data(self) -> None:
+        self._section("Data", *self.plan.data.report.summary_lines(), *(f"Warning: {w}" for w in self.plan.warnings))
+        lengths = self.plan.memory.workload.lengths
+        low, high = int(lengths.min()), int(lengths.max())
+        width = (high - low) // _BINS + 1
+        counts = np.bincount((lengths - low) // width)
+        table = Table.grid(Column(justify="right"), Column(justify="right"), Column(style="cyan"), padding=(0, 2))
+        for index, count in enumerate(counts.tolist()):
+            start, bar = low + index * width, -(-count * _BAR_WIDTH // int(counts.max()))
+            table.add_row(f"{start:,}-{min(high, start + width - 1):,}", f"{count:,}", "#" * bar)
+        summary = f"median {np.median(lengths):,.0f}, longest {high:,}, limit {self.plan.data.max_length:,}"
+        self._section("Tokens in a row", f"{summary}; {lengths.sum():,} in {len(lengths):,} rows")
+        self._indented(table)
+
+    def sample(self) -> None:
+        row = self.plan.memory.workload.first_rows[0]
+        scalar = self.plan.memory.models.policy.architecture.head == "scalar"
+        legend = "trained tokens are in <<...>>" if row.completions else "the sampled completion is trained"
+        self._section(f"First row ({'the score is read at the last token' if scalar else legend})")
+        names = ["chosen", "rejected"] if len(row.completions) == 2 else ["answer"] * len(row.completions)
+        if row.label is not None:
+            names = ["desirable" if row.label else "undesirable"]
+        table = Table.grid(Column(style="cyan", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
+        table.add_row("prompt", literal(self._decoded(row.prompt)))
+        for name, answer in zip(names, row.completions, strict=True):
+            table.add_row(name, Text().join(self._marked(answer.tokens, (answer.weights != 0) & (not scalar))))
+        self._indented(table)
+
+    def steps(self) -> None:
+        config, plan = self.config, self.plan
+        online, counted = config.task in ONLINE, "packs" if config.packing else "rows"
+        lines = [f"{plan.steps:,} steps of {config.global_batch_size:,} {'completions' if online else counted}"]
+        used = plan.steps * config.global_batch_size
+        if online:
+            prompts, reuse = prompts_per_rollout(config), steps_per_rollout(config)
+            lines.append(f"A rollout is {prompts} prompts x {config.num_generations}, used for {reuse} step(s)")
+            used = -(-plan.steps // reuse) * prompts
+        if plan.pack_groups_per_epoch:
+            epochs = config.num_train_epochs or used / plan.pack_groups_per_epoch
+            lines.append(f"{epochs:.3g} epoch(s) of {plan.pack_groups_per_epoch:,} {counted}")
+        self._section("Steps", *lines)
+
+    def memory(self, layout: Layout, gpu_gib: float | None) -> None:
+        stages = self.plan.memory.stages(self.config, layout)
+        peak = max(stage.peak for stage in stages)
+        # The ends of a pipeline differ most; the fullest stage may be neither.
+        shown = sorted({0, layout.pp - 1, [stage.peak for stage in stages].index(peak)})
+        table = Table("GiB", *(Column(f"stage {at}", justify="right") for at in shown), box=None, pad_edge=False)
+        for field, title in _MEMORY_ROWS.items():
+            sizes = [getattr(stages[at], field) for at in shown]
+            if any(sizes) or field == "reference":
+                table.add_row(title, *(f"{size / GIB:,.2f}" for size in sizes), style="bold" if field == "peak" else "")
+        device = "GPU" if self.plan.memory.on_gpu else "CPU"
+        self._section(f"Memory of each rank: {layout.world} x {device}, {layout}")
+        self._indented(table)
+        if gpu_gib is not None:
+            room = usable_bytes(self.config, self.plan.memory, gpu_gib * GIB)
+            beside = " left beside vLLM" if room < gpu_gib * GIB else ""
+            self._indented(
+                literal(f"This {'fits' if peak <= room else 'does not fit'} in {room / GIB:.3g} GiB{beside}.")
+            )
+
+    def fits(self, fits: Sequence[Fit], gpus: int, gpu_gib: float) -> None:
+        self._section(f"Layouts that fit {gpus} x {gpu_gib:.3g} GiB, the least split first")
+        if not fits:
+            remedy = "Use more GPUs, --tuner_type lora, --optimizer_cpu_offload true or a lower --max_length."
+            self._indented(literal(f"None, even with recompute. {remedy}"))
+            return
+        columns = Column("Layout", no_wrap=True), Column("Peak GiB", justify="right", no_wrap=True), "Flags to change"
+        table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+        for fit in fits:
+            flags = [
+                f"no --{name}" if value is None else f"--{name} {as_typed(value)}" for name, value in fit.flags.items()
+            ]
+            table.add_row(str(fit.layout), f"{fit.peak / GIB:,.1f}", " ".join(flags) or "none")
+        self._indented(table)
+
+    def _marked(self, tokens: Tokens, trained: np.ndarray) -> Iterator[Text]:
+        start = 0
+        for is_trained, run in itertools.groupby(trained.tolist()):
+            text = self._decoded(tokens[start : (start := start + len(list(run)))])
+            yield literal(f"<<{text}>>", "bold green") if is_trained else literal(text)
+
+    def _decoded(self, tokens: Tokens) -> str:
+        decode = self.plan.tokenizer.decode
+        if (left_out := len(tokens) - 2 * _SHOWN_TOKENS) <= 0:
+            return decode(tokens)
+        return f"{decode(tokens[:_SHOWN_TOKENS])} [... {left_out:,} tokens ...] {decode(tokens[-_SHOWN_TOKENS:])}"
+
+    def _section(self, title: str, *lines: str) -> None:
+        self.console.print(literal(f"\n{title}", "bold"), soft_wrap=True)
+        for line in lines:
+            self.console.print(literal(f"  {line}"), soft_wrap=True)
+
+    def _indented(self, content: Table | Text) -> None:
+        self.console.print(Padding(content, (0, 0, 0, 2), expand=False))

@@ -1,0 +1,86 @@
+"""The models that a run would load, known from their configs alone."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+
+from swift_megatron.config import TrainConfig
+from swift_megatron.config.tasks import ALL_TASKS, uses_reference
+from swift_megatron.errors import ConfigError
+from swift_megatron.models.architecture import Architecture
+from swift_megatron.models.files.description import Description
+from swift_megatron.models.files.locate import find_model, holds_weights, refuse_hub_model_without_safetensors
+from swift_megatron.models.files.shard_files import open_tensors
+from swift_megatron.models.files.tensor_files import TensorFiles
+from swift_megatron.models.source import ModelSource
+from swift_megatron.parallel.layout import Layout
+from swift_megatron.tasks.registry import find_task
+from swift_megatron.tasks.reward_model_files import find_reward_model
+from swift_megatron.tasks.setup import ONE_RANK, Setup
+
+_WITHOUT_GPU = {"transformer_impl": "local", "fp8_format": None}
+
+
+class _UnreadFiles(TensorFiles):
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+
+class Outline(Setup):
+    """A run's own checks and data, with models whose weights need not be there. Of those that are, it reads headers."""
+
+    @classmethod
+    def of(cls, config: TrainConfig) -> Setup:
+        """On one rank, so that a layout that cannot work leaves the rest to be seen."""
+        return cls.prepare(config.replace(**ONE_RANK, **_WITHOUT_GPU, micro_batch_size=1), world=1)
+
+    @staticmethod
+    def find_source(config: TrainConfig, name: str, flag: str) -> ModelSource:
+        folder = find_model(name, flag, weights=False)
+        architecture = Architecture.read(folder, flag, trust_remote_code=config.trust_remote_code)
+        source = ModelSource(name, _UnreadFiles(folder), architecture, description=Description.read(folder))
+        if not Path(name).expanduser().is_dir():
+            refuse_hub_model_without_safetensors(name, flag, folder)
+        elif holds_weights(folder):
+            source = dataclasses.replace(source, files=open_tensors(folder))
+            source.check_tensors()
+        return source
+
+
+@dataclass(frozen=True)
+class Models:
+    policy: ModelSource
+    reference: ModelSource | None
+    critic: ModelSource | None
+    rewards: tuple[ModelSource, ...]
+
+    @classmethod
+    def of(cls, setup: Setup) -> "Models":
+        config = setup.config
+        return cls(
+            policy=setup.source,
+            reference=setup.reference() if _loads_reference(config) else None,
+            critic=setup.critic() if config.task == "ppo" else None,
+            rewards=tuple(find_reward_model(name, setup)[0] for name in config.reward_model),
+        )
+
+    def without_weights(self) -> list[str]:
+        """The local folders that can be planned for, but not trained from."""
+        sources = filter(None, (self.policy, self.reference, self.critic, *self.rewards))
+        local = [source for source in sources if Path(source.name).expanduser().is_dir()]
+        return list(dict.fromkeys(source.name for source in local if isinstance(source.files, _UnreadFiles)))
+
+    def check_layout(self, layout: Layout) -> None:
+        self.policy.architecture.check_layout(layout)
+        for other in filter(None, (self.reference, self.critic, *self.rewards)):
+            try:
+                other.architecture.check_layout(layout)
+            except ConfigError as error:
+                raise ConfigError(f"{other.name} runs in the policy's layout, where {error}") from None
+
+
+def _loads_reference(config: TrainConfig) -> bool:
+    """Asking the trainer costs the import of Megatron, which only a registered one has paid."""
+    if config.task not in ALL_TASKS and not getattr(find_task(config.task).trainer_class(), "needs_reference", False):
+        return False
+    return uses_reference(config)

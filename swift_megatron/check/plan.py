@@ -1,0 +1,78 @@
+"""Everything that `megatron check` finds out about a run."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from swift_megatron.check.memory import MemoryEstimator
+from swift_megatron.check.outline import Models, Outline
+from swift_megatron.check.workload import Workload
+from swift_megatron.checkpoint.changes import compare_flags, with_origin
+from swift_megatron.checkpoint.run_folder import RunFolder
+from swift_megatron.checkpoint.saved_run import find_saved_run
+from swift_megatron.config import TrainConfig
+from swift_megatron.config.tasks import ONLINE
+from swift_megatron.data.prepare import PreparedData
+from swift_megatron.data.report import imbalance_warning
+from swift_megatron.data.stream import open_stream
+from swift_megatron.errors import ConfigError, UserError
+from swift_megatron.parallel.layout import Layout
+from swift_megatron.reporting.dashboards import check_dashboards
+from swift_megatron.rewards.plugins import load_plugins
+from swift_megatron.rewards.scorer import RewardScorer
+from swift_megatron.tasks.steps import count_steps
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Attributes:
+    layout: The command's, or why it cannot work. The rest is still worth seeing then.
+    pack_groups_per_epoch: Rows, or packs; None when streaming.
+    """
+
+    config: TrainConfig
+    tokenizer: Any
+    data: PreparedData
+    layout: Layout | ConfigError
+    steps: int
+    pack_groups_per_epoch: int | None
+    memory: MemoryEstimator
+    warnings: list[str]
+
+    @classmethod
+    def of(cls, config: TrainConfig, world: int, *, on_gpu: bool) -> "Plan":
+        load_plugins(config.external_plugins)
+        setup = Outline.of(config)
+        models, data, tokenizer = Models.of(setup), setup.data, setup.tokenizer
+        workload, pack_groups = Workload.of(data), open_stream(config, data).pack_groups_per_epoch
+        if config.task in ONLINE:
+            RewardScorer(config, tokenizer).check_columns(workload.first_rows[0])
+        weights = config.desirable_weight, config.undesirable_weight
+        imbalance = imbalance_warning(data.report.desirable, data.report.undesirable, *weights)
+        memory = MemoryEstimator(models, workload, setup.dtype_name, on_gpu=on_gpu)
+        layout = _layout(config, world, models)
+        warnings = [*filter(None, [imbalance]), *_obstacles(config, models)]
+        return cls(config, tokenizer, data, layout, count_steps(config, pack_groups), pack_groups, memory, warnings)
+
+
+def _obstacles(config: TrainConfig, models: Models) -> Iterator[str]:
+    """What would stop the run on this machine, now. The plan may be for another, so these are no errors."""
+    for name in models.without_weights():
+        yield f"Training would be refused here: {name} holds no weights."
+    try:
+        check_dashboards(config)
+        saved, _ = find_saved_run(config)
+        if saved:
+            compare_flags(with_origin(config, saved), saved)
+        RunFolder.choose(config, saved.folder if saved else None)
+    except UserError as error:
+        yield f"Training would be refused here: {error}"
+
+
+def _layout(config: TrainConfig, world: int, models: Models) -> Layout | ConfigError:
+    try:
+        layout = Layout.of(config, world)
+        models.check_layout(layout)
+    except ConfigError as error:
+        return error
+    return layout

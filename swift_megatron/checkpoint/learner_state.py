@@ -1,0 +1,100 @@
+"""A learner's state as blocks and counters. The one place that looks inside Megatron's optimizers."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
+from torch import Tensor
+
+from swift_megatron.checkpoint.blocks import Block, flat_blocks, stored_name, weight_blocks, writes_copy
+from swift_megatron.engine.learner import Learner
+from swift_megatron.errors import CheckpointError
+from swift_megatron.models.files.shard_files import Shards
+from swift_megatron.parallel.collectives import gather_objects
+
+
+def optimizer_blocks(role: str, learner: Learner) -> Iterator[Block]:
+    """fp32 master weights, where they are not the weights themselves, and the optimizer's moments."""
+    model, config = learner.model, learner.config
+    shares = {share[0]: share[1:] for part in _working_parts(learner) for share in _shares(part)}
+    for shard in model.trainable_shards:
+        if shard.parameter not in shares:
+            continue
+        master, first, state = shares[shard.parameter]
+        if config.optimizer == "sgd" and config.sgd_momentum and state.get("momentum_buffer") is None:
+            # torch creates it at the first step. Zeros give that step the same result.
+            state["momentum_buffer"] = torch.zeros_like(master)
+        slots = {name: tensor for name, tensor in state.items() if name != "step" and tensor is not None}
+        if shard.parameter.dtype != torch.float32:
+            slots["master"] = master
+        written = not shard.duplicate if config.use_distributed_optimizer else writes_copy(model, shard)
+        for slot, tensor in slots.items():
+            key = f"{role}/{slot}/{stored_name(model, shard)}"
+            yield from flat_blocks(key, shard, tensor.detach().view(-1), first, written)
+
+
+def optimizer_counters(learner: Learner) -> dict[str, Any]:
+    """Collective, since a rank may hold no share of any parameter."""
+    updates = next((int(state["step"]) for state in _states(learner) if "step" in state), 0)
+    scaler = next(iter(_scalers(learner)), None)
+    loss_scale = scaler and {name: float(value) for name, value in scaler.state_dict().items()}
+    return {"updates": max(gather_objects(updates)), "loss_scale": loss_scale}
+
+
+@torch.no_grad()
+def restore_learner(role: str, learner: Learner, shards: Shards, counters: dict[str, Any] | None) -> None:
+    """Without `counters` the optimizer stays fresh, and its master weights follow the restored ones."""
+    _fill(weight_blocks(role, learner.model), shards)
+    for part in _working_parts(learner):
+        part.reload_model_params()
+    if counters is None:
+        return
+    _fill(optimizer_blocks(role, learner), shards)
+    for state in _states(learner):
+        if "step" in state:
+            state["step"].fill_(counters["updates"])
+    for scaler in _scalers(learner):
+        stored = counters["loss_scale"]
+        scaler.scale.fill_(stored["scale"])
+        scaler._growth_tracker = int(stored["growth_tracker"])
+        scaler._hysteresis_tracker = int(stored["hysteresis_tracker"])
+
+
+def _fill(blocks: Iterable[Block], shards: Shards) -> None:
+    for block in blocks:
+        if shards.shapes.get(block.key) != block.shape:
+            raise CheckpointError(
+                f"{shards.folder} has no tensor {block.key} of shape {block.shape}, so it does not belong to this "
+                "command. Use the flags that it was saved with."
+            )
+        shards.read_into(block.data, block.key, block.offset)
+
+
+def _working_parts(learner: Learner) -> list[Any]:
+    return [part for part in learner.parts if not part.is_stub_optimizer]
+
+
+def _states(learner: Learner) -> list[dict[str, Any]]:
+    return [state for part in _working_parts(learner) for state in part.optimizer.state.values()]
+
+
+def _scalers(learner: Learner) -> list[Any]:
+    return [part.grad_scaler for part in learner.parts if getattr(part, "grad_scaler", None)]
+
+
+def _shares(part: Any) -> Iterator[tuple[Tensor, Tensor, int, dict[str, Any]]]:
+    """Each parameter, the fp32 tensor that is stepped for it, that tensor's first element in it, and its state."""
+    sharded = isinstance(part, DistributedOptimizer)
+    if sharded:
+        owners = part.model_float16_groups + part.model_fp32_groups
+        stepped = part.shard_fp32_from_float16_groups + part.shard_fp32_groups
+    elif hasattr(part, "float16_groups"):
+        owners = part.float16_groups + part.fp32_from_fp32_groups
+        stepped = part.fp32_from_float16_groups + part.fp32_from_fp32_groups
+    else:
+        owners = stepped = [group["params"] for group in part.optimizer.param_groups]
+    for parameters, masters in zip(owners, stepped, strict=True):
+        for parameter, master in zip(parameters, masters, strict=True):
+            first = part._get_model_param_range_map(parameter)["param"].start if sharded else 0
+            yield parameter, master, first, part.optimizer.state[master]

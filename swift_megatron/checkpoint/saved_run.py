@@ -1,0 +1,76 @@
+"""Finds the checkpoint that a command resumes, and reads what it records. Needs no process group and no Megatron."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from swift_megatron.config import TrainConfig
+from swift_megatron.errors import CheckpointError
+from swift_megatron.models.files.locate import refuse_foreign_checkpoint
+from swift_megatron.models.files.manifest import MANIFEST_FILE, Manifest, NewerFormatError
+from swift_megatron.utils.run_names import newest_checkpoints
+
+STATE_FILE = "run_state.json"
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    """A checkpoint whose files all have their sizes. docs/checkpoints.md lists the keys of `state`."""
+
+    manifest: Manifest
+    state: dict[str, Any]
+
+    @classmethod
+    def read(cls, folder: Path) -> "SavedRun":
+        manifest = Manifest.read(folder)
+        if STATE_FILE not in manifest.files:
+            raise CheckpointError(
+                f"{folder} holds weights only, so there is no run to resume. Start from it with --finetune true."
+            )
+        manifest.check_sizes(manifest.files)
+        manifest.check_contents([STATE_FILE])
+        return cls(manifest, json.loads((folder / STATE_FILE).read_bytes()))
+
+    @property
+    def folder(self) -> Path:
+        return self.manifest.folder
+
+    @property
+    def step(self) -> int:
+        return self.state["trainer"]["step"]
+
+
+def find_saved_run(config: TrainConfig) -> tuple[SavedRun | None, list[str]]:
+    """What the command resumes, if anything, with a note for each damaged checkpoint that `auto` passed over."""
+    if config.resume_from_checkpoint == "auto":
+        damage: list[CheckpointError] = []
+        for folder in newest_checkpoints(Path(config.output_dir).expanduser()):
+            try:
+                return SavedRun.read(folder), [f"A newer checkpoint is passed over: {error}" for error in damage]
+            except NewerFormatError:
+                raise
+            except CheckpointError as error:
+                damage.append(error)
+        if damage:
+            raise damage[0]
+    elif config.resume_from_checkpoint:
+        return _named(config.resume_from_checkpoint, "--resume_from_checkpoint"), []
+    flag = resuming_flag(config)
+    return (_named(getattr(config, flag), f"--{flag}") if flag else None), []
+
+
+def resuming_flag(config: TrainConfig) -> str | None:
+    """The flag that names a run to resume under `--finetune false`. Beside an adapter, the model is only its base."""
+    given = [flag for flag in ("mcore_adapter", "mcore_model") if getattr(config, flag)]
+    return given[0] if given and not config.finetune else None
+
+
+def _named(name: str, flag: str) -> SavedRun:
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        raise CheckpointError(f"{flag} {name} is not a folder. Give a checkpoint-<step> folder or a run's folder.")
+    if not (folder / MANIFEST_FILE).exists():
+        refuse_foreign_checkpoint(folder, flag)
+        folder = next(iter(newest_checkpoints(folder)), folder)
+    return SavedRun.read(folder)

@@ -1,0 +1,92 @@
+"""Flags that other flags leave with nothing to do."""
+
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+
+from swift_megatron.config.tasks import ONLINE, flag_task, uses_reference
+from swift_megatron.config.train_config import TrainConfig
+
+# Whether the rule holds, the flags that it then leaves idle (patterns, separated by spaces), and why.
+Rule = tuple[object, str, str]
+
+_SMOOTHED_LOSSES = {"sigmoid", "robust", "exo_pair", "aot", "aot_unpaired"}
+_LORA = "lora_* use_rslora target_* modules_to_save merge_lora"
+_ADAPTER = "lora_rank lora_alpha lora_dropout lora_bias use_rslora target_* modules_to_save"
+_REFERENCE = "ref_model ref_adapters mcore_ref_* reference_pass"
+_COLOCATED = "vllm_gpu_* vllm_max_* vllm_tensor_* vllm_enable_* vllm_enforce_* vllm_engine_* sleep_level"
+_OFFLOAD = "offload_model offload_optimizer"
+
+
+def unused_reason(name: str, config: TrainConfig) -> str | None:
+    """Why a flag changes nothing in this run, or None when it does."""
+    for idle, patterns, reason in rules(config):
+        if idle and any(fnmatchcase(name, pattern) for pattern in patterns.split()):
+            return reason
+    return None
+
+
+def rules(config: TrainConfig) -> list[Rule]:
+    return [*_common(config), *_objective(config), *_online(config)]
+
+
+def _common(c: TrainConfig) -> Iterator[Rule]:
+    resumes = c.resume_from_checkpoint or not c.finetune
+    yield c.tuner_type == "full", _LORA, "--tuner_type is full"
+    yield c.adapters, _ADAPTER, "the config of --adapters decides"
+    yield c.target_regex, "target_modules", "--target_regex replaces it"
+    yield not c.fp8_format, "fp8_*", "--fp8_format is not set"
+    yield c.fp8_recipe != "delayed", "fp8_amax_*", "--fp8_recipe is not delayed"
+    yield c.val_dataset, "split_dataset_ratio", "--val_dataset is given"
+    yield not (c.val_dataset or c.split_dataset_ratio), "eval_* num_generations_eval", "there is no validation data"
+    yield not c.packing, "packing_length", "--packing is off"
+    yield not c.use_chat_template, "enable_thinking", "--use_chat_template is off"
+    yield c.max_tokens_per_microbatch, "micro_batch_size", "--max_tokens_per_microbatch sizes the micro-batches"
+    yield c.lr_decay_style == "constant", "lr_decay_iters", "--lr_decay_style is constant"
+    yield c.optimizer != "adam", "adam_* exp_avg_*", "--optimizer is not adam"
+    yield c.optimizer != "sgd", "sgd_momentum", "--optimizer is not sgd"
+    yield not c.optimizer_cpu_offload, "optimizer_offload_fraction", "--optimizer_cpu_offload is off"
+    yield (
+        c.save_strategy == "no",
+        "save_total_limit save_safetensors async_save no_save_* merge_lora",
+        "nothing is saved",
+    )
+    yield c.save_strategy != "steps", "save_steps", f"--save_strategy is {c.save_strategy}"
+    yield not c.metric_for_best_model, "greater_is_better", "--metric_for_best_model is not set"
+    yield not resumes, "no_load_*", "the run does not resume"
+    yield not (c.finetune or c.mcore_model or c.mcore_adapter), "finetune", "no --mcore_model names a run to resume"
+    for dashboard in ("tensorboard", "wandb", "swanlab"):
+        yield dashboard not in c.report_to, f"{dashboard}_*", f"--report_to does not list {dashboard}"
+
+
+def _objective(c: TrainConfig) -> Iterator[Rule]:
+    unsmoothed = flag_task(c.task) == "dpo" and not _SMOOTHED_LOSSES & set(c.loss_type)
+    yield unsmoothed, "label_smoothing", f"--loss_type {' '.join(c.loss_type)} is not smoothed"
+    yield "discopop" not in c.loss_type, "discopop_tau", "--loss_type is not discopop"
+    yield c.f_divergence_type != "alpha_divergence", "f_alpha_*", "--f_divergence_type is not alpha_divergence"
+    yield c.reference_free, "reference_pass", "--reference_free uses no reference"
+
+
+def _online(c: TrainConfig) -> Iterator[Rule]:
+    if c.task not in ONLINE:
+        return
+    yield not uses_reference(c), _REFERENCE, "the KL term has weight 0, so no reference is loaded"
+    yield not c.beta, "kl_in_reward", "--beta is 0"
+    yield "sapo" not in c.loss_type, "tau_*", "--loss_type is not sapo"
+    yield "sapo" in c.loss_type, "epsilon epsilon_high delta", "--loss_type sapo does not clip"
+    yield "cispo" in c.loss_type, "delta", "--loss_type cispo is capped by --epsilon_high"
+    yield not c.dynamic_sample, "max_resample_times", "--dynamic_sample is off"
+    yield not c.rollout_importance_sampling_mode, "rollout_*_threshold", "--rollout_importance_sampling_mode is not set"
+    yield not c.reward_funcs, "reward_timeout", "there are no --reward_funcs"
+    for reward, flags in (
+        ("cosine", "cosine_*"),
+        ("repetition", "repetition_n_grams repetition_max_penalty"),
+        ("soft_overlong", "soft_*"),
+    ):
+        # A plugin's reward class receives the whole config and may read these.
+        yield reward not in c.reward_funcs and not c.external_plugins, flags, f"--reward_funcs does not list {reward}"
+    yield not c.use_vllm, "vllm_* sleep_level", "--use_vllm is off, so the built-in sampler runs"
+    yield not c.use_vllm or c.vllm_mode == "server", _OFFLOAD, "only a colocated vLLM needs the trainer's memory"
+    yield c.use_vllm, "sampler_max_sequences", "--use_vllm is on"
+    yield c.vllm_mode == "server", _COLOCATED, "--vllm_mode is server; give engine settings to `vllm serve`"
+    yield c.vllm_mode == "colocate", "vllm_server_*", "--vllm_mode is colocate"
+    yield c.vllm_server_base_url, "vllm_server_port", "--vllm_server_base_url has the port"

@@ -1,0 +1,1 @@
+"""Everything that exists only so that a CPU can train."""

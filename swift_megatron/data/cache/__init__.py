@@ -1,0 +1,1 @@
+"""Tokenised datasets on disk."""

@@ -1,0 +1,125 @@
+"""Samples on disk: records one after another in one file, an index in another, both memory-mapped."""
+
+import fcntl
+import hashlib
+import json
+import struct
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from swift_megatron.types import Completion, Sample
+
+SAMPLES_FILE = "samples.bin"
+_INDEX_FILE = "index.bin"
+# Margin, label (-1 for none), bytes of columns, then the tokens of the prompt and of two continuations.
+_HEADER = struct.Struct("<d5i")
+_ENTRY = struct.Struct("<qqiib8s")
+_INDEX = np.dtype(
+    [("offset", "<i8"), ("line", "<i8"), ("file", "<i4"), ("length", "<i4"), ("label", "i1"), ("digest", "<u8")]
+)
+Indices = NDArray[np.int64]
+
+
+def sample_length(sample: Sample) -> int:
+    return len(sample.prompt) + sum(len(answer.tokens) for answer in sample.completions)
+
+
+def to_record(sample: Sample) -> bytes:
+    answers = sample.completions
+    columns = json.dumps(sample.columns, default=str).encode() if sample.columns else b""
+    lengths = [len(answer.tokens) for answer in answers] + [0] * (2 - len(answers))
+    label = -1 if sample.label is None else int(sample.label)
+    header = _HEADER.pack(sample.margin, label, len(columns), len(sample.prompt), *lengths)
+    arrays = [sample.prompt, *(array for answer in answers for array in (answer.tokens, answer.weights))]
+    return b"".join([header, *(array.tobytes() for array in arrays), columns])
+
+
+def from_record(buffer: Any, offset: int, row: int) -> Sample:
+    margin, label, column_bytes, prompt_length, *lengths = _HEADER.unpack_from(buffer, offset)
+    offset += _HEADER.size
+
+    def read(dtype: type, count: int) -> Any:
+        nonlocal offset
+        array: NDArray[Any] = np.frombuffer(buffer, dtype, count, offset).copy()
+        offset += array.nbytes
+        return array
+
+    prompt = read(np.int32, prompt_length)
+    answers = tuple(Completion(read(np.int32, length), read(np.float32, length)) for length in lengths if length)
+    columns = json.loads(bytes(buffer[offset : offset + column_bytes])) if column_bytes else {}
+    return Sample(row, prompt, answers, None if label < 0 else bool(label), margin, columns)
+
+
+class StoreWriter:
+    def __init__(self, folder: Path) -> None:
+        self._samples = (folder / SAMPLES_FILE).open("wb")
+        self._index = (folder / _INDEX_FILE).open("wb")
+        self._offset = 0
+
+    def append(self, record: bytes, file: int, line: int) -> None:
+        _, label, _, *lengths = _HEADER.unpack_from(record)
+        digest = hashlib.blake2b(record, digest_size=8).digest()
+        self._index.write(_ENTRY.pack(self._offset, line, file, sum(lengths), label, digest))
+        self._offset += self._samples.write(record)
+
+    def close(self) -> None:
+        try:
+            self._samples.close()
+        finally:
+            self._index.close()
+
+
+class SampleStore:
+    """While it lives, a shared lock tells other runs not to clear its folder away."""
+
+    def __init__(self, folder: Path) -> None:
+        with (folder / SAMPLES_FILE).open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH)
+            # The map keeps a duplicate of the descriptor, and with it the lock.
+            self.samples = np.memmap(file, np.uint8, "r")
+        self.index = np.memmap(folder / _INDEX_FILE, _INDEX, "r")
+
+
+class SampleSet:
+    """Prepared samples, read from disk on demand."""
+
+    def __init__(self, store: SampleStore, members: Indices) -> None:
+        self._store, self._members = store, members
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def __getitem__(self, row: int) -> Sample:
+        row = range(len(self))[row]
+        return from_record(self._store.samples, int(self._store.index["offset"][self._members[row]]), row)
+
+    def __iter__(self) -> Iterator[Sample]:
+        return map(self.__getitem__, range(len(self)))
+
+    @cached_property
+    def lengths(self) -> NDArray[np.int64]:
+        """Tokens in each row, with the prompt counted once."""
+        return self._column("length").astype(np.int64)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with any row's tokens, weights, label or columns, and with the order of rows."""
+        return hashlib.sha256(self._column("digest").tobytes()).hexdigest()
+
+    def label_counts(self) -> tuple[int, int]:
+        """Desirable and undesirable rows."""
+        labels = self._column("label")
+        return int((labels == 1).sum()), int((labels == 0).sum())
+
+    def origin(self, row: int) -> tuple[int, int]:
+        """The row's file, as an index into the report's `files`, and its line."""
+        entry = self._store.index[self._members[row]]
+        return int(entry["file"]), int(entry["line"])
+
+    def _column(self, name: str) -> NDArray[Any]:
+        return np.asarray(self._store.index[name][self._members])

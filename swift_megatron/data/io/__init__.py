@@ -1,0 +1,1 @@
+"""Finds dataset files and reads their rows."""

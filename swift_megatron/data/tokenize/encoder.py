@@ -1,0 +1,256 @@
+"""Turns one row into token samples: chooses the answers to train, and notes what is left out."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from typing import Any
+
+from swift_megatron.config import TrainConfig
+from swift_megatron.config.reserved_columns import OWN_RESPONSE_PREFIX, RESPONSE_PREFIX
+from swift_megatron.data.chat.conversation import Conversation
+from swift_megatron.data.chat.formats import ChatFormats
+from swift_megatron.data.chat.omissions import texts_of
+from swift_megatron.data.chat.rendering import (
+    Rendered,
+    render_answers,
+    render_plain,
+    render_plain_prompt,
+    render_prompt,
+    render_whole,
+    thinking_if_needed,
+)
+from swift_megatron.data.chat.template import token_pattern
+from swift_megatron.data.formats.columns import plain_renames
+from swift_megatron.data.formats.rows import Row, normalise_row
+from swift_megatron.data.formats.turns import BadRow, Turn, Turns
+from swift_megatron.data.io.records import Unreadable
+from swift_megatron.data.tokenize.loss_scale import LossScale
+from swift_megatron.data.tokenize.samples import AnswerText, SampleBuilder
+from swift_megatron.data.tokenize.tokenizer import text_or_file
+from swift_megatron.data.tokenize.truncation import Dropped, fit
+from swift_megatron.errors import ConfigError, ModelError
+from swift_megatron.types import Sample, SampleKind
+
+_TURNS_AS_TEXT = re.compile(r"""\s*+\[?\s*\{\s*["'](role|content|from)["']\s*:""")
+_CHINESE = re.compile("[\u4e00-\u9fff]")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What became of a row: its samples, or the reason that it has none. `bad` tells a fault from a drop by design."""
+
+    samples: tuple[Sample, ...] = ()
+    shape: str = ""
+    notes: tuple[str, ...] = ()
+    reason: str = ""
+    detail: str = ""
+    bad: bool = False
+    end_tokens: frozenset[str] = frozenset()
+    tools_as_text: bool = False
+
+
+@dataclass
+class _Findings:
+    """What encoding one row finds out besides its tokens."""
+
+    notes: list[str] = field(default_factory=list)
+    end_tokens: frozenset[str] = frozenset()
+    tools_as_text: bool = False
+
+
+class RowEncoder:
+    def __init__(self, config: TrainConfig, tokenizer: Any, kind: SampleKind, max_length: int) -> None:
+        if not tokenizer.is_fast:
+            raise ModelError("The tokenizer cannot map tokens to characters. Add a tokenizer.json to the model folder.")
+        strategies = {"prompt": ("delete", "left"), "text": ("delete", "left", "right", "split")}
+        allowed = strategies.get(kind, ("delete", "left", "right"))
+        if config.truncation_strategy not in allowed:
+            raise ConfigError(
+                f"--truncation_strategy {config.truncation_strategy} would cut off the part of a row that this task "
+                f"needs. Use one of {', '.join(allowed)}."
+            )
+        self.kind, self.max_length = kind, max_length
+        # transformers scores a chat at its very last token, so a reward model reads what follows the answer too.
+        self.keeps_ending = config.task == "rm"
+        self.renames = plain_renames(config.columns)
+        self.system = None if config.system is None else text_or_file(config.system, "system")
+        self._config, self._tokenizer = config, tokenizer
+        self.formats = ChatFormats(tokenizer, config.response_prefix) if config.use_chat_template else None
+        self._arguments = {} if config.enable_thinking is None else {"enable_thinking": config.enable_thinking}
+        self._loss_scale = LossScale.parse(config.loss_scale)
+        names = {"{{NAME}}": config.model_name, "{{AUTHOR}}": config.model_author}
+        self.placeholders = {placeholder: values for placeholder, values in names.items() if values}
+        self._builder = SampleBuilder(config, tokenizer, max_length, scores_last_token=self.keeps_ending)
+        self._special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        self._control_tokens: dict[frozenset[str], re.Pattern[str]] = {}
+        # Only a plain answer can become several samples, and `all` would train their shared turns each time.
+        self._split = config.split_answers if kind == "completion" and self._loss_scale.base != "all" else False
+
+    def encode(self, raw: Any) -> Outcome:
+        if isinstance(raw, Unreadable):
+            return Outcome(reason=raw.reason, bad=raw.bad)
+        found = _Findings(list(getattr(raw, "notes", ())))
+        kept: list[Sample] = []
+        reason = ""
+        try:
+            row = self._complete(normalise_row(raw, self.kind, self.renames, templated=self.formats is not None))
+            found.notes += _unused(row)
+            for sample in self._samples(row, found):
+                try:
+                    kept += self._fit(sample, found)
+                except Dropped as error:
+                    reason = str(error)
+                    # A chat's last answer comes first, and decides for the whole row.
+                    if not kept and self.kind != "labelled":
+                        break
+        except BadRow as error:
+            return Outcome(reason=error.reason, detail=error.detail, bad=True)
+        except Dropped as error:
+            return Outcome(reason=str(error))
+        if not kept:
+            return Outcome(reason=reason)
+        if reason:
+            part = "One side of a pair" if self.kind == "labelled" else "An earlier answer"
+            found.notes.append(f"{part} is dropped: {reason}")
+        if self.kind == "completion":
+            kept.reverse()
+        notes = tuple(dict.fromkeys(found.notes))
+        return Outcome(tuple(kept), row.shape, notes, end_tokens=found.end_tokens, tools_as_text=found.tools_as_text)
+
+    def _fit(self, sample: Sample | Dropped, found: _Findings) -> list[Sample]:
+        if isinstance(sample, Dropped):
+            raise sample
+        pieces = fit(sample, self.max_length, self._config.truncation_strategy)
+        if pieces[0] is not sample:
+            found.notes.append(f"Cut to --max_length {self.max_length} ({self._config.truncation_strategy})")
+        return pieces
+
+    def _complete(self, row: Row) -> Row:
+        """Add `--system`, and fill in `--model_name` and `--model_author`."""
+        if self.system is not None and row.prompt and row.prompt[0].role != "system":
+            row = replace(row, prompt=(Turn("system", self.system), *row.prompt))
+        if self.placeholders:
+            row = replace(row, prompt=self._named(row.prompt), answers=tuple(map(self._named, row.answers)))
+        return row
+
+    def _named(self, turns: Turns) -> Turns:
+        named = []
+        for turn in turns:
+            content, language = turn.content, 0 if _CHINESE.search(turn.content) else -1
+            for placeholder, values in self.placeholders.items():
+                content = content.replace(placeholder, values[language])
+            named.append(replace(turn, content=content))
+        return tuple(named)
+
+    def _samples(self, row: Row, found: _Findings) -> Iterator[Sample | Dropped]:
+        if self.kind == "prompt":
+            yield self._prompt(row, found)
+        elif self.kind == "pair":
+            yield self._builder.pair([next(self._texts(row, answer, found)) for answer in row.answers], row.margin)
+        elif self.kind == "labelled":
+            labels = (True, False) if len(row.answers) == 2 else (row.label,)
+            for answer, label in zip(row.answers, labels, strict=True):
+                yield self._builder.single(next(self._texts(row, answer, found)), label)
+        elif row.label is False:
+            raise Dropped("labelled undesirable, and this task learns from good answers only")
+        else:
+            if len(row.answers) == 2:
+                found.notes.append("Only the chosen answer of a pair is trained")
+            yield from (self._builder.single(text, None) for text in self._texts(row, row.answers[0], found))
+
+    def _prompt(self, row: Row, found: _Findings) -> Sample:
+        conversation = self._conversation(row, row.prompt, found)
+        if conversation:
+            rendered = render_prompt(conversation, found.notes)
+        else:
+            rendered = render_plain_prompt(row.prompt, row.tools, self._eos(), self._config.response_prefix or "")
+        found.end_tokens |= rendered.end_tokens
+        tokens = self._builder.prompt(rendered.text, plain=not conversation)
+        turns = [turn.as_message() for turn in row.prompt]
+        # Rewards add the answer to `messages`, and find a prefill in the answer's opening.
+        columns = {"messages": turns[:-1] if row.prompt[-1].prefill else turns, "prompt": turns, **row.columns}
+        if RESPONSE_PREFIX in columns:
+            columns[OWN_RESPONSE_PREFIX] = columns.pop(RESPONSE_PREFIX)
+        if rendered.opening:
+            columns[RESPONSE_PREFIX] = rendered.opening
+        return Sample(0, tokens, columns=columns)
+
+    def _conversation(self, row: Row, turns: Turns, found: _Findings) -> Conversation | None:
+        """None if the turns do not go through a template."""
+        conversation, structure = None, frozenset[str]()
+        if row.prompt and self.formats:
+            chat = self.formats.for_row(turns, bool(row.tools))
+            conversation = Conversation(chat, turns, row.tools, self._arguments | row.template_arguments)
+            structure = chat.endings.structure
+            found.tools_as_text |= chat.tools_as_text
+            if chat.tools_as_text:
+                found.notes.append("The chat template does not show all of tool use, so the rest is written as text")
+        elif row.tools or any(turn.calls or turn.role == "tool" for turn in turns):
+            found.notes.append("Without a chat template, tool use is written as text")
+        source = conversation.chat.template.source if conversation else ""
+        found.notes += [
+            f"Template arguments not used: {key[:60]}" for key in row.template_arguments if key not in source
+        ]
+        if structure not in self._control_tokens:
+            self._control_tokens[structure] = token_pattern([*self._special, *structure])
+        texts = [text for turn in turns for text in texts_of(turn)]
+        texts += [json.dumps(row.tools, ensure_ascii=False, default=str)] if row.tools else []
+        if typed := next(filter(None, map(self._control_tokens[structure].search, texts)), None):
+            found.notes.append(f"Special tokens in the text are read as control tokens: {typed[0]}")
+        return conversation
+
+    def _texts(self, row: Row, answer: Turns, found: _Findings) -> Iterator[AnswerText]:
+        turns = row.prompt + answer
+        weights = self._answer_weights(row, turns, found.notes)
+        # Where every token is trained, an answer of weight 0 must be found too.
+        wanted = [index for index, weight in weights.items() if weight or self._loss_scale.base == "all"]
+        if not wanted and not self.keeps_ending:
+            raise Dropped("no token is left to train on")
+        wanted = wanted or list(weights)
+        conversation = self._conversation(row, turns, found)
+        texts: Iterator[Rendered]
+        if conversation is None:
+            shown = turns if self.keeps_ending else turns[: wanted[-1] + 1]
+            texts = iter([render_plain(shown, row.tools, self._eos(), self._config.response_prefix or "")])
+        elif self.keeps_ending:
+            texts = iter([render_whole(conversation, wanted, found.notes)])
+        else:
+            if self.kind == "pair":  # Both sides need the same prompt.
+                conversation = thinking_if_needed(conversation, [side[-1] for side in row.answers], found.notes)
+            texts = render_answers(conversation, wanted, found.notes, split=self._split)
+        for rendered in texts:
+            found.end_tokens |= rendered.end_tokens
+            yield AnswerText(rendered, weights, plain=conversation is None)
+
+    def _answer_weights(self, row: Row, turns: Turns, notes: list[str]) -> dict[int, float]:
+        weights = {}
+        for index, turn in enumerate(turns):
+            if turn.role != "assistant":
+                continue
+            weight = self._loss_scale.weight(turn, in_prompt=index < len(row.prompt), train_history=row.train_history)
+            if index == 0 and row.prompt and self.formats:
+                if weight and self._loss_scale.base != "all":
+                    notes.append("An assistant turn that opens the chat has no prompt, and is not trained")
+                continue
+            if weight and turn.is_empty:
+                notes.append("An empty answer is not trained")
+            weights[index] = 0.0 if turn.is_empty else weight
+        if turns[-1].role != "assistant" and not self.keeps_ending:
+            notes.append("Turns after the last answer are not used")
+        return weights
+
+    def _eos(self) -> str:
+        if not self._tokenizer.eos_token:
+            raise ModelError("The tokenizer has no eos_token to end a text with. Set one in tokenizer_config.json.")
+        return self._tokenizer.eos_token
+
+
+def _unused(row: Row) -> list[str]:
+    keys = dict.fromkeys(key for turns in (row.prompt, *row.answers) for turn in turns for key in turn.unused)
+    groups = {"Columns not used": row.unused, "Keys of a turn not used": tuple(keys)}
+    notes = list(row.notes)
+    if any(turn.role != "tool" and _TURNS_AS_TEXT.match(turn.content) for turn in chain(row.prompt, *row.answers)):
+        notes.append("A string that looks like chat turns is read as text")
+    return [*notes, *(f"{title}: {name[:60]}" for title, names in groups.items() for name in names)]

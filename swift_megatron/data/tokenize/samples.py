@@ -1,0 +1,135 @@
+"""From rendered text to a sample: its tokens, the weight of each, and where its prompt ends."""
+
+import os
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from swift_megatron.config import TrainConfig
+from swift_megatron.data.chat.rendering import Rendered
+from swift_megatron.data.formats.turns import BadRow
+from swift_megatron.data.tokenize.loss_scale import LossScale
+from swift_megatron.data.tokenize.tokens import TextEncoder
+from swift_megatron.data.tokenize.truncation import Dropped, first_trained, split_at, too_long
+from swift_megatron.types import Floats, Sample, Tokens
+
+_start, _end = itemgetter(0), itemgetter(1)
+
+
+@dataclass(frozen=True)
+class AnswerText:
+    """A text to train, and the weight of each answer in it."""
+
+    rendered: Rendered
+    weights: dict[int, float]
+    plain: bool
+
+
+@dataclass(frozen=True)
+class _Tokenised:
+    tokens: Tokens
+    weights: Floats
+    first_character: int
+
+
+class SampleBuilder:
+    def __init__(self, config: TrainConfig, tokenizer: Any, max_length: int, *, scores_last_token: bool) -> None:
+        self._strategy, self._max_length = config.truncation_strategy, max_length
+        self._loss_scale, self._scores_last_token = LossScale.parse(config.loss_scale), scores_last_token
+        self._text = TextEncoder(tokenizer, private=config.streaming)
+
+    def prompt(self, text: str, *, plain: bool) -> Tokens:
+        start, stop = self._needed([text])[0]
+        tokens = self._text.encode(text[start:stop], plain=plain).ids
+        if not len(tokens):
+            raise BadRow("the prompt is empty")
+        return tokens
+
+    def single(self, side: AnswerText, label: bool | None) -> Sample | Dropped:
+        try:
+            whole = self._tokenise(side, *self._needed([side.rendered.text])[0])
+            cut = first_trained(whole.weights)
+            return Sample(0, whole.tokens[:cut], (split_at(whole.tokens, whole.weights, cut),), label)
+        except Dropped as error:
+            return error
+
+    def pair(self, texts: Sequence[AnswerText], margin: float) -> Sample:
+        needed = self._needed([side.rendered.text for side in texts])
+        chosen, rejected = sides = [self._tokenise(side, *part) for side, part in zip(texts, needed, strict=True)]
+        if np.array_equal(chosen.tokens, rejected.tokens):
+            if needed[0][1] < len(texts[0].rendered.text):
+                raise Dropped(f"chosen and rejected are the same after the cut at --max_length {self._max_length}")
+            raise BadRow("the chosen and rejected answers are the same", "once the chat template has rendered them")
+        cut = min(_shared_length(chosen.tokens, rejected.tokens), *(first_trained(side.weights) for side in sides))
+        if cut == 0:
+            raise BadRow("the prompt is too short to keep a token of its own")
+        if chosen.first_character == rejected.first_character:
+            # One answer merged with the prompt's last token. Both are scored from there, so that they stay comparable.
+            for side in sides:
+                first = first_trained(side.weights)
+                side.weights[cut:first] = side.weights[first : first + 1].sum()
+        answers = tuple(split_at(side.tokens, side.weights, cut) for side in sides)
+        return Sample(0, chosen.tokens[:cut], answers, margin=margin)
+
+    def _needed(self, texts: Sequence[str]) -> list[tuple[int, int]]:
+        """The characters of each text that `--max_length` could keep, so that a huge row is never tokenised whole."""
+        strategy = self._strategy
+        if strategy == "split":
+            return [(0, len(text)) for text in texts]
+        sizes = [self._text.enough_characters(text, self._max_length, from_end=strategy == "left") for text in texts]
+        if strategy == "delete" and sizes != list(map(len, texts)):
+            raise too_long(self._max_length)
+        if strategy != "left":
+            return [(0, size) for size in sizes]
+        starts = [len(text) - size for text, size in zip(texts, sizes, strict=True)]
+        if len(texts) == 2 and max(starts) and max(starts) > len(os.path.commonprefix(list(texts))):
+            raise Dropped(f"the answer alone fills --max_length {self._max_length}")
+        return [(min(starts), len(text)) for text in texts]
+
+    def _tokenise(self, side: AnswerText, origin: int, stop: int) -> _Tokenised:
+        """Tokens and weights of the characters from `origin` to `stop`."""
+        text = side.rendered.text
+        encoded = self._text.encode(text[origin:stop], plain=side.plain)
+        tokens, offsets = encoded.ids, encoded.offsets
+
+        def touching(start: int, end: int) -> slice:
+            return slice(
+                bisect_right(offsets, start - origin, key=_end), bisect_left(offsets, end - origin, key=_start)
+            )
+
+        def within(start: int, end: int) -> slice:
+            return slice(
+                bisect_left(offsets, start - origin, key=_start), bisect_right(offsets, end - origin, key=_end)
+            )
+
+        weights = np.full(len(tokens), float(self._loss_scale.base == "all"), np.float32)
+        first_character = -1
+        for index, (start, end) in side.rendered.spans.items():
+            weight, span = side.weights.get(index, 0.0), touching(start, end)
+            if side.plain and origin < start < stop and weight and first_character < 0:
+                # As in TRL, the answer starts where the ids stop being those of the prompt alone.
+                alone = self._text.encode(text[origin:start], plain=True).ids
+                span = slice(min(span.start, _shared_length(alone, tokens)), span.stop)
+            weights[span] = weight
+            if weight and first_character < 0:
+                first_character = start
+            for begin, finish, factor in self._loss_scale.factors(text[start : min(end, stop)]):
+                stretch = (touching if factor else within)(start + begin, start + finish)
+                # A token that the answer shares with the prompt belongs to the answer's first stretch.
+                weights[stretch.start if begin else span.start : stretch.stop] *= factor
+                if not factor and start + begin == first_character:
+                    first_character = start + finish
+        weights[span.stop :] = 0.0
+        if self._scores_last_token:
+            weights[-1] = 1.0
+        return _Tokenised(tokens, weights, first_character)
+
+
+def _shared_length(first: Tokens, second: Tokens) -> int:
+    length = min(len(first), len(second))
+    differing = np.flatnonzero(first[:length] != second[:length])
+    return int(differing[0]) if len(differing) else length

@@ -1,0 +1,66 @@
+"""`--truncation_strategy`: what becomes of a sample that is longer than `--max_length`."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from swift_megatron.types import Completion, Floats, Sample, Tokens
+
+
+class Dropped(Exception):
+    """A sound row that the flags or the task leave out."""
+
+
+def too_long(max_length: int) -> Dropped:
+    return Dropped(f"longer than --max_length {max_length}; raise it or set --truncation_strategy")
+
+
+def split_at(tokens: Tokens, weights: Floats, start: int) -> Completion:
+    """The tokens from `start` to the last trained one."""
+    trained = weights[start:].nonzero()[0]
+    if not len(trained):
+        raise Dropped("no token is left to train on")
+    end = start + int(trained[-1]) + 1
+    return Completion(tokens[start:end], weights[start:end])
+
+
+def first_trained(weights: Floats) -> int:
+    """Nothing predicts the very first token, so it is never trained."""
+    return 1 + int((weights[1:] != 0).argmax()) if len(weights) > 1 else 1
+
+
+def fit(sample: Sample, max_length: int, strategy: str) -> list[Sample]:
+    """Samples in which the prompt and any one continuation have at most `max_length` tokens."""
+    prompt, answers = sample.prompt, sample.completions
+    excess = len(prompt) + max((len(answer.tokens) for answer in answers), default=0) - max_length
+    if excess <= 0:
+        return [sample]
+    if strategy == "delete":
+        raise too_long(max_length)
+    if strategy == "right":
+        return [_cut_end(sample, max_length)]
+    if strategy == "left" and excess < len(prompt):
+        return [replace(sample, prompt=prompt[excess:])]
+    if len(answers) != 1 or sample.label is not None:
+        raise Dropped(f"the answer alone fills --max_length {max_length}")
+    tokens = np.concatenate([prompt, answers[0].tokens])
+    weights = np.concatenate([np.zeros(len(prompt), np.float32), answers[0].weights])
+    pieces = []
+    for start in [excess] if strategy == "left" else range(0, len(tokens), max_length):
+        piece, piece_weights = tokens[start : start + max_length], weights[start : start + max_length]
+        if piece_weights[1:].any():
+            cut = first_trained(piece_weights)
+            pieces.append(replace(sample, prompt=piece[:cut], completions=(split_at(piece, piece_weights, cut),)))
+    if not pieces:
+        raise Dropped("no token is left to train on")
+    return pieces
+
+
+def _cut_end(sample: Sample, max_length: int) -> Sample:
+    room = max_length - len(sample.prompt)
+    if room <= 0:
+        raise Dropped(f"the prompt alone fills --max_length {max_length}")
+    answers = tuple(split_at(answer.tokens[:room], answer.weights[:room], 0) for answer in sample.completions)
+    if len(answers) == 2 and np.array_equal(answers[0].tokens, answers[1].tokens):
+        raise Dropped(f"chosen and rejected are the same after the cut at --max_length {max_length}")
+    return replace(sample, completions=answers)

@@ -1,0 +1,130 @@
+"""Samples packed into one row of tokens, with each prompt once, and the way back from tokens to sequences."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from swift_megatron.algorithms.sequences import Sequences
+from swift_megatron.engine.batching.sharing import Runs, packed_length
+from swift_megatron.engine.batching.step_batch import StepBatch
+from swift_megatron.models.architecture import Architecture
+from swift_megatron.models.layers.router_losses import RoutedTokens
+from swift_megatron.ops.attention import PackedAttention
+from swift_megatron.ops.packing import Segment, lay_out, prefixes_of
+from swift_megatron.parallel.layout import Layout
+from swift_megatron.parallel.topology import Topology
+from swift_megatron.types import Completion, Sample
+from swift_megatron.utils.metrics import MetricWindow
+from swift_megatron.utils.transfer import to_device
+
+
+def padding_for(length: int, layout: Layout) -> int:
+    """Filler has no tokens of its own, and is all padding."""
+    return -length % layout.token_multiple if length else layout.token_multiple
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """A pack on this rank. With no samples it is filler: it runs like any other and scores nothing.
+
+    Tensors of length n have one entry for each scored token of the whole pack, on every CP rank.
+
+    Attributes:
+        tokens: [t] ids that this CP rank reads.
+        sequences: Which continuation each of the n scored tokens belongs to.
+        weights: [n] their loss weights.
+        slots: [m] which of the n this CP rank predicts.
+        sources: [m] the local token whose hidden state predicts each.
+        targets: [m] their ids.
+        real_tokens: The pack's tokens, counting a prompt once for each continuation, on CP rank 0; else 0.
+        on_last_chunk: Told of each model that the pack has gone through.
+        segments: The pack's runs of tokens, without padding.
+    """
+
+    samples: Sequence[Sample]
+    tokens: Tensor
+    attention: PackedAttention
+    routing: RoutedTokens | None
+    sequences: Sequences
+    weights: Tensor
+    slots: Tensor
+    sources: Tensor
+    targets: Tensor
+    real_tokens: Tensor
+    on_last_chunk: Callable[[Architecture], None] | None = None
+    segments: Sequence[Segment] = ()
+
+    @classmethod
+    def pack(
+        cls,
+        samples: Sequence[Sample],
+        topology: Topology,
+        router_metrics: MetricWindow | None = None,
+        *,
+        share_prompts: bool = False,
+        transformer_engine: bool = False,
+    ) -> "MicroBatch":
+        """Router losses are taken only where there is a `router_metrics` to record them."""
+        runs = Runs.of(samples, share_prompts)
+        bounds = np.cumsum([0, *map(len, runs.tokens)])
+        sources, targets, weights = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)], [np.zeros(0, np.float32)]
+        for index, completion in zip(runs.answers, StepBatch([list(samples)]).completions, strict=True):
+            prompt_end = bounds[prefixes_of(runs.segments, index)[-1] + 1] - 1
+            scored = completion.weights != 0
+            sources.append(np.concatenate([[prompt_end], np.arange(bounds[index], bounds[index + 1])])[scored])
+            targets.append(completion.tokens[scored])
+            weights.append(completion.weights[scored])
+        length = int(bounds[-1])
+        padding = padding_for(length, topology.layout)
+        segments = [*runs.segments, Segment(padding)]
+
+        layout = lay_out(segments, topology.cp.size(), topology.cp.rank())
+        local_index = np.full(length + padding, -1)
+        local_index[layout.tokens] = np.arange(len(layout.tokens))
+        local_sources = local_index[np.concatenate(sources)]
+        slots = np.flatnonzero(local_sources >= 0)
+
+        moved = functools.partial(to_device, device=topology.device)
+        routing = None
+        if router_metrics is not None:
+            membership = np.zeros((len(runs.answers), len(segments)), np.float32)
+            for sequence, index in enumerate(runs.answers):
+                membership[sequence, [*prefixes_of(segments, index), index]] = 1
+            shards = topology.tp.size() if topology.layout.sequence_parallel else 1
+            routed = np.split(layout.segments, shards)[topology.tp.rank() % shards]
+            routing = RoutedTokens(moved(routed), moved(membership), router_metrics)
+        real_tokens = packed_length(samples, share_prompts=False) if topology.cp.rank() == 0 else 0
+        return cls(
+            samples=samples,
+            tokens=moved(np.concatenate([*runs.tokens, np.zeros(padding, np.int64)])[layout.tokens]),
+            attention=PackedAttention(layout, topology.device, topology.cp, transformer_engine=transformer_engine),
+            routing=routing,
+            sequences=Sequences.of([len(scored) for scored in targets[1:]], topology.device),
+            weights=moved(np.concatenate(weights)),
+            slots=moved(slots),
+            sources=moved(local_sources[slots]),
+            targets=moved(np.concatenate(targets)[slots]),
+            real_tokens=moved(np.array(real_tokens, np.int32)),
+            segments=runs.segments,
+        )
+
+    @property
+    def completions(self) -> list[Completion]:
+        return [completion for sample in self.samples for completion in sample.completions]
+
+    def tensor(self, values: Any, dtype: torch.dtype = torch.float64) -> Tensor:
+        return to_device(values, self.tokens.device, dtype)
+
+    def token_values(self, name: str) -> Tensor:
+        """[n] values that a trainer attached to the continuations' tokens."""
+        scored = [each.token_values[name][each.weights != 0] for each in self.completions]
+        return self.tensor(np.concatenate([np.zeros(0, np.float32), *scored]), torch.float32)
+
+    def values(self, name: str) -> Tensor:
+        """[sequences] scalars that a trainer attached to the continuations."""
+        return self.tensor([each.values[name] for each in self.completions])

@@ -1,0 +1,1 @@
+"""Starts the ranks of a run with torchrun, and reports their failures."""

@@ -1,0 +1,86 @@
+"""One pipeline chunk of a model: Megatron's GPTModel, ending at the hidden states instead of the logits."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from megatron.core.models.gpt import GPTModel
+from torch import Tensor, nn
+
+from swift_megatron.models.architecture import Architecture
+from swift_megatron.models.layers.attention import ForwardPass
+from swift_megatron.models.layers.router_losses import RoutedTokens
+from swift_megatron.ops.attention import AttentionContext
+from swift_megatron.ops.pointwise import rotary_tables
+
+
+def rotary_frequencies(architecture: Architecture) -> tuple[Tensor, float]:
+    """[d/2] fp32 frequencies, and the factor on their sines and cosines."""
+    rope = architecture.hf_config.rope_parameters
+    if rope.get("rope_type", "default") == "default":
+        exponents = torch.arange(0, architecture.head_dim, 2, dtype=torch.float32) / architecture.head_dim
+        return 1.0 / rope["rope_theta"] ** exponents, 1.0
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](architecture.hf_config)
+    return frequencies.float(), float(scale)
+
+
+class OutputLayer(nn.Module):
+    """Hands out the head's operands and leaves the product to the fused loss.
+
+    It is called, not read, because Megatron finishes gathering a module's weights just before its forward.
+    """
+
+    def __init__(self, weight: nn.Parameter | None) -> None:
+        super().__init__()
+        self.register_parameter("weight", weight)
+
+    def forward(self, hidden: Tensor, tied_weight: Tensor | None) -> tuple[Tensor, Tensor]:
+        weight = self.weight if self.weight is not None else tied_weight
+        assert isinstance(weight, Tensor)
+        return hidden, weight
+
+
+class PackedGPT(GPTModel):
+    def __init__(self, architecture: Architecture, device: torch.device, **arguments: Any) -> None:
+        super().__init__(position_embedding_type="none", **arguments)
+        self.architecture = architecture
+        frequencies, self.rotary_scale = rotary_frequencies(architecture)
+        # Not a buffer, so that no cast of the model can round it.
+        self.rotary_frequencies = frequencies.to(device)
+        if self.post_process:
+            weight = self.output_layer.weight
+            if architecture.head == "scalar":
+                weight = nn.Parameter(torch.empty(1, architecture.hidden_size, dtype=self.config.params_dtype))
+            self.output_layer: Any = OutputLayer(weight)
+
+    def forward(self, tokens: Tensor, attention: AttentionContext, routing: RoutedTokens | None = None) -> Tensor:
+        """[t, 1, hidden] states for [t] ids; under SP, this rank's t / tp of them."""
+        hidden = None
+        if self.pre_process:
+            hidden = self._embed(tokens)
+            if torch.is_grad_enabled() and not hidden.requires_grad and self.config.recompute_granularity == "full":
+                # Recompute runs backward only for an input that needs a gradient; a frozen embedding's does not.
+                hidden = hidden.detach().requires_grad_()
+        return self.decoder(
+            hidden_states=hidden,
+            attention_mask=None,
+            rotary_pos_emb=rotary_tables(attention.positions, self.rotary_frequencies, self.rotary_scale),
+            packed_seq_params=ForwardPass(attention, routing),
+        )
+
+    def _embed(self, tokens: Tensor) -> Tensor:
+        # Megatron leaves a transpose's strides, with which torch multiplies by a frozen weight one row at a time.
+        hidden = self.embedding(input_ids=tokens[None], position_ids=None).squeeze(1).unsqueeze(1)
+        padding = self.architecture.hf_config.pad_token_id
+        if padding is None or not hidden.requires_grad:
+            return hidden
+        # transformers trains no input embedding for this id, even where it also ends each turn.
+        own = tokens.view(-1, len(hidden))[self.pg_collection.tp.rank() if self.config.sequence_parallel else 0]
+        return torch.where((own == padding)[:, None, None], hidden.detach(), hidden)
+
+    def head_operands(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """[n, k] inputs and this rank's [rows, k] weight, whose product is its shard of the head's output."""
+        head: Callable[..., tuple[Tensor, Tensor]] = self.output_layer
+        return head(hidden, self.shared_embedding_or_output_weight())

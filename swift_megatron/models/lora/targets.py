@@ -1,0 +1,156 @@
+"""Which modules of a model an adapter adapts, and which tensors it trains in full."""
+
+import dataclasses
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+
+from swift_megatron.errors import ConfigError, ModelError
+from swift_megatron.models.architecture import Architecture
+from swift_megatron.models.lora.adapter import Adapter, factor_name
+from swift_megatron.models.lora.peft_format import live_name, stored_names
+from swift_megatron.models.weights.mapping import SCORE, Module, Shape, check_tensors, modules
+
+_GROUPS = {"all-linear": ("linear", "expert"), "all-router": ("router",)}
+_ADAPTABLE = ("linear", "expert", "router", "head")
+
+
+@dataclass(frozen=True)
+class LoraTargets:
+    """In Hugging Face names, so that no layout changes it. A module that is trained in full is never adapted."""
+
+    adapted: frozenset[str]
+    trained: frozenset[str]
+
+    @classmethod
+    def of(cls, adapter: Adapter, architecture: Architecture) -> "LoraTargets":
+        listed = list(modules(architecture))
+        tensors = {name for module in listed for name in module.tensors}
+        adaptable = [module for module in listed if module.kind in _ADAPTABLE]
+        if adapter.folder:
+            stored = stored_names(adapter, architecture)
+            trained = tensors & stored.keys()
+            targets = [module for module in adaptable if factor_name(module.name, "A") in stored]
+        else:
+            saved = [module for module in listed if any(_is_named(module, name) for name in adapter.modules_to_save)]
+            trained = {name for module in saved for name in module.tensors}
+            trained |= {name for name in tensors if name.endswith(".bias") and adapter.bias == "all"}
+            targets = [module for module in adaptable if _targets_of(module, adapter)]
+        trained |= tensors & {SCORE}
+        adapted = {module.name for module in targets if f"{module.name}.weight" not in trained}
+        return cls(frozenset(adapted), frozenset(trained))
+
+
+def check_adapter(adapter: Adapter, architecture: Architecture) -> None:
+    """Refuse an adapter that does not fit the model, or that PEFT could not load once it is saved."""
+    # A model cut to its first layers takes the adapter of the whole one.
+    whole = Architecture.of(architecture.hf_config)
+    architecture = dataclasses.replace(whole, vocab_size=architecture.vocab_size, head=architecture.head)
+    listed, lora_targets = list(modules(architecture)), LoraTargets.of(adapter, architecture)
+    if adapter.folder:
+        _check_files(adapter, architecture, listed, lora_targets)
+    else:
+        _check_names(adapter, listed, lora_targets)
+    problems = {
+        "--modules_to_save": _trained_problem(listed, lora_targets),
+        _target_flag(adapter): _expert_problem(architecture, listed, lora_targets),
+    }
+    for flag, problem in problems.items():
+        if problem and adapter.folder:
+            raise ModelError(f"The adapter in {adapter.folder} {problem}")
+        if problem:
+            raise ConfigError(f"{flag} {problem}")
+
+
+def _names(module: Module) -> tuple[str, ...]:
+    # One command's lm_head must also find the scalar head of its critic.
+    return (module.name, module.fused_into, *(("lm_head",) if module.kind == "head" else ()))
+
+
+def _is_named(module: Module, ending: str) -> bool:
+    return any(f".{name}".endswith(f".{ending}") for name in _names(module))
+
+
+def _targets_of(module: Module, adapter: Adapter) -> list[str]:
+    if isinstance(pattern := adapter.targets, str):
+        return [pattern] * any(re.fullmatch(pattern, name) for name in _names(module))
+    return [name for name in adapter.targets if module.kind in _GROUPS.get(name, ()) or _is_named(module, name)]
+
+
+def _target_flag(adapter: Adapter) -> str:
+    return "--target_regex" if isinstance(adapter.targets, str) else "--target_modules"
+
+
+def _check_names(adapter: Adapter, listed: list[Module], lora_targets: LoraTargets) -> None:
+    adaptable = [module for module in listed if module.kind in _ADAPTABLE]
+    matched = {name for module in adaptable for name in _targets_of(module, adapter)}
+    is_regex = isinstance(adapter.targets, str)
+    for name in [adapter.targets] if is_regex else adapter.targets:
+        if name not in matched:
+            remedy = f"It must match a whole name, such as {adaptable[0].name} or {adaptable[0].fused_into}."
+            raise ConfigError(
+                f"{_target_flag(adapter)} {name} matches no linear module of the model. "
+                + (remedy if is_regex else f"Use all-linear, or any of {_last_words(adaptable)}.")
+            )
+    for name in adapter.modules_to_save:
+        if not any(_is_named(module, name) for module in listed):
+            raise ConfigError(
+                f"--modules_to_save {name} matches no module that holds a weight. Use any of {_last_words(listed)}."
+            )
+    if not lora_targets.adapted:
+        raise ConfigError(
+            f"{_target_flag(adapter)} names only modules that are trained in full, as --modules_to_save and a scalar "
+            "head are. Add a module to adapt."
+        )
+
+
+def _last_words(listed: list[Module]) -> str:
+    names = [module.name for module in listed] + [module.fused_into for module in listed]
+    return ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
+
+
+def _check_files(adapter: Adapter, architecture: Architecture, listed: list[Module], lora_targets: LoraTargets) -> None:
+    stored = {name: adapter.files.shapes[key] for name, key in stored_names(adapter, architecture).items()}
+    wanted: dict[str, Shape] = {}
+    for module in listed:
+        # A language model's adapter has no scalar head, which then starts as it would without one.
+        wanted |= {name: shape for name, shape in module.tensors.items() if name in stored}
+        if module.name in lora_targets.adapted:
+            rows, columns = module.tensors[f"{module.name}.weight"]
+            wanted[factor_name(module.name, "A")] = (adapter.rank, columns)
+            wanted[factor_name(module.name, "B")] = (rows, adapter.rank)
+    remedy = "Give a LoRA adapter of this model's linear layers, and any --new_special_tokens that it was made with."
+    check_tensors(adapter.files.folder, stored, wanted, remedy)
+    if not lora_targets.adapted:
+        raise ModelError(f"{adapter.folder} adapts no module of this model. {remedy}")
+
+
+def _trained_problem(listed: list[Module], lora_targets: LoraTargets) -> str | None:
+    fused: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for module in listed:
+        for name in module.tensors:
+            fused[module.fused_into, name.rpartition(".")[2]].append(name)
+            if module.kind == "expert" and name in lora_targets.trained:
+                return f"trains {name} in full, which PEFT cannot store for an expert. Adapt the experts instead."
+    for names in fused.values():
+        trained, frozen = ([name for name in names if (name in lora_targets.trained) == side] for side in (True, False))
+        if trained and frozen:
+            return f"trains {trained[0]} but not {' or '.join(frozen)}, which share one tensor here. Name them all."
+    return None
+
+
+def _expert_problem(architecture: Architecture, listed: list[Module], lora_targets: LoraTargets) -> str | None:
+    """transformers keeps a layer's experts in two stacked tensors, and PEFT adapts both or only the second."""
+    stacks: dict[str, dict[str, set[bool]]] = defaultdict(lambda: defaultdict(set))
+    for module in listed:
+        if module.kind == "expert":
+            block, _, projection = live_name(module.name, architecture).rpartition(".")
+            stacks[block][projection].add(module.name in lora_targets.adapted)
+    gate, up, down = architecture.family.expert_projections
+    for block, adapted in stacks.items():
+        if not (adapted[gate] == adapted[up] and adapted[gate] in ({False}, adapted[down])) or len(adapted[down]) > 1:
+            return (
+                f"adapts a part of {block} that PEFT cannot load. In each layer, adapt {gate}, {up} and {down} of "
+                f"every expert, or only {down} of every expert, or none."
+            )
+    return None

@@ -1,0 +1,1 @@
+"""Maps Megatron's sharded parameters to full Hugging Face tensors."""

@@ -1,0 +1,153 @@
+"""Puts pieces together into whole tensors, a bucket at a time, so that no rank ever holds the model."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from swift_megatron.models.files.tensor_files import TensorInfo, write_tensors
+from swift_megatron.models.lora.adapter import factor_name
+from swift_megatron.models.model import ShardedModel
+from swift_megatron.models.weights.weight_table import WeightShard
+from swift_megatron.parallel.buckets import plan_buckets, round_up
+from swift_megatron.parallel.collectives import gather_objects
+from swift_megatron.parallel.topology import Topology
+
+BUCKET_BYTES = 128 << 20
+# Where a tensor may start in a bucket, so that its bytes can be viewed in any dtype.
+_ALIGNMENT = 16
+
+ShardValues = Callable[[WeightShard], Tensor]
+
+
+class _Whole(NamedTuple):
+    name: str
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    expert: bool
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def padded_bytes(self) -> int:
+        return round_up(self.nbytes, _ALIGNMENT)
+
+
+class FullTensorGather:
+    """Each data-parallel replica gathers its own copy. The constructor and all methods but `describe` are collective.
+
+    Attributes:
+        infos: Each tensor's dtype and shape, in layer order.
+    """
+
+    def __init__(
+        self, shards: Sequence[WeightShard], topology: Topology, name: Callable[[WeightShard], str] | None = None
+    ) -> None:
+        self._topology = topology
+        self._groups = {False: topology.model_parallel, True: topology.expert_model_parallel}
+        self._own: dict[str, list[WeightShard]] = defaultdict(list)
+        for shard in shards:
+            if not shard.duplicate:
+                self._own[name(shard) if name else shard.name].append(shard)
+        declared = [
+            _Whole(key, shard.parameter.dtype, shard.shape, shard.expert)
+            for key, (shard, *_) in self._own.items()
+            if (topology.expert_dp if shard.expert else topology.dp_cp).rank() == 0
+        ]
+        found = {whole.name: whole for wholes in gather_objects(declared) for whole in wholes}
+        self._wholes = {key: found[key] for key in sorted(found, key=_layer_order)}
+        self.infos = {key: (whole.dtype, whole.shape) for key, whole in self._wholes.items()}
+
+    def describe(self) -> list[TensorInfo]:
+        return [(key, *info) for key, info in self.infos.items()]
+
+    def gather(self, name: str) -> Tensor:
+        ((_, tensor),) = self._gather([self._wholes[name]], self._values)
+        return tensor
+
+    def stream(self) -> Iterator[tuple[str, Tensor]]:
+        """Every tensor, in the order of `describe`. Each has memory of its own, so a caller may keep or change it."""
+        return self.stream_of(self._values)
+
+    def stream_of(self, values: ShardValues, dtype: torch.dtype | None = None) -> Iterator[tuple[str, Tensor]]:
+        """The same for anything that is sharded like the weights, such as their gradients."""
+        wholes = [whole._replace(dtype=dtype or whole.dtype) for whole in self._wholes.values()]
+        for bucket in plan_buckets(wholes, lambda whole: whole.padded_bytes, BUCKET_BYTES):
+            yield from self._gather(bucket, values)
+
+    def save(self, folder: Path, stem: str = "model") -> None:
+        tensors = self.stream()
+        if self._topology.is_main:
+            folder.mkdir(parents=True, exist_ok=True)
+            write_tensors(folder, stem, self.describe(), tensors)
+        for _ in tensors:
+            pass
+        dist.barrier()
+
+    def _values(self, shard: WeightShard) -> Tensor:
+        return shard.local
+
+    def _gather(self, bucket: list[_Whole], values: ShardValues) -> Iterator[tuple[str, Tensor]]:
+        received: dict[str, Tensor] = {}
+        for expert, group in self._groups.items():
+            wholes = [whole for whole in bucket if whole.expert == expert]
+            if wholes and group.size() > 1:
+                received |= self._exchange(wholes, values, group)
+        for whole in bucket:
+            if whole.name in received:
+                # A view that a caller kept would hold on to the whole bucket.
+                tensor = received[whole.name].clone() if len(received) > 1 else received[whole.name]
+            else:
+                tensor = torch.empty(whole.shape, dtype=whole.dtype, device=self._topology.device)
+                self._fill(tensor, whole.name, values)
+            yield whole.name, tensor
+
+    def _exchange(self, wholes: list[_Whole], values: ShardValues, group: dist.ProcessGroup) -> dict[str, Tensor]:
+        """Views of one buffer, which one collective completes."""
+        sizes = [whole.padded_bytes for whole in wholes]
+        buffer = torch.zeros(sum(sizes), dtype=torch.uint8, device=self._topology.device)
+        views = {
+            whole.name: part[: whole.nbytes].view(whole.dtype).view(whole.shape)
+            for whole, part in zip(wholes, buffer.split(sizes), strict=True)
+        }
+        for name, view in views.items():
+            self._fill(view, name, values)
+        # One rank holds each byte and the rest hold 0, so a sum of integers never carries and keeps every bit.
+        dist.all_reduce(buffer.view(torch.int32), group=group)
+        return views
+
+    def _fill(self, tensor: Tensor, name: str, values: ShardValues) -> None:
+        for shard in self._own.get(name, ()):
+            tensor[shard.block] = values(shard)
+
+
+class MergedWeights(FullTensorGather):
+    """A model's tensors as transformers names them, with its adapter added in.
+
+    A rank holds the rows of B and the columns of A that belong to its own pieces, so it merges before it sends.
+    """
+
+    def __init__(self, model: ShardedModel) -> None:
+        super().__init__(model.shards, model.topology)
+        self._factors = {shard.name: shard for shard in model.lora_shards}
+        self._scale = model.source.adapter.scale if model.source.adapter else 0.0
+
+    def _values(self, shard: WeightShard) -> Tensor:
+        module, weight = shard.name.removesuffix(".weight"), shard.local
+        if factor_name(module, "A") not in self._factors:
+            return weight
+        a, b = (self._factors[factor_name(module, factor)] for factor in "AB")
+        rows = b.local.narrow(0, shard.offset[0] - b.offset[0], len(weight))
+        return weight.to(torch.float32, copy=True).addmm_(rows.float(), a.local.float(), alpha=self._scale)
+
+
+def _layer_order(name: str) -> str:
+    return re.sub(r"\d+", lambda number: number[0].zfill(6), name)

@@ -1,5 +1,0 @@
-"""The default sampler: batched decoding on the trainer's own sharded weights."""
-
-from swift_megatron.rollout.built_in.sampler import BuiltInSampler
-
-__all__ = ["BuiltInSampler"]

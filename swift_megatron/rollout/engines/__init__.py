@@ -1,0 +1,1 @@
+"""The samplers: the built-in one and vLLM."""

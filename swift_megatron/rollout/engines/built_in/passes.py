@@ -1,0 +1,151 @@
+"""The two forward passes of sampling, on this rank's chunks. Neither makes the host wait for the device."""
+
+import contextlib
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from swift_megatron.cpu.matmul import linear
+from swift_megatron.models.model import ShardedModel
+from swift_megatron.parallel.collectives import gather_rows
+from swift_megatron.rollout.engines.built_in.attention import DecodeAttention, PrefillAttention
+from swift_megatron.rollout.engines.built_in.graphs import Graph
+from swift_megatron.rollout.engines.built_in.kv_cache import KVCache
+from swift_megatron.rollout.engines.built_in.moe_dispatch import static_dispatch
+from swift_megatron.rollout.engines.built_in.sampling import sample
+from swift_megatron.rollout.engines.built_in.scheduler import Prefill
+from swift_megatron.rollout.engines.built_in.shapes import round_up
+from swift_megatron.rollout.engines.built_in.state import DecodeState, hidden_buffer, token_history
+from swift_megatron.rollout.engines.interface import SamplingParams
+from swift_megatron.utils.transfer import to_device
+
+
+@dataclass(eq=False)
+class PrefillPass:
+    """Stores prompts and samples their completions' first tokens.
+
+    Attributes:
+        most_tokens: The prompt tokens of the largest prefill that any rank of the expert group runs beside this one.
+        next_tokens: The rows of the decode state that take the first tokens, if a decode step follows.
+        samples: On the last stage, [2, completions] once the pass has run.
+    """
+
+    model: ShardedModel
+    prompts: KVCache
+    prefill: Prefill
+    params: SamplingParams
+    most_tokens: int
+    next_tokens: Tensor | None
+    samples: Tensor | None = None
+
+    def incoming(self) -> Tensor | None:
+        return hidden_buffer(self.model, self._padded(sum(self.prefill.lengths)))
+
+    def forward(self, vp_stage: int, received: Tensor | None) -> Tensor:
+        prefill, lengths, device = self.prefill, self.prefill.lengths, self.model.topology.device
+        padding = self._padded(sum(lengths)) - sum(lengths)
+        tokens = np.concatenate([*(share.request.prompt for share in prefill.slots), np.zeros(padding, np.int64)])
+        attention = PrefillAttention(self.prompts, list(prefill.slots.values()), lengths, padding, device)
+        most_tokens = self._padded(self.most_tokens)
+        hidden = _run_chunk(self.model, vp_stage, to_device(tokens, device), attention, received, most_tokens)
+        if self.model.chunks[vp_stage].post_process and prefill.completions:
+            self.samples = self._sample(_all_tokens(self.model, hidden))
+            if self.next_tokens is not None:
+                self.next_tokens.copy_(self.samples[0, : len(prefill.rows)])
+        return hidden
+
+    def _sample(self, hidden: Tensor) -> Tensor:
+        completions, lengths, device = self.prefill.completions, self.prefill.lengths, hidden.device
+        last_tokens = np.repeat(np.cumsum(lengths) - 1, [len(share.members) for share in self.prefill.slots])
+        uniforms = to_device(np.array([completion.uniforms[0] for completion in completions]), device)
+        history = None
+        if self.params.repetition_penalty != 1:
+            history = to_device(token_history(completions, len(completions), max(lengths), spare=0), device)
+        return _sample(
+            self.model, hidden.index_select(0, to_device(last_tokens, device)), uniforms, history, self.params
+        )
+
+    def _padded(self, tokens: int) -> int:
+        return round_up(max(1, tokens), self.model.topology.layout.forward_multiple)
+
+
+@dataclass(eq=False)
+class DecodePass:
+    """One more token for every row of `state`, each time that it runs.
+
+    Attributes:
+        graphs: One for each of this rank's chunks, once captured.
+    """
+
+    model: ShardedModel
+    prompts: KVCache
+    completions: KVCache
+    state: DecodeState
+    params: SamplingParams
+    graphs: list[Graph] = field(default_factory=list)
+
+    @property
+    def next_tokens(self) -> Tensor | None:
+        # After a round of one step the host tells every stage the tokens.
+        return self.state.tokens if len(self.state.samples) > 1 else None
+
+    def incoming(self) -> Tensor | None:
+        return self.state.received
+
+    def forward(self, vp_stage: int, received: Tensor | None) -> Tensor:
+        return self.graphs[vp_stage].replay() if self.graphs else self.run_eagerly(vp_stage)
+
+    def run_eagerly(self, vp_stage: int) -> Tensor:
+        model, state, chunk = self.model, self.state, self.model.chunks[vp_stage]
+        # Inference mode spares a CPU some dispatch. Other passes keep buffers, which training could then not use.
+        is_lean = state.tokens.is_cpu and model.topology.layout.tp == 1 and not model.architecture.experts
+        with torch.inference_mode() if is_lean else contextlib.nullcontext():
+            attention = DecodeAttention(self.prompts, self.completions, state)
+            received = None if chunk.pre_process else state.received
+            hidden = _run_chunk(model, vp_stage, state.tokens, attention, received, state.shape.rows)
+        if chunk.post_process:
+            state.record(_sample(model, _all_tokens(model, hidden), state.uniforms(), state.history(), self.params))
+        if chunk is model.chunks[-1]:
+            state.advance()
+        return hidden
+
+
+def _run_chunk(
+    model: ShardedModel,
+    vp_stage: int,
+    tokens: Tensor,
+    attention: PrefillAttention | DecodeAttention,
+    received: Tensor | None,
+    most_tokens: int,
+) -> Tensor:
+    chunk, layout = model.chunks[vp_stage], model.topology.layout
+    dispatch: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+    if tokens.is_cuda and model.architecture.experts:
+        per_rank = most_tokens // layout.tp if layout.sequence_parallel else most_tokens
+        dispatch = static_dispatch(chunk, tokens.device, per_rank, decoding=isinstance(attention, DecodeAttention))
+    chunk.set_input_tensor(received)
+    with dispatch:
+        hidden = chunk(tokens, attention)
+    chunk.set_input_tensor(None)
+    return hidden
+
+
+def _all_tokens(model: ShardedModel, hidden: Tensor) -> Tensor:
+    """[t, hidden] from this rank's [t or t / tp, 1, hidden]."""
+    topology = model.topology
+    return gather_rows(hidden, topology.tp).flatten(0, 2) if topology.layout.sequence_parallel else hidden[:, 0]
+
+
+def _sample(
+    model: ShardedModel, hidden: Tensor, uniforms: Tensor, history: Tensor | None, params: SamplingParams
+) -> Tensor:
+    group = model.topology.tp
+    logits = gather_rows(linear(*model.chunks[-1].head_operands(hidden)), group).transpose(0, 1).flatten(1)
+    samples = sample(logits[:, : model.architecture.vocab_size], uniforms, history, params)
+    if group.size() > 1:
+        # A GPU's sums need not round alike on every rank.
+        dist.broadcast(samples, group=group, group_src=0)
+    return samples

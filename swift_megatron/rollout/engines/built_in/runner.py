@@ -1,0 +1,119 @@
+"""Turns a decode batch's rounds into passes over a KV cache, which on a GPU may serve many rollouts."""
+
+import dataclasses
+import functools
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from swift_megatron.models.model import ShardedModel
+from swift_megatron.rollout.engines.built_in.graphs import GraphPool
+from swift_megatron.rollout.engines.built_in.kv_cache import KVCache
+from swift_megatron.rollout.engines.built_in.passes import DecodePass, PrefillPass
+from swift_megatron.rollout.engines.built_in.pipeline import Pass
+from swift_megatron.rollout.engines.built_in.scheduler import DecodeBatch, Prefill, Round, RoundSize
+from swift_megatron.rollout.engines.built_in.shapes import DecodeShape, buckets, smallest_bucket
+from swift_megatron.rollout.engines.built_in.state import DecodeState
+from swift_megatron.rollout.engines.interface import SamplingParams
+
+
+class Workspace:
+    """The KV caches of one decode batch, and the graphs that point into them."""
+
+    def __init__(self, model: ShardedModel, capacity: DecodeShape, max_steps: int, pool: GraphPool | None) -> None:
+        self.model, self.capacity, self.max_steps, self.pool = model, capacity, max_steps, pool
+        self.prompts = KVCache(model, capacity.prompts, capacity.prompt_length)
+        self.completions = KVCache(model, capacity.rows, capacity.completion_length)
+        self._captured: dict[tuple[DecodeShape, SamplingParams], DecodePass] = {}
+
+    def decode_pass(self, planned: Round, shape: DecodeShape, params: SamplingParams) -> DecodePass:
+        """The pass that runs a round's steps. With graphs, the first use of a shape is collective."""
+        self.prompts.reach(shape.prompt_length)
+        self.completions.reach(shape.completion_length)
+        if self.pool is None:
+            return self._new_pass(planned, shape, params)
+        self.capture(planned, shape, params)
+        decode = self._captured[_graph_key(shape, params)]
+        decode.state.load(self._new_pass(planned, shape, params).state)
+        return decode
+
+    def capture(self, planned: Round, shape: DecodeShape, params: SamplingParams) -> None:
+        """The warm-up writes only the positions of the cache that the round's first step writes again."""
+        key = _graph_key(shape, params)
+        if self.pool is not None and key not in self._captured:
+            self.prompts.reach(shape.prompt_length)
+            self.completions.reach(shape.completion_length)
+            decode = self._new_pass(planned, shape, params)
+            steps = [functools.partial(decode.run_eagerly, vp_stage) for vp_stage in range(len(self.model.chunks))]
+            decode.graphs = [self.pool.capture(step) for step in steps]
+            self._captured[key] = decode
+
+    def _new_pass(self, planned: Round, shape: DecodeShape, params: SamplingParams) -> DecodePass:
+        with_history = params.repetition_penalty != 1 and self.model.topology.is_last_stage
+        state = DecodeState(self.model, planned, shape, self.max_steps, with_history)
+        return DecodePass(self.model, self.prompts, self.completions, state, params)
+
+
+def _graph_key(shape: DecodeShape, params: SamplingParams) -> tuple[DecodeShape, SamplingParams]:
+    # Only the host looks for a completion's end.
+    return shape, dataclasses.replace(params, max_tokens=0, eos_ids=(), stop_length=None)
+
+
+class BatchRunner:
+    """Runs one decode batch of one rollout. `prompts` is the most that a batch of any replica holds."""
+
+    def __init__(self, workspace: Workspace, batch: DecodeBatch, prompts: int) -> None:
+        self.workspace, self.batch = workspace, batch
+        self._multiple = workspace.model.topology.layout.forward_multiple
+        self._buckets = buckets(workspace.capacity, prompts, self._multiple) if workspace.pool else []
+        workspace.prompts.clear()
+        workspace.completions.clear()
+
+    def capture_all(self) -> None:
+        """Capture every graph that this rollout or a later one like it can need, however its completions end."""
+        for shape in self._buckets:
+            self.workspace.capture(Round([], 0, [], {}), shape, self.batch.params)
+
+    def plan(self) -> RoundSize:
+        self._round = self.batch.plan(self.workspace.max_steps)
+        return self._round.size()
+
+    def passes(self, size: RoundSize) -> list[Pass]:
+        """The planned round, filled up to `size`."""
+        workspace, params = self.workspace, self.batch.params
+        self._steps, self._decode = size.steps, None
+        if size.steps:
+            shape = size.decode_shape(params.max_tokens).padded(self._multiple)
+            shape = smallest_bucket(shape, self._buckets) if self._buckets else shape
+            self._decode = workspace.decode_pass(self._round, shape, params)
+        filler = [Prefill()] * (size.prefills - len(self._round.prefills))
+        self._prefills = [
+            PrefillPass(workspace.model, workspace.prompts, each, params, size.prefill_tokens, self._tokens_of(each))
+            for each in self._round.prefills + filler
+        ]
+        return [*self._prefills, *([self._decode] * size.steps if self._decode else [])]
+
+    @property
+    def sample_count(self) -> int:
+        return sum(len(each.completions) for each in self._round.prefills) + len(self._round.running) * self._steps
+
+    def samples(self) -> list[Tensor]:
+        """On the last stage, after the passes: [2, n] parts that hold `sample_count` tokens and log-probs in all."""
+        parts = [each.samples for each in self._prefills if each.samples is not None]
+        if self._decode:
+            decoded = self._decode.state.samples[: self._steps, :, : len(self._round.running)]
+            parts.append(decoded.permute(1, 2, 0).flatten(1))
+        return parts
+
+    def record(self, samples: NDArray[np.float32]) -> None:
+        """Take the joined parts of `samples`, as the host has read them."""
+        rows = len(self._round.running)
+        first, decoded = np.split(samples, [self.sample_count - rows * self._steps], axis=1)
+        moved_completions, moved_prompts = self.batch.record(self._round, first, decoded.reshape(2, rows, self._steps))
+        self.workspace.completions.move(moved_completions)
+        self.workspace.prompts.move(moved_prompts)
+
+    def _tokens_of(self, prefill: Prefill) -> Tensor | None:
+        rows = prefill.rows
+        return self._decode.state.tokens[rows.start : rows.stop] if self._decode and rows else None

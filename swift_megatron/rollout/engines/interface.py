@@ -1,0 +1,84 @@
+"""What a trainer asks of a sampler."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+from swift_megatron.types import CompletionOutput, Tokens
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+# A prompt stays until its slowest answer ends, so a full batch holds more groups than would fit it whole.
+PROMPT_SLACK = 3
+# The share of a GPU that a colocated vLLM leaves for what comes later and outside torch, such as NCCL's buffers.
+VLLM_HEADROOM = 0.1
+
+
+@dataclass(frozen=True)
+class SamplingParams:
+    """How to draw tokens. A temperature of 0 is greedy; a `top_k` of 0 or less is off.
+
+    Attributes:
+        eos_ids: Every id that ends an answer.
+        vocab_size: Ids from this one up are unknown to the tokenizer and are never drawn.
+        stop_length: Given an answer's ids, how many of them it takes to complete a stop word; None if they hold none.
+            A sampler may use it to end early. `cut` is applied to whatever it returns.
+    """
+
+    max_tokens: int
+    eos_ids: tuple[int, ...]
+    vocab_size: int
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    repetition_penalty: float = 1.0
+    stop_length: Callable[[Sequence[int]], int | None] | None = None
+
+    def cut(self, completion: CompletionOutput) -> CompletionOutput:
+        """The completion up to the end of its first stop word."""
+        length = self.stop_length(completion.tokens.tolist()) if self.stop_length else None
+        if length is None:
+            return completion
+        return CompletionOutput(completion.tokens[:length], completion.logprobs[:length], truncated=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """A prompt, the number of completions wanted, and the seed that decides them."""
+
+    prompt: Tokens
+    count: int
+    seed: int
+
+
+class PolicyWeights(Protocol):
+    """The policy's current weights under Hugging Face names, with any adapter merged in once.
+
+    `stream` and `save` are collective: every rank calls them and runs the stream to its end.
+    """
+
+    def describe(self) -> list[tuple[str, torch.dtype, tuple[int, ...]]]:
+        """Name, dtype and shape of each tensor, in the order of `stream`."""
+
+    def stream(self) -> Iterator[tuple[str, Tensor]]:
+        """Each whole tensor in turn, on every rank."""
+
+    def save(self, folder: Path) -> None:
+        """Write safetensors files, complete on return."""
+
+
+class Sampler(Protocol):
+    """Every method is collective: all ranks call it with the same arguments and get the same result."""
+
+    def sync(self) -> None:
+        """Make the next `generate` use the policy's current weights."""
+
+    def generate(self, requests: Sequence[Request], params: SamplingParams) -> list[list[CompletionOutput]]:
+        """The completions of each request, in order."""
+
+    def close(self) -> None: ...

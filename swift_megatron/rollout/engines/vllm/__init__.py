@@ -1,0 +1,44 @@
+"""Sampling with vLLM: from stock servers, or from an engine inside the training ranks."""
+
+from pathlib import Path
+
+from swift_megatron.config import TrainConfig
+from swift_megatron.rollout.engines.interface import PolicyWeights, Sampler
+from swift_megatron.rollout.engines.vllm.colocate import ColocatedSampler, check_colocate
+from swift_megatron.rollout.engines.vllm.memory import TrainerMemory
+from swift_megatron.rollout.engines.vllm.server import ServerSampler, check_servers
+
+__all__ = ["check_vllm", "create_vllm_sampler"]
+
+
+def check_vllm(config: TrainConfig) -> int | None:
+    """Refuse a vLLM setup that cannot work, before any weights load. Collective.
+
+    Returns:
+        The most tokens in a sequence, or None where only the model limits them.
+    """
+    if config.vllm_mode == "server":
+        return check_servers(config)
+    check_colocate(config)
+    return config.vllm_max_model_len
+
+
+def create_vllm_sampler(
+    config: TrainConfig,
+    weights: PolicyWeights,
+    trainer: TrainerMemory,
+    model_folder: Path,
+    work_dir: Path,
+    max_model_len: int,
+) -> Sampler:
+    """The sampler that `--vllm_mode` names. Collective; call `sync` before the first `generate`.
+
+    Args:
+        trainer: What shares its GPU with a colocated engine.
+        model_folder: The Hugging Face folder that the policy was loaded from.
+        work_dir: Where weights wait for a server that does not take them over NCCL.
+        max_model_len: The longest prompt plus the longest completion.
+    """
+    if config.vllm_mode == "server":
+        return ServerSampler(config, weights, model_folder, work_dir, max_model_len)
+    return ColocatedSampler(config, weights, trainer, model_folder, max_model_len)

@@ -1,0 +1,120 @@
+"""Requests in vLLM's terms, and the checks on what it sends back. Both modes use them."""
+
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch.distributed as dist
+
+from swift_megatron.errors import ConfigError, RunError
+from swift_megatron.rollout.engines.interface import Request, SamplingParams
+from swift_megatron.types import CompletionOutput
+
+logger = logging.getLogger(__name__)
+
+# vLLM's default reports log-probs before temperature, which the trainer's would not match.
+LOGPROBS_MODE = "processed_logprobs"
+INSTALL_COMMAND = 'pip install ".[vllm]"'
+# vLLM's GPU sampler has room for this many biased ids a request, and caps a bias at this value.
+MAX_BANNED_IDS = 1024
+BAN = -100.0
+
+
+def read_model_config(model_folder: Path) -> dict[str, Any]:
+    return json.loads((model_folder / "config.json").read_text(encoding="utf-8"))
+
+
+@dataclass(frozen=True)
+class EngineLimits:
+    """What an engine holds: `context` tokens a sequence, and `logits` ids, the embedding's padding included."""
+
+    context: int
+    logits: int
+
+    def check(self, prompt_tokens: int, known_ids: int) -> None:
+        if prompt_tokens >= self.context:
+            raise ConfigError(
+                f"a prompt has {prompt_tokens} tokens, but vLLM holds {self.context} with the answer. "
+                "Lower --max_length, or raise --vllm_max_model_len (on a server, --max-model-len)."
+            )
+        if self.logits - known_ids > MAX_BANNED_IDS:
+            raise ConfigError(
+                f"the model has {self.logits - known_ids} ids that its tokenizer lacks, and vLLM can ban "
+                f"{MAX_BANNED_IDS}. Use the built-in sampler: --use_vllm false."
+            )
+
+    def warn_if_shorter_than(self, needed: int) -> None:
+        if self.context < needed and dist.get_rank() == 0:
+            logger.warning(
+                "vLLM holds %d tokens a sequence and this run can need %d: answers to long prompts will be cut short.",
+                self.context,
+                needed,
+            )
+
+
+def sampling_options(request: Request, params: SamplingParams, limits: EngineLimits) -> dict[str, Any]:
+    """Keywords that both /v1/completions and `vllm.SamplingParams` take.
+
+    Neutral values are spelt out, because a server fills what is absent from the model's generation_config.json.
+    """
+    limits.check(len(request.prompt), params.vocab_size)
+    return {
+        "n": _draws(request, params),
+        # vLLM draws completion i from seed + i, so requests with neighbouring seeds would share their noise.
+        "seed": int(np.random.SeedSequence(request.seed).generate_state(1, np.uint64)[0]) >> 2,
+        "max_tokens": min(params.max_tokens, limits.context - len(request.prompt)),
+        "temperature": params.temperature,
+        "top_k": max(params.top_k, 0),
+        "top_p": params.top_p,
+        "min_p": 0.0,
+        "repetition_penalty": params.repetition_penalty,
+        "presence_penalty": 0.0,
+        "frequency_penalty": 0.0,
+        # Only the trainer's end tokens stop an answer, whatever the engine's own tokenizer declares.
+        "ignore_eos": True,
+        "stop_token_ids": list(params.eos_ids),
+        "logit_bias": dict.fromkeys(range(params.vocab_size, limits.logits), BAN) or None,
+        "logprobs": 0,
+    }
+
+
+def read_completions(
+    answers: Sequence[tuple[Sequence[int], Sequence[float]]], request: Request, params: SamplingParams, max_tokens: int
+) -> list[CompletionOutput]:
+    """A request's completions from vLLM's (ids, log-probs), refusing any that the options cannot have produced."""
+    draws = _draws(request, params)
+    if len(answers) != draws:
+        raise RunError(f"vLLM returned {len(answers)} completions for a request of {draws}.")
+    completions = [_completion(ids, logprobs, params, max_tokens) for ids, logprobs in answers]
+    return completions * (request.count // draws)
+
+
+def _draws(request: Request, params: SamplingParams) -> int:
+    # vLLM refuses several greedy completions, which would all be the same.
+    return request.count if params.temperature > 0 else 1
+
+
+def _completion(
+    ids: Sequence[int], logprobs: Sequence[float], params: SamplingParams, max_tokens: int
+) -> CompletionOutput:
+    tokens, scores = np.asarray(ids, np.int32), np.asarray(logprobs, np.float32)
+    if not 0 < len(tokens) <= max_tokens:
+        raise RunError(f"vLLM returned {len(tokens)} tokens for a completion of 1 to {max_tokens}.")
+    if scores.shape != tokens.shape:
+        raise RunError(f"vLLM returned {len(scores)} log-probs for {len(tokens)} tokens.")
+    if not np.isfinite(scores).all():
+        raise RunError("vLLM returned a log-prob that is not a finite number. The weights may have diverged.")
+    unknown = tokens[(tokens < 0) | (tokens >= params.vocab_size)]
+    if unknown.size:
+        raise RunError(f"vLLM returned id {unknown[0]}, but the tokenizer has {params.vocab_size} ids.")
+    truncated = int(tokens[-1]) not in params.eos_ids
+    if truncated and len(tokens) < max_tokens:
+        raise RunError(
+            f"vLLM stopped a completion after {len(tokens)} of {max_tokens} tokens, without an end token. "
+            "The request was aborted, or the engine has a limit of its own: start it with --generation-config vllm."
+        )
+    return CompletionOutput(tokens, scores, truncated)

@@ -1,0 +1,1 @@
+"""Carries the policy's weights to vLLM."""

@@ -1,0 +1,57 @@
+"""What GRPO and PPO log about their completions and rewards."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from swift_megatron.types import Completion
+from swift_megatron.utils.metrics import Metric, maximum, mean, minimum, total
+
+# Marks what a reward gave to `log_metric`, until it is known that no other key has that name.
+LOGGED = "logged/"
+_ADDED_LATER = ("step", "iteration", "learning_rate", "mfu", "elapsed_time", "remaining_time", "train_speed(s/it)")
+
+
+def completion_metrics(completions: Sequence[Completion], sources: Sequence[str]) -> dict[str, Metric]:
+    """For the continuations of `Rollouts.step_batch`. A missing reward is left out of every mean."""
+
+    def column(name: str) -> tuple[Tensor, Tensor]:
+        values = torch.tensor([each.values.get(name, math.nan) for each in completions], dtype=torch.float64)
+        return values, ~values.isnan()
+
+    lengths = torch.tensor([len(each.tokens) for each in completions])
+    spread, has_spread = column("group_std")
+    metrics = {
+        "reward": mean(*column("reward")),
+        "reward_std": mean(spread, has_spread),
+        "frac_reward_zero_std": mean(spread == 0, has_spread),
+        "completions/mean_length": mean(lengths),
+        "completions/max_length": maximum(lengths),
+        "completions/min_length": minimum(lengths),
+        "completions/clipped_ratio": mean(*column("truncated")),
+    }
+    for name in (f"rewards/{source}" for source in sources):
+        values, present = column(name)
+        metrics[f"{name}/mean"], metrics[f"{name}/square"] = mean(values, present), mean(values.square(), present)
+        metrics[f"{name}/count"] = total(present, present)
+    for name in dict.fromkeys(name for each in completions for name in each.values if name.startswith(LOGGED)):
+        metrics[name] = mean(*column(name))
+    return metrics
+
+
+def with_reward_deviations(values: dict[str, float], sources: Sequence[str]) -> dict[str, float]:
+    """Each source's `std` over the whole log line, which can be formed only after its moments are reduced."""
+    values = dict(values)
+    for name in (f"rewards/{source}" for source in sources):
+        if count := values.pop(f"{name}/count", 0):
+            variance = values.pop(f"{name}/square") - values[f"{name}/mean"] ** 2
+            if count > 1:
+                values[f"{name}/std"] = math.sqrt(max(variance, 0.0) * count / (count - 1))
+    return {_logged_name(key, values): value for key, value in values.items()}
+
+
+def _logged_name(key: str, line: dict[str, float]) -> str:
+    name = key.removeprefix(LOGGED)
+    return key if name in line or name in _ADDED_LATER or name.startswith("eval_") else name

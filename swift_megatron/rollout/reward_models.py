@@ -1,0 +1,56 @@
+"""A reward model as a source of rewards."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from swift_megatron.engine.batching.step_batch import StepBatch
+from swift_megatron.engine.pipeline import Pipeline
+from swift_megatron.engine.scoring import Forward, scored_at_end
+from swift_megatron.errors import ModelError
+from swift_megatron.models.model import ShardedModel
+from swift_megatron.tasks.reward_model_files import find_reward_model
+from swift_megatron.tasks.setup import Setup
+from swift_megatron.types import Completion, Sample
+
+
+class RewardModel:
+    """It reads each conversation as text, through its own template and tokenizer, which need not be the policy's."""
+
+    def __init__(self, name: str, setup: Setup) -> None:
+        self.name, self.config = name, setup.config
+        self.source, self.tokenizer = find_reward_model(name, setup)
+
+    def score(
+        self, model: ShardedModel, pipeline: Pipeline, prompts: Sequence[Sample], answers: Sequence[str]
+    ) -> NDArray[np.float64]:
+        step_batch = StepBatch([self.sample(prompt, answer)] for prompt, answer in zip(prompts, answers, strict=True))
+        scored = pipeline.compute_token_values(model.chunks, step_batch, "score", Forward.values).completions
+        return np.array([each.token_values["score"][-1] for each in scored], dtype=np.float64)
+
+    def sample(self, prompt: Sample, answer: str) -> Sample:
+        """The whole conversation in this model's ids, scored at its last token."""
+        turns, plain = prompt.columns["messages"], not self.config.use_chat_template
+        if plain:
+            question = "".join(turn["content"] for turn in turns)
+            texts = [question, question + answer + (self.tokenizer.eos_token or "")]
+        else:
+            texts = [
+                self._render(chat, prompt.row) for chat in (turns, [*turns, {"role": "assistant", "content": answer}])
+            ]
+        start, tokens = self.tokenizer(texts, add_special_tokens=plain)["input_ids"]
+        # Any cut gives the same score; this one lets a group's answers share their prompt.
+        cut = max(1, min(len(start), len(tokens)))
+        ids = np.array(tokens, dtype=np.int32)
+        return Sample(prompt.row, ids[:cut], (scored_at_end(Completion(ids[cut:], np.zeros(0, np.float32))),))
+
+    def _render(self, messages: list[dict[str, Any]], row: int) -> str:
+        try:
+            return self.tokenizer.apply_chat_template(messages, tokenize=False)
+        except Exception as error:  # A template is a program: it raises whatever its expressions raise.
+            raise ModelError(
+                f"The chat template of --reward_model {self.name} refuses dataset row {row}: {error}. "
+                "Change the row's turns, or give another reward model."
+            ) from None

@@ -1,0 +1,22 @@
+"""Finds and checks a `--reward_model`, without Megatron, for a run and for `megatron check` alike."""
+
+from typing import Any
+
+from swift_megatron.data.tokenize.tokenizer import load_tokenizer
+from swift_megatron.errors import ModelError
+from swift_megatron.models.source import ModelSource
+from swift_megatron.tasks.setup import Setup
+
+
+def find_reward_model(name: str, setup: Setup) -> tuple[ModelSource, Any]:
+    """The model, and its own tokenizer."""
+    source = setup.companion(name, "--reward_model", reads_policy_tokens=False)
+    if source.architecture.head != "scalar":
+        raise ModelError(
+            f"--reward_model {name} has no scalar head. Give a sequence-classification model with one label, "
+            "such as the output of --rlhf_type rm."
+        )
+    tokenizer = load_tokenizer(setup.config.replace(new_special_tokens=[]), source.folder)
+    if setup.config.use_chat_template and not tokenizer.chat_template:
+        raise ModelError(f"--reward_model {name} has no chat template. Add one, or use --use_chat_template false.")
+    return source, tokenizer

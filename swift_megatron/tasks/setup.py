@@ -1,0 +1,131 @@
+"""What a run needs before it starts: found, read and checked without process groups or weights."""
+
+import importlib.util
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from swift_megatron.config import TrainConfig
+from swift_megatron.data.prepare import PreparedData, prepare_data
+from swift_megatron.data.tokenize.tokenizer import load_tokenizer, use_chat_template
+from swift_megatron.errors import ConfigError, ModelError
+from swift_megatron.models.files.locate import find_adapter, find_model
+from swift_megatron.models.lora.adapter import Adapter
+from swift_megatron.models.source import ModelSource
+from swift_megatron.parallel.layout import Layout
+from swift_megatron.tasks.registry import find_task
+
+if TYPE_CHECKING:
+    import torch
+
+# The flags that undo any layout.
+ONE_RANK = {
+    "tensor_model_parallel_size": 1,
+    "pipeline_model_parallel_size": 1,
+    "virtual_pipeline_model_parallel_size": None,
+    "decoder_first_pipeline_num_layers": None,
+    "decoder_last_pipeline_num_layers": None,
+    "context_parallel_size": 1,
+    "expert_model_parallel_size": 1,
+    "expert_tensor_parallel_size": 1,
+}
+
+
+@dataclass(frozen=True)
+class Setup:
+    config: TrainConfig
+    layout: Layout
+    source: ModelSource
+    tokenizer: Any
+    data: PreparedData
+
+    @classmethod
+    def prepare(cls, config: TrainConfig, world: int) -> "Setup":
+        task = find_task(config.task)
+        layout = Layout.of(config, world)
+        _check_extras(config)
+        flag = "--mcore_model" if config.mcore_model else "--model"
+        source = cls.find_source(config, config.mcore_model or config.model, flag)
+        if task.scalar_head:
+            source = source.with_scalar_head()
+        elif source.architecture.head == "scalar":
+            raise ModelError(f"{flag} {source.name} is a reward model. Give a language model, or --rlhf_type rm.")
+        source.architecture.check_layout(layout)
+        start = config.adapters[0] if config.adapters else config.mcore_adapter
+        adapter = read_adapter(start, "--adapters") if start else None
+        tokenizer = load_tokenizer(config, source.tokenizer_folder(adapter))
+        use_chat_template(config, tokenizer, lambda name: find_model(name, "--chat_template", weights=False))
+        source = source.changed(vocab_size=max(source.architecture.vocab_size, len(tokenizer)))
+        if config.tuner_type == "lora":
+            source = source.with_adapter(adapter or Adapter.from_flags(config))
+        source.check_flags(config)
+        data = prepare_data(config, tokenizer, task.rows, config.max_length or source.architecture.max_positions)
+        data.trained.keep_in(tokenizer)
+        return cls(config, layout, source, tokenizer, data)
+
+    @property
+    def dtype_name(self) -> str:
+        return self.config.torch_dtype or self.source.architecture.dtype
+
+    @property
+    def dtype(self) -> "torch.dtype":
+        import torch
+
+        return getattr(torch, self.dtype_name)
+
+    @staticmethod
+    def find_source(config: TrainConfig, name: str, flag: str) -> ModelSource:
+        return ModelSource.find(name, flag, trust_remote_code=config.trust_remote_code)
+
+    def companion(self, name: str, flag: str, *, reads_policy_tokens: bool = True) -> ModelSource:
+        """Another model that runs in this layout: a reference, a critic or a reward model."""
+        source = self.find_source(self.config, name, flag)
+        try:
+            source.architecture.check_layout(self.layout)
+        except ConfigError as error:
+            raise ConfigError(f"{flag} {name} runs in the policy's layout, where {error}") from None
+        if not reads_policy_tokens:
+            return source
+        vocab = load_tokenizer(self.config, source.folder).get_vocab()
+        # The policy's adapter may have added tokens to those of its base.
+        if vocab != self.tokenizer.get_vocab() and vocab != load_tokenizer(self.config, self.source.folder).get_vocab():
+            raise ModelError(
+                f"{flag} {name} has another tokenizer than --model {self.config.model}, but must read the same "
+                "token ids. Give a model with the same tokenizer."
+            )
+        return source.changed(vocab_size=max(source.architecture.vocab_size, len(self.tokenizer)))
+
+    def reference(self) -> ModelSource:
+        config = self.config
+        name = config.ref_model or config.mcore_ref_model
+        source = self.companion(name, "--ref_model") if name else self.source
+        if source.architecture.head == "scalar":
+            raise ModelError(f"--ref_model {name} is a reward model. Give a language model.")
+        if adapter := config.ref_adapters[0] if config.ref_adapters else config.mcore_ref_adapter:
+            return source.with_adapter(read_adapter(adapter, "--ref_adapters"))
+        # A new adapter changes nothing yet, so the model without it is the same and cheaper.
+        return source if source.adapter and source.adapter.folder else source.with_adapter(None)
+
+    def critic(self) -> ModelSource:
+        config, source = self.config, self.source
+        if config.critic_model:
+            adapter = Adapter.from_flags(config) if config.tuner_type == "lora" else None
+            source = self.companion(config.critic_model, "--critic_model").with_adapter(adapter)
+        return source.with_scalar_head()
+
+
+def read_adapter(name: str, flag: str) -> Adapter:
+    return Adapter.read(find_adapter(name, flag), flag)
+
+
+def _check_extras(config: TrainConfig) -> None:
+    if config.transformer_impl != "transformer_engine":
+        return
+    if importlib.util.find_spec("transformer_engine") is None:
+        raise ConfigError(
+            "--transformer_impl transformer_engine needs Transformer Engine. Install it with `pip install "
+            '--no-build-isolation "transformer-engine[pytorch]>=2.9"`, or use --transformer_impl local.'
+        )
+    import torch
+
+    if not torch.cuda.is_available():
+        raise ConfigError("--transformer_impl transformer_engine needs a GPU. Use --transformer_impl local.")

@@ -1,0 +1,109 @@
+"""One rank's whole run: check, meet the other ranks, load or resume, train."""
+
+import contextlib
+import os
+import traceback
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch.distributed as dist
+
+from swift_megatron.checkpoint.changes import compare_flags, with_origin
+from swift_megatron.checkpoint.run_folder import RunFolder
+from swift_megatron.checkpoint.saved_run import SavedRun, find_saved_run
+from swift_megatron.config import TrainConfig
+from swift_megatron.errors import RunError
+from swift_megatron.parallel.collectives import from_main_rank
+from swift_megatron.reporting.run_log import check_dashboards
+from swift_megatron.reporting.startup import waiting_for
+from swift_megatron.reporting.streams import lasting_output
+from swift_megatron.reporting.terminal import Terminal
+from swift_megatron.rewards.plugins import load_plugins
+from swift_megatron.tasks.registry import find_task
+from swift_megatron.tasks.setup import Setup
+
+if TYPE_CHECKING:
+    from swift_megatron.trainers.base import BaseMegatronTrainer
+
+
+def run_training(config: TrainConfig, notes: Sequence[str] = ()) -> Path:
+    """Returns the run's folder."""
+    with lasting_output():
+        try:
+            return _run(config, notes)
+        except SystemExit as stop:
+            place = traceback.extract_tb(stop.__traceback__)[-1]
+            raise RunError(
+                f"{place.filename}, line {place.lineno}, ended the run with SystemExit({stop.code!r}) before it had "
+                "finished. Remove that exit."
+            ) from stop
+
+
+def _run(config: TrainConfig, notes: Sequence[str]) -> Path:
+    # Megatron warns on import about each optional kernel library that is absent.
+    warnings.filterwarnings("ignore", module=r"megatron\.")
+    if config.external_plugins:
+        waiting_for(f"Importing {', '.join(config.external_plugins)}")
+    load_plugins(config.external_plugins)
+    check_dashboards(config)
+    saved, remarks = find_saved_run(config)
+    if saved:
+        config = with_origin(config, saved)
+        remarks += compare_flags(config, saved)
+    if config.mcore_model not in (None, config.model):
+        remarks.append("--model: no effect: --mcore_model has its own config and tokenizer.")
+    run_folder = RunFolder.choose(config, saved.folder if saved else None)
+    started_here = not dist.is_initialized()
+    waiting_for(f"Reading {config.model} and tokenising {', '.join(config.dataset)}")
+    setup = Setup.prepare(config, int(os.environ.get("WORLD_SIZE", 1)) if started_here else dist.get_world_size())
+    waiting_for("Importing Megatron-Core")
+    folder = _train(find_task(config.task).trainer_class()(setup), run_folder, saved, [*notes, *remarks])
+    if started_here:
+        dist.destroy_process_group()
+    return folder
+
+
+def _train(trainer: "BaseMegatronTrainer", run_folder: RunFolder, saved: SavedRun | None, notes: list[str]) -> Path:
+    # Megatron takes seconds to import, which a mistake in the flags or the data should not wait for.
+    from swift_megatron.parallel.stop_requests import StoppedError
+    from swift_megatron.parallel.topology import join_ranks
+    from swift_megatron.training.loop import TrainingLoop
+    from swift_megatron.training.resume import Origin, plan_remaining_steps, restore
+
+    if trainer.setup.layout.world > 1:
+        waiting_for(f"Waiting for all {trainer.setup.layout.world} ranks")
+    topology, origin = join_ranks(trainer.setup.layout, trainer.config.ddp_timeout), Origin(trainer)
+    if saved:
+        waiting_for(f"Comparing the models and the data with {saved.folder}")
+        notes += origin.check(saved)
+        plan_remaining_steps(trainer, saved)
+        if saved.step >= trainer.total_steps:
+            if failure := saved.state["loop"].get("failure"):
+                raise RunError(f"{saved.folder} is the end of a run that failed. {failure}")
+            if topology.is_main:
+                Terminal().say(
+                    f"{saved.folder} has reached step {saved.step}, so nothing is left to train and nothing was "
+                    "changed. Raise --train_iters or --num_train_epochs to go on."
+                )
+            return saved.folder.parent
+        notes.append(f"Resuming after step {saved.step} from {saved.folder} (saved on {saved.state['layout']}).")
+    origin.check_files()
+    with contextlib.ExitStack() as lock:
+        folder, remarks = from_main_rank(lambda: lock.enter_context(run_folder.claim(saved.step if saved else 0)))
+        waiting_for("Loading the weights")
+        trainer.load(topology, folder)
+        try:
+            record, doubts = origin.settle()
+            if saved:
+                waiting_for(f"Restoring {saved.folder}")
+                restore(trainer, saved)
+            TrainingLoop(trainer, notes + remarks + doubts, record, saved.state["loop"] if saved else {}).run()
+        except BaseException as error:
+            # Closing a sampler may wait for other ranks, which know nothing of one rank's failure.
+            if topology.layout.world == 1 or isinstance(error, StoppedError):
+                trainer.close()
+            raise
+        trainer.close()
+    return folder

@@ -1,0 +1,31 @@
+"""The table that opens a run."""
+
+import torch
+
+from swift_megatron.trainers.base import BaseMegatronTrainer
+
+
+def summarise(trainer: BaseMegatronTrainer) -> tuple[dict[str, str], list[str]]:
+    """The table's rows, and the warnings to print below it."""
+    config, setup, topology = trainer.config, trainer.setup, trainer.topology
+    architecture, adapter = setup.source.architecture, setup.source.adapter
+    on_gpu = topology.device.type == "cuda"
+    device = (
+        f"{torch.cuda.get_device_name()} (NCCL)"
+        if on_gpu
+        else f"CPU (Gloo), {torch.get_num_threads()} thread(s) a rank"
+    )
+    budget = config.max_tokens_per_microbatch
+    micro = f"up to {budget} tokens" if budget else str(config.micro_batch_size)
+    rows = {
+        "Model": f"{config.model} ({architecture.hf_config.model_type}, {architecture.num_layers} layers)",
+        "Weights": f"{setup.dtype_name}, " + (f"LoRA of rank {adapter.rank}" if adapter else "all trained"),
+        "Device": f"{topology.layout.world} x {device}",
+        "Layout": str(topology.layout),
+        "Data": "\n".join(setup.data.report.summary_lines()),
+        "Steps": f"{trainer.total_steps} of {config.global_batch_size} {'packs' if config.packing else 'rows'}, "
+        f"in micro-batches of {micro}",
+        **trainer.summary(),
+        "Output": str(trainer.folder),
+    }
+    return rows, trainer.warnings

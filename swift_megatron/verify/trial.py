@@ -1,0 +1,88 @@
+"""The user's run, changed as little as a comparison of a few steps needs."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from swift_megatron.config import TrainConfig
+from swift_megatron.config.tasks import ONLINE
+from swift_megatron.errors import ModelError
+from swift_megatron.models.files.shard_files import ShardFiles
+from swift_megatron.models.source import ModelSource
+from swift_megatron.parallel.layout import Layout
+from swift_megatron.tasks.setup import ONE_RANK, Setup
+
+_STAGE_SIZES = {"decoder_first_pipeline_num_layers": None, "decoder_last_pipeline_num_layers": None}
+_PLAIN = {
+    "overlap_grad_reduce": False,
+    "overlap_param_gather": False,
+    # The cache would hand the layout's reference log-probs to the runs that are to check them.
+    "precompute_ref_log_probs": False,
+}
+
+
+@dataclass(frozen=True)
+class TrialSetup(Setup):
+    """Every model is without dropout, and has at most `layers` layers."""
+
+    layers: int | None = None
+
+    @classmethod
+    def of(cls, config: TrainConfig, world: int, steps: int, layers: int | None, folder: Path) -> "TrialSetup":
+        setup = Setup.prepare(_trial_config(config, steps, layers, folder), world)
+        trial = cls(**vars(setup), layers=layers)
+        return dataclasses.replace(trial, source=trial._adjusted(setup.source))
+
+    def companion(self, *args: Any, **kwargs: Any) -> ModelSource:
+        return self._adjusted(super().companion(*args, **kwargs))
+
+    def on_one_rank(self, **flags: Any) -> "TrialSetup":
+        return dataclasses.replace(self, config=self.config.replace(**ONE_RANK, **_PLAIN, **flags), layout=Layout())
+
+    def _adjusted(self, source: ModelSource) -> ModelSource:
+        if isinstance(source.files, ShardFiles):
+            raise ModelError(
+                f"{source.name} holds no Hugging Face weights, so transformers cannot load it. "
+                "Convert it with `megatron export --to_hf true` and verify the result."
+            )
+        shape = source.architecture
+        layers = min(shape.num_layers, self.layers or shape.num_layers)
+        experts = shape.experts and dataclasses.replace(shape.experts, layers=shape.experts.layers[:layers])
+        source = source.changed(
+            num_layers=layers, windows=shape.windows[:layers], experts=experts, attention_dropout=0.0
+        )
+        source.architecture.check_layout(self.layout)
+        return dataclasses.replace(source, adapter=source.adapter and dataclasses.replace(source.adapter, dropout=0.0))
+
+
+def _trial_config(config: TrainConfig, steps: int, layers: int | None, folder: Path) -> TrainConfig:
+    changes: dict[str, Any] = {
+        "train_iters": steps,
+        "output_dir": str(folder),
+        "resume_from_checkpoint": None,
+        "finetune": True,
+        "lora_dropout": 0.0,
+        # During a warm-up the first updates are too small to show anything.
+        "lr_warmup_iters": 0,
+        "lr_warmup_fraction": None,
+        "lr_decay_style": "constant",
+        "critic_warmup_steps": 0,
+        "use_vllm": False,
+    }
+    return config.replace(**changes | (_STAGE_SIZES if layers else {}))
+
+
+def describe_changes(config: TrainConfig, layers: int | None) -> list[str]:
+    """What the user should know about how the trial differs from `config`."""
+    notes = ["Dropout is off, the learning rate is constant, and nothing is saved or resumed."]
+    if layers and any(getattr(config, flag) for flag in _STAGE_SIZES):
+        notes.append("The stages share the cut model's layers evenly, whatever sizes the command gives them.")
+    if config.task in ONLINE:
+        notes.append("The built-in sampler draws the completions once; they and their rewards are then replayed.")
+    if config.task == "kto" and config.reference_pass == "inline" and config.calculate_KL:
+        notes.append(
+            "Inline KTO takes its baseline over the micro-batches that the data-parallel ranks run together, so the "
+            "other runs use those groups of rows. Another layout or micro-batch size would give another loss."
+        )
+    return notes

@@ -1,0 +1,205 @@
+"""Against real vLLM on loopback. SWIFT_MEGATRON_VLLM names the `vllm` executable of a CPU build."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from swift_megatron.errors import RunError
+from swift_megatron.rollout.engines.vllm import check_vllm, create_vllm_sampler
+from swift_megatron.rollout.engines.vllm.client import Client
+from tests.rollout.vllm.real_engine import (
+    CONTEXT,
+    PADDING_IDS,
+    REQUESTS,
+    VLLM_ENV,
+    assert_log_probs_follow_the_weights,
+    default_params,
+    load,
+    logprobs,
+    make_model,
+    token_lists,
+)
+from tests.rollout.vllm.support import IdleTrainer, ModuleWeights, free_port, request, vllm_config
+
+VLLM = os.environ.get("SWIFT_MEGATRON_VLLM")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.timeout(1200),
+    pytest.mark.skipif(not VLLM, reason="SWIFT_MEGATRON_VLLM does not name a vllm executable"),
+]
+
+REWARD = """
+def low_ids(completion_ids, **columns):
+    return [sum(token < 140 for token in ids) / len(ids) for ids in completion_ids]
+"""
+
+
+def serve(folder):
+    port, log = free_port(), folder.with_suffix(".log")
+    command = [VLLM, "serve", str(folder), "--host", "127.0.0.1", "--port", str(port), "--dtype", "float32"]
+    command += ["--logprobs-mode", "processed_logprobs", "--enforce-eager", "--max-num-seqs", "16"]
+    command += ["--gpu-memory-utilization", "0.2", "--block-size", "32"]
+    env = {**os.environ, **VLLM_ENV, "VLLM_SERVER_DEV_MODE": "1"}
+    with log.open("w") as output:
+        process = subprocess.Popen(command, env=env, stdout=output, stderr=subprocess.STDOUT, start_new_session=True)
+    try:
+        while not Client(f"http://127.0.0.1:{port}", 2).wait_until_up(time.monotonic() + 2):
+            assert process.poll() is None, log.read_text()[-4000:]
+        yield port
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+@pytest.fixture(scope="module")
+def model_folder(tmp_path_factory):
+    return make_model(tmp_path_factory.mktemp("model"), padding_ids=0)
+
+
+@pytest.fixture(scope="module")
+def port(model_folder):
+    yield from serve(model_folder)
+
+
+@pytest.fixture(scope="module")
+def padded_folder(tmp_path_factory):
+    return make_model(tmp_path_factory.mktemp("padded"), PADDING_IDS)
+
+
+@pytest.fixture(scope="module")
+def padded_port(padded_folder):
+    yield from serve(padded_folder)
+
+
+@pytest.fixture
+def model(padded_folder):
+    return load(padded_folder)
+
+
+@pytest.fixture
+def params(model):
+    return default_params(model)
+
+
+@pytest.fixture
+def sampler(one_rank, padded_port, padded_folder, model, tmp_path):
+    config = vllm_config(vllm_server_host=["127.0.0.1"], vllm_server_port=[padded_port])
+    check_vllm(config)
+    sampler = create_vllm_sampler(config, ModuleWeights(model), IdleTrainer(), padded_folder, tmp_path, CONTEXT)
+    sampler.sync()
+    yield sampler
+    sampler.close()
+
+
+def test_log_probs_follow_the_weights_after_each_sync(sampler, model, params):
+    assert_log_probs_follow_the_weights(sampler, model, params)
+
+
+def test_a_seed_decides_the_completions_and_neighbouring_seeds_share_none(sampler, params):
+    asked = [request([1, 5], count=4, seed=seed) for seed in (7, 7, 8)]
+    first, again, neighbour = token_lists(sampler.generate(asked, params))
+    assert first == again
+    assert len({tuple(tokens) for tokens in first + neighbour}) == 8
+
+
+def test_greedy_output_equals_transformers(sampler, model, params):
+    ids = REQUESTS[1].prompt.tolist()
+    for _ in range(params.max_tokens):
+        ids.append(int(model(torch.tensor([ids])).logits[0, -1, : params.vocab_size].argmax()))
+    groups = sampler.generate(REQUESTS[1:], replace(params, temperature=0.0, eos_ids=()))
+    assert token_lists(groups) == [[ids[3:]] * 4]
+
+
+def test_every_declared_end_token_stops_and_no_other(sampler, model, params):
+    ends = tuple(range(100, 130))
+    with torch.no_grad():
+        # The model's own end token becomes common.
+        model.lm_head.weight[2] *= 8
+    sampler.sync()
+    (group,) = sampler.generate([request([1, 5], count=32)], replace(params, eos_ids=ends))
+    assert {each.truncated for each in group} == {True, False}
+    assert any(2 in each.tokens[:-1] for each in group)
+    for each in group:
+        assert not set(each.tokens[:-1]) & set(ends)
+        assert len(each.tokens) == params.max_tokens if each.truncated else each.tokens[-1] in ends
+
+
+def test_an_answer_ends_where_the_servers_context_does(sampler, params):
+    ((completion,),) = sampler.generate([request([5] * (CONTEXT - 3))], replace(params, eos_ids=()))
+    assert (len(completion.tokens), completion.truncated) == (3, True)
+
+
+def test_weights_of_another_model_fail_the_sync(sampler, model):
+    model.unexpected = torch.nn.Linear(2, 2)
+    with pytest.raises(RunError, match="(?s)Sending weights to vLLM failed.*same model"):
+        sampler.sync()
+
+
+@pytest.mark.parametrize("engine_ranks", [1, 2])
+def test_engines_colocated_in_two_ranks_follow_the_weights(padded_folder, engine_ranks):
+    command = [str(Path(VLLM).with_name("python")), "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    command += ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
+    command += ["-m", "tests.rollout.vllm.real_engine", str(padded_folder), str(engine_ranks)]
+    env = {**os.environ, **VLLM_ENV, "VLLM_CPU_OMP_THREADS_BIND": "nobind", "GLOO_SOCKET_IFNAME": "lo"}
+    run = subprocess.run(command, cwd=Path(__file__).parents[3], env=env, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout[-4000:] + run.stderr[-8000:]
+    assert "Traceback" not in run.stderr, run.stderr[-8000:]
+
+
+def test_three_training_steps_sample_from_the_current_weights(port, model_folder, tmp_path):
+    rows = [{"messages": [{"role": "user", "content": f"hello {number}"}]} for number in range(8)]
+    (tmp_path / "prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (tmp_path / "reward.py").write_text(REWARD)
+    output = tmp_path / "output"
+    flags = {
+        "rlhf_type": "grpo",
+        "model": model_folder,
+        "torch_dtype": "float32",
+        "dataset": tmp_path / "prompts.jsonl",
+        "external_plugins": tmp_path / "reward.py",
+        "reward_funcs": "low_ids",
+        "use_vllm": "true",
+        "vllm_mode": "server",
+        "vllm_server_host": "127.0.0.1",
+        "vllm_server_port": port,
+        "num_generations": 4,
+        "micro_batch_size": 2,
+        "global_batch_size": 8,
+        "max_length": 64,
+        "max_completion_length": 16,
+        "temperature": 0.7,
+        "lr": 1e-2,
+        "lr_decay_style": "constant",
+        "train_iters": 3,
+        "logging_steps": 1,
+        "log_rollout_offpolicy_metrics": "true",
+        "add_version": "false",
+        "output_dir": output,
+    }
+    words = [word for name, value in flags.items() for word in (f"--{name}", str(value))]
+    command = [sys.executable, "-m", "swift_megatron", "rlhf", *words]
+    run = subprocess.run(command, env={**os.environ, **VLLM_ENV}, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout[-2000:] + run.stderr[-4000:]
+
+    lines = [json.loads(line) for line in (output / "logging.jsonl").read_text().splitlines()]
+    steps = [line for line in lines if "rollout_correction/k3_kl" in line]
+    assert [line["step"] for line in steps] == [1, 2, 3]
+    for line in steps:
+        assert line["rollout_correction/log_ppl_abs_diff"] < 1e-4
+        assert line["rollout_correction/k3_kl"] < 1e-6
+
+    # The agreement above means something only if the weights moved.
+    text = list(range(3, 60))
+    before, after = (logprobs(load(folder), [1], text) for folder in (model_folder, output / "checkpoint-3"))
+    assert np.abs(after - before).mean() > 0.1
