@@ -12,10 +12,28 @@ if TYPE_CHECKING:
     from swift_megatron.models.families import ModelFamily, register_model_family
     from swift_megatron.rewards.registry import register_reward
     from swift_megatron.tasks.registry import register_trainer
+    from swift_megatron.trainers.base import BaseMegatronTrainer
     from swift_megatron.trainers.dpo import MegatronDPOTrainer
+    from swift_megatron.trainers.grpo import MegatronGRPOTrainer
+    from swift_megatron.trainers.kto import MegatronKTOTrainer
+    from swift_megatron.trainers.ppo import MegatronPPOTrainer
+    from swift_megatron.trainers.reference_free import MegatronCPOTrainer, MegatronORPOTrainer, MegatronSimPOTrainer
+    from swift_megatron.trainers.reward_model import MegatronRewardTrainer
+    from swift_megatron.trainers.rlhf import MegatronRLHFTrainer
+    from swift_megatron.trainers.sft import MegatronSFTTrainer
 
 __all__ = [
+    "BaseMegatronTrainer",
+    "MegatronCPOTrainer",
     "MegatronDPOTrainer",
+    "MegatronGRPOTrainer",
+    "MegatronKTOTrainer",
+    "MegatronORPOTrainer",
+    "MegatronPPOTrainer",
+    "MegatronRLHFTrainer",
+    "MegatronRewardTrainer",
+    "MegatronSFTTrainer",
+    "MegatronSimPOTrainer",
     "ModelFamily",
     "Pairs",
     "TrainConfig",
@@ -26,7 +44,17 @@ __all__ = [
 ]
 
 _MODULES = {
+    "BaseMegatronTrainer": "trainers.base",
+    "MegatronCPOTrainer": "trainers.reference_free",
     "MegatronDPOTrainer": "trainers.dpo",
+    "MegatronGRPOTrainer": "trainers.grpo",
+    "MegatronKTOTrainer": "trainers.kto",
+    "MegatronORPOTrainer": "trainers.reference_free",
+    "MegatronPPOTrainer": "trainers.ppo",
+    "MegatronRLHFTrainer": "trainers.rlhf",
+    "MegatronRewardTrainer": "trainers.reward_model",
+    "MegatronSFTTrainer": "trainers.sft",
+    "MegatronSimPOTrainer": "trainers.reference_free",
     "ModelFamily": "models.families",
     "Pairs": "algorithms.preference",
     "TrainConfig": "config",

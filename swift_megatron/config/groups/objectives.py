@@ -6,7 +6,7 @@ from swift_megatron.config.fields import Earlier, FlagGroup, derived, flag
 from swift_megatron.config.tasks import WITH_REFERENCE, flag_task
 
 # The first of each is the default.
-LOSS_TYPES = {
+LOSS_TYPES: dict[str, tuple[str, ...]] = {
     "dpo": (
         *("sigmoid", "sigmoid_norm", "hinge", "ipo", "robust", "exo_pair", "nca_pair", "bco_pair", "sppo_hard"),
         *("aot", "aot_unpaired", "apo_zero", "apo_down", "discopop", "sft"),
@@ -17,6 +17,12 @@ LOSS_TYPES = {
 _BETAS = {"dpo": 0.1, "kto": 0.1, "orpo": 0.1, "cpo": 0.1, "simpo": 2.0, "grpo": 0.04}
 _DPO = ("dpo",)
 _KTO = ("kto",)
+
+
+def add_policy_loss_type(name: str) -> None:
+    """Let GRPO's `--loss_type <name>` through."""
+    if name not in LOSS_TYPES["grpo"]:
+        LOSS_TYPES["grpo"] += (name,)
 
 
 def _loss_type(earlier: Earlier) -> list[str]:
