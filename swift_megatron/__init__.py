@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from swift_megatron.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from swift_megatron.algorithms.policy_losses import PolicyLossInputs, register_policy_loss
     from swift_megatron.algorithms.preference import Pairs
     from swift_megatron.api import train
     from swift_megatron.config import TrainConfig
@@ -36,8 +37,10 @@ __all__ = [
     "MegatronSimPOTrainer",
     "ModelFamily",
     "Pairs",
+    "PolicyLossInputs",
     "TrainConfig",
     "register_model_family",
+    "register_policy_loss",
     "register_reward",
     "register_trainer",
     "train",
@@ -57,8 +60,10 @@ _MODULES = {
     "MegatronSimPOTrainer": "trainers.reference_free",
     "ModelFamily": "models.families",
     "Pairs": "algorithms.preference",
+    "PolicyLossInputs": "algorithms.policy_losses",
     "TrainConfig": "config",
     "register_model_family": "models.families",
+    "register_policy_loss": "algorithms.policy_losses",
     "register_reward": "rewards.registry",
     "register_trainer": "tasks.registry",
     "train": "api",

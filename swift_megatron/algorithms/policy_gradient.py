@@ -1,4 +1,4 @@
-"""The token losses of GRPO and PPO. All tensors are [n], one entry for each completion token of a pack."""
+"""The terms of GRPO's and PPO's losses. All tensors are [n], one entry for each policy token of a pack."""
 
 import torch
 from torch import Tensor
@@ -17,21 +17,6 @@ def importance_ratio(logprobs: Tensor, old: Tensor, sequences: Sequences, level:
         shared = sequences.spread(sequences.mean(log_ratio))
         log_ratio = shared if level == "sequence" else shared.detach() + log_ratio - log_ratio.detach()
     return log_ratio.clamp(max=LOG_RATIO_LIMIT).exp()
-
-
-def clipped_loss(ratio: Tensor, advantages: Tensor, *, low: float, high: float, cap: float | None = None) -> Tensor:
-    """PPO's surrogate (Schulman et al., 2017). `cap` also bounds the ratio where the advantage is negative."""
-    free = ratio if cap is None else ratio.clamp(max=cap)
-    return -torch.minimum(free * advantages, ratio.clamp(1 - low, 1 + high) * advantages)
-
-
-def cispo_loss(ratio: Tensor, advantages: Tensor, logprobs: Tensor, *, cap: float) -> Tensor:
-    return -ratio.detach().clamp(max=cap) * advantages * logprobs
-
-
-def sapo_loss(ratio: Tensor, advantages: Tensor, *, tau_pos: float, tau_neg: float) -> Tensor:
-    tau = torch.full_like(ratio, tau_neg).masked_fill_(advantages > 0, tau_pos)
-    return -advantages * 4 / tau * torch.sigmoid(tau * (ratio - 1))
 
 
 def kl_estimate(logprobs: Tensor, reference: Tensor) -> Tensor:
@@ -57,7 +42,7 @@ def clipped_value_loss(values: Tensor, old: Tensor, returns: Tensor, *, clip: fl
 def clip_metrics(
     ratio: Tensor, advantages: Tensor, kept: Tensor, sequences: Sequences, *, low: float, high: float
 ) -> dict[str, Metric]:
-    below, above = (ratio < 1 - low) & (advantages < 0), (ratio > 1 + high) & (advantages > 0)
+    below, above = (ratio < low) & (advantages < 0), (ratio > high) & (advantages > 0)
     counted = sequences.sum(kept) > 0
     return {
         "clip_ratio/low_mean": mean(below, kept),

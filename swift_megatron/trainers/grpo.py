@@ -4,8 +4,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from swift_megatron.algorithms import policy_gradient
 from swift_megatron.algorithms.advantages import group_advantages
+from swift_megatron.algorithms.policy_gradient import kl_estimate
+from swift_megatron.algorithms.policy_losses import POLICY_LOSSES, PolicyLossInputs
 from swift_megatron.engine.batching.step_batch import StepBatch
 from swift_megatron.engine.pipeline import LossOutput
 from swift_megatron.engine.scoring import Forward, vp_stage_of
@@ -19,6 +20,10 @@ _ENTROPY_TIE = 2e-6
 
 
 class MegatronGRPOTrainer(MegatronOnlineTrainer):
+    def policy_loss(self, inputs: PolicyLossInputs) -> Tensor:
+        """A hook: [n] a loss for each token, by default that of `--loss_type`, whose reduction applies either way."""
+        return POLICY_LOSSES[self.config.loss_type[0]][0](inputs)
+
     def draw_groups(self) -> list[Group]:
         first = super().draw_groups()
         if not self.config.dynamic_sample:
@@ -63,45 +68,43 @@ class MegatronGRPOTrainer(MegatronOnlineTrainer):
         return policy.hidden, lambda _: self.loss_func(batch, policy)
 
     def loss_func(self, batch: RolloutBatch, policy: Forward) -> LossOutput:
-        config, pack = self.config, batch.pack
-        logprobs, entropy, metrics = self.score_policy(batch, policy)
-        old = batch.old_logprobs(logprobs)
-        losses, clipping = self._policy_losses(batch, logprobs, old)
-        selected = batch.kept & (pack.token_values("uncertain") > 0) if config.top_entropy_quantile < 1 else batch.kept
-        losses = torch.where(selected, self.without_drifted(losses, batch, logprobs), 0)
-        if self.reference_source:
-            in_loss = bool(config.beta) and not config.kl_in_reward
-            with torch.set_grad_enabled(in_loss and torch.is_grad_enabled()):
-                kl = policy_gradient.kl_estimate(logprobs, pack.token_values("reference"))
-            metrics["kl"] = mean(kl, batch.kept)
-            if in_loss:
-                losses = losses + config.beta * kl
-        weights, correction = self.correct_rollout(batch, old)
-        loss = self._step_share(torch.where(batch.kept, losses * weights, 0), batch)
-        if config.entropy_coef and entropy is not None:
-            loss = loss - config.entropy_coef * torch.where(selected, entropy, 0).sum() / self.selected_tokens
-        return self.step_loss(pack, loss, metrics | clipping | correction)
+        logprobs, entropy, entropy_metrics = self.score_policy(batch, policy)
+        losses, clip_metrics = self.policy_term(batch, logprobs)
+        kl, kl_metrics = self._kl_term(batch, logprobs)
+        weights, correction_metrics = self.correct_rollout(batch, batch.old_logprobs(logprobs))
+        selected = self._selected(batch)
+        loss = self._reduce((torch.where(selected, losses, 0) + kl) * weights, batch)
+        loss = loss - self._entropy_bonus(entropy, selected)
+        return self.step_loss(batch.pack, loss, entropy_metrics | kl_metrics | clip_metrics | correction_metrics)
 
     def custom_log(self, values: dict[str, float]) -> dict[str, float]:
         return super().custom_log(values)
 
-    def _policy_losses(self, batch: RolloutBatch, logprobs: Tensor, old: Tensor) -> tuple[Tensor, dict[str, Metric]]:
-        config, advantages, sequences = self.config, batch.advantages, batch.pack.sequences
-        ratio = policy_gradient.importance_ratio(logprobs, old, sequences, config.importance_sampling_level)
-        if config.loss_type == ["sapo"]:
-            return policy_gradient.sapo_loss(ratio, advantages, tau_pos=config.tau_pos, tau_neg=config.tau_neg), {}
-        if config.loss_type == ["cispo"]:
-            losses = policy_gradient.cispo_loss(ratio, advantages, logprobs, cap=config.epsilon_high)
-            return losses, {"cispo_clip_ratio": mean((ratio > config.epsilon_high) & (advantages > 0), batch.kept)}
-        bounds = {"low": config.epsilon, "high": config.epsilon_high}
-        losses = policy_gradient.clipped_loss(ratio, advantages, cap=config.delta, **bounds)
-        return losses, policy_gradient.clip_metrics(ratio, advantages, batch.kept, sequences, **bounds)
+    def _kl_term(self, batch: RolloutBatch, logprobs: Tensor) -> tuple[Tensor | float, dict[str, Metric]]:
+        if not self.reference_source:
+            return 0.0, {}
+        in_loss = self.config.beta and not self.config.kl_in_reward
+        kl = kl_estimate(logprobs if in_loss else logprobs.detach(), batch.pack.token_values("reference"))
+        return self.config.beta * kl if in_loss else 0.0, {"kl": mean(kl, batch.kept)}
 
-    def _step_share(self, losses: Tensor, batch: RolloutBatch) -> Tensor:
-        match self.config.loss_type:
-            case ["grpo" | "sapo"]:
+    def _selected(self, batch: RolloutBatch) -> Tensor:
+        """The tokens that get the policy term and the entropy bonus."""
+        if self.config.top_entropy_quantile == 1:
+            return batch.kept
+        return batch.kept & (batch.pack.token_values("uncertain") > 0)
+
+    def _entropy_bonus(self, entropy: Tensor | None, selected: Tensor) -> Tensor | float:
+        if entropy is None or not self.config.entropy_coef:
+            return 0.0
+        return self.config.entropy_coef * torch.where(selected, entropy, 0).sum() / self.selected_tokens
+
+    def _reduce(self, losses: Tensor, batch: RolloutBatch) -> Tensor:
+        """This micro-batch's share of the step's loss."""
+        losses = torch.where(batch.kept, losses, 0)
+        match POLICY_LOSSES[self.config.loss_type[0]][1]:
+            case "sequence_mean":
                 return batch.pack.sequences.mean(losses).sum() / self.totals.samples
-            case ["dr_grpo"]:
+            case "max_length":
                 return losses.sum() / (self.totals.samples * self.config.max_completion_length)
         return losses.sum() / self.kept_tokens
 

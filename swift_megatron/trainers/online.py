@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from swift_megatron.algorithms.policy_gradient import near_sampler
+from swift_megatron.algorithms.policy_losses import PolicyLossInputs, token_losses
 from swift_megatron.algorithms.rollout_correction import Mismatch, with_effective_sample_size
 from swift_megatron.engine.batching.micro_batch import MicroBatch
 from swift_megatron.engine.batching.sharing import packed_length
@@ -64,6 +65,10 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
     @abstractmethod
     def with_advantages(self, step_batch: StepBatch, groups: list[Group]) -> StepBatch:
         """Attach the token values "advantage", and whatever else stays fixed while the rollout is used."""
+
+    @abstractmethod
+    def policy_loss(self, inputs: PolicyLossInputs) -> Tensor:
+        """A hook: [n] a loss for each token. The KL term, filters, rollout correction and reduction follow it."""
 
     def load_models(self) -> None:
         self.rollouts.check_sampler()
@@ -147,12 +152,17 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
         )
         return weights, metrics | mismatch.diagnostics()
 
-    def without_drifted(self, losses: Tensor, batch: RolloutBatch, logprobs: Tensor) -> Tensor:
-        delta = self.config.off_policy_sequence_mask_delta
-        if delta is None:
-            return losses
-        near = near_sampler(logprobs, batch.sampled, batch.advantages, batch.pack.sequences, delta)
-        return torch.where(near, losses, 0)
+    def policy_term(self, batch: RolloutBatch, logprobs: Tensor) -> tuple[Tensor, dict[str, Metric]]:
+        """`policy_loss` of each token, or 0 where `--off_policy_sequence_mask_delta` drops it."""
+        config, sequences = self.config, batch.pack.sequences
+        old = batch.old_logprobs(logprobs).double()
+        inputs = PolicyLossInputs(logprobs.double(), old, batch.advantages, config, sequences, batch.kept)
+        overridden = not self.policy_loss.__module__.startswith("swift_megatron.")
+        name = self.policy_loss.__qualname__ if overridden else " ".join(["--loss_type", *config.loss_type])
+        losses, metrics = token_losses(self.policy_loss, inputs, name)
+        if (delta := config.off_policy_sequence_mask_delta) is not None:
+            losses = torch.where(near_sampler(logprobs, batch.sampled, batch.advantages, sequences, delta), losses, 0)
+        return losses, metrics
 
     def custom_log(self, values: dict[str, float]) -> dict[str, float]:
         return with_reward_deviations(with_effective_sample_size(values), self.rollouts.names)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from swift_megatron.algorithms import policy_gradient
 from swift_megatron.algorithms.advantages import generalised_advantages, whitened
+from swift_megatron.algorithms.policy_losses import PolicyLossInputs, clipped_loss
 from swift_megatron.engine.batching.step_batch import StepBatch
 from swift_megatron.engine.learner import Learner, Update
 from swift_megatron.engine.pipeline import LossOutput
@@ -25,6 +26,10 @@ class MegatronPPOTrainer(MegatronOnlineTrainer):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.critic_source = setup.critic()
+
+    def policy_loss(self, inputs: PolicyLossInputs) -> Tensor:
+        """A hook: [n] a loss for each token, by default the clipped surrogate. The step takes the token mean."""
+        return clipped_loss(inputs)
 
     def load_models(self) -> None:
         super().load_models()
@@ -86,14 +91,11 @@ class MegatronPPOTrainer(MegatronOnlineTrainer):
         config, pack = self.config, batch.pack
         logprobs, entropy, metrics = self.score_policy(batch, policy)
         old = batch.old_logprobs(logprobs)
-        ratio = policy_gradient.importance_ratio(logprobs, old, pack.sequences, "token")
-        bounds = {"low": config.epsilon, "high": config.epsilon_high}
+        losses, clipping = self.policy_term(batch, logprobs)
         weights, correction = self.correct_rollout(batch, old)
-        losses = policy_gradient.clipped_loss(ratio, batch.advantages, **bounds)
-        losses = self.without_drifted(losses, batch, logprobs) * weights
+        losses = losses * weights
         if config.entropy_coef and entropy is not None:
             losses = losses - config.entropy_coef * entropy
-        clipping = policy_gradient.clip_metrics(ratio, batch.advantages, batch.kept, pack.sequences, **bounds)
         metrics |= correction | clipping
         metrics["policy/approx_kl"] = mean(policy_gradient.kl_estimate(old, logprobs.detach()), batch.kept)
         if self.reference_source:

@@ -184,6 +184,9 @@ class GRPO(Oracle):
         for answer, advantage in zip(answers, advantages.flat, strict=True):
             answer.fixed["advantage"] = advantage
 
+    def policy_loss(self, logprobs, ratio, answer):
+        return self.clipped(ratio, answer.fixed["advantage"])
+
     def losses(self, answers):
         config, token_losses = self.config, []
         for answer in filter(self.kept, answers):
@@ -193,8 +196,8 @@ class GRPO(Oracle):
                 ratio = ratio.log().mean().exp().detach() * logprobs.exp() / logprobs.exp().detach()
             k = answer.fixed["reference"] - logprobs
             penalty = 0 if config.kl_in_reward else config.beta * (k.exp() - k - 1).clamp(max=10)
-            token_losses.append((self.clipped(ratio, answer.fixed["advantage"]) + penalty) * self.weights(answer))
-        if config.loss_type == ["dapo"]:
+            token_losses.append((self.policy_loss(logprobs, ratio, answer) + penalty) * self.weights(answer))
+        if config.loss_type != ["grpo"]:
             loss = torch.cat(token_losses).mean()
         else:
             loss = sum(each.mean() for each in token_losses) / len(answers)
