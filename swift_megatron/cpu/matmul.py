@@ -48,18 +48,13 @@ def _is_tunable(inputs: Tensor, weight: Tensor) -> bool:
 
 def linear(inputs: Tensor, weight: Tensor) -> Tensor:
     """`F.linear`. Outside autograd an fp32 product takes the library and the operand order that suit it."""
-    return strided_linear(inputs, weight).contiguous()
-
-
-def strided_linear(inputs: Tensor, weight: Tensor) -> Tensor:
-    """`linear` for a caller that can read a transposed result."""
     if not _is_tunable(inputs, weight):
         return F.linear(inputs, weight)
     *leading, width = inputs.shape
     if inputs.numel() > _FEW_ROWS * width:
         return _product(inputs, weight)
     # The second operand is repacked first. For a few rows that outweighs the arithmetic, so swap them.
-    return _product(weight, inputs.reshape(-1, width)).t().view(*leading, -1)
+    return _product(weight, inputs.reshape(-1, width)).t().contiguous().view(*leading, -1)
 
 
 def matmul(inputs: Tensor, other: Tensor, **options: Tensor) -> Tensor:

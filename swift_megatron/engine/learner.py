@@ -13,11 +13,11 @@ from megatron.core.transformer.module import param_is_not_shared
 from torch import Tensor
 
 from swift_megatron.config import TrainConfig
+from swift_megatron.cpu.stand_ins import cuda_tensor_methods
 from swift_megatron.engine.adam import StoredAdamW
 from swift_megatron.models.layers.selective_recompute import recompute_selectively
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.parallel.main_grad import await_gradient
-from swift_megatron.parallel.megatron_patches import cuda_tensor_methods
 
 _STORAGE = {"fp32": torch.float32, "bf16": torch.bfloat16}
 

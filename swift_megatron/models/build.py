@@ -14,13 +14,13 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.cpu.allocator import keep_few_kernels
+from swift_megatron.cpu.stand_ins import cuda_tensor_methods
 from swift_megatron.models.architecture import Architecture
 from swift_megatron.models.layers.attention import RMSNorm, SelfAttention
 from swift_megatron.models.layers.fp8 import fp8_options
 from swift_megatron.models.layers.gpt import PackedGPT
 from swift_megatron.models.layers.grouped_experts import GroupedExperts
 from swift_megatron.models.layers.router_losses import RouterLosses
-from swift_megatron.parallel.megatron_patches import cuda_tensor_methods
 from swift_megatron.parallel.topology import Topology
 
 

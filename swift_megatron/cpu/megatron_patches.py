@@ -1,0 +1,151 @@
+"""Patches that let Megatron-Core run on a CPU, or run faster there, each with its reason and versions.
+
+None knows what a layer computes, so each holds for any model.
+"""
+
+import logging
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.function import FunctionCtx
+from torch.overrides import TorchFunctionMode
+
+from swift_megatron.cpu.matmul import input_gradient
+from swift_megatron.cpu.stand_ins import CPU_TORCH
+
+
+def adapt_to_cpu(modules: list[ModuleType]) -> None:
+    """`modules` are all of Megatron's."""
+    for module in modules:
+        _forget_cuda_libraries(module)
+        if vars(module).get("torch") is torch:
+            vars(module)["torch"] = CPU_TORCH
+    _choose_torch_optimizers()
+    _restore_rng_on_cpu()
+    _choose_matmuls_in_backward()
+    _share_groups_of_the_same_ranks()
+    _skip_exchanges_with_oneself()
+    _use_fused_silu_backward()
+    _skip_autograd_without_gradients()
+
+
+def _forget_cuda_libraries(module: ModuleType) -> None:
+    """All versions: Megatron takes Transformer Engine's and Apex's kernels if they import, whatever the device."""
+    names = vars(module)
+    names.update({name: False for name in ("HAVE_TE", "HAVE_APEX", "HAVE_APEX_OR_TE") if name in names})
+    names.update({name: None for name in ("te_general_gemm", "get_cpu_offload_context") if name in names})
+
+
+def _choose_torch_optimizers() -> None:
+    """All versions: likewise it builds their optimizers before `Learner` replaces them, and copies by their kernel."""
+    from megatron.core import optimizer, utils
+
+    vars(optimizer).update(Adam=torch.optim.AdamW, SGD=torch.optim.SGD, USING_PYTORCH_OPTIMIZER=True)
+    optimizer.distrib_optimizer.Adam = torch.optim.Adam
+    vars(optimizer.optimizer).update(
+        multi_tensor_applier=utils.local_multi_tensor_applier, multi_tensor_scale_impl=utils.local_multi_tensor_scale
+    )
+
+
+def _restore_rng_on_cpu() -> None:
+    """All versions: recompute and the RNG tracker save and restore the CUDA generator; use the CPU's."""
+    from megatron.core.tensor_parallel import random
+
+    random._get_cuda_rng_state = lambda *args, **kwargs: torch.get_rng_state()
+    random._set_cuda_rng_state = lambda state, *args, **kwargs: torch.set_rng_state(state)
+    # Megatron warns when the CPU's generator moves inside a fork, which here is the point.
+    logging.getLogger(random.__name__).addFilter(lambda record: "CPU RNG state changed" not in record.getMessage())
+
+
+def _choose_matmuls_in_backward() -> None:
+    """All versions: a linear layer's backward multiplies by a tensor's method, which no module name can replace."""
+    from megatron.core.tensor_parallel import layers
+
+    class Matmuls(TorchFunctionMode):
+        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            # An unfused weight's gradient comes here too, and is the same matmul with other operands.
+            return (input_gradient if func is Tensor.matmul else func)(*args, **(kwargs or {}))
+
+    def within_mode(backward: Callable[..., Any]) -> Any:
+        def run(*args: Any) -> Any:
+            with Matmuls():
+                return backward(*args)
+
+        return staticmethod(run)
+
+    for owner in (layers.LinearWithFrozenWeight, layers.LinearWithGradAccumulationAndAsyncCommunication):
+        owner.backward = within_mode(owner.backward)
+
+
+def _share_groups_of_the_same_ranks() -> None:
+    """All versions: Megatron makes some twenty groups a rank, and each Gloo group polls from a thread of its own.
+
+    Most have the same members. Those issue their collectives in one order, so one group can serve them all.
+    """
+    from megatron.core import parallel_state
+
+    create, destroy, groups = parallel_state.create_group, parallel_state.destroy_model_parallel, {}
+
+    def shared(ranks: list[int], timeout: Any = None, **options: Any) -> Any:
+        key = dist.group.WORLD, tuple(ranks), timeout
+        if key not in groups:
+            groups[key] = create(ranks, timeout=timeout, **options)
+        return groups[key]
+
+    def forget() -> None:
+        # 0.21 destroys the groups themselves, so the next run in this process needs new ones.
+        groups.clear()
+        destroy()
+
+    parallel_state.create_group, parallel_state.destroy_model_parallel = shared, forget
+
+
+def _skip_exchanges_with_oneself() -> None:
+    """All versions: with one DP rank a shard is its whole buffer, which Gloo would copy twice in every step."""
+    from megatron.core.distributed import param_and_grad_buffer as buffers
+
+    def among_several(collective: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, group, **kwargs: collective(*args, group=group, **kwargs) if group.size() > 1 else None
+
+    buffers.dist_all_gather_func = among_several(buffers.dist_all_gather_func)
+    buffers.dist_reduce_scatter_func = among_several(buffers.dist_reduce_scatter_func)
+
+
+def _use_fused_silu_backward() -> None:
+    """All versions: SwiGLU's backward is written for a compiler, and makes ten passes over memory without one."""
+    from megatron.core.fusions import fused_bias_swiglu
+
+    def backward(grad: Tensor, inputs: Tensor) -> Tensor:
+        gate, up = inputs.chunk(2, dim=-1)
+        result = torch.empty_like(inputs)
+        grad_gate, grad_up = result.chunk(2, dim=-1)
+        torch.ops.aten.silu_backward(torch.mul(grad, up, out=grad_gate), gate, grad_input=grad_gate)
+        torch.ops.aten.silu(gate, out=grad_up).mul_(grad)
+        return result
+
+    fused_bias_swiglu.swiglu_back = backward
+
+
+def _skip_autograd_without_gradients() -> None:
+    """All versions: autograd functions that record nothing still take a twentieth of a decode step.
+
+    A GPU replays a graph instead. Here each function's own `forward` is called, with a context that is thrown away.
+    """
+    from megatron.core.fusions import fused_bias_swiglu
+    from megatron.core.tensor_parallel import layers, mappings
+
+    def apply(cls: Any, *args: Any) -> Any:
+        return super(cls, cls).apply(*args) if torch.is_grad_enabled() else cls.forward(FunctionCtx(), *args)
+
+    for function in (
+        layers.LinearWithFrozenWeight,
+        layers.LinearWithGradAccumulationAndAsyncCommunication,
+        mappings._CopyToModelParallelRegion,
+        mappings._ReduceFromModelParallelRegion,
+        fused_bias_swiglu.SwiGLUFunction,
+    ):
+        function.apply = classmethod(apply)
