@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from swift_megatron.algorithms.preference import Pairs
     from swift_megatron.api import train
     from swift_megatron.config import TrainConfig
+    from swift_megatron.config.plugin_flags import register_flag
     from swift_megatron.models.families import ModelFamily, register_model_family
     from swift_megatron.rewards.registry import register_reward
     from swift_megatron.tasks.registry import register_trainer
@@ -39,6 +40,7 @@ __all__ = [
     "Pairs",
     "PolicyLossInputs",
     "TrainConfig",
+    "register_flag",
     "register_model_family",
     "register_policy_loss",
     "register_reward",
@@ -62,6 +64,7 @@ _MODULES = {
     "Pairs": "algorithms.preference",
     "PolicyLossInputs": "algorithms.policy_losses",
     "TrainConfig": "config",
+    "register_flag": "config.plugin_flags",
     "register_model_family": "models.families",
     "register_policy_loss": "algorithms.policy_losses",
     "register_reward": "rewards.registry",

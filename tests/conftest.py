@@ -1,9 +1,13 @@
 import functools
 import os
 from collections import Counter
+from unittest.mock import patch
 
 import pytest
 
+from swift_megatron.config.plugin_flags import PLUGIN_FLAGS
+from swift_megatron.config.tasks import BUILT_IN, TASKS
+from swift_megatron.plugins import loader
 from tests.support import cards
 
 pytest.register_assert_rewrite("tests.support.training", "tests.cuda.support")
@@ -53,6 +57,16 @@ def on_one_rank():
         return [traces[config.model_dump_json()] for config in configs]
 
     return train
+
+
+@pytest.fixture(autouse=True)
+def _forget_registrations():
+    """A config that needs a plugin loads it into this process."""
+    loss_types = BUILT_IN["grpo"].loss_types
+    before = list(loss_types)
+    with patch.dict(TASKS), patch.dict(PLUGIN_FLAGS), patch.dict(loader._loaded):
+        yield
+    loss_types[:] = before
 
 
 @pytest.fixture(autouse=True)

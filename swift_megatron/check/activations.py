@@ -6,7 +6,6 @@ from swift_megatron.check.parameters import Inventory
 from swift_megatron.check.state import item_size
 from swift_megatron.check.workload import Load
 from swift_megatron.config import TrainConfig
-from swift_megatron.config.tasks import ONLINE
 from swift_megatron.ops.sizes import CHUNK_ELEMENTS
 from swift_megatron.parallel.layout import Layout
 from swift_megatron.rollout.engines.interface import PROMPT_SLACK
@@ -91,7 +90,7 @@ class Activations:
 
     def _sampler_cache(self, layers: int, longest_prompt: int) -> float:
         config, shape = self.config, self.model.shape
-        if config.task not in ONLINE or config.use_vllm:
+        if not config.task_spec.online or config.use_vllm:
             return 0
         answers = min(config.sampler_max_sequences, -(-config.generation_batch_size // self.layout.dp))
         groups = -(-config.generation_batch_size // (self.layout.dp * config.num_generations))

@@ -13,7 +13,6 @@ from rich.text import Text
 from swift_megatron.check.fitting import Fit, usable_bytes
 from swift_megatron.check.memory import GIB
 from swift_megatron.check.plan import Plan
-from swift_megatron.config.tasks import ONLINE
 from swift_megatron.config.wording import as_typed
 from swift_megatron.parallel.layout import Layout
 from swift_megatron.reporting.terminal import literal
@@ -80,7 +79,7 @@ class Display:
 
     def steps(self) -> None:
         config, plan = self.config, self.plan
-        online, counted = config.task in ONLINE, "packs" if config.packing else "rows"
+        online, counted = config.task_spec.online, "packs" if config.packing else "rows"
         lines = [f"{plan.steps:,} steps of {config.global_batch_size:,} {'completions' if online else counted}"]
         used = plan.steps * config.global_batch_size
         if online:

@@ -8,7 +8,6 @@ from typing import Any
 from swift_megatron.check.memory import GIB, MemoryEstimator
 from swift_megatron.check.state import item_size
 from swift_megatron.config import TrainConfig
-from swift_megatron.config.tasks import ONLINE
 from swift_megatron.errors import ConfigError
 from swift_megatron.parallel.layout import Layout, divisors
 from swift_megatron.rollout.engines.interface import VLLM_HEADROOM
@@ -33,7 +32,7 @@ class Fit:
 
 def usable_bytes(config: TrainConfig, estimator: MemoryEstimator, gpu_bytes: float) -> float:
     """A colocated vLLM engine that never sleeps keeps its share of the GPU, or without one at least its weights."""
-    if not (config.task in ONLINE and config.use_vllm and config.vllm_mode == "colocate" and not config.sleep_level):
+    if not (config.task_spec.online and config.use_vllm and config.vllm_mode == "colocate" and not config.sleep_level):
         return gpu_bytes
     if share := config.vllm_gpu_memory_utilization:
         return gpu_bytes * (1 - share)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from swift_megatron.config import TrainConfig
-from swift_megatron.config.tasks import ALL_TASKS, uses_reference
 from swift_megatron.errors import ConfigError
 from swift_megatron.models.architecture import Architecture
 from swift_megatron.models.files.description import Description
@@ -14,7 +13,6 @@ from swift_megatron.models.files.shard_files import open_tensors
 from swift_megatron.models.files.tensor_files import TensorFiles
 from swift_megatron.models.source import ModelSource
 from swift_megatron.parallel.layout import Layout
-from swift_megatron.tasks.registry import find_task
 from swift_megatron.tasks.reward_model_files import find_reward_model
 from swift_megatron.tasks.setup import ONE_RANK, Setup
 
@@ -59,8 +57,8 @@ class Models:
         config = setup.config
         return cls(
             policy=setup.source,
-            reference=setup.reference() if _loads_reference(config) else None,
-            critic=setup.critic() if config.task == "ppo" else None,
+            reference=setup.reference() if "reference" in config.roles else None,
+            critic=setup.critic() if "critic" in config.roles else None,
             rewards=tuple(find_reward_model(name, setup)[0] for name in config.reward_model),
         )
 
@@ -77,10 +75,3 @@ class Models:
                 other.architecture.check_layout(layout)
             except ConfigError as error:
                 raise ConfigError(f"{other.name} runs in the policy's layout, where {error}") from None
-
-
-def _loads_reference(config: TrainConfig) -> bool:
-    """Asking the trainer costs the import of Megatron, which only a registered one has paid."""
-    if config.task not in ALL_TASKS and not getattr(find_task(config.task).trainer_class(), "needs_reference", False):
-        return False
-    return uses_reference(config)

@@ -11,14 +11,13 @@ from swift_megatron.checkpoint.changes import compare_flags, with_origin
 from swift_megatron.checkpoint.run_folder import RunFolder
 from swift_megatron.checkpoint.saved_run import find_saved_run
 from swift_megatron.config import TrainConfig
-from swift_megatron.config.tasks import ONLINE
+from swift_megatron.config.train_config import with_plugins
 from swift_megatron.data.prepare import PreparedData
 from swift_megatron.data.report import imbalance_warning
 from swift_megatron.data.stream import open_stream
 from swift_megatron.errors import ConfigError, UserError
 from swift_megatron.parallel.layout import Layout
 from swift_megatron.reporting.dashboards import check_dashboards
-from swift_megatron.rewards.plugins import load_plugins
 from swift_megatron.rewards.scorer import RewardScorer
 from swift_megatron.tasks.steps import count_steps
 
@@ -41,11 +40,11 @@ class Plan:
 
     @classmethod
     def of(cls, config: TrainConfig, world: int, *, on_gpu: bool) -> "Plan":
-        load_plugins(config.external_plugins)
+        config = with_plugins(config)
         setup = Outline.of(config)
         models, data, tokenizer = Models.of(setup), setup.data, setup.tokenizer
         workload, pack_groups = Workload.of(data), open_stream(config, data).pack_groups_per_epoch
-        if config.task in ONLINE:
+        if config.task_spec.online:
             RewardScorer(config, tokenizer).check_columns(workload.first_rows[0])
         weights = config.desirable_weight, config.undesirable_weight
         imbalance = imbalance_warning(data.report.desirable, data.report.undesirable, *weights)

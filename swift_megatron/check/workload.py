@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from swift_megatron.config import TrainConfig
-from swift_megatron.config.tasks import ONLINE
 from swift_megatron.data.cache.store import sample_length
 from swift_megatron.data.prepare import PreparedData
 from swift_megatron.parallel.layout import Layout
@@ -47,11 +46,11 @@ class Workload:
         """A large micro-batch has the longest row, with usual ones beside it."""
         longest, usual = float(self.lengths.max()), float(self.lengths.mean())
         added = 0.0
-        if config.task in ONLINE:
+        if config.task_spec.online:
             added = config.max_completion_length
         elif not config.share_prompts:
             added = float(np.mean([len(row.prompt) * (len(row.completions) - 1) for row in self.first_rows]))
-        if config.packing and config.task not in ONLINE:
+        if config.packing and not config.task_spec.online:
             pack = min(config.packing_length or self.max_length, float(self.lengths.sum()))
             longest, usual, added = pack, pack, added * pack / usual
         longest, usual = longest + added, usual + added

@@ -5,7 +5,6 @@ from typing import Any
 
 from swift_megatron.checkpoint.saved_run import SavedRun, resuming_flag
 from swift_megatron.config import TrainConfig
-from swift_megatron.config.tasks import ONLINE
 from swift_megatron.config.train_config import applies
 from swift_megatron.config.unused import unused_reason
 from swift_megatron.config.wording import as_typed
@@ -55,7 +54,7 @@ def compare_flags(config: TrainConfig, saved: SavedRun) -> list[str]:
     changed = [name for name in now if before.get(name, now[name]) != now[name] and name not in _PLACES]
     fixed = dict.fromkeys(_TENSORS, "its tensors belong to that setting")
     fixed |= dict.fromkeys(_ORDER + ["packing_length"] * config.packing, "rows would be skipped or repeated")
-    if config.task in ONLINE:
+    if config.task_spec.online:
         fixed |= dict.fromkeys(_ROLLOUT, "its steps are counted in rollouts of that shape")
     if saved.state["trainer"].get("rollout"):
         fixed |= dict.fromkeys(_REWARDS, "it holds an unfinished rollout that was scored that way")

@@ -4,15 +4,20 @@ import os
 import re
 from pathlib import PurePath
 
-from swift_megatron.config import ParsedCommand, parse_train_args
-from swift_megatron.config.parsing import TRAINING_COMMANDS
+from swift_megatron.config import ParsedCommand
+from swift_megatron.config.arguments import Arguments, read_arguments
+from swift_megatron.config.parsing import TRAINING_COMMANDS, parse_arguments
 from swift_megatron.errors import ConfigError
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 
 
 def parse_training_command(argv: list[str]) -> ParsedCommand:
-    """Parse `[NAME=value ...] [megatron] pt|sft|rlhf [file] flags...`.
+    return parse_arguments(*read_training_command(argv))
+
+
+def read_training_command(argv: list[str]) -> tuple[str, Arguments]:
+    """Read `[NAME=value ...] [megatron] pt|sft|rlhf [file] flags...`.
 
     The assignments, and the unset variables of the file's `ENV` map, go into this process's environment.
     """
@@ -27,10 +32,10 @@ def parse_training_command(argv: list[str]) -> ParsedCommand:
             f"Expected a training command, which starts with one of {', '.join(TRAINING_COMMANDS)}, "
             "such as `megatron sft --model <model> --dataset <file>`."
         )
-    parsed = parse_train_args(words[0], words[1:])
-    for name, value in parsed.env.items():
+    arguments = read_arguments(words[1:])
+    for name, value in arguments.env.items():
         try:
             os.environ.setdefault(name, value)
         except (ValueError, OSError) as error:
             raise ConfigError(f"ENV cannot set {name!r}: {error}.") from None
-    return parsed
+    return words[0], arguments

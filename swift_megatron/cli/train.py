@@ -1,19 +1,22 @@
 """`megatron pt`, `megatron sft` and `megatron rlhf`."""
 
+import itertools
 import os
 import shutil
 import sys
 
-from swift_megatron.cli.command import parse_training_command
+from swift_megatron.cli.command import read_training_command
 from swift_megatron.cli.main import COMMANDS, RESTARTED, show
 from swift_megatron.config import ParsedCommand
+from swift_megatron.config.parsing import parse_arguments
 from swift_megatron.config.peer_defaults import differing_defaults
-from swift_megatron.config.reference import help_text
-from swift_megatron.config.tasks import RLHF
-from swift_megatron.config.train_config import GROUPS, applies
+from swift_megatron.config.reference import flag_sections, help_text
+from swift_megatron.config.tasks import SUPERVISED, TASKS
+from swift_megatron.config.train_config import applies
 from swift_megatron.config.wording import as_typed
 from swift_megatron.launch.cluster import Cluster, allocator_environment, become_rank, is_rank, wants_torchrun
 from swift_megatron.launch.launcher import launch
+from swift_megatron.plugins.loader import load_plugins
 from swift_megatron.reporting.startup import waiting_for
 
 
@@ -22,8 +25,11 @@ def main(argv: list[str]) -> int:
     if "--help" in argv or "-h" in argv:
         show(_help(argv))
         return 0
-    parsed = parse_training_command(argv)
-    if parsed.config.print_config:
+    command, arguments = read_training_command(argv)
+    # Checking the flags may import the plugins, which is left to the processes that train.
+    early = "external_plugins" not in arguments.flags or "print_config" in arguments.flags
+    parsed = parse_arguments(command, arguments) if early else None
+    if parsed and parsed.config.print_config:
         if wants_torchrun():
             Cluster.from_environment()
         show(_describe(parsed))
@@ -35,6 +41,7 @@ def main(argv: list[str]) -> int:
         environment = os.environ | allocator_environment() | {RESTARTED: "1"}
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], environment)
     become_rank()
+    parsed = parsed or parse_arguments(command, arguments)
     waiting_for("Importing PyTorch")
     from swift_megatron.training.run import run_training
 
@@ -46,10 +53,14 @@ def _help(argv: list[str]) -> str:
     command = argv[0]
     tasks: tuple[str, ...] = (command,)
     closing = "NPROC_PER_NODE=<n> starts n ranks; add NNODES, NODE_RANK and MASTER_ADDR for several machines."
+    words = [part for word in argv for part in word.split("=", 1)]
+    if "--external_plugins" in words:
+        after = words[words.index("--external_plugins") + 1 :]
+        load_plugins(list(itertools.takewhile(lambda word: not word.startswith("-"), after)))
     if command == "rlhf":
-        words = [part for word in argv for part in word.split("=", 1)]
-        chosen = [value for flag, value in zip(words, words[1:], strict=False) if flag == "--rlhf_type"]
-        tasks = tuple(task for task in RLHF if task in chosen) or RLHF
+        known = tuple(task for task in TASKS if task not in SUPERVISED)
+        chosen = [value for flag, value in itertools.pairwise(words) if flag == "--rlhf_type"]
+        tasks = tuple(task for task in known if task in chosen) or known
         closing += "\n`megatron rlhf --rlhf_type <type> --help` lists the flags of one type."
     return (
         f"usage: megatron {command} [flags.yaml] --model MODEL --dataset DATA [flags]\n\n{COMMANDS[command][1]}\n\n"
@@ -60,10 +71,10 @@ def _help(argv: list[str]) -> str:
 def _describe(parsed: ParsedCommand) -> str:
     config = parsed.config
     lines = []
-    for group in GROUPS:
-        names = [name for name in group.model_fields if applies(name, config.task)]
+    for title, flags in flag_sections().items():
+        names = [name for name in flags if applies(name, config.task)]
         if names:
-            lines += [f"{group.title}:", *(f"  {name:<40}{as_typed(getattr(config, name))}" for name in names), ""]
+            lines += [f"{title}:", *(f"  {name:<40}{as_typed(getattr(config, name))}" for name in names), ""]
     lines.append("Flags given:")
     for resolution in parsed.resolutions:
         lines.append(

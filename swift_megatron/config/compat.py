@@ -279,6 +279,9 @@ SKIPPABLE = (
     ),
 )
 
+# The parser reads these itself.
+SPECIAL = ("rlhf_type", "bf16", "fp16", "distributed_timeout_minutes", "use_hf", "help")
+
 UNSUPPORTED_VALUES = {
     ("rlhf_type", "gkd"): NO_DISTILLATION,
     ("optimizer", "muon"): "Muon is not supported. Use adam",

@@ -2,32 +2,27 @@
 
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-from swift_megatron.config.eval_metrics import EVAL_METRICS, unknown_metric_message
-from swift_megatron.config.groups.objectives import LOSS_TYPES
-from swift_megatron.config.tasks import ONLINE, flag_task, is_known_task, unknown_task_message
-from swift_megatron.config.wording import did_you_mean
-
-if TYPE_CHECKING:
-    from swift_megatron.config.train_config import TrainConfig
+from swift_megatron.config.groups import Flags
+from swift_megatron.config.tasks import TASKS, unknown_task_message
+from swift_megatron.config.wording import did_you_mean, unknown_metric_message
 
 LOSS_SCALES = ("default", "last_round", "all")
 LOSS_SCALE_MODIFIERS = ("ignore_empty_think", "hermes", "react")
 STATE_DTYPES = ("main_grads_dtype", "exp_avg_dtype", "exp_avg_sq_dtype")
 
 
-def conflicts(config: "TrainConfig") -> Iterator[str]:
+def conflicts(config: Flags) -> Iterator[str]:
     """A message for each combination that cannot work. A later check may rely on the earlier ones passing."""
     for check in (_model, _data, _schedule, _optimizer, _layout, _objective, _reference):
         yield from check(config)
-    if config.task in ONLINE:
+    if config.task_spec.online:
         for check in (_rollout, _rewards, _vllm):
             yield from check(config)
 
 
-def _model(c: "TrainConfig") -> Iterator[str]:
-    if not is_known_task(c.task) and not c.external_plugins:
+def _model(c: Flags) -> Iterator[str]:
+    if c.task not in TASKS and not c.external_plugins:
         yield unknown_task_message(c.task)
     if not c.model:
         yield "--model is missing. Give a Hugging Face model folder or hub id."
@@ -44,7 +39,7 @@ def _model(c: "TrainConfig") -> Iterator[str]:
         yield "--finetune false and --resume_from_checkpoint each name a run to resume. Keep one."
 
 
-def _data(c: "TrainConfig") -> Iterator[str]:
+def _data(c: Flags) -> Iterator[str]:
     parts = c.loss_scale.split("+")
     bases = [part for part in parts if part not in LOSS_SCALE_MODIFIERS]
     if len(bases) > 1 or not set(bases) <= set(LOSS_SCALES):
@@ -52,9 +47,9 @@ def _data(c: "TrainConfig") -> Iterator[str]:
             f"--loss_scale {c.loss_scale} is not supported. Choose one of {', '.join(LOSS_SCALES)}, optionally with "
             f"+{', +'.join(LOSS_SCALE_MODIFIERS)}; a message's own loss_scale key weights a single turn."
         )
-    if c.truncation_strategy == "split" and c.task != "pt":
+    if c.truncation_strategy == "split" and c.task_spec.rows != "text":
         yield "--truncation_strategy split would part answers from their prompts. Use it with `megatron pt` only."
-    if c.packing and c.task in ONLINE:
+    if c.packing and c.task_spec.online:
         yield (
             f"--packing cannot work with --rlhf_type {c.task}, whose lengths are known only after sampling. "
             "Use --max_tokens_per_microbatch."
@@ -72,7 +67,7 @@ def _data(c: "TrainConfig") -> Iterator[str]:
         yield "--split_dataset_ratio cannot hold rows out of a --streaming dataset. Use --val_dataset."
 
 
-def _schedule(c: "TrainConfig") -> Iterator[str]:
+def _schedule(c: Flags) -> Iterator[str]:
     if c.min_lr > c.lr:
         yield f"--min_lr {c.min_lr:g} is above --lr {c.lr:g}. Lower --min_lr."
     if c.lr_warmup_fraction and c.lr_warmup_iters:
@@ -82,12 +77,12 @@ def _schedule(c: "TrainConfig") -> Iterator[str]:
     if c.metric_for_best_model and not (c.eval_iters and (c.val_dataset or c.split_dataset_ratio)):
         yield "--metric_for_best_model needs --val_dataset or --split_dataset_ratio, and an --eval_iters other than 0."
     # A plugin may put its own trainer, with its own metrics, in a built-in task's place.
-    known = None if c.external_plugins else EVAL_METRICS.get(c.task)
+    known = None if c.external_plugins else c.task_spec.eval_metrics
     if c.metric_for_best_model and known and c.metric_for_best_model.removeprefix("eval_") not in known:
         yield unknown_metric_message(c.metric_for_best_model, known)
 
 
-def _optimizer(c: "TrainConfig") -> Iterator[str]:
+def _optimizer(c: Flags) -> Iterator[str]:
     for name in STATE_DTYPES:
         if getattr(c, name) != "fp32" and not c.use_precision_aware_optimizer:
             yield f"--{name} {getattr(c, name)} needs --use_precision_aware_optimizer true."
@@ -101,7 +96,7 @@ def _optimizer(c: "TrainConfig") -> Iterator[str]:
         yield "--overlap_param_gather needs --overlap_grad_reduce true."
 
 
-def _layout(c: "TrainConfig") -> Iterator[str]:
+def _layout(c: Flags) -> Iterator[str]:
     for name in (
         "virtual_pipeline_model_parallel_size",
         "decoder_first_pipeline_num_layers",
@@ -116,10 +111,9 @@ def _layout(c: "TrainConfig") -> Iterator[str]:
         )
 
 
-def _objective(c: "TrainConfig") -> Iterator[str]:
-    task = flag_task(c.task)
-    if task in LOSS_TYPES:
-        known = LOSS_TYPES[task]
+def _objective(c: Flags) -> Iterator[str]:
+    task = c.task_spec.flags
+    if known := c.task_spec.loss_types:
         for name in c.loss_type:
             if name not in known:
                 yield (
@@ -147,7 +141,7 @@ def _objective(c: "TrainConfig") -> Iterator[str]:
         )
 
 
-def _reference(c: "TrainConfig") -> Iterator[str]:
+def _reference(c: Flags) -> Iterator[str]:
     if c.ref_adapters and c.mcore_ref_adapter:
         yield "--ref_adapters and --mcore_ref_adapter both name the reference's adapter. Keep one."
     for name in ("ref_model", "ref_adapters", "mcore_ref_model", "mcore_ref_adapter", "precompute_ref_log_probs"):
@@ -155,7 +149,7 @@ def _reference(c: "TrainConfig") -> Iterator[str]:
             yield f"--reference_free uses no reference, so --{name} cannot apply. Drop one of them."
     if c.reference_pass != "inline":
         return
-    if c.task in ONLINE:
+    if c.task_spec.online:
         yield f"--reference_pass inline cannot work with --rlhf_type {c.task}; only dpo and kto have it. Use sweep."
     if c.precompute_ref_log_probs:
         yield "--precompute_ref_log_probs frees the model that --reference_pass inline runs. Drop one of them."
@@ -167,9 +161,9 @@ def _reference(c: "TrainConfig") -> Iterator[str]:
             )
 
 
-def _rollout(c: "TrainConfig") -> Iterator[str]:
-    if c.task == "grpo" and c.num_generations == 1:
-        yield "--rlhf_type grpo compares the answers to a prompt, so --num_generations must be at least 2."
+def _rollout(c: Flags) -> Iterator[str]:
+    if "critic" not in c.roles and c.num_generations == 1:
+        yield f"--rlhf_type {c.task} compares the completions of a prompt, so --num_generations must be at least 2."
     if c.generation_batch_size % c.global_batch_size:
         yield (
             f"--generation_batch_size {c.generation_batch_size} must be a multiple of "
@@ -187,7 +181,7 @@ def _rollout(c: "TrainConfig") -> Iterator[str]:
         )
 
 
-def _rewards(c: "TrainConfig") -> Iterator[str]:
+def _rewards(c: Flags) -> Iterator[str]:
     sources = len(c.reward_funcs) + len(c.reward_model)
     if not sources:
         yield f"--rlhf_type {c.task} needs a reward. Give --reward_funcs, --reward_model or both."
@@ -200,7 +194,7 @@ def _rewards(c: "TrainConfig") -> Iterator[str]:
         yield f"--reward_funcs soft_overlong needs a --soft_cache_length of at most {c.soft_max_length}."
 
 
-def _vllm(c: "TrainConfig") -> Iterator[str]:
+def _vllm(c: Flags) -> Iterator[str]:
     if not c.use_vllm or c.vllm_mode != "server":
         return
     if bool(c.vllm_server_base_url) == bool(c.vllm_server_host):

@@ -1,19 +1,21 @@
-"""From a training command to its config. Each flag is honoured, translated, noted as idle, or refused."""
+"""From a training command to its config. Each flag is honoured, translated, noted as unused, or refused."""
 
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, Literal
 
-from pydantic import PositiveInt, TypeAdapter, ValidationError
+from pydantic import PositiveInt
 
 from swift_megatron.config import compat
-from swift_megatron.config.arguments import Words, one_word, read_arguments, to_value
+from swift_megatron.config.arguments import Arguments, Words, one_word, read_arguments, to_value
 from swift_megatron.config.peer_defaults import differing_defaults
-from swift_megatron.config.tasks import SUPERVISED, command_of, is_known_task, unknown_task_message
-from swift_megatron.config.train_config import TrainConfig, applies, foreign_flag_message
+from swift_megatron.config.plugin_flags import FLAGS, checked_value
+from swift_megatron.config.tasks import SUPERVISED, TASKS, command_of, task_spec, unknown_task_message
+from swift_megatron.config.train_config import TrainConfig, applies, foreign_flag_message, load_plugins_for
 from swift_megatron.config.unused import unused_reason
-from swift_megatron.config.wording import as_typed, invalid_value_message, unknown_flag_message
+from swift_megatron.config.wording import as_typed, unknown_flag_message
 from swift_megatron.errors import ConfigError
+from swift_megatron.plugins.loader import unloaded, with_plugins_if_needed
 
 TRAINING_COMMANDS = (*SUPERVISED, "rlhf")
 
@@ -42,15 +44,14 @@ class FlagResolution:
 
 @dataclass(frozen=True)
 class ParsedCommand:
-    """A config, each given flag's fate, and the variables in the `ENV` map of the command's file."""
+    """A config, and what became of each given flag."""
 
     config: TrainConfig
     resolutions: list[FlagResolution]
-    env: dict[str, str]
 
     @property
     def notes(self) -> list[str]:
-        """One line for each flag that was not honoured as written; flags with the same fate share a line."""
+        """One line for each flag that was not honoured as written; flags with the same outcome share a line."""
         flags: dict[tuple[str, str], list[str]] = {}
         for resolution in self.resolutions:
             if resolution.detail:
@@ -61,7 +62,14 @@ class ParsedCommand:
 
 def parse_train_args(command: str, argv: list[str]) -> ParsedCommand:
     """Resolve the arguments of `megatron <command>`, touching no model, data or network."""
-    arguments = read_arguments(argv)
+    return parse_arguments(command, read_arguments(argv))
+
+
+def parse_arguments(command: str, arguments: Arguments) -> ParsedCommand:
+    return with_plugins_if_needed(arguments.flags.get("external_plugins", []), lambda: _parse(command, arguments))
+
+
+def _parse(command: str, arguments: Arguments) -> ParsedCommand:
     resolver = _Resolver(command, arguments.flags)
     config = resolver.resolve()
     if not config.dataset:
@@ -70,12 +78,12 @@ def parse_train_args(command: str, argv: list[str]) -> ParsedCommand:
     resolutions += [
         FlagResolution(name, "ignored", "given more than once, so only the last counts") for name in arguments.repeated
     ]
-    return ParsedCommand(config, resolutions, arguments.env)
+    return ParsedCommand(config, resolutions)
 
 
 class _Resolver:
     def __init__(self, command: str, flags: Words) -> None:
-        self.flags = flags
+        self.flags, self.plugins = flags, flags.get("external_plugins", [])
         self.resolutions: dict[str, FlagResolution] = {}
         self.values: dict[str, Any] = {}
         # For each field, the flag that set it.
@@ -84,13 +92,14 @@ class _Resolver:
 
     def resolve(self) -> TrainConfig:
         # Unknown flags go first: after a misspelt --rlhf_type, every flag of that task would look foreign.
-        for name, words in sorted(self.flags.items(), key=lambda flag: flag[0] in TrainConfig.model_fields):
+        for name, words in sorted(self.flags.items(), key=lambda flag: flag[0] in FLAGS):
             if name not in self.resolutions:
                 self.resolutions[name] = self._take(name, words)
         self._resume_old_load()
         config = TrainConfig(task=self.task, **self.values)
         for field, name in self.spellings.items():
-            if field in _OVERRULED and (resolved := getattr(config, field)) != _typed(field, self.values[field]):
+            resolved = getattr(config, field)
+            if field in _OVERRULED and resolved != checked_value(field, FLAGS[field].annotation, self.values[field]):
                 self.resolutions[name] = FlagResolution(
                     name, "translated", f"--{field} {as_typed(resolved)}, as {_OVERRULED[field]}"
                 )
@@ -105,9 +114,12 @@ class _Resolver:
             if name not in self.flags:
                 continue
             task = one_word(name, self.flags[name])
-            _refuse_value("rlhf_type", task)
-            if not is_known_task(task) and "external_plugins" not in self.flags:
-                raise ConfigError(unknown_task_message(task))
+            load_plugins_for(task, self.plugins)
+            if task not in TASKS:
+                _refuse_value("rlhf_type", task)
+                # A missing file is reported when the run starts, so that --print_config works without it.
+                if not unloaded(self.plugins):
+                    raise ConfigError(unknown_task_message(task))
             if (task if task in SUPERVISED else "rlhf") != command:
                 raise ConfigError(f"--{name} {task} does not apply to `megatron {command}`. Use `{command_of(task)}`.")
             self.resolutions[name] = FlagResolution(name, "honoured")
@@ -115,7 +127,7 @@ class _Resolver:
 
     def _take(self, name: str, words: list[str]) -> FlagResolution:
         field = compat.RENAMED.get(name, name)
-        if field in TrainConfig.model_fields:
+        if field in FLAGS:
             return self._set(name, field, words)
         if name in ("bf16", "fp16"):
             if _checked(name, words, bool):
@@ -127,7 +139,7 @@ class _Resolver:
             if _checked(name, words, bool):
                 return FlagResolution(name, "honoured")
             return FlagResolution(name, "translated", "--use_hf true, as hub ids always mean Hugging Face")
-        if self.task == "rm" and (name, words) in (("task_type", ["seq_cls"]), ("num_labels", ["1"])):
+        if task_spec(self.task).scalar_head and (name, words) in (("task_type", ["seq_cls"]), ("num_labels", ["1"])):
             return FlagResolution(name, "honoured")
         for accepted in compat.ACCEPTED:
             if field in accepted.flags:
@@ -149,7 +161,7 @@ class _Resolver:
         words = [compat.RESPELLED.get(field, {}).get(word, word) for word in given]
         for word in words:
             _refuse_value(field, word)
-        value = to_value(name, words, TrainConfig.model_fields[field].annotation)
+        value = to_value(name, words, FLAGS[field].annotation)
         if field == "report_to" and value == ["none"]:
             value = []
         if field in self.values and self.values[field] != value:
@@ -164,9 +176,10 @@ class _Resolver:
         return _checked("ignore_args_error", self.flags.get("ignore_args_error", ["false"]), bool)
 
     def _unknown(self, name: str) -> FlagResolution:
-        if self._ignores_unknown:
+        # A plugin that is not loaded yet may declare it.
+        if self._ignores_unknown and not any(path.exists() for path in unloaded(self.plugins)):
             return FlagResolution(name, "ignored", "unknown, and --ignore_args_error is on")
-        known = [field for field in TrainConfig.model_fields if applies(field, self.task) and field != "task"]
+        known = [field for field in FLAGS if applies(field, self.task) and field != "task"]
         known += [*compat.RENAMED, "bf16", "fp16", *(flag for accepted in compat.ACCEPTED for flag in accepted.flags)]
         if self.task not in SUPERVISED:
             known.append("rlhf_type")
@@ -187,12 +200,4 @@ def _refuse_value(name: str, word: str) -> None:
 
 
 def _checked(name: str, words: list[str], annotation: Any) -> Any:
-    try:
-        return TypeAdapter(annotation).validate_python(to_value(name, words, annotation))
-    except ValidationError as error:
-        raise ConfigError(invalid_value_message(name, error)) from None
-
-
-def _typed(field: str, value: Any) -> Any:
-    annotation: Any = TrainConfig.model_fields[field].annotation
-    return TypeAdapter(annotation).validate_python(value)
+    return checked_value(name, annotation, to_value(name, words, annotation))

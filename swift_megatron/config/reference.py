@@ -6,12 +6,18 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from pydantic.fields import FieldInfo
+
 from swift_megatron.config import compat
 from swift_megatron.config.fields import declaration
-from swift_megatron.config.tasks import ALL_TASKS, RLHF
-from swift_megatron.config.train_config import GROUPS
+from swift_megatron.config.groups import GROUPS
+from swift_megatron.config.plugin_flags import PLUGIN_FLAGS
+from swift_megatron.config.tasks import ALL_TASKS, RLHF, task_spec
 from swift_megatron.config.wording import as_typed
 
+Sections = dict[str, dict[str, FieldInfo]]
+
+_BUILT_IN_SECTIONS: Sections = {group.title: group.model_fields for group in GROUPS}
 _PLACEHOLDERS = {bool: "BOOL", int: "INT", float: "FLOAT", str: "TEXT", dict: "JSON"}
 
 
@@ -27,10 +33,10 @@ class _Entry:
 def help_text(tasks: tuple[str, ...], width: int) -> str:
     """The flags of `tasks`, by group. A flag that only some of them take says which."""
     sections = []
-    for title, entries in _sections():
+    for title, entries in _sections(flag_sections()):
         lines = []
         for entry in entries:
-            taken_by = [task for task in tasks if task in entry.tasks]
+            taken_by = [task for task in tasks if {task, task_spec(task).flags} & {*entry.tasks}]
             if taken_by:
                 only = f" Only for {', '.join(taken_by)}." if len(taken_by) < len(tasks) else ""
                 lines.append(f"  --{entry.name} {entry.values}")
@@ -45,7 +51,7 @@ def help_text(tasks: tuple[str, ...], width: int) -> str:
 
 def markdown() -> str:
     parts = [_INTRODUCTION]
-    for title, entries in _sections():
+    for title, entries in _sections(_BUILT_IN_SECTIONS):
         rows = [(f"`--{e.name}`", f"`{e.values}`", e.default, _tasks(e.tasks), e.help) for e in entries]
         parts += [f"## {title}", _table(("Flag", "Values", "Default", "Tasks", "Meaning"), rows)]
     translated = [(f"`--{old}`", f"`--{new}`") for old, new in compat.RENAMED.items()]
@@ -77,10 +83,14 @@ def markdown() -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def _sections() -> Iterator[tuple[str, list[_Entry]]]:
-    for group in GROUPS:
+def flag_sections() -> Sections:
+    return _BUILT_IN_SECTIONS | {"Plugins": PLUGIN_FLAGS}
+
+
+def _sections(sections: Sections) -> Iterator[tuple[str, list[_Entry]]]:
+    for title, flags in sections.items():
         entries = []
-        for name, info in group.model_fields.items():
+        for name, info in flags.items():
             if name == "task":
                 summary = "The objective, or one that --external_plugins registers."
                 entries.append(_Entry("rlhf_type", "|".join(RLHF), "dpo", summary, RLHF))
@@ -88,7 +98,7 @@ def _sections() -> Iterator[tuple[str, list[_Entry]]]:
             declared = declaration(info)
             default = declared.rule or ("unset" if info.default in (None, [], {}) else as_typed(info.default))
             entries.append(_Entry(name, _values(info.annotation), default, info.description or "", declared.tasks))
-        yield group.title, entries
+        yield title, entries
 
 
 def _values(annotation: Any) -> str:
@@ -96,8 +106,8 @@ def _values(annotation: Any) -> str:
     if origin in _PLACEHOLDERS:
         return _PLACEHOLDERS[origin]
     if origin is Literal:
-        return "|".join(options)
-    return _values(options[0]) + (" ..." if origin is list else "")
+        return "|".join(map(str, options))
+    return (_values(options[0]) if options else "VALUE") + (" ..." if origin is list else "")
 
 
 def _tasks(tasks: tuple[str, ...]) -> str:

@@ -1,41 +1,117 @@
-"""The tasks, and the families of tasks that share flags."""
+"""One record for each task: its trainer, rows, flags and models. Code asks the record, never the task's name."""
 
-from typing import TYPE_CHECKING
+import dataclasses
+import pkgutil
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
 
 from swift_megatron.config.wording import did_you_mean
 
 if TYPE_CHECKING:
-    from swift_megatron.config.train_config import TrainConfig
+    # Flags are checked without importing NumPy.
+    from swift_megatron.types import SampleKind
 
+# The models beside the policy.
+Role = Literal["reference", "critic"]
+
+
+@dataclass(frozen=True)
+class TaskSpec:
+    """A task that a plugin registers starts as a copy of its base's record.
+
+    Attributes:
+        flags: The built-in task whose flags it takes.
+        trainer: A class, or its place in `trainers/`, since importing one imports Megatron.
+        online: Whether it samples its own completions.
+        scalar_head: Whether the policy gives a score in place of logits.
+        loss_types: The values of `--loss_type`. The first is the default.
+        eval_metrics: What an evaluation logs, where that is known before any model loads.
+    """
+
+    flags: str
+    trainer: str | type[Any]
+    rows: "SampleKind"
+    roles: tuple[Role, ...] = ()
+    online: bool = False
+    scalar_head: bool = False
+    default_beta: float = 0.0
+    default_loss_scale: str = "last_round"
+    loss_types: list[str] = field(default_factory=list)
+    eval_metrics: tuple[str, ...] | None = None
+
+    def trainer_class(self) -> type[Any]:
+        if isinstance(self.trainer, str):
+            return pkgutil.resolve_name(f"swift_megatron.trainers.{self.trainer}")
+        return self.trainer
+
+
+_REWARDS = ("rewards/chosen", "rewards/rejected", "rewards/margins")
+_LOGPS = ("logps/chosen", "logps/rejected")
+_PAIR_METRICS = ("loss", *_REWARDS, "rewards/accuracies", *_LOGPS, "nll_loss")
+_SFT = TaskSpec("sft", "sft:MegatronSFTTrainer", "completion", default_loss_scale="default", eval_metrics=("loss",))
+
+BUILT_IN = {
+    spec.flags: spec
+    for spec in (
+        dataclasses.replace(_SFT, flags="pt", rows="text", default_loss_scale="all"),
+        _SFT,
+        TaskSpec(
+            "dpo",
+            "dpo:MegatronDPOTrainer",
+            "pair",
+            roles=("reference",),
+            default_beta=0.1,
+            loss_types=[
+                *("sigmoid", "sigmoid_norm", "hinge", "ipo", "robust", "exo_pair", "nca_pair", "bco_pair"),
+                *("sppo_hard", "aot", "aot_unpaired", "apo_zero", "apo_down", "discopop", "sft"),
+            ],
+            eval_metrics=_PAIR_METRICS,
+        ),
+        TaskSpec(
+            "kto",
+            "kto:MegatronKTOTrainer",
+            "labelled",
+            roles=("reference",),
+            default_beta=0.1,
+            loss_types=["kto", "apo_zero_unpaired"],
+            eval_metrics=("loss", *_REWARDS, *_LOGPS, "kl"),
+        ),
+        TaskSpec("orpo", "reference_free:MegatronORPOTrainer", "pair", default_beta=0.1, eval_metrics=_PAIR_METRICS),
+        TaskSpec("simpo", "reference_free:MegatronSimPOTrainer", "pair", default_beta=2.0, eval_metrics=_PAIR_METRICS),
+        TaskSpec("cpo", "reference_free:MegatronCPOTrainer", "pair", default_beta=0.1, eval_metrics=_PAIR_METRICS),
+        TaskSpec(
+            "rm",
+            "reward_model:MegatronRewardTrainer",
+            "pair",
+            scalar_head=True,
+            eval_metrics=("loss", *_REWARDS, "rewards/accuracies", "center_rewards_loss"),
+        ),
+        TaskSpec(
+            "grpo",
+            "grpo:MegatronGRPOTrainer",
+            "prompt",
+            roles=("reference",),
+            online=True,
+            default_beta=0.04,
+            loss_types=["grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo"],
+        ),
+        TaskSpec("ppo", "ppo:MegatronPPOTrainer", "prompt", roles=("reference", "critic"), online=True),
+    )
+}
+# With those of `register_trainer`.
+TASKS = dict(BUILT_IN)
+
+# For declaring which built-in tasks a flag applies to.
+ALL_TASKS = tuple(BUILT_IN)
 SUPERVISED = ("pt", "sft")
-REFERENCE_FREE = ("orpo", "simpo", "cpo")
-ONLINE = ("grpo", "ppo")
-WITH_REFERENCE = ("dpo", "kto", *ONLINE)
-RLHF = ("dpo", "kto", *REFERENCE_FREE, "rm", *ONLINE)
-ALL_TASKS = (*SUPERVISED, *RLHF)
-
-_registered: set[str] = set()
+RLHF = tuple(name for name in BUILT_IN if name not in SUPERVISED)
+ONLINE = tuple(name for name, spec in BUILT_IN.items() if spec.online)
+WITH_REFERENCE = tuple(name for name, spec in BUILT_IN.items() if "reference" in spec.roles)
 
 
-def register_task(name: str) -> None:
-    """Let `--rlhf_type <name>` through. Such a task takes the flags of DPO."""
-    _registered.add(name)
-
-
-def is_known_task(name: str) -> bool:
-    return name in ALL_TASKS or name in _registered
-
-
-def flag_task(task: str) -> str:
-    """The built-in task whose flags and defaults `task` takes."""
-    return task if task in ALL_TASKS else "dpo"
-
-
-def uses_reference(config: "TrainConfig") -> bool:
-    """Whether the task and its flags call for a reference model. A registered trainer may still do without."""
-    if config.task in ONLINE:
-        return config.log_kl or bool(config.kl_coef if config.task == "ppo" else config.beta)
-    return flag_task(config.task) in WITH_REFERENCE and not config.reference_free
+def task_spec(task: str) -> TaskSpec:
+    """A task that is not registered yet reads as DPO, since a program may build its config first."""
+    return TASKS.get(task, BUILT_IN["dpo"])
 
 
 def command_of(task: str) -> str:
@@ -44,7 +120,8 @@ def command_of(task: str) -> str:
 
 
 def unknown_task_message(task: str) -> str:
+    known = [name for name in TASKS if name not in SUPERVISED]
     return (
-        f"--rlhf_type {task} is unknown.{did_you_mean(task, RLHF)} Choose from {', '.join(RLHF)}, "
+        f"--rlhf_type {task} is unknown.{did_you_mean(task, known)} Choose from {', '.join(known)}, "
         "or name the file that registers it with --external_plugins."
     )

@@ -4,56 +4,30 @@ from collections.abc import Callable, Mapping
 from os import PathLike, fspath
 from typing import Any, Self, get_origin
 
-from pydantic import ValidationError, model_validator
+from pydantic import ConfigDict, ValidationError, model_validator
 
 from swift_megatron.config import compat
 from swift_megatron.config.conflicts import conflicts
-from swift_megatron.config.fields import FlagGroup, declaration
-from swift_megatron.config.groups.data import DataFlags
-from swift_megatron.config.groups.model import LoraFlags, ModelFlags, RunFlags
-from swift_megatron.config.groups.objectives import KtoFlags, ObjectiveFlags, PreferenceFlags
-from swift_megatron.config.groups.online import GrpoFlags, PolicyFlags, PpoFlags, RewardFlags, SamplingFlags
-from swift_megatron.config.groups.training import (
-    CheckpointFlags,
-    LayoutFlags,
-    LoggingFlags,
-    OptimizerFlags,
-    ScheduleFlags,
-)
-from swift_megatron.config.groups.vllm import VllmFlags
-from swift_megatron.config.tasks import command_of, flag_task
+from swift_megatron.config.fields import declaration
+from swift_megatron.config.groups import Flags
+from swift_megatron.config.plugin_flags import FLAGS, PLUGIN_FLAGS, checked_value
+from swift_megatron.config.tasks import TASKS, command_of, task_spec
 from swift_megatron.config.wording import invalid_value_message, unknown_flag_message
 from swift_megatron.errors import ConfigError
+from swift_megatron.plugins.loader import load_plugins, unloaded, with_plugins_if_needed
 
 # Each pair says one thing in two ways, so changing one of them unsets the other.
 _ALTERNATIVES = ({"num_train_epochs", "train_iters"}, {"generation_batch_size", "steps_per_generation"})
 
 
-class TrainConfig(
-    # pydantic collects fields from the last base to the first, and a default may use only earlier fields.
-    VllmFlags,
-    PpoFlags,
-    GrpoFlags,
-    PolicyFlags,
-    RewardFlags,
-    SamplingFlags,
-    KtoFlags,
-    PreferenceFlags,
-    ObjectiveFlags,
-    LoggingFlags,
-    LayoutFlags,
-    OptimizerFlags,
-    ScheduleFlags,
-    CheckpointFlags,
-    DataFlags,
-    LoraFlags,
-    ModelFlags,
-    RunFlags,
-):
+class TrainConfig(Flags):
     """Every flag of a run, with the defaults of its task filled in. Bad values raise `ConfigError`.
 
     Exactly one of `num_train_epochs` and `train_iters` is set.
     """
+
+    # The extra fields are the flags that plugins declare.
+    model_config = ConfigDict(extra="allow")
 
     def replace(self, **changes: Any) -> Self:
         """A validated copy with `changes`. Defaults that follow from a changed flag are worked out again."""
@@ -68,7 +42,7 @@ class TrainConfig(
 
     def is_default(self, name: str) -> bool:
         """Whether a flag has the value that it would have if left out."""
-        default = type(self).model_fields[name].get_default(call_default_factory=True, validated_data=vars(self))
+        default = FLAGS[name].get_default(call_default_factory=True, validated_data=vars(self))
         return bool(getattr(self, name) == default)
 
     @model_validator(mode="wrap")
@@ -76,17 +50,35 @@ class TrainConfig(
     def _resolve(cls, given: Any, validate: Callable[[Any], Self]) -> Self:
         if not isinstance(given, Mapping):
             return validate(given)
+        plugins = _as_on_the_command_line("external_plugins", given.get("external_plugins"))
+        if not (isinstance(plugins, list) and all(isinstance(path, str) for path in plugins)):
+            plugins = []
+        load_plugins_for(str(given.get("task")), plugins)
+        return with_plugins_if_needed(plugins, lambda: cls._checked(given, validate))
+
+    @classmethod
+    def _checked(cls, given: Mapping[str, Any], validate: Callable[[Any], Self]) -> Self:
         values = {name: _as_on_the_command_line(name, value) for name, value in given.items()}
         values = {name: value for name, value in values.items() if value is not None or not _is_derived(name)}
+        for name in values:
+            if name in compat.RENAMED:
+                raise ConfigError(f"--{name} is an older name. In a TrainConfig it is {compat.RENAMED[name]}.")
+            if name not in FLAGS:
+                raise ConfigError(unknown_flag_message(str(name), FLAGS))
+        for name, info in PLUGIN_FLAGS.items():
+            if name in values or applies(name, str(values.get("task"))):
+                values[name] = checked_value(name, info.annotation, values.get(name, info.default))
         try:
             config = validate(values)
         except ValidationError as error:
-            raise ConfigError(_describe(error)) from None
+            first = error.errors()[0]
+            name, missing = str(first["loc"][0]), first["type"] == "missing"
+            raise ConfigError(f"--{name} is missing." if missing else invalid_value_message(name, error)) from None
         implied = _implied(config)
         if implied:
             # Validation fills the instance under construction, so the second pass replaces the first.
             config = validate(values | implied)
-        for name in cls.model_fields:
+        for name, _ in config:
             if not applies(name, config.task) and not config.is_default(name):
                 raise ConfigError(foreign_flag_message(name, config.task, spelled=name))
         for message in conflicts(config):
@@ -94,23 +86,32 @@ class TrainConfig(
         return config
 
 
-GROUPS = tuple(base for base in reversed(TrainConfig.__bases__) if issubclass(base, FlagGroup))
+def load_plugins_for(task: str, plugins: list[str]) -> None:
+    """The flags of a task that is not built in are known only once its plugin has registered it."""
+    if task not in TASKS:
+        load_plugins([str(path) for path in unloaded(plugins) if path.exists()])
+
+
+def with_plugins(config: TrainConfig) -> TrainConfig:
+    """Load the run's plugins, and take in the tasks and flags that were registered after `config` was made."""
+    load_plugins(config.external_plugins)
+    return config.replace() if config.external_plugins or PLUGIN_FLAGS else config
 
 
 def applies(name: str, task: str) -> bool:
-    return flag_task(task) in declaration(TrainConfig.model_fields[name]).tasks
+    return not {task, task_spec(task).flags}.isdisjoint(declaration(FLAGS[name]).tasks)
 
 
 def foreign_flag_message(name: str, task: str, spelled: str) -> str:
-    tasks = ", ".join(declaration(TrainConfig.model_fields[name]).tasks)
+    tasks = ", ".join(declaration(FLAGS[name]).tasks)
     return f"--{spelled} does not apply to `{command_of(task)}`; it is a flag of {tasks}. Remove it."
 
 
 def _as_on_the_command_line(name: str, value: Any) -> Any:
     """What the command line accepts, Python may give too: a path, a lone item for a list, and other spellings."""
-    if name not in TrainConfig.model_fields:
+    if name not in FLAGS:
         return value
-    if get_origin(TrainConfig.model_fields[name].annotation) is list and isinstance(value, str | PathLike):
+    if get_origin(FLAGS[name].annotation) is list and isinstance(value, str | PathLike):
         value = [value]
     if isinstance(value, list | tuple):
         items = [fspath(item) if isinstance(item, PathLike) else item for item in value]
@@ -123,7 +124,7 @@ def _as_on_the_command_line(name: str, value: Any) -> Any:
 
 
 def _is_derived(name: str) -> bool:
-    return name in TrainConfig.model_fields and declaration(TrainConfig.model_fields[name]).rule is not None
+    return name in FLAGS and declaration(FLAGS[name]).rule is not None
 
 
 def _implied(c: TrainConfig) -> dict[str, Any]:
@@ -144,15 +145,3 @@ def _implied(c: TrainConfig) -> dict[str, Any]:
     if "generation_batch_size" in c.model_fields_set and "steps_per_generation" not in c.model_fields_set:
         implied["steps_per_generation"] = max(1, c.generation_batch_size // c.global_batch_size)
     return implied
-
-
-def _describe(error: ValidationError) -> str:
-    first = error.errors()[0]
-    name = str(first["loc"][0])
-    if first["type"] == "extra_forbidden":
-        if name in compat.RENAMED:
-            return f"--{name} is an older name. In a TrainConfig it is {compat.RENAMED[name]}."
-        return unknown_flag_message(name, TrainConfig.model_fields)
-    if first["type"] == "missing":
-        return f"--{name} is missing."
-    return invalid_value_message(name, error)

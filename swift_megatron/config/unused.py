@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
-from swift_megatron.config.tasks import ONLINE, flag_task, uses_reference
 from swift_megatron.config.train_config import TrainConfig
 
-# Whether the rule holds, the flags that it then leaves idle (patterns, separated by spaces), and why.
+# Whether the rule holds, the flags that it then leaves unused (patterns, separated by spaces), and why.
 Rule = tuple[object, str, str]
 
 _SMOOTHED_LOSSES = {"sigmoid", "robust", "exo_pair", "aot", "aot_unpaired"}
@@ -19,8 +18,8 @@ _OFFLOAD = "offload_model offload_optimizer"
 
 def unused_reason(name: str, config: TrainConfig) -> str | None:
     """Why a flag changes nothing in this run, or None when it does."""
-    for idle, patterns, reason in rules(config):
-        if idle and any(fnmatchcase(name, pattern) for pattern in patterns.split()):
+    for holds, patterns, reason in rules(config):
+        if holds and any(fnmatchcase(name, pattern) for pattern in patterns.split()):
             return reason
     return None
 
@@ -59,17 +58,18 @@ def _common(c: TrainConfig) -> Iterator[Rule]:
 
 
 def _objective(c: TrainConfig) -> Iterator[Rule]:
-    unsmoothed = flag_task(c.task) == "dpo" and not _SMOOTHED_LOSSES & set(c.loss_type)
+    unsmoothed = c.task_spec.flags == "dpo" and not _SMOOTHED_LOSSES & set(c.loss_type)
     yield unsmoothed, "label_smoothing", f"--loss_type {' '.join(c.loss_type)} is not smoothed"
     yield "discopop" not in c.loss_type, "discopop_tau", "--loss_type is not discopop"
     yield c.f_divergence_type != "alpha_divergence", "f_alpha_*", "--f_divergence_type is not alpha_divergence"
     yield c.reference_free, "reference_pass", "--reference_free uses no reference"
+    yield "reference" not in c.task_spec.roles, f"{_REFERENCE} precompute_*", "this trainer has no reference"
 
 
 def _online(c: TrainConfig) -> Iterator[Rule]:
-    if c.task not in ONLINE:
+    if not c.task_spec.online:
         return
-    yield not uses_reference(c), _REFERENCE, "the KL term has weight 0, so no reference is loaded"
+    yield "reference" not in c.roles, _REFERENCE, "the KL term has weight 0, so no reference is loaded"
     yield not c.beta, "kl_in_reward", "--beta is 0"
     yield "sapo" not in c.loss_type, "tau_*", "--loss_type is not sapo"
     yield "sapo" in c.loss_type, "epsilon epsilon_high delta", "--loss_type sapo does not clip"

@@ -1,9 +1,9 @@
-"""Pieces of the messages about flags."""
+"""Parts of the messages about flags."""
 
 import difflib
 import json
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from pydantic import ValidationError
@@ -38,6 +38,11 @@ def nearest_flag(name: str, known: Iterable[str]) -> str:
         return alike or sorted(name) == sorted(flag) or set(name.split("_")) <= set(flag.lower().split("_"))
 
     return did_you_mean(name, filter(is_near, known), "--")
+
+
+def unknown_metric_message(given: str, known: Sequence[str]) -> str:
+    nearest = did_you_mean(given.removeprefix("eval_"), known)
+    return f"--metric_for_best_model {given} is not evaluated.{nearest} Choose from {', '.join(known)}."
 
 
 def as_typed(value: Any) -> str:

@@ -135,7 +135,7 @@ def _warnings(config: TrainConfig, tokenizer: Any, report: DataReport, sources: 
             warnings.append(f"--{name} has no effect, because --use_chat_template is off.")
     if config.split_answers and "all" in config.loss_scale.split("+"):
         warnings.append("--split_answers has no effect, because --loss_scale all trains each chat as one text.")
-    if config.response_prefix is not None and config.task == "rm" and config.use_chat_template:
+    if config.response_prefix is not None and config.task_spec.scalar_head and config.use_chat_template:
         warnings.append("--response_prefix has no effect, because a reward model generates nothing.")
     if any("\\n" in text for text in (config.response_prefix or "", *config.stop_words)):
         warnings.append(

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from swift_megatron.errors import ConfigError
+from swift_megatron.plugins.loader import plugin_functions
 from swift_megatron.rewards.built_in.functions import BUILT_IN
-from swift_megatron.rewards.plugins import plugin_functions
-from swift_megatron.rewards.swift_imports import plugin_orms
+from swift_megatron.rewards.orm_table import plugin_orms
 
 # Whose keywords a reward is called with.
 Convention = Literal["swift", "trl"]

@@ -1,50 +1,48 @@
-"""Which trainer serves each task. Looking one up imports no Megatron."""
+"""Adds a user's trainer as a task, and finds a task's record."""
 
-import pkgutil
-from dataclasses import dataclass
+import dataclasses
+import inspect
 from typing import Any
 
-from swift_megatron.config import register_task
+from swift_megatron.config.tasks import BUILT_IN, TASKS, Role, TaskSpec, unknown_task_message
 from swift_megatron.errors import ConfigError
-from swift_megatron.types import SampleKind
 
-
-@dataclass(frozen=True)
-class Task:
-    trainer: str | type[Any]
-    rows: SampleKind
-    scalar_head: bool = False
-
-    def trainer_class(self) -> type[Any]:
-        if isinstance(self.trainer, str):
-            return pkgutil.resolve_name(f"swift_megatron.trainers.{self.trainer}")
-        return self.trainer
-
-
-_TASKS = {
-    "pt": Task("sft:MegatronSFTTrainer", "text"),
-    "sft": Task("sft:MegatronSFTTrainer", "completion"),
-    "dpo": Task("dpo:MegatronDPOTrainer", "pair"),
-    "kto": Task("kto:MegatronKTOTrainer", "labelled"),
-    "orpo": Task("reference_free:MegatronORPOTrainer", "pair"),
-    "simpo": Task("reference_free:MegatronSimPOTrainer", "pair"),
-    "cpo": Task("reference_free:MegatronCPOTrainer", "pair"),
-    "rm": Task("reward_model:MegatronRewardTrainer", "pair", scalar_head=True),
-    "grpo": Task("grpo:MegatronGRPOTrainer", "prompt"),
-    "ppo": Task("ppo:MegatronPPOTrainer", "prompt"),
+# By trainer. SFT comes after pre-training, whose trainer it shares, and the abstract trainers borrow a task.
+_BASES = {f"swift_megatron.trainers.{spec.trainer}": spec for spec in BUILT_IN.values()} | {
+    "swift_megatron.trainers.base:BaseMegatronTrainer": BUILT_IN["sft"],
+    "swift_megatron.trainers.rlhf:MegatronRLHFTrainer": BUILT_IN["dpo"],
 }
 
 
 def register_trainer(name: str, trainer: type[Any]) -> None:
-    """Make `--rlhf_type <name>` run `trainer`. It takes the rows and flags of DPO."""
-    register_task(name)
-    _TASKS[name] = Task(trainer, "pair")
+    """Make `--rlhf_type <name>` run `trainer`, with the rows and flags of the built-in trainer that it subclasses.
 
-
-def find_task(name: str) -> Task:
-    if name not in _TASKS:
+    Under a built-in task's name, it takes that task's place and keeps its flags.
+    """
+    ancestors = (f"{cls.__module__}:{cls.__name__}" for cls in getattr(trainer, "__mro__", ()))
+    base = next((_BASES[ancestor] for ancestor in ancestors if ancestor in _BASES), None)
+    if not isinstance(name, str) or base is None:
         raise ConfigError(
-            f"--rlhf_type {name} is not built in, and no file in --external_plugins registers it. "
-            f"Choose from {', '.join(list(_TASKS)[2:])}."
+            "register_trainer takes a name and then a subclass of one of our trainers, such as MegatronDPOTrainer, "
+            f"but got {name!r} and {trainer!r}."
         )
-    return _TASKS[name]
+    if inspect.isabstract(trainer):
+        raise ConfigError(f"{trainer.__name__} must define {', '.join(sorted(trainer.__abstractmethods__))}.")
+    spec = BUILT_IN.get(name, base)
+    if spec.online != base.online or ("critic" in spec.roles) != ("critic" in base.roles):
+        raise ConfigError(
+            f"{trainer.__name__} needs the flags of {base.flags}, so it cannot replace {name}. Give it a new name."
+        )
+    roles: tuple[Role, ...] = tuple(role for role in spec.roles if role != "reference")
+    if getattr(trainer, "needs_reference", False) and (name not in BUILT_IN or "reference" in spec.roles):
+        roles = ("reference", *roles)
+    rows = spec.rows if spec.trainer == base.trainer else base.rows
+    TASKS[name] = dataclasses.replace(
+        spec, trainer=trainer, rows=rows, roles=roles, scalar_head=base.scalar_head, eval_metrics=None
+    )
+
+
+def find_task(name: str) -> TaskSpec:
+    if name not in TASKS:
+        raise ConfigError(unknown_task_message(name))
+    return TASKS[name]

@@ -1,7 +1,6 @@
 """How many optimizer steps a run takes. Plain arithmetic, which `megatron check` shares with the trainers."""
 
 from swift_megatron.config import TrainConfig
-from swift_megatron.config.tasks import ONLINE
 
 
 def prompts_per_rollout(config: TrainConfig) -> int:
@@ -9,7 +8,7 @@ def prompts_per_rollout(config: TrainConfig) -> int:
 
 
 def steps_per_rollout(config: TrainConfig) -> int:
-    return config.steps_per_generation * (config.num_ppo_epochs if config.task == "ppo" else config.num_iterations)
+    return config.steps_per_generation * (config.num_ppo_epochs if "critic" in config.roles else config.num_iterations)
 
 
 def count_steps(config: TrainConfig, pack_groups_per_epoch: int | None) -> int:
@@ -18,6 +17,6 @@ def count_steps(config: TrainConfig, pack_groups_per_epoch: int | None) -> int:
         return config.train_iters
     assert pack_groups_per_epoch is not None and config.num_train_epochs is not None
     pack_groups = pack_groups_per_epoch * config.num_train_epochs
-    if config.task in ONLINE:
+    if config.task_spec.online:
         return -(-pack_groups // prompts_per_rollout(config)) * steps_per_rollout(config)
     return -(-pack_groups // config.global_batch_size)

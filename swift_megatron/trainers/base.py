@@ -16,6 +16,7 @@ from swift_megatron.engine.batching.sharing import packed_length
 from swift_megatron.engine.batching.step_batch import StepBatch
 from swift_megatron.engine.learner import Learner, Update
 from swift_megatron.engine.pipeline import ForwardStep, LossOutput, Pipeline, evaluating
+from swift_megatron.engine.scoring import Forward, vp_stage_of
 from swift_megatron.engine.stopwatch import Stopwatch
 from swift_megatron.models.layers.fp8 import DELAYED_SCALES_WARNING, check_card
 from swift_megatron.models.model import ShardedModel
@@ -25,7 +26,7 @@ from swift_megatron.tasks.setup import Setup
 from swift_megatron.tasks.steps import count_steps
 from swift_megatron.types import Sample
 from swift_megatron.utils import compiled
-from swift_megatron.utils.metrics import Metric, MetricWindow
+from swift_megatron.utils.metrics import Metric, MetricWindow, mean
 
 Batches = Iterator[list[Sample]]
 StageOutput = tuple[Tensor, Callable[[Tensor], LossOutput]]
@@ -36,7 +37,7 @@ class Totals:
     """Counts over a whole step, on all ranks. Losses divide by these, so no split of the step changes them.
 
     Attributes:
-        tokens: Tokens read, counting a prompt once for each continuation.
+        tokens: Tokens read, counting a prompt once for each completion.
     """
 
     samples: int
@@ -50,7 +51,11 @@ class Totals:
 
 
 class BaseMegatronTrainer(ABC):
-    """The constructor only checks its inputs; `load` brings the weights in once the ranks have met."""
+    """The constructor only checks its inputs; `load` brings the weights in once the ranks have met.
+
+    A step is `next_step_batch`, `prepare_step`, and then Megatron's schedule, which for each micro-batch calls
+    `forward_step`. That takes it from `get_batch`, and on the last stage ends in `loss_func`.
+    """
 
     def __init__(self, setup: Setup) -> None:
         self.setup, self.config = setup, setup.config
@@ -97,13 +102,14 @@ class BaseMegatronTrainer(ABC):
             share_frozen_with=share_frozen_with,
         )
 
-    @abstractmethod
     def get_batch(self, data_iterator: Batches, vp_stage: int | None = None) -> Any:
         """The next micro-batch, with whatever the loss needs. Every stage and chunk gets the same one."""
+        return self.pack(next(data_iterator))
 
-    @abstractmethod
     def forward_step(self, data_iterator: Batches, model: nn.Module) -> StageOutput:
         """Run one chunk. Returns what goes to the next stage, and the loss, which only the last stage calls."""
+        policy = Forward.run(model, self.get_batch(data_iterator, vp_stage_of(model)))
+        return policy.hidden, lambda _: self.loss_func(policy)
 
     @abstractmethod
     def loss_func(self, *args: Any, **kwargs: Any) -> LossOutput:
@@ -114,7 +120,7 @@ class BaseMegatronTrainer(ABC):
         return values
 
     def prepare_step(self, step_batch: StepBatch) -> StepBatch:
-        """Whatever must see the whole step before its first backward, such as a reference sweep."""
+        """Whatever must see the whole step before its first backward, such as the reference's pass."""
         return step_batch
 
     def next_step_batch(self) -> StepBatch:
@@ -168,10 +174,13 @@ class BaseMegatronTrainer(ABC):
             if step_batch := self.evaluation_batch():
                 self.measure(self._begin(step_batch))
         evaluated, self.metrics = self.metrics, training_metrics
-        # The time and work of an evaluation belong to no training step.
+        self.discard_step_costs()
+        return evaluated
+
+    def discard_step_costs(self) -> None:
+        """The time and work so far, such as an evaluation's, belong to no training step."""
         self.stopwatch.take()
         self.pipeline.take_flops()
-        return evaluated
 
     def measure(self, step_batch: StepBatch) -> None:
         self.forward_backward(self.policy, step_batch, self.forward_step)
@@ -189,12 +198,17 @@ class BaseMegatronTrainer(ABC):
         methods = self.get_batch, self.forward_step, self.pack
         return all(method.__module__.startswith("swift_megatron.") for method in methods)
 
-    def step_loss(self, batch: MicroBatch, loss: Tensor, metrics: dict[str, Metric]) -> LossOutput:
+    def step_loss(self, batch: MicroBatch, loss: Tensor, metrics: dict[str, Metric] | None = None) -> LossOutput:
         """What Megatron's schedule wants back for a micro-batch whose share of the step's loss is `loss`."""
         # A share adds to the total; the step adds its count of 1 once.
         share = Metric("mean", loss.detach().double(), torch.zeros_like(loss, dtype=torch.float64))
         # The learner divides every gradient by the step's tokens, which this factor cancels.
-        return (loss * self.totals.tokens).float(), batch.real_tokens, metrics | {"loss": share}
+        return (loss * self.totals.tokens).float(), batch.real_tokens, (metrics or {}) | {"loss": share}
+
+    def log_mean(self, key: str, values: Tensor) -> None:
+        """From a loss: log the mean of `values` over the step's micro-batches, in every layout alike."""
+        if self.topology.is_replica_leader:
+            self.metrics.add({key: mean(values)})
 
     def record(self, metrics: dict[str, Metric]) -> None:
         """Log what every rank computed alike for the whole step."""

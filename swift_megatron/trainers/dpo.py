@@ -45,17 +45,15 @@ class MegatronDPOTrainer(MegatronRLHFTrainer):
             step_batch = self.with_reference(step_batch)
         if _SORTED_LOSSES & set(self.config.loss_type):
             # These sort the whole step, so the policy must score it once before training on it.
-            partners = (
-                aot_partners(self._swept_pairs(self.with_policy(step_batch))).repeat_interleave(2, dim=0).tolist()
-            )
+            partners = aot_partners(self._step_pairs(self.with_policy(step_batch))).repeat_interleave(2, dim=0).tolist()
             step_batch = step_batch.with_values(dict(zip(_PARTNERS, row, strict=True)) for row in partners)
         return step_batch
 
     def get_batch(self, data_iterator: Batches, vp_stage: int | None = None) -> PairBatch:
         pack = self.pack(next(data_iterator))
         weights = self._discounted(pack.weights, pack.sequences)
-        swept = self.reference_source and not self.inline
-        return PairBatch(pack, weights, pack.token_values("reference") if swept else torch.zeros_like(weights))
+        scored = self.reference_source and not self.inline
+        return PairBatch(pack, weights, pack.token_values("reference") if scored else torch.zeros_like(weights))
 
     def forward_step(self, data_iterator: Batches, model: nn.Module) -> StageOutput:
         batch = self.get_batch(data_iterator, vp_stage_of(model))
@@ -106,7 +104,7 @@ class MegatronDPOTrainer(MegatronRLHFTrainer):
         return losses
 
     def rewards(self, pairs: Pairs) -> tuple[Tensor, Tensor]:
-        """The implicit rewards of the chosen and rejected answers, for the log."""
+        """The implicit rewards of the chosen and rejected completions, for the log."""
         return self.config.beta * pairs.chosen_log_ratio, self.config.beta * pairs.rejected_log_ratio
 
     def nll_weight(self) -> float:
@@ -118,16 +116,16 @@ class MegatronDPOTrainer(MegatronRLHFTrainer):
         alpha = self.config.ld_alpha
         return weights if alpha is None else weights * length_discount(sequences, alpha)
 
-    def _swept_pairs(self, step_batch: StepBatch) -> Pairs:
-        """A whole step's pairs, on the host, from the log-probs that sweeps have attached."""
-        answers = step_batch.completions
-        sequences = Sequences.of([int(np.count_nonzero(each.weights)) for each in answers])
-        weights = torch.from_numpy(np.concatenate([each.weights for each in answers]))
+    def _step_pairs(self, step_batch: StepBatch) -> Pairs:
+        """A whole step's pairs, on the host, from the log-probs that forward-only passes have attached."""
+        completions = step_batch.completions
+        sequences = Sequences.of([int(np.count_nonzero(each.weights)) for each in completions])
+        weights = torch.from_numpy(np.concatenate([each.weights for each in completions]))
         scored = weights != 0
 
-        def swept(name: str) -> Tensor:
-            return torch.from_numpy(np.concatenate([each.token_values[name] for each in answers]))[scored]
+        def logprobs(name: str) -> Tensor:
+            return torch.from_numpy(np.concatenate([each.token_values[name] for each in completions]))[scored]
 
-        policy = swept("policy")
-        reference = swept("reference") if self.reference_source else torch.zeros_like(policy)
+        policy = logprobs("policy")
+        reference = logprobs("reference") if self.reference_source else torch.zeros_like(policy)
         return Pairs.of(policy, reference, self._discounted(weights[scored], sequences), sequences)

@@ -1,4 +1,4 @@
-"""KTO: preference training from single answers marked desirable or undesirable."""
+"""KTO: preference training from single completions marked desirable or undesirable."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -23,13 +23,13 @@ from swift_megatron.utils.metrics import mean
 _OWN, _MISMATCHED = slice(0, 1), slice(1, 2)
 
 
-def _keeping(sample: Sample, answers: slice) -> Sample:
-    return dataclasses.replace(sample, completions=sample.completions[answers])
+def _keeping(sample: Sample, completions: slice) -> Sample:
+    return dataclasses.replace(sample, completions=sample.completions[completions])
 
 
 @dataclass(frozen=True)
 class KTOBatch:
-    """`mismatched` holds each prompt with another row's answer, when inline passes are to score those."""
+    """`mismatched` holds each prompt with another row's completion, when inline passes are to score those."""
 
     pack: MicroBatch
     desirable: Tensor
@@ -37,10 +37,10 @@ class KTOBatch:
 
 
 class MegatronKTOTrainer(MegatronRLHFTrainer):
-    """A step in which no row has another to borrow an answer from estimates no KL, and its baseline is 0."""
+    """A step in which no row has another to borrow a completion from estimates no KL, and its baseline is 0."""
 
-    # Its sweeps read other answers than training does, so their packs differ anyway.
-    _joined_in_sweeps = 4
+    # Its forward-only passes read other completions than training does, so their packs differ anyway.
+    _forward_only_join = 4
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
@@ -50,18 +50,18 @@ class MegatronKTOTrainer(MegatronRLHFTrainer):
             self.warnings.append(warning)
 
     def reference_batch(self, step_batch: StepBatch) -> StepBatch:
-        """Give each sample a second answer, another row's, from which the KL is estimated."""
+        """Give each sample a second completion, another row's, from which the KL is estimated."""
         samples = step_batch.samples
         # By content, because the copies that `name#N` makes of a row have indices of their own.
         rows = [(sample.prompt.tobytes(), sample.completions[0].tokens.tobytes()) for sample in samples]
         partners = mismatched_partners(rows) if self.config.calculate_KL else None
         if partners is None:
             return step_batch
-        answers = (samples[partner].completions[0] for partner in partners)
+        completions = (samples[partner].completions[0] for partner in partners)
 
         def paired(sample: Sample) -> Sample:
-            answer, room = next(answers), self.setup.data.max_length - len(sample.prompt)
-            borrowed = Completion(answer.tokens[:room], answer.weights[:room])
+            completion, room = next(completions), self.setup.data.max_length - len(sample.prompt)
+            borrowed = Completion(completion.tokens[:room], completion.weights[:room])
             return dataclasses.replace(sample, completions=(*sample.completions, borrowed))
 
         return step_batch.map_samples(paired)
@@ -104,7 +104,9 @@ class MegatronKTOTrainer(MegatronRLHFTrainer):
 
     def pipeline_tokens(self, samples: list[Sample]) -> int:
         passes = [_OWN, _MISMATCHED] if self.inline and self.estimates_kl else [_OWN]
-        lengths = (self.pipeline.pack_length([_keeping(sample, answers) for sample in samples]) for answers in passes)
+        lengths = (
+            self.pipeline.pack_length([_keeping(sample, completions) for sample in samples]) for completions in passes
+        )
         return (1 + self.inline) * sum(lengths)
 
     def loss_func(self, batch: KTOBatch, forwards: dict[str, Forward]) -> LossOutput:
@@ -117,12 +119,16 @@ class MegatronKTOTrainer(MegatronRLHFTrainer):
         policy = pack.sequences.sum(forwards["policy"].logprobs() * pack.weights)
         reference = forwards["reference"].logprobs() if self.inline else pack.token_values("reference")
         log_ratio = policy - pack.sequences.sum(reference * pack.weights)
-        losses = kto_loss(log_ratio, desirable, baseline if config.loss_type == ["kto"] else 0.0, beta=config.beta)
+        losses = self.completion_loss(log_ratio, desirable, baseline)
         losses = torch.where(desirable, config.desirable_weight * losses, config.undesirable_weight * losses)
         for side, mask in (("chosen", desirable), ("rejected", ~desirable)):
             metrics[f"logps/{side}"] = mean(policy, mask)
             metrics[f"rewards/{side}"] = mean(config.beta * log_ratio.detach(), mask)
         return self.step_loss(pack, losses.sum() / self.totals.samples, metrics)
+
+    def completion_loss(self, log_ratio: Tensor, desirable: Tensor, kl: Tensor | float) -> Tensor:
+        """[completions] losses, which the step weights by label and averages. `kl` has no gradient."""
+        return kto_loss(log_ratio, desirable, kl if self.config.loss_type == ["kto"] else 0.0, beta=self.config.beta)
 
     def custom_log(self, values: dict[str, float]) -> dict[str, float]:
         if "rewards/chosen" in values and "rewards/rejected" in values:

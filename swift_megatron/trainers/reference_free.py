@@ -22,7 +22,7 @@ class MegatronCPOTrainer(MegatronDPOTrainer):
 
 
 class MegatronSimPOTrainer(MegatronCPOTrainer):
-    """SimPO (Meng et al., 2024): the reward is the mean log-prob, and the chosen answer must win by a margin."""
+    """SimPO (Meng et al., 2024): the reward is the mean log-prob, and the chosen completion must win by a margin."""
 
     def rewards(self, pairs: Pairs) -> tuple[Tensor, Tensor]:
         beta = self.config.beta
@@ -34,7 +34,7 @@ class MegatronSimPOTrainer(MegatronCPOTrainer):
 
 
 class MegatronORPOTrainer(MegatronSimPOTrainer):
-    """ORPO (Hong et al., 2024): the SFT loss plus a penalty on the rejected answer's odds."""
+    """ORPO (Hong et al., 2024): the SFT loss plus a penalty on the rejected completion's odds."""
 
     def pair_loss(self, pairs: Pairs, pack: MicroBatch) -> Tensor:
         return -self.config.beta * logsigmoid(log_odds_ratio(pairs))

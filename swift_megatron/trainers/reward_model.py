@@ -1,4 +1,4 @@
-"""Reward models: a scalar head, trained to score the chosen answer above the rejected one."""
+"""Reward models: a scalar head, trained to score the chosen completion above the rejected one."""
 
 from dataclasses import dataclass
 
@@ -51,12 +51,13 @@ class MegatronRewardTrainer(BaseMegatronTrainer):
 
     def loss_func(self, batch: RewardBatch, scores: Tensor) -> LossOutput:
         chosen, rejected = scores.double().view(-1, 2).unbind(1)
-        losses = -logsigmoid(chosen - rejected - batch.margins)
+        losses = self.score_loss(chosen, rejected, batch.margins)
         metrics = reward_metrics(chosen, rejected)
         if self.config.center_rewards_coefficient:
             centring = self.config.center_rewards_coefficient * (chosen + rejected).square()
             losses, metrics["center_rewards_loss"] = losses + centring, mean(centring)
         return self.step_loss(batch.pack, losses.sum() / self.totals.samples, metrics)
 
-    def custom_log(self, values: dict[str, float]) -> dict[str, float]:
-        return values
+    def score_loss(self, chosen: Tensor, rejected: Tensor, margins: Tensor) -> Tensor:
+        """[pairs] losses, which the step averages. `margins` is the dataset's column, or 0."""
+        return -logsigmoid(chosen - rejected - margins)

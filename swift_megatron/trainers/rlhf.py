@@ -1,6 +1,7 @@
 """Trainers that compare the policy with a frozen reference."""
 
 import contextlib
+import gc
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
@@ -9,16 +10,18 @@ import torch
 from megatron.core.utils import unwrap_model
 from torch import Tensor, nn
 
-from swift_megatron.config.tasks import uses_reference
 from swift_megatron.engine.batching.micro_batch import MicroBatch
 from swift_megatron.engine.batching.step_batch import StepBatch
 from swift_megatron.engine.pipeline import evaluating
+from swift_megatron.engine.precompute import fill_cache
 from swift_megatron.engine.reference_cache import ReferenceCache
 from swift_megatron.engine.scoring import Forward, vp_stage_of
 from swift_megatron.models.model import ShardedModel
+from swift_megatron.models.source import ModelSource
+from swift_megatron.parallel.collectives import from_main_rank, gather_objects
+from swift_megatron.reporting.startup import waiting_for
 from swift_megatron.tasks.setup import Setup
 from swift_megatron.trainers.base import BaseMegatronTrainer
-from swift_megatron.trainers.precompute import precompute_reference
 
 
 @dataclass(frozen=True)
@@ -41,13 +44,15 @@ class PassLayout:
 class MegatronRLHFTrainer(BaseMegatronTrainer):
     """The reference is always read from the files that the run started from, so resuming cannot move it."""
 
+    # `register_trainer` reads this into the task's roles.
     needs_reference: ClassVar[bool] = True
-    # With 1 the reference reads the policy's own packs, so that equal weights give equal bits.
-    _joined_in_sweeps: ClassVar[int] = 1
+    # Micro-batches joined into one pack in a forward-only pass. With 1 the reference reads the policy's own packs,
+    # so that equal weights give equal bits.
+    _forward_only_join: ClassVar[int] = 1
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self.reference_source = setup.reference() if self.needs_reference and uses_reference(self.config) else None
+        self.reference_source = setup.reference() if "reference" in self.config.roles else None
         self.inline = self.reference_source is not None and self.config.reference_pass == "inline"
         self.reference: ShardedModel | None = None
         self._cache: ReferenceCache | None = None
@@ -56,7 +61,7 @@ class MegatronRLHFTrainer(BaseMegatronTrainer):
         source = self.reference_source
         if source and self.config.precompute_ref_log_probs:
             # Before the policy, so that the two never take memory together.
-            self._cache = precompute_reference(self, source)
+            self._cache = self._precompute_reference(source)
         super().load_models()
         if source and not self._cache:
             self.reference = self.load_model(source, share_frozen_with=self.policy.model)
@@ -80,22 +85,24 @@ class MegatronRLHFTrainer(BaseMegatronTrainer):
         return step_batch
 
     def with_reference(self, step_batch: StepBatch, temperature: float = 1.0) -> StepBatch:
-        """Attach the token values "reference"."""
+        """Attach the reference's log-probs, which a micro-batch then has as `pack.token_values("reference")`."""
         with self.stopwatch.phase("reference"):
             if self._cache:
                 return self._cache.compute_token_values(step_batch, "reference")
             with self.null_ref_context() as chunks:
-                return self._sweep(chunks, step_batch, "reference", temperature)
+                return self._compute_logprobs(chunks, step_batch, "reference", temperature)
 
     def with_policy(self, step_batch: StepBatch, temperature: float = 1.0) -> StepBatch:
-        """Attach the token values "policy", from a sweep without gradient."""
+        """Attach the token values "policy", from a forward-only pass."""
         with self.stopwatch.phase("scoring"):
             self.policy.sync_params()
-            return self._sweep(self.policy.chunks, step_batch, "policy", temperature)
+            return self._compute_logprobs(self.policy.chunks, step_batch, "policy", temperature)
 
-    def _sweep(self, chunks: Sequence[nn.Module], step_batch: StepBatch, name: str, temperature: float) -> StepBatch:
+    def _compute_logprobs(
+        self, chunks: Sequence[nn.Module], step_batch: StepBatch, name: str, temperature: float
+    ) -> StepBatch:
         return self.pipeline.compute_token_values(
-            chunks, step_batch, name, lambda each: each.logprobs(temperature), self._joined_in_sweeps
+            chunks, step_batch, name, lambda each: each.logprobs(temperature), self._forward_only_join
         )
 
     def forward_passes(self, model: nn.Module, packs: Mapping[str, MicroBatch]) -> tuple[Tensor, dict[str, Forward]]:
@@ -120,3 +127,32 @@ class MegatronRLHFTrainer(BaseMegatronTrainer):
         if policy.post_process or len(packs) == 1:
             return forwards["policy"].hidden, forwards
         return layout.join({name: forward.hidden for name, forward in forwards.items()}), forwards
+
+    def _precompute_reference(self, source: ModelSource) -> ReferenceCache:
+        config = self.config
+        precision = (
+            f"{self.setup.dtype} {config.lora_dtype} {config.fp8_format and config.fp8_recipe} {config.fp8_format}"
+        )
+        cache = ReferenceCache(self._all_reference_batches(), from_main_rank(source.fingerprint), precision)
+        if all(gather_objects(complete := cache.is_complete())):
+            return cache
+        if not complete and cache.path.exists():
+            self.warnings.append(f"{cache.path} was damaged, so the reference scored the data again.")
+        waiting_for("Scoring the data with the reference")
+        self.reference = self.load_model(source)
+        fill_cache(cache, self._all_reference_batches(), self.total_steps, self.with_reference)
+        self.reference = None
+        # Hooks tie the modules into cycles, which would keep their weights until some later collection.
+        gc.collect()
+        self.discard_step_costs()
+        return cache
+
+    def _all_reference_batches(self) -> Iterator[StepBatch]:
+        """Those of the whole run, wherever it resumes, so that a resumed run finds the same cache."""
+        position = self.stream.position
+        self.stream.seek(0)
+        for _ in range(self.total_steps):
+            yield self.reference_batch(self.next_step_batch())
+        self.stream.seek(position)
+        if step_batch := self.evaluation_batch():
+            yield self.reference_batch(step_batch)

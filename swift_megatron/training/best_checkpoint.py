@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 
-from swift_megatron.config.eval_metrics import unknown_metric_message
+from swift_megatron.config.wording import unknown_metric_message
 from swift_megatron.errors import ConfigError
 from swift_megatron.parallel.collectives import reduce_metrics
 from swift_megatron.trainers.base import BaseMegatronTrainer

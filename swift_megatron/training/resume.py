@@ -8,7 +8,6 @@ from swift_megatron.checkpoint.adapter_origin import AdapterOrigin
 from swift_megatron.checkpoint.changes import refusal
 from swift_megatron.checkpoint.learner_state import restore_learner
 from swift_megatron.checkpoint.saved_run import SavedRun
-from swift_megatron.config.tasks import ONLINE
 from swift_megatron.data.tokenize.tokenizer import load_tokenizer
 from swift_megatron.models.files.shard_files import Shards
 from swift_megatron.models.source import ModelSource
@@ -124,7 +123,7 @@ def trainer_record(trainer: BaseMegatronTrainer) -> dict[str, Any]:
 def plan_remaining_steps(trainer: BaseMegatronTrainer, saved: SavedRun) -> None:
     """After another batch size, or the short last step of a run that is now extended, count from the cursor."""
     config, position = trainer.config, saved.state["trainer"]["position"]
-    if config.task in ONLINE or position == saved.step * config.global_batch_size:
+    if config.task_spec.online or position == saved.step * config.global_batch_size:
         return
     if not config.train_iters:
         trainer.total_steps = saved.step - (position - trainer.total_pack_groups()) // config.global_batch_size

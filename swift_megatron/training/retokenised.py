@@ -3,7 +3,6 @@
 from swift_megatron.checkpoint.saved_run import SavedRun
 from swift_megatron.data.tokenize.tokenizer import load_tokenizer
 from swift_megatron.data.v1.fingerprint import fingerprint_v1
-from swift_megatron.tasks.registry import find_task
 from swift_megatron.tasks.setup import Setup
 
 # They came with format 2 of the prepared data, so a checkpoint that records them has no older tokens.
@@ -16,7 +15,7 @@ def accept_retokenised(setup: Setup, saved: SavedRun) -> bool:
     if any(name in saved.state["flags"] or getattr(config, name) is not None for name in _FORMAT_2_FLAGS):
         return False
     tokenizer = load_tokenizer(config, setup.source.folder)
-    fingerprint, rows = fingerprint_v1(config, tokenizer, find_task(config.task).rows, data.max_length)
+    fingerprint, rows = fingerprint_v1(config, tokenizer, config.task_spec.rows, data.max_length)
     if fingerprint != saved.state["origin"]["data"]:
         return False
     warning = (

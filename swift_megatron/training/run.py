@@ -14,14 +14,13 @@ from swift_megatron.checkpoint.changes import compare_flags, with_origin
 from swift_megatron.checkpoint.run_folder import RunFolder
 from swift_megatron.checkpoint.saved_run import SavedRun, find_saved_run
 from swift_megatron.config import TrainConfig
+from swift_megatron.config.train_config import with_plugins
 from swift_megatron.errors import RunError
 from swift_megatron.parallel.collectives import from_main_rank
 from swift_megatron.reporting.run_log import check_dashboards
 from swift_megatron.reporting.startup import waiting_for
 from swift_megatron.reporting.streams import lasting_output
 from swift_megatron.reporting.terminal import Terminal
-from swift_megatron.rewards.plugins import load_plugins
-from swift_megatron.tasks.registry import find_task
 from swift_megatron.tasks.setup import Setup
 
 if TYPE_CHECKING:
@@ -46,7 +45,7 @@ def _run(config: TrainConfig, notes: Sequence[str]) -> Path:
     warnings.filterwarnings("ignore", module=r"megatron\.")
     if config.external_plugins:
         waiting_for(f"Importing {', '.join(config.external_plugins)}")
-    load_plugins(config.external_plugins)
+    config = with_plugins(config)
     check_dashboards(config)
     saved, remarks = find_saved_run(config)
     if saved:
@@ -59,7 +58,7 @@ def _run(config: TrainConfig, notes: Sequence[str]) -> Path:
     waiting_for(f"Reading {config.model} and tokenising {', '.join(config.dataset)}")
     setup = Setup.prepare(config, int(os.environ.get("WORLD_SIZE", 1)) if started_here else dist.get_world_size())
     waiting_for("Importing Megatron-Core")
-    folder = _train(find_task(config.task).trainer_class()(setup), run_folder, saved, [*notes, *remarks])
+    folder = _train(config.task_spec.trainer_class()(setup), run_folder, saved, [*notes, *remarks])
     if started_here:
         dist.destroy_process_group()
     return folder

@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 
 from swift_megatron.config import TrainConfig
+from swift_megatron.config.train_config import with_plugins
 from swift_megatron.parallel.layout import Layout
 from swift_megatron.reporting.startup import waiting_for
-from swift_megatron.rewards.plugins import load_plugins
 from swift_megatron.verify.differences import TOLERANCES, Difference
 from swift_megatron.verify.trial import TrialSetup, describe_changes
 from swift_megatron.verify.verdict import Verdict
@@ -26,7 +26,7 @@ def verify(
     """Rank 0 gets the verdict. `slack` multiplies the dtype's tolerances."""
     # Megatron warns on import about each optional kernel library that is absent.
     warnings.filterwarnings("ignore", module=r"megatron\.")
-    load_plugins(config.external_plugins)
+    config = with_plugins(config)
     world = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
     with tempfile.TemporaryDirectory(prefix="swift-megatron-verify-") as folder:
         waiting_for(f"Reading {config.model} and tokenising the data")

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from swift_megatron.algorithms.advantages import total_rewards
-from swift_megatron.config.tasks import ONLINE
 from swift_megatron.engine.batching.step_batch import StepBatch
 from swift_megatron.engine.gradients import full_gradients
 from swift_megatron.engine.scoring import Forward
@@ -81,7 +80,7 @@ class VerificationRun:
 class RequestedLayout(VerificationRun):
     def __init__(self, setup: TrialSetup, recording: Recording) -> None:
         super().__init__(setup, recording)
-        if self.config.task in ONLINE:
+        if self.config.task_spec.online:
             self._draw, self.trainer.rollouts.draw = self.trainer.rollouts.draw, self._recorded_draw
 
     def sources(self) -> dict[str, ModelSource]:
@@ -110,7 +109,7 @@ class RequestedLayout(VerificationRun):
     def _recorded_draw(self, *args: Any, **kwargs: Any) -> list[Group]:
         groups = self._draw(*args, **kwargs)
         totals = np.nan_to_num([group.totals for group in groups])
-        if not np.ptp(totals, axis=1 if self.config.task == "grpo" else None).any():
+        if not np.ptp(totals, axis=None if "critic" in self.config.roles else 1).any():
             self.recording.note("Equal rewards leave no gradient to compare, so random rewards replaced them.")
             generator = np.random.default_rng(len(self.recording.rollouts))
             rewards = generator.random((len(groups), *groups[0].rewards.shape))
@@ -131,7 +130,7 @@ class Replay(VerificationRun):
         super().__init__(setup, recording)
         self.tolerance = tolerance
         self.differences: list[Difference] = []
-        if self.config.task in ONLINE:
+        if self.config.task_spec.online:
             draws = iter(recording.rollouts)
             self.trainer.rollouts.load = lambda *args, **kwargs: None
             self.trainer.rollouts.draw = lambda *args, **kwargs: next(draws)
@@ -140,7 +139,7 @@ class Replay(VerificationRun):
         raise NotImplementedError
 
     def begin_step(self, step: int) -> None:
-        if self.config.task == "kto" and self.trainer.inline:
+        if self.config.task_spec.flags == "kto" and self.trainer.inline:
             # The rows that run together share a baseline.
             self.trainer.pipeline.plan = lambda step_batch: self.recording.plans[step]
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from swift_megatron.config import TrainConfig
-from swift_megatron.config.tasks import ONLINE
 from swift_megatron.errors import ModelError
 from swift_megatron.models.files.shard_files import ShardFiles
 from swift_megatron.models.source import ModelSource
@@ -78,9 +77,9 @@ def describe_changes(config: TrainConfig, layers: int | None) -> list[str]:
     notes = ["Dropout is off, the learning rate is constant, and nothing is saved or resumed."]
     if layers and any(getattr(config, flag) for flag in _STAGE_SIZES):
         notes.append("The stages share the cut model's layers evenly, whatever sizes the command gives them.")
-    if config.task in ONLINE:
+    if config.task_spec.online:
         notes.append("The built-in sampler draws the completions once; they and their rewards are then replayed.")
-    if config.task == "kto" and config.reference_pass == "inline" and config.calculate_KL:
+    if config.task_spec.flags == "kto" and config.reference_pass == "inline" and config.calculate_KL:
         notes.append(
             "Inline KTO takes its baseline over the micro-batches that the data-parallel ranks run together, so the "
             "other runs use those groups of rows. Another layout or micro-batch size would give another loss."

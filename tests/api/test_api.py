@@ -31,7 +31,7 @@ def first_line(folder):
 
 
 def test_importing_the_package_and_its_light_names_loads_no_torch():
-    names = "TrainConfig, ModelFamily, register_model_family, register_trainer, train"
+    names = "TrainConfig, ModelFamily, register_flag, register_model_family, register_trainer, train"
     script = f"import sys, swift_megatron; assert 'pydantic' not in sys.modules; from swift_megatron import {names}"
     subprocess.run([sys.executable, "-c", script + "; assert 'torch' not in sys.modules"], check=True)
 

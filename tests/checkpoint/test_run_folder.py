@@ -9,7 +9,7 @@ import pytest
 from swift_megatron.checkpoint.run_folder import RunFolder
 from swift_megatron.checkpoint.saved_run import find_saved_run
 from swift_megatron.config import TrainConfig
-from swift_megatron.config.eval_metrics import EVAL_METRICS
+from swift_megatron.config.tasks import BUILT_IN
 from swift_megatron.errors import ConfigError
 from swift_megatron.training.run import run_training
 from tests.checkpoint.support import assert_same_checkpoint, errors_of, log, names, resumable, run, snapshot, state
@@ -106,9 +106,9 @@ def test_a_best_metric_that_these_flags_lack_is_refused_before_a_step(model, dat
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("task", [task for task in EVAL_METRICS if task != "pt"])
+@pytest.mark.parametrize("task", [task for task, spec in BUILT_IN.items() if spec.eval_metrics and task != "pt"])
 def test_the_metrics_known_in_advance_are_those_of_an_evaluation(model, dataset, tmp_path, task):
     flags = {"dpo": {"rpo_alpha": 1.0}, "simpo": {"cpo_alpha": 1.0}, "rm": {"center_rewards_coefficient": 0.1}}
     flags = flags.get(task, {}) | {"val_dataset": [str(dataset(task, 4, 1))], "train_iters": 1, "save_strategy": "no"}
     (line,) = log(run(resumable(task, model, dataset(task), tmp_path, **flags)))
-    assert {key.removeprefix("eval_") for key in line if key.startswith("eval_")} == set(EVAL_METRICS[task])
+    assert {key.removeprefix("eval_") for key in line if key.startswith("eval_")} == set(BUILT_IN[task].eval_metrics)

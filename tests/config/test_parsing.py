@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from swift_megatron.config import TrainConfig, compat, parse_train_args
 from swift_megatron.config import unused as idle
+from swift_megatron.config.arguments import read_arguments
 from swift_megatron.errors import ConfigError
 
 BASE = "--model org/owl --dataset a.jsonl"
@@ -193,7 +194,7 @@ def test_a_yaml_file_keeps_text_literal_and_the_command_line_overrides_it(tmp_pa
     assert (config.task, config.dataset, config.reward_funcs) == ("grpo", ["a.jsonl"], ["accuracy", "format"])
     assert (config.lr, config.seed, config.save_strategy, config.system) == (1e-5, 2, "no", "007")
     assert (config.max_length, config.columns, config.vllm_engine_kwargs) == (None, {"no": "query"}, {"swap_space": 4})
-    assert parsed.env == {"NPROC_PER_NODE": "2", "NCCL_DEBUG": "off"}
+    assert read_arguments([str(path)]).env == {"NPROC_PER_NODE": "2", "NCCL_DEBUG": "off"}
 
 
 @pytest.mark.parametrize("task", BY_TASK)

@@ -2,22 +2,22 @@ import ast
 import inspect
 import json
 import re
+import textwrap
 from pathlib import Path
 
 import pytest
 from pydantic import ValidationError
 
 import swift_megatron
-from swift_megatron.config import TrainConfig, register_task, tasks
+from swift_megatron.config import TrainConfig
 from swift_megatron.config.reference import markdown
-from swift_megatron.config.tasks import uses_reference
 from swift_megatron.errors import ConfigError
 
 PACKAGE = Path(swift_megatron.__file__).parent
 
 
 def make(task="sft", **flags):
-    rewards = {"reward_funcs": ["accuracy"]} if task in tasks.ONLINE else {}
+    rewards = {"reward_funcs": ["accuracy"]} if task in ("grpo", "ppo") else {}
     return TrainConfig(**{"task": task, "model": "org/owl", "dataset": ["a.jsonl"], **rewards, **flags})
 
 
@@ -124,15 +124,10 @@ def test_replace_works_defaults_out_again_and_revalidates():
         config.replace(num_generations=7)
 
 
-def test_a_new_task_needs_a_plugin_or_registration_and_takes_the_dpo_flags(monkeypatch):
-    monkeypatch.setattr(tasks, "_registered", set())
+def test_a_task_that_is_not_registered_yet_needs_a_plugin_and_reads_as_dpo():
     assert make("myloss", external_plugins=["my.py"], label_smoothing=0.1).beta == 0.1
     with pytest.raises(ConfigError, match="--external_plugins"):
         make("myloss")
-    register_task("myloss")
-    assert make("myloss").loss_type == ["sigmoid"]
-    with pytest.raises(ConfigError, match="--desirable_weight"):
-        make("myloss", desirable_weight=2)
 
 
 def test_the_flag_reference_is_current():
@@ -144,8 +139,11 @@ def test_every_declared_flag_is_read():
     """A read is `<...config>.flag` or `args.flag` outside config/, where checking a flag would count as using it."""
     read = {"ignore_args_error"}  # Its whole job is done while parsing.
     paths = [path for path in PACKAGE.rglob("*.py") if PACKAGE / "config" not in path.parents]
-    # `uses_reference` checks nothing: it tells the trainers what the flags call for.
-    for source in [inspect.getsource(uses_reference), *(path.read_text(encoding="utf-8") for path in paths)]:
+    # `roles` checks nothing: it tells the trainers what the flags call for.
+    for source in [
+        textwrap.dedent(inspect.getsource(TrainConfig.roles.fget)).replace("self", "config"),
+        *(path.read_text(encoding="utf-8") for path in paths),
+    ]:
         for node in ast.walk(ast.parse(source)):
             if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Load):
                 owner = getattr(node.value, "id", None) or getattr(node.value, "attr", "")

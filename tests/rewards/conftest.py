@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from swift_megatron.config import TrainConfig
-from swift_megatron.rewards import plugins, registry, swift_imports
+from swift_megatron.plugins import loader
+from swift_megatron.rewards import orm_table, registry
 from swift_megatron.rewards.built_in.functions import BUILT_IN
 from swift_megatron.rewards.scorer import RewardScorer
 from swift_megatron.types import CompletionOutput, Sample
@@ -14,13 +15,13 @@ from tests.support.tokenizer import tiny_tokenizer
 
 @pytest.fixture(autouse=True)
 def forget_plugins(monkeypatch):
-    monkeypatch.setattr(plugins, "_loaded", {})
+    monkeypatch.setattr(loader, "_loaded", {})
     monkeypatch.setattr(registry, "_registered", {})
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
     yield
-    swift_imports.orms.clear()
-    swift_imports.orms.update(BUILT_IN)
+    orm_table.orms.clear()
+    orm_table.orms.update(BUILT_IN)
     for name in [name for name in sys.modules if name.partition(".")[0] == "swift"]:
         del sys.modules[name]
 

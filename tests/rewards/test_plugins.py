@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from swift_megatron.errors import ConfigError
-from swift_megatron.rewards.plugins import load_plugins
+from swift_megatron.plugins.loader import load_plugins
 
 LENGTH = """
     from {module} import ORM, orms

@@ -8,11 +8,11 @@ import torch
 import torch.distributed as dist
 
 from swift_megatron.config import TrainConfig
+from swift_megatron.config.train_config import with_plugins
 from swift_megatron.engine.gradients import full_gradients
 from swift_megatron.models.weights.full_tensors import FullTensorGather
 from swift_megatron.parallel.collectives import reduce_metrics
 from swift_megatron.parallel.topology import join_ranks
-from swift_megatron.rewards.plugins import load_plugins
 from swift_megatron.tasks.registry import find_task
 from swift_megatron.tasks.setup import Setup
 from swift_megatron.utils.metrics import MetricWindow, resolve
@@ -65,7 +65,7 @@ def ranks_needed(config, dp=1):
 
 def start_trainer(config):
     """On a rank: a trainer with its weights loaded."""
-    load_plugins(config.external_plugins)
+    config = with_plugins(config)
     setup = Setup.prepare(config, dist.get_world_size())
     trainer = find_task(config.task).trainer_class()(setup)
     trainer.load(join_ranks(setup.layout, 180), Path(config.output_dir))

@@ -1,1 +1,55 @@
 """The flags, one small model for each section of `--help`."""
+
+from swift_megatron.config.fields import FlagGroup
+from swift_megatron.config.groups.data import DataFlags
+from swift_megatron.config.groups.model import LoraFlags, ModelFlags, RunFlags
+from swift_megatron.config.groups.objectives import KtoFlags, ObjectiveFlags, PreferenceFlags
+from swift_megatron.config.groups.online import GrpoFlags, PolicyFlags, PpoFlags, RewardFlags, SamplingFlags
+from swift_megatron.config.groups.training import (
+    CheckpointFlags,
+    LayoutFlags,
+    LoggingFlags,
+    OptimizerFlags,
+    ScheduleFlags,
+)
+from swift_megatron.config.groups.vllm import VllmFlags
+from swift_megatron.config.tasks import Role, TaskSpec, task_spec
+
+
+class Flags(
+    # pydantic collects fields from the last base to the first, and a default may use only earlier fields.
+    VllmFlags,
+    PpoFlags,
+    GrpoFlags,
+    PolicyFlags,
+    RewardFlags,
+    SamplingFlags,
+    KtoFlags,
+    PreferenceFlags,
+    ObjectiveFlags,
+    LoggingFlags,
+    LayoutFlags,
+    OptimizerFlags,
+    ScheduleFlags,
+    CheckpointFlags,
+    DataFlags,
+    LoraFlags,
+    ModelFlags,
+    RunFlags,
+):
+    """Every built-in flag, each checked alone. `TrainConfig` adds the checks between them."""
+
+    @property
+    def task_spec(self) -> TaskSpec:
+        return task_spec(self.task)
+
+    @property
+    def roles(self) -> tuple[Role, ...]:
+        """The models that this run loads beside the policy: the task's, less a reference that nothing would read."""
+        spec = self.task_spec
+        kl_weight = self.kl_coef if "critic" in spec.roles else self.beta
+        reads_reference = self.log_kl or kl_weight if spec.online else not self.reference_free
+        return tuple(role for role in spec.roles if role != "reference" or reads_reference)
+
+
+GROUPS = tuple(base for base in reversed(Flags.__bases__) if issubclass(base, FlagGroup))

@@ -4,12 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from swift_megatron.config.fields import Earlier, FlagGroup, derived, flag
-from swift_megatron.config.tasks import ONLINE
-
-
-def _loss_scale(earlier: Earlier) -> str:
-    return {"pt": "all", "sft": "default"}.get(earlier["task"], "last_round")
+from swift_megatron.config.fields import FlagGroup, derived, flag
+from swift_megatron.config.tasks import ONLINE, task_spec
 
 
 class DataFlags(FlagGroup):
@@ -21,7 +17,7 @@ class DataFlags(FlagGroup):
     columns: dict[str, str] = flag({}, "Renames columns, from the file's name to ours.")
     max_length: int | None = flag(None, "Most tokens in a row; unset means the model's limit.", ge=2)
     truncation_strategy: Literal["delete", "left", "right", "split"] = derived(
-        lambda c: "left" if c["task"] in ONLINE else "delete",
+        lambda c: "left" if task_spec(c["task"]).online else "delete",
         "delete; left for grpo and ppo",
         "What happens to a longer row: dropped, cut on one side, or (pt only) split into several.",
     )
@@ -46,7 +42,7 @@ class DataFlags(FlagGroup):
     )
     system: str | None = flag(None, "System prompt for rows that have none, or a .txt file that holds it.")
     loss_scale: str = derived(
-        _loss_scale,
+        lambda c: task_spec(c["task"]).default_loss_scale,
         "default for sft; all for pt; else last_round",
         "Tokens to train: default (every answer), last_round or all. Add +ignore_empty_think to skip empty thinking, "
         "and +hermes or +react to double the weight of tool calls.",

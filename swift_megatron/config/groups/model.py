@@ -11,13 +11,13 @@ class RunFlags(FlagGroup):
     title = "Run"
 
     task: str = flag(..., "What to train. The command and --rlhf_type set it.")
-    external_plugins: list[str] = flag([], "Python files to import first; they may register rewards and trainers.")
+    external_plugins: list[str] = flag([], "Python files to import first; they may add rewards, losses and flags.")
     seed: int = flag(42, "Seed for new weights, dropout and sampling.", ge=0, lt=2**32)
     ddp_timeout: int = flag(1800, "Seconds that a rank waits for the others before the run stops.", gt=0)
     max_nonfinite_steps: int = flag(
         10, "Stop after this many steps in a row with a non-finite gradient, or without any reward.", ge=1
     )
-    print_config: bool = flag(False, "Print the resolved configuration and each flag's fate, then exit.")
+    print_config: bool = flag(False, "Print the resolved configuration and what became of each flag, then exit.")
     ignore_args_error: bool = flag(False, "Skip unknown flags, with a note, instead of stopping.")
 
 

@@ -2,48 +2,35 @@
 
 from typing import Literal
 
-from swift_megatron.config.fields import Earlier, FlagGroup, derived, flag
-from swift_megatron.config.tasks import WITH_REFERENCE, flag_task
+from swift_megatron.config.fields import FlagGroup, derived, flag
+from swift_megatron.config.tasks import BUILT_IN, WITH_REFERENCE, task_spec
 
-# The first of each is the default.
-LOSS_TYPES: dict[str, tuple[str, ...]] = {
-    "dpo": (
-        *("sigmoid", "sigmoid_norm", "hinge", "ipo", "robust", "exo_pair", "nca_pair", "bco_pair", "sppo_hard"),
-        *("aot", "aot_unpaired", "apo_zero", "apo_down", "discopop", "sft"),
-    ),
-    "kto": ("kto", "apo_zero_unpaired"),
-    "grpo": ("grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo"),
-}
-_BETAS = {"dpo": 0.1, "kto": 0.1, "orpo": 0.1, "cpo": 0.1, "simpo": 2.0, "grpo": 0.04}
+_LOSS_TYPES = {name: spec.loss_types for name, spec in BUILT_IN.items() if spec.loss_types}
 _DPO = ("dpo",)
 _KTO = ("kto",)
 
 
 def add_policy_loss_type(name: str) -> None:
     """Let GRPO's `--loss_type <name>` through."""
-    if name not in LOSS_TYPES["grpo"]:
-        LOSS_TYPES["grpo"] += (name,)
-
-
-def _loss_type(earlier: Earlier) -> list[str]:
-    return list(LOSS_TYPES.get(flag_task(earlier["task"]), ())[:1])
+    if name not in _LOSS_TYPES["grpo"]:
+        _LOSS_TYPES["grpo"].append(name)
 
 
 class ObjectiveFlags(FlagGroup):
     title = "Objective and reference model"
 
     beta: float = derived(
-        lambda c: _BETAS.get(flag_task(c["task"]), 0.0),
+        lambda c: task_spec(c["task"]).default_beta,
         "0.1; 2.0 for simpo; 0.04 for grpo",
         "Scale of the implicit reward; for orpo the weight of the odds ratio, for grpo that of the KL term.",
-        tasks=tuple(_BETAS),
+        tasks=tuple(name for name, spec in BUILT_IN.items() if spec.default_beta),
         ge=0,
     )
     loss_type: list[str] = derived(
-        _loss_type,
+        lambda c: task_spec(c["task"]).loss_types[:1],
         "the first of the task's",
-        " ".join(f"For {task}: {', '.join(names)}." for task, names in LOSS_TYPES.items()) + " DPO adds up several.",
-        tasks=tuple(LOSS_TYPES),
+        " ".join(f"For {task}: {', '.join(names)}." for task, names in _LOSS_TYPES.items()) + " DPO adds up several.",
+        tasks=tuple(_LOSS_TYPES),
     )
     ref_model: str | None = flag(None, "Reference model; unset means the starting policy.", tasks=WITH_REFERENCE)
     ref_adapters: list[str] = flag([], "PEFT adapter folder for the reference.", tasks=WITH_REFERENCE, max_length=1)

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Literal
 
 from swift_megatron.config.fields import FlagGroup, derived, flag
-from swift_megatron.config.tasks import ONLINE
+from swift_megatron.config.tasks import ONLINE, task_spec
 
 online = partial(flag, tasks=ONLINE)
 grpo = partial(flag, tasks=("grpo",))
@@ -15,7 +15,11 @@ class SamplingFlags(FlagGroup):
     title = "Sampling"
 
     num_generations: int = derived(
-        lambda c: 1 if c["task"] == "ppo" else 8, "8; 1 for ppo", "Completions for each prompt.", tasks=ONLINE, ge=1
+        lambda c: 1 if "critic" in task_spec(c["task"]).roles else 8,
+        "8; 1 for ppo",
+        "Completions for each prompt.",
+        tasks=ONLINE,
+        ge=1,
     )
     num_generations_eval: int = derived(
         lambda c: c["num_generations"], "--num_generations", "The same, in evaluation.", tasks=ONLINE, ge=1

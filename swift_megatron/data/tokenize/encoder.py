@@ -73,7 +73,7 @@ class RowEncoder:
             )
         self.kind, self.max_length = kind, max_length
         # transformers scores a chat at its very last token, so a reward model reads what follows the answer too.
-        self.keeps_ending = config.task == "rm"
+        self.keeps_ending = config.task_spec.scalar_head
         self.renames = plain_renames(config.columns)
         self.system = None if config.system is None else text_or_file(config.system, "system")
         self._config, self._tokenizer = config, tokenizer

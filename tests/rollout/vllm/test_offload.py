@@ -9,7 +9,7 @@ import torch.distributed as dist
 from swift_megatron.engine import offload
 from swift_megatron.models.weights.full_tensors import MergedWeights
 from swift_megatron.parallel.topology import join_ranks
-from swift_megatron.rewards.plugins import load_plugins
+from swift_megatron.plugins.loader import load_plugins
 from swift_megatron.tasks.registry import find_task
 from swift_megatron.tasks.setup import Setup
 from tests.rollout.vllm.mock_engine import Engine032, install_engine

@@ -8,7 +8,7 @@ import torch
 from swift_megatron import PolicyLossInputs, register_policy_loss
 from swift_megatron.algorithms.policy_losses import POLICY_LOSSES, token_losses
 from swift_megatron.algorithms.sequences import Sequences
-from swift_megatron.config.groups.objectives import LOSS_TYPES
+from swift_megatron.config.tasks import BUILT_IN
 from swift_megatron.errors import ConfigError
 from tests.support.ranks import run_ranks
 from tests.support.training import ranks_needed
@@ -20,7 +20,7 @@ EXAMPLES = Path(__file__).parents[3] / "examples" / "custom_objective"
 
 def run_example(file, task, model, rows, flags):
     """On a rank, so that the plugin's names stay out of the other tests."""
-    from swift_megatron.rewards.plugins import load_plugins
+    from swift_megatron.plugins.loader import load_plugins
 
     plugins = [rewards.__file__, str(EXAMPLES / file)]
     load_plugins(plugins)
@@ -62,10 +62,10 @@ def test_the_example_loss_matches_float64_with_kl_filter_and_correction(dp, layo
     ],
 )
 def test_a_bad_registration_is_refused_and_adds_nothing(arguments, options, message):
-    before = dict(POLICY_LOSSES), dict(LOSS_TYPES)
+    before = dict(POLICY_LOSSES), list(BUILT_IN["grpo"].loss_types)
     with pytest.raises(ConfigError, match=message):
         register_policy_loss(*arguments, **options)
-    assert before == (POLICY_LOSSES, LOSS_TYPES)
+    assert before == (POLICY_LOSSES, BUILT_IN["grpo"].loss_types)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import pkgutil
 import sys
 from collections.abc import Sequence
 from importlib.abc import Loader, MetaPathFinder
@@ -10,14 +11,10 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from swift_megatron.errors import ConfigError
-from swift_megatron.rewards.built_in.functions import BUILT_IN
-from swift_megatron.rewards.orm import ORM, AsyncORM
 
-# The table in which plugins store their classes.
-orms: dict[str, Any] = dict(BUILT_IN)
-
-_REWARD_MODULES = ("swift.rewards", "swift.rewards.orm", "swift.plugin", "swift.plugin.orm")
-_REWARD_NAMES = {"orms": orms, "ORM": ORM, "AsyncORM": AsyncORM, **{cls.__name__: cls for cls in BUILT_IN.values()}}
+REWARD_MODULES = ("swift.rewards", "swift.rewards.orm", "swift.plugin", "swift.plugin.orm")
+# By name, as rewards read the config, which loads plugins.
+_REWARD_NAMES = "swift_megatron.rewards.orm_table:SWIFT_NAMES"
 # Example plugins also define reward-model plugins, schedulers and environments. No flag can select those.
 _UNREAD_TABLES = ("rm_plugins", "prms", "multi_turns", "envs", "context_managers")
 _UNAVAILABLE_FUNCTIONS = ("to_device", "get_template", "get_model_tokenizer", "get_model_processor")
@@ -33,7 +30,7 @@ def _get_logger(*args: Any, **kwargs: Any) -> logging.Logger:
 _MODULES: dict[str, dict[str, Any]] = {
     "swift": {"get_logger": _get_logger},
     "swift.utils": {"get_logger": _get_logger},
-    **dict.fromkeys(_REWARD_MODULES, _REWARD_NAMES),
+    **{name: {} for name in REWARD_MODULES},
     **{
         f"swift.{name}": {}
         for name in (
@@ -74,6 +71,8 @@ class _StandIns(MetaPathFinder, Loader):
             raise AttributeError(name)
 
         vars(module).update(_MODULES[module.__name__], __getattr__=missing)
+        if module.__name__ in REWARD_MODULES:
+            vars(module).update(pkgutil.resolve_name(_REWARD_NAMES))
 
 
 _STAND_INS = _StandIns()
@@ -83,14 +82,3 @@ def provide_swift_imports() -> None:
     # Python asks the last finder only for what the others lack, so an installed ms-swift always comes first.
     if _STAND_INS not in sys.meta_path:
         sys.meta_path.append(_STAND_INS)
-
-
-def plugin_orms() -> dict[str, Any]:
-    """What plugins stored in `orms`, be that our table or the table of an installed ms-swift."""
-    tables = [getattr(sys.modules.get(name), "orms", {}) for name in _REWARD_MODULES]
-    return {
-        name: reward
-        for table in (orms, *tables)
-        for name, reward in table.items()
-        if reward is not BUILT_IN.get(name) and not getattr(reward, "__module__", "").startswith("swift.")
-    }

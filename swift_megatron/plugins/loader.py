@@ -6,16 +6,18 @@ import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from swift_megatron.errors import ConfigError
-from swift_megatron.rewards.swift_imports import provide_swift_imports
+from swift_megatron.plugins.swift_imports import provide_swift_imports
+
+T = TypeVar("T")
 
 _loaded: dict[Path, ModuleType] = {}
 
 
 def load_plugins(paths: Sequence[str]) -> None:
-    """Import each file, once in a process. A file may register rewards, trainers and model families."""
+    """Import each file, once in a process. A file may register rewards, losses, trainers, flags and models."""
     for given in paths:
         path = Path(given).expanduser().resolve()
         if not path.exists():
@@ -24,6 +26,21 @@ def load_plugins(paths: Sequence[str]) -> None:
             raise ConfigError(f"--external_plugins: {given} is not a Python file. Give the path of a .py file.")
         if path not in _loaded:
             _loaded[path] = _import(path)
+
+
+def with_plugins_if_needed(paths: Sequence[str], resolve: Callable[[], T]) -> T:
+    """Call `resolve`. Plugins may take seconds to import, so they are loaded only if it fails without them."""
+    try:
+        return resolve()
+    except ConfigError:
+        if not unloaded(paths):
+            raise
+    load_plugins(paths)
+    return resolve()
+
+
+def unloaded(paths: Sequence[str]) -> list[Path]:
+    return [path for given in paths if (path := Path(given).expanduser().resolve()) not in _loaded]
 
 
 def plugin_functions() -> dict[str, list[tuple[Path, Callable[..., Any]]]]:
