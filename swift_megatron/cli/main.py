@@ -20,7 +20,7 @@ _EXIT_SECONDS = 10.0
 
 # Each module has `main(argv) -> int`. The training commands share one, which gets the command's name first.
 COMMANDS = {
-    "sft": ("train", "Fine-tune on conversations or on prompts with answers."),
+    "sft": ("train", "Fine-tune on conversations or on prompts with completions."),
     "pt": ("train", "Continue pretraining on plain text."),
     "rlhf": ("train", "Train with DPO, KTO, ORPO, SimPO, CPO, GRPO or PPO, or train a reward model."),
     "check": ("check", "Show a training command's data, steps and memory, without loading weights."),

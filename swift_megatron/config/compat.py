@@ -133,7 +133,7 @@ class Unsupported:
 _OFF = ("false", "0")
 _ON = ("true", "1")
 _UNSET = ("none",)
-NO_DISTILLATION = "distillation is not supported. Generate answers with the teacher and train on them with sft"
+NO_DISTILLATION = "distillation is not supported. Generate completions with the teacher and train on them with sft"
 _NO_MTP = "multi-token prediction is not supported. Leave it out to train the next-token head alone"
 _NO_HEADS = "classification, embedding and reranker heads are not supported. --rlhf_type rm trains a scalar head"
 _ONE_TURN = "rollouts have one turn. Put the earlier turns in the prompt and score the last with --reward_funcs"

@@ -48,7 +48,7 @@ def _data(c: Flags) -> Iterator[str]:
             f"+{', +'.join(LOSS_SCALE_MODIFIERS)}; a message's own loss_scale key weights a single turn."
         )
     if c.truncation_strategy == "split" and c.task_spec.rows != "text":
-        yield "--truncation_strategy split would part answers from their prompts. Use it with `megatron pt` only."
+        yield "--truncation_strategy split would part completions from their prompts. Use it with `megatron pt` only."
     if c.packing and c.task_spec.online:
         yield (
             f"--packing cannot work with --rlhf_type {c.task}, whose lengths are known only after sampling. "
@@ -136,8 +136,8 @@ def _objective(c: Flags) -> Iterator[str]:
         yield "--loss_type exo_pair takes the logarithm of --label_smoothing. Set it above 0, such as 1e-3."
     if task == "kto" and c.calculate_KL and c.global_batch_size == 1:
         yield (
-            "--calculate_KL pairs each prompt with another row's answer, and --global_batch_size 1 has no other row. "
-            "Raise --global_batch_size or pass --calculate_KL false."
+            "--calculate_KL pairs each prompt with another row's completion, and --global_batch_size 1 has no other "
+            "row. Raise --global_batch_size or pass --calculate_KL false."
         )
 
 

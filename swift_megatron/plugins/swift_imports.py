@@ -1,4 +1,4 @@
-"""Answers the `swift.*` imports of reward plugins where no installed package does."""
+"""Provides the `swift.*` imports of reward plugins where no installed package does."""
 
 import functools
 import logging

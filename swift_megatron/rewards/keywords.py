@@ -23,8 +23,8 @@ class TrainerState:
 
 
 @dataclass(frozen=True)
-class Answer:
-    """A completion and the row that it answers."""
+class RewardInput:
+    """A completion and the row that it was sampled for."""
 
     sample: Sample
     completion: CompletionOutput
@@ -35,30 +35,30 @@ class Keywords:
         self._tokenizer = tokenizer
         self._special_ids = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
 
-    def build(self, convention: Convention, answers: Sequence[Answer], state: TrainerState) -> dict[str, Any]:
-        """A list for each keyword, aligned with `answers`, holding None where a row lacks the column."""
-        rows = [self._swift_row(answer) if convention == "swift" else self._trl_row(answer) for answer in answers]
+    def build(self, convention: Convention, inputs: Sequence[RewardInput], state: TrainerState) -> dict[str, Any]:
+        """A list for each keyword, aligned with `inputs`, holding None where a row lacks the column."""
+        rows = [self._swift_row(item) if convention == "swift" else self._trl_row(item) for item in inputs]
         names = dict.fromkeys(name for row in rows for name in row)
         return {name: [row.get(name) for row in rows] for name in names} | {"trainer_state": state}
 
-    def _swift_row(self, answer: Answer) -> dict[str, Any]:
-        columns, tokens, truncated = _columns(answer), answer.completion.tokens.tolist(), answer.completion.truncated
+    def _swift_row(self, item: RewardInput) -> dict[str, Any]:
+        columns, tokens, truncated = _columns(item), item.completion.tokens.tolist(), item.completion.truncated
         # Only the end token is left out: tags such as <answer> may be special tokens too.
         ended = not truncated and tokens and tokens[-1] in self._special_ids
-        text = answer.sample.columns.get(RESPONSE_PREFIX, "") + self._tokenizer.decode(tokens[:-1] if ended else tokens)
+        text = item.sample.columns.get(RESPONSE_PREFIX, "") + self._tokenizer.decode(tokens[:-1] if ended else tokens)
         return columns | {
             "completions": text,
             "messages": [*columns.get("messages", ()), {"role": "assistant", "content": text}],
             "response_token_ids": tokens,
             "finish_reason": "length" if truncated else "stop",
             "is_truncated": truncated,
-            "prompt_id": f"prompt_{answer.sample.row}",
+            "prompt_id": f"prompt_{item.sample.row}",
             "request_id": uuid.uuid4().hex,
             "rollout_infos": {},
         }
 
-    def _trl_row(self, answer: Answer) -> dict[str, Any]:
-        columns, tokens = _columns(answer), answer.completion.tokens.tolist()
+    def _trl_row(self, item: RewardInput) -> dict[str, Any]:
+        columns, tokens = _columns(item), item.completion.tokens.tolist()
         prompt = columns.pop("prompt", None)
         text = self._tokenizer.decode(tokens, skip_special_tokens=True)
         return columns | {
@@ -68,10 +68,10 @@ class Keywords:
         }
 
 
-def _columns(answer: Answer) -> dict[str, Any]:
+def _columns(item: RewardInput) -> dict[str, Any]:
     # A copy, so that a reward that edits its input changes nothing for the rest of the group or for other rewards.
     return {
         RESPONSE_PREFIX if name == OWN_RESPONSE_PREFIX else name: value
-        for name, value in copy.deepcopy(dict(answer.sample.columns)).items()
+        for name, value in copy.deepcopy(dict(item.sample.columns)).items()
         if name != RESPONSE_PREFIX
     }

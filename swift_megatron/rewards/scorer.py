@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from swift_megatron.config import TrainConfig
 from swift_megatron.config.reserved_columns import RESPONSE_PREFIX
 from swift_megatron.errors import ConfigError, DataError, RunError
-from swift_megatron.rewards.keywords import Answer, Keywords, TrainerState
+from swift_megatron.rewards.keywords import Keywords, RewardInput, TrainerState
 from swift_megatron.rewards.registry import Convention
 from swift_megatron.rewards.reward import BadResult, Reward, read_result
 from swift_megatron.rewards.reward_log import RewardLog
@@ -67,7 +67,7 @@ class RewardScorer:
 
     def check_columns(self, sample: Sample) -> None:
         """Refuse a reward that requires a column which `sample` lacks."""
-        blank = Answer(sample, CompletionOutput(np.zeros(0, np.int32), np.zeros(0, np.float32), truncated=False))
+        blank = RewardInput(sample, CompletionOutput(np.zeros(0, np.int32), np.zeros(0, np.float32), truncated=False))
         given = {kind: self._keywords.build(kind, [blank], TrainerState(0, 0)) for kind in get_args(Convention)}
         for reward in self._rewards:
             for name in (name for name in reward.required if name not in given[reward.convention]):
@@ -94,14 +94,14 @@ class RewardScorer:
             BrokenOff: A reward outlasted `--reward_timeout`, or a stop signal.
         """
         self.log = RewardLog()
-        answers = [Answer(sample, completion) for sample, completion in zip(samples, completions, strict=True)]
-        if not answers or not self._rewards:
-            return np.zeros((len(answers), len(self._rewards)))
+        inputs = [RewardInput(sample, completion) for sample, completion in zip(samples, completions, strict=True)]
+        if not inputs or not self._rewards:
+            return np.zeros((len(inputs), len(self._rewards)))
         state = TrainerState(step, total_steps)
         try:
-            return np.column_stack(self._run(self._rewards, answers, state))
+            return np.column_stack(self._run(self._rewards, inputs, state))
         except _Failure as failure:
-            raise RunError(self._describe(failure, answers, state)) from failure.error
+            raise RunError(self._describe(failure, inputs, state)) from failure.error
 
     @cached_property
     def _loop(self) -> asyncio.AbstractEventLoop:
@@ -110,26 +110,26 @@ class RewardScorer:
         weakref.finalize(self, loop.close)
         return loop
 
-    def _run(self, rewards: Sequence[Reward], answers: Sequence[Answer], state: TrainerState) -> list[list[float]]:
+    def _run(self, rewards: Sequence[Reward], inputs: Sequence[RewardInput], state: TrainerState) -> list[list[float]]:
         """Call the plain rewards in turn, on this thread, then await the async ones together."""
         values: dict[Reward, list[float]] = {}
         pending: dict[Reward, Awaitable[Any]] = {}
         logs = {reward: RewardLog() for reward in rewards}
         try:
             for reward in rewards:
-                keywords = self._keywords.build(reward.convention, answers, state)
+                keywords = self._keywords.build(reward.convention, inputs, state)
                 with _blaming(reward):
                     result = self._watchdog.run(partial(reward, keywords, logs[reward]), [reward.name])
                     if inspect.isawaitable(result):
                         pending[reward] = result
                     else:
-                        values[reward] = read_result(result, len(answers), logs[reward])
+                        values[reward] = read_result(result, len(inputs), logs[reward])
         except BaseException:
             for coroutine in filter(inspect.iscoroutine, pending.values()):
                 coroutine.close()
             raise
         if pending:
-            values |= self._await_all(pending, len(answers), logs)
+            values |= self._await_all(pending, len(inputs), logs)
         for reward in rewards:
             self.log.absorb(logs[reward], self.names[self._rewards.index(reward)])
         return [values[reward] for reward in rewards]
@@ -161,10 +161,10 @@ class RewardScorer:
             with contextlib.suppress(BrokenOff, SystemExit):
                 self._loop.run_until_complete(asyncio.wait(tasks.values(), timeout=1))
 
-    def _describe(self, failure: _Failure, answers: Sequence[Answer], state: TrainerState) -> str:
+    def _describe(self, failure: _Failure, inputs: Sequence[RewardInput], state: TrainerState) -> str:
         reward, error = failure.reward, failure.error
         title = reward.name if reward.name == reward.flag_name else f"{reward.name} (--reward_funcs {reward.flag_name})"
-        rows = self._blame(failure, answers, state)
+        rows = self._blame(failure, inputs, state)
         listed = ", ".join(map(str, rows[:_LISTED_ROWS])) + (", ..." if len(rows) > _LISTED_ROWS else "")
         place = f"dataset row {listed}" if len(rows) == 1 else f"the batch of dataset rows {listed}"
         if isinstance(error, BadResult):
@@ -180,22 +180,22 @@ class RewardScorer:
             f"Fix it, or have it return None for a completion that it cannot score."
         )
 
-    def _blame(self, failure: _Failure, answers: Sequence[Answer], state: TrainerState) -> list[int]:
+    def _blame(self, failure: _Failure, inputs: Sequence[RewardInput], state: TrainerState) -> list[int]:
         """The first row that fails in the same way when it is scored alone, or else all rows of the batch."""
         if isinstance(failure.error, BadResult) and failure.error.index is not None:
-            return [answers[failure.error.index].sample.row]
+            return [inputs[failure.error.index].sample.row]
         deadline = time.monotonic() + _SEARCH_SECONDS
-        for answer in () if self._stop_signal() else answers:
+        for each in () if self._stop_signal() else inputs:
             try:
-                self._run([failure.reward], [answer], state)
+                self._run([failure.reward], [each], state)
             except _Failure as alone:
                 if type(alone.error) is type(failure.error):
-                    return [answer.sample.row]
+                    return [each.sample.row]
             except BrokenOff:
                 break
             if time.monotonic() > deadline:
                 break
-        return list(dict.fromkeys(answer.sample.row for answer in answers))
+        return list(dict.fromkeys(each.sample.row for each in inputs))
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from swift_megatron.rewards.keywords import Answer, Keywords, TrainerState
+from swift_megatron.rewards.keywords import Keywords, RewardInput, TrainerState
 from swift_megatron.types import CompletionOutput
 from tests.data.real_templates import encode
 
@@ -49,7 +49,7 @@ def test_a_solution_with_nothing_in_it_is_not_scored(scorer, score, gold):
 def test_a_datasets_own_response_prefix_is_a_column_and_no_opening(tokenizer, opening):
     (sample,) = encode(tokenizer, {"prompt": "q", "response_prefix": "own"}, "prompt", response_prefix=opening).samples
     tokens = np.array(tokenizer.encode("a"), np.int32)
-    answers = [Answer(sample, CompletionOutput(tokens, np.zeros(len(tokens), np.float32), truncated=True))]
+    answers = [RewardInput(sample, CompletionOutput(tokens, np.zeros(len(tokens), np.float32), truncated=True))]
     swift, trl = (Keywords(tokenizer).build(kind, answers, TrainerState(0, 1)) for kind in ("swift", "trl"))
 
     assert (swift["completions"], trl["completions"]) == ([(opening or "") + "a"], ["a"])

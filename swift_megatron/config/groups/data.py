@@ -29,12 +29,12 @@ class DataFlags(FlagGroup):
     )
     response_prefix: str | None = flag(
         None,
-        "Text with which the generation prompt opens each answer, in place of the template's own, such as <think>.",
+        "Text with which the generation prompt opens each completion, in place of the template's own, such as <think>.",
     )
     split_answers: bool | None = flag(
         None,
-        "Train an earlier answer as a row of its own where the template rewrites it in later turns. Unset: if its "
-        "prompt or end token changes; true: also if it loses its reasoning; false: never.",
+        "Train an earlier assistant turn as a row of its own where the template rewrites it in later turns. "
+        "Unset: if its prompt or end token changes; true: also if it loses its reasoning; false: never.",
         tasks=("sft",),
     )
     stop_words: list[Annotated[str, Field(min_length=1)]] = flag(
@@ -44,8 +44,8 @@ class DataFlags(FlagGroup):
     loss_scale: str = derived(
         lambda c: task_spec(c["task"]).default_loss_scale,
         "default for sft; all for pt; else last_round",
-        "Tokens to train: default (every answer), last_round or all. Add +ignore_empty_think to skip empty thinking, "
-        "and +hermes or +react to double the weight of tool calls.",
+        "Tokens to train: default (every assistant turn), last_round or all. Add +ignore_empty_think to skip "
+        "empty thinking, and +hermes or +react to double the weight of tool calls.",
     )
     enable_thinking: bool | None = flag(None, "The chat template's reasoning switch; unset leaves it alone.")
     model_name: list[str] = flag([], "Fills {{NAME}} in the rows: one name, or a Chinese and an English one.")

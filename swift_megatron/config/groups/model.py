@@ -33,7 +33,7 @@ class ModelFlags(FlagGroup):
     new_special_tokens: list[str] = flag([], "Tokens to add to the vocabulary, or a .txt file of them.")
     moe_aux_loss_coeff: float = flag(0.0, "Weight of the MoE load-balancing loss.", ge=0)
     moe_z_loss_coeff: float = flag(0.0, "Weight of the MoE router's z-loss.", ge=0)
-    fp8_format: Literal["e4m3", "hybrid"] | None = flag(None, "Run matrix products in FP8, in this format.")
+    fp8_format: Literal["e4m3", "hybrid"] | None = flag(None, "Run matmuls in FP8, in this format.")
     fp8_recipe: Literal["delayed", "tensorwise", "blockwise", "mxfp8"] = flag(
         "tensorwise", "How FP8 scales are chosen."
     )

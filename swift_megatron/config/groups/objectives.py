@@ -1,4 +1,4 @@
-"""Flags for the reference model and the objectives that learn from fixed answers."""
+"""Flags for the reference model and the objectives that learn from fixed completions."""
 
 from typing import Literal
 
@@ -55,8 +55,10 @@ class PreferenceFlags(FlagGroup):
     label_smoothing: float = flag(
         0.0, "Assumed share of wrongly ordered pairs.", tasks=("dpo", "simpo", "cpo"), ge=0, lt=0.5
     )
-    rpo_alpha: float | None = flag(None, "Weight of an added SFT loss on the chosen answer.", tasks=_DPO, ge=0)
-    ld_alpha: float | None = flag(None, "Weight of tokens beyond the shorter answer's length.", tasks=_DPO, ge=0, le=1)
+    rpo_alpha: float | None = flag(None, "Weight of an added SFT loss on the chosen completion.", tasks=_DPO, ge=0)
+    ld_alpha: float | None = flag(
+        None, "Weight of tokens beyond the shorter completion's length.", tasks=_DPO, ge=0, le=1
+    )
     reference_free: bool = flag(False, "Take the reference's log-probs as 0 and load no reference.", tasks=_DPO)
     f_divergence_type: Literal["reverse_kl", "forward_kl", "js_divergence", "alpha_divergence"] = flag(
         "reverse_kl", "Divergence that ties the policy to the reference.", tasks=_DPO
@@ -64,7 +66,7 @@ class PreferenceFlags(FlagGroup):
     f_alpha_divergence_coef: float = flag(0.5, "The alpha of alpha_divergence.", tasks=_DPO)
     discopop_tau: float = flag(0.05, "Temperature of the discopop loss.", tasks=_DPO, gt=0)
     simpo_gamma: float = flag(1.0, "Reward margin that SimPO aims for.", tasks=("simpo",), ge=0)
-    cpo_alpha: float = flag(1.0, "Weight of the SFT loss on the chosen answer.", tasks=("simpo", "cpo"), ge=0)
+    cpo_alpha: float = flag(1.0, "Weight of the SFT loss on the chosen completion.", tasks=("simpo", "cpo"), ge=0)
     center_rewards_coefficient: float | None = flag(
         None, "Weight of a penalty that keeps a pair's scores centred on 0.", tasks=("rm",), ge=0
     )
@@ -78,6 +80,6 @@ class KtoFlags(FlagGroup):
     calculate_KL: bool = derived(
         lambda c: "apo_zero_unpaired" not in c["loss_type"],
         "true; false for apo_zero_unpaired",
-        "Estimate the KL baseline from mismatched answers. When false, those passes do not run.",
+        "Estimate the KL baseline from mismatched completions. When false, those passes do not run.",
         tasks=_KTO,
     )

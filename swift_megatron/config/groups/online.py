@@ -1,4 +1,4 @@
-"""Flags for the tasks that sample their own answers: GRPO and PPO."""
+"""Flags for the tasks that sample their own completions: GRPO and PPO."""
 
 from functools import partial
 from typing import Literal
@@ -69,7 +69,7 @@ class RewardFlags(FlagGroup):
         ge=1,
     )
     repetition_n_grams: int = online(3, "repetition: words in an n-gram.", ge=1)
-    repetition_max_penalty: float = online(-1.0, "repetition: reward of an answer that only repeats.", le=0)
+    repetition_max_penalty: float = online(-1.0, "repetition: reward of a completion that only repeats.", le=0)
     soft_max_length: int = derived(
         lambda c: c["max_completion_length"],
         "--max_completion_length",

@@ -46,7 +46,7 @@ class ScheduleFlags(FlagGroup):
     max_tokens_per_microbatch: int | None = flag(
         None, "Fill micro-batches up to this many tokens instead of by --micro_batch_size.", ge=2
     )
-    share_prompts: bool = flag(True, "Compute once a prompt that answers share, or a start that prompts share.")
+    share_prompts: bool = flag(True, "Compute once a prompt that completions share, or a start that prompts share.")
     train_iters: int | None = flag(None, "Optimizer steps, over as many epochs as they need.", ge=1)
     num_train_epochs: int | None = derived(
         lambda c: None if c["train_iters"] else 1,

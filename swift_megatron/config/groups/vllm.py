@@ -14,7 +14,7 @@ class VllmFlags(FlagGroup):
     vllm_server_base_url: list[str] = online([], "server: address of each running `vllm serve`.")
     vllm_server_host: list[str] = online([], "server: host of each, instead of an address.")
     vllm_server_port: list[int] = online([8000], "server: port of each host.", min_length=1)
-    vllm_server_timeout: float = online(240.0, "server: seconds to wait for an answer.", gt=0)
+    vllm_server_timeout: float = online(240.0, "server: seconds to wait for a response.", gt=0)
     vllm_mode: Literal["colocate", "server"] = derived(
         lambda c: "server" if c["vllm_server_base_url"] or c["vllm_server_host"] else "colocate",
         "server when one is named; else colocate",
