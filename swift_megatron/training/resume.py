@@ -128,7 +128,7 @@ def plan_remaining_steps(trainer: BaseMegatronTrainer, saved: SavedRun) -> None:
     if not config.train_iters:
         trainer.total_steps = saved.step - (position - trainer.total_pack_groups()) // config.global_batch_size
     if config.precompute_ref_log_probs and saved.step < trainer.total_steps:
-        reason = "the steps would no longer be those that are scored from the start"
+        reason = "the cached reference log-probs were computed for the old batches"
         raise refusal(saved, "other batches", "--precompute_ref_log_probs", reason)
 
 
