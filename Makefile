@@ -3,6 +3,8 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 CPU_TORCH := torch==2.13.0
 UV := $(BIN)/uv --system-certs
+MAY_HAVE_GPU := env -u CUDA_VISIBLE_DEVICES $(BIN)/python -c \
+	'from swift_megatron.utils.system import may_have_gpu; print(may_have_gpu())'
 OLDEST_PYTHON ?= 3.11
 NEWEST_PYTHON ?= 3.13
 # SFT, DPO and GRPO on both branches, the CUDA branch's counts, transformers as the oracle, and stored checkpoints.
@@ -18,7 +20,7 @@ install: $(INSTALLED)
 # Without a GPU, torch's CPU build saves several GB. pip takes it from a local wheel store or else from PyTorch's index.
 $(INSTALLED): setup.py $(wildcard requirements/*.txt)
 	$(PYTHON) -m venv .venv
-	@if [ "$$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1 && ! $(BIN)/pip show -q torch 2>/dev/null; then \
+	@if [ "$$(uname)" = Linux ] && [ "$$($(MAY_HAVE_GPU))" = False ] && ! $(BIN)/pip show -q torch 2>/dev/null; then \
 		$(BIN)/pip install -q --no-deps '$(CPU_TORCH)+cpu' 2>/dev/null \
 		|| $(BIN)/pip install -q --no-deps '$(CPU_TORCH)' --index-url https://download.pytorch.org/whl/cpu \
 		|| echo "The CPU build of torch is out of reach, so pip will take the default one."; \

@@ -17,6 +17,7 @@ from swift_megatron.errors import ConfigError
 from swift_megatron.reporting.dashboards import RUN_IDS_FILE
 from swift_megatron.reporting.jsonl import COMPLETIONS_FILE, LOG_FILE
 from swift_megatron.utils.run_names import MERGED, checkpoints_in, numbered, versions_in
+from swift_megatron.utils.system import write_atomically
 
 ARGS_FILE = "args.json"
 LOGS = (LOG_FILE, COMPLETIONS_FILE)
@@ -79,9 +80,7 @@ class RunFolder:
                 if self.checkpoint and not self._continues(folder):
                     for log in filter(Path.exists, (self.checkpoint.parent / name for name in (*LOGS, RUN_IDS_FILE))):
                         shutil.copyfile(log, folder / log.name)
-                draft = hidden(folder / ARGS_FILE)
-                draft.write_text(json.dumps(self.config.model_dump(mode="json"), indent=2))
-                draft.replace(folder / ARGS_FILE)
+                write_atomically(folder / ARGS_FILE, json.dumps(self.config.model_dump(mode="json"), indent=2))
             yield folder, notes
 
     def _continues(self, folder: Path) -> bool:

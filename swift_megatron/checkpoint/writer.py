@@ -22,10 +22,11 @@ from swift_megatron.config import TrainConfig
 from swift_megatron.engine.learner import Learner
 from swift_megatron.errors import CheckpointError, RunError
 from swift_megatron.models.export import save_adapter, save_model
-from swift_megatron.models.files.manifest import Listing, Manifest, list_files, sync
+from swift_megatron.models.files.manifest import Listing, Manifest, list_files
 from swift_megatron.models.files.shard_files import INDEX_FILE
 from swift_megatron.utils.background import in_background
 from swift_megatron.utils.run_names import MERGED, checkpoints_in
+from swift_megatron.utils.system import sync
 
 
 class CheckpointWriter:
@@ -154,10 +155,6 @@ def seal(folder: Path, shards: Listing) -> None:
     manifest = Manifest(folder, shards | list_files(folder, own))
     manifest.check_sizes(shards)
     manifest.write()
-    _sync_all(folder)
-
-
-def _sync_all(folder: Path) -> None:
     for path in (*folder.rglob("*"), folder):
         sync(path)
 

@@ -11,8 +11,9 @@ from swift_megatron.cli.command import parse_training_command
 from swift_megatron.cli.options import OptionParser, positive
 from swift_megatron.config import TrainConfig
 from swift_megatron.errors import ConfigError
-from swift_megatron.launch.cluster import Cluster, may_have_gpu, wants_torchrun
+from swift_megatron.launch.cluster import Cluster, wants_torchrun
 from swift_megatron.reporting.startup import waiting_for
+from swift_megatron.utils.system import may_have_gpu
 
 
 def build_parser() -> OptionParser:

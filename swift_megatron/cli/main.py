@@ -8,6 +8,7 @@ import sys
 import threading
 import traceback
 
+from swift_megatron.cpu.allocator import claim_process
 from swift_megatron.errors import ConfigError, SwiftMegatronError, printable
 from swift_megatron.reporting.startup import waiting_for
 from swift_megatron.reporting.streams import lasting_output
@@ -32,6 +33,8 @@ COMMANDS = {
 
 def main(argv: list[str] | None = None) -> int:
     """Without `argv`, the process is the command's own."""
+    if argv is None:
+        claim_process()
     with lasting_output():
         try:
             return _dispatch(sys.argv[1:] if argv is None else argv)

@@ -14,7 +14,8 @@ from swift_megatron.config.reference import flag_sections, help_text
 from swift_megatron.config.tasks import SUPERVISED, TASKS
 from swift_megatron.config.train_config import applies
 from swift_megatron.config.wording import as_typed
-from swift_megatron.launch.cluster import Cluster, allocator_environment, become_rank, is_rank, wants_torchrun
+from swift_megatron.cpu.allocator import allocator_environment
+from swift_megatron.launch.cluster import Cluster, become_rank, is_rank, wants_torchrun
 from swift_megatron.launch.launcher import launch
 from swift_megatron.plugins.loader import load_plugins
 from swift_megatron.reporting.startup import waiting_for

@@ -54,7 +54,7 @@ def linear(inputs: Tensor, weight: Tensor) -> Tensor:
     if inputs.numel() > _FEW_ROWS * width:
         return _product(inputs, weight)
     # The second operand is repacked first. For a few rows that outweighs the arithmetic, so swap them.
-    return _product(weight, inputs.reshape(-1, width)).t().contiguous().view(*leading, -1)
+    return _transposed(_product(weight, inputs.reshape(-1, width))).view(*leading, -1)
 
 
 def matmul(inputs: Tensor, other: Tensor, **options: Tensor) -> Tensor:
@@ -81,7 +81,8 @@ def add_weight_gradient(total: Tensor, grad: Tensor, inputs: Tensor) -> None:
 def _transposed(matrix: Tensor) -> Tensor:
     """A third of the time of `.t().contiguous()`: a channel shuffle transposes strips that fit the cache."""
     rows, columns = matrix.shape
-    strips = matrix.unflatten(1, (-1, math.gcd(columns, 64))).transpose(0, 1).contiguous()
+    width = columns if columns <= _FEW_ROWS else math.gcd(columns, 64)
+    strips = matrix.unflatten(1, (-1, width)).transpose(0, 1).contiguous()
     channels_last = strips.view(len(strips), 1, 1, -1).permute(0, 3, 1, 2)
     return torch.channel_shuffle(channels_last, rows).reshape(columns, rows)
 

@@ -105,14 +105,20 @@ def _share_groups_of_the_same_ranks() -> None:
 
 
 def _skip_exchanges_with_oneself() -> None:
-    """All versions: with one DP rank a shard is its whole buffer, which Gloo would copy twice in every step."""
+    """All versions: with one DP rank a shard is its whole buffer, which Gloo would copy twice in every step.
+
+    With one TP rank, entering and leaving a linear layer's tensor-parallel region change nothing, but take time.
+    """
     from megatron.core.distributed import param_and_grad_buffer as buffers
+    from megatron.core.tensor_parallel import layers
 
-    def among_several(collective: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda *args, group, **kwargs: collective(*args, group=group, **kwargs) if group.size() > 1 else None
+    def among_several(exchange: Callable[..., Any], alone: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *args, group, **kw: exchange(*args, group=group, **kw) if group.size() > 1 else alone(*args)
 
-    buffers.dist_all_gather_func = among_several(buffers.dist_all_gather_func)
-    buffers.dist_reduce_scatter_func = among_several(buffers.dist_reduce_scatter_func)
+    for name in ("dist_all_gather_func", "dist_reduce_scatter_func"):
+        setattr(buffers, name, among_several(getattr(buffers, name), lambda output, own: None))
+    for name in ("copy_to_tensor_model_parallel_region", "reduce_from_tensor_model_parallel_region"):
+        setattr(layers, name, among_several(getattr(layers, name), lambda hidden: hidden))
 
 
 def _use_fused_silu_backward() -> None:
@@ -136,7 +142,7 @@ def _skip_autograd_without_gradients() -> None:
     A GPU replays a graph instead. Here each function's own `forward` is called, with a context that is thrown away.
     """
     from megatron.core.fusions import fused_bias_swiglu
-    from megatron.core.tensor_parallel import layers, mappings
+    from megatron.core.tensor_parallel import layers
 
     def apply(cls: Any, *args: Any) -> Any:
         return super(cls, cls).apply(*args) if torch.is_grad_enabled() else cls.forward(FunctionCtx(), *args)
@@ -144,8 +150,6 @@ def _skip_autograd_without_gradients() -> None:
     for function in (
         layers.LinearWithFrozenWeight,
         layers.LinearWithGradAccumulationAndAsyncCommunication,
-        mappings._CopyToModelParallelRegion,
-        mappings._ReduceFromModelParallelRegion,
         fused_bias_swiglu.SwiGLUFunction,
     ):
         function.apply = classmethod(apply)

@@ -21,19 +21,6 @@ def pack_tightly(sizes: Sequence[int], items: Iterable[int], capacity: int) -> l
     return bins
 
 
-def pack_in_order(sizes: Sequence[int], items: Iterable[int], capacity: int) -> list[list[int]]:
-    """Bins of consecutive items."""
-    bins: list[list[int]] = []
-    room = 0
-    for item in items:
-        if not bins or sizes[item] > room:
-            bins.append([])
-            room = capacity
-        bins[-1].append(item)
-        room -= sizes[item]
-    return bins
-
-
 def spread_evenly(sizes: Sequence[int], items: Iterable[int], count: int, most: int | None = None) -> list[list[int]]:
     """`count` bins of at most `most` items: each item, largest first, goes to the lightest bin."""
     bins: list[list[int]] = [[] for _ in range(count)]

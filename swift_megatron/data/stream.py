@@ -1,38 +1,43 @@
 """The data cursor: an endless order of rows that depends only on the data, the seed and the position."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Protocol
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.data.cache.store import Indices, SampleSet, sample_length
-from swift_megatron.data.packing import pack_in_order, pack_tightly
+from swift_megatron.data.packing import pack_tightly
 from swift_megatron.data.prepare import PreparedData
 from swift_megatron.errors import ConfigError
 from swift_megatron.types import Sample
 from swift_megatron.utils.background import in_background
+from swift_megatron.utils.buckets import plan_buckets
 
 # Rows that are shuffled together when streaming, and packed together always.
 WINDOW = 1000
+PackGroup = list[Sample]
 
 
-class SampleStream(Protocol):
-    """Serves units, epoch after epoch. A unit is one row, or with `--packing` one pack of rows.
+class SampleStream:
+    """Serves pack groups, epoch after epoch. A pack group is one row, or with `--packing` one pack of rows.
 
     A thread reads the next rows while these train. What it has read is no part of `position`.
     """
 
-    position: int
-    pack_groups_per_epoch: int | None
+    def __init__(self, read_from: Callable[[int], Iterator[PackGroup]], pack_groups_per_epoch: int | None) -> None:
+        self._read_from, self.pack_groups_per_epoch = read_from, pack_groups_per_epoch
+        self.seek(0)
 
-    def take(self, count: int) -> list[list[Sample]]:
-        """The next `count` units, across as many ends of an epoch as it takes."""
+    def take(self, count: int) -> list[PackGroup]:
+        """The next `count` pack groups, across as many ends of an epoch as it takes."""
+        self.position += count
+        return list(itertools.islice(self._groups, count))
 
     def seek(self, position: int) -> None:
-        """Go on as if `position` units had been served."""
+        """Go on as if `position` pack groups had been served."""
+        self._groups, self.position = self._read_from(position), position
 
 
 def open_stream(config: TrainConfig, data: PreparedData) -> SampleStream:
@@ -45,9 +50,9 @@ def open_stream(config: TrainConfig, data: PreparedData) -> SampleStream:
             f"Raise --max_tokens_per_microbatch to {capacity}, or lower --packing_length and --max_length."
         )
     if data.train is not None:
-        return _StoredStream(data.train, seed, capacity)
+        return _stored_stream(data.train, seed, capacity, config.global_batch_size)
     assert data.live is not None
-    return _LiveStream(data.live, seed, capacity)
+    return SampleStream(partial(_read_live, data.live, seed, capacity), None)
 
 
 def _order(count: int, seed: int | None, *occasion: int) -> Indices:
@@ -56,91 +61,56 @@ def _order(count: int, seed: int | None, *occasion: int) -> Indices:
 
 
 def _pack(lengths: Sequence[int], capacity: int, seed: int | None) -> list[list[int]]:
-    return (pack_in_order if seed is None else pack_tightly)(lengths, range(len(lengths)), capacity)
+    rows = range(len(lengths))
+    return plan_buckets(rows, lengths.__getitem__, capacity) if seed is None else pack_tightly(lengths, rows, capacity)
 
 
-class _StoredStream:
-    def __init__(self, samples: SampleSet, seed: int | None, capacity: int | None) -> None:
-        self._samples, self._seed = samples, seed
-        # Unit u is rows[bounds[u] : bounds[u + 1]]. Packs are made once, so that all epochs have the same length.
-        self._rows, self._bounds = np.arange(len(samples)), np.arange(len(samples) + 1)
-        if capacity is not None:
-            self._rows, bounds = _order(len(samples), seed), [0]
-            for start in range(0, len(samples), WINDOW):
-                window = self._rows[start : start + WINDOW]
-                packs = _pack(samples.lengths[window].tolist(), capacity, seed)
-                window[:] = window[np.concatenate(packs)]
-                bounds += [start + end for end in itertools.accumulate(map(len, packs))]
-            self._bounds = np.array(bounds)
-        self.pack_groups_per_epoch: int | None = len(self._bounds) - 1
-        self.position = 0
-        self._epoch, self._order = -1, np.arange(0)
-        self._reader = ThreadPoolExecutor(1)
-        self._ahead: dict[range, Future[list[list[Sample]]]] = {}
-
-    def take(self, count: int) -> list[list[Sample]]:
-        wanted = range(self.position, self.position + count)
-        self.position += count
-        pack_groups = self._ahead.get(wanted) or self._reader.submit(self._read, wanted)
-        following = range(self.position, self.position + count)
-        self._ahead = {following: self._reader.submit(self._read, following)}
-        return pack_groups.result()
-
-    def seek(self, position: int) -> None:
-        self.position = position
-
-    def _read(self, positions: range) -> list[list[Sample]]:
-        return [self._pack_group(position) for position in positions]
-
-    def _pack_group(self, position: int) -> list[Sample]:
-        pack_groups = len(self._bounds) - 1
-        epoch, offset = divmod(position, pack_groups)
-        if epoch != self._epoch:
-            self._epoch, self._order = epoch, _order(pack_groups, self._seed, epoch)
-        pack_group = self._order[offset]
-        return [
-            self._samples[row] for row in self._rows[self._bounds[pack_group] : self._bounds[pack_group + 1]].tolist()
-        ]
+def _read_ahead(batches: Iterator[list[PackGroup]]) -> Iterator[PackGroup]:
+    """A fault in the batch ahead is raised only when training reaches that batch."""
+    ahead = in_background(batches.__next__)
+    while True:
+        batch = ahead.result()
+        ahead = in_background(batches.__next__)
+        yield from batch
 
 
-class _LiveStream:
-    def __init__(self, samples: Iterable[Sample], seed: int | None, capacity: int | None) -> None:
-        self._samples, self._seed, self._capacity = samples, seed, capacity
-        self.pack_groups_per_epoch: int | None = None
-        self.position = 0
-        self._pack_groups = self._read()
+def _stored_stream(samples: SampleSet, seed: int | None, capacity: int | None, batch_size: int) -> SampleStream:
+    # Group g is rows[bounds[g] : bounds[g + 1]]. Packs are made once, so that all epochs have the same length.
+    rows, bounds = np.arange(len(samples)), np.arange(len(samples) + 1)
+    if capacity is not None:
+        rows, sizes = _order(len(samples), seed), [0]
+        for window in np.split(rows, range(WINDOW, len(rows), WINDOW)):
+            packs = _pack(samples.lengths[window].tolist(), capacity, seed)
+            window[:] = window[np.concatenate(packs)]
+            sizes += map(len, packs)
+        bounds = np.cumsum(sizes)
+    per_epoch = len(bounds) - 1
 
-    def take(self, count: int) -> list[list[Sample]]:
-        self.position += count
-        return list(itertools.islice(self._pack_groups, count))
+    def read_from(position: int) -> Iterator[PackGroup]:
+        epoch, offset = divmod(position, per_epoch)
+        orders = (_order(per_epoch, seed, each)[offset if each == epoch else 0 :] for each in itertools.count(epoch))
+        members = (rows[bounds[group] : bounds[group + 1]].tolist() for order in orders for group in order)
+        groups = ([samples[row] for row in group] for group in members)
+        return _read_ahead(list(itertools.islice(groups, batch_size)) for _ in itertools.count())
 
-    def seek(self, position: int) -> None:
-        """Reads and tokenises every row before `position`: there is no index to jump with."""
-        if position < self.position:
-            self.position, self._pack_groups = 0, self._read()
-        for _ in itertools.islice(self._pack_groups, position - self.position):
-            pass
-        self.position = position
+    return SampleStream(read_from, per_epoch)
 
-    def _read(self) -> Iterator[list[Sample]]:
-        """A fault in the window ahead is raised only when training reaches that window."""
-        windows = self._windows()
-        ahead = in_background(windows.__next__)
-        while True:
-            pack_groups = ahead.result()
-            ahead = in_background(windows.__next__)
-            yield from pack_groups
 
-    def _windows(self) -> Iterator[list[list[Sample]]]:
-        for epoch in itertools.count():
-            samples = iter(self._samples)
-            for number in itertools.count():
-                if not (window := list(itertools.islice(samples, WINDOW))):
-                    break
-                pack_groups = [[row] for row in range(len(window))]
-                if self._capacity is not None:
-                    pack_groups = _pack([sample_length(sample) for sample in window], self._capacity, self._seed)
-                yield [
-                    [window[row] for row in pack_groups[pack_group]]
-                    for pack_group in _order(len(pack_groups), self._seed, epoch, number)
-                ]
+def _read_live(samples: Iterable[Sample], seed: int | None, capacity: int | None, position: int) -> Iterator[PackGroup]:
+    """Reads and tokenises every row before `position`: there is no index to jump with."""
+    groups = _read_ahead(_windows(samples, seed, capacity))
+    for _ in itertools.islice(groups, position):
+        pass
+    return groups
+
+
+def _windows(samples: Iterable[Sample], seed: int | None, capacity: int | None) -> Iterator[list[PackGroup]]:
+    for epoch in itertools.count():
+        unread = iter(samples)
+        for number in itertools.count():
+            if not (window := list(itertools.islice(unread, WINDOW))):
+                break
+            groups = [[row] for row in range(len(window))]
+            if capacity is not None:
+                groups = _pack([sample_length(sample) for sample in window], capacity, seed)
+            yield [[window[row] for row in groups[group]] for group in _order(len(groups), seed, epoch, number)]

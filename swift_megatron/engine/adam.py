@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from swift_megatron.parallel.buckets import plan_buckets, round_up
+from swift_megatron.utils.buckets import plan_buckets, round_up
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 # Elements of each moment in one copy. A power of two, because torch rounds pinned allocations up to one.

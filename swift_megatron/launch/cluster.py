@@ -1,7 +1,6 @@
 """Where the ranks of a launch run, and the environment that each of them gets."""
 
 import os
-import shutil
 import socket
 import uuid
 from dataclasses import dataclass
@@ -50,22 +49,10 @@ def wants_torchrun() -> bool:
     return bool(os.environ.get("NPROC_PER_NODE") or os.environ.get("NNODES")) and not is_rank()
 
 
-def may_have_gpu() -> bool:
-    """Answered without importing torch."""
-    return bool(shutil.which("nvidia-smi")) and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
-
-
-def allocator_environment() -> dict[str, str]:
-    """For a CPU run: huge pages, and none of glibc's caches of small blocks, which keep freed tensors apart."""
-    tunables = "glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
-    return {} if may_have_gpu() else {"GLIBC_TUNABLES": tunables}
-
-
 def rank_environment(local_ranks: int, *, siblings_started: bool = False) -> dict[str, str]:
     """Variables for each of a node's ranks. The user's own settings win."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     defaults = {"CUDA_DEVICE_MAX_CONNECTIONS": "1", "OMP_NUM_THREADS": str(max(1, cores // local_ranks))}
-    defaults |= allocator_environment()
     environment = {name: os.environ.get(name) or value for name, value in defaults.items()}
     if not siblings_started:
         return environment | {LAUNCH_ID: uuid.uuid4().hex}

@@ -13,6 +13,7 @@ from pathlib import Path
 from types import FrameType
 from typing import IO
 
+from swift_megatron.cpu.allocator import allocator_environment
 from swift_megatron.launch.cluster import Cluster, rank_environment
 from swift_megatron.launch.failures import Failure
 from swift_megatron.launch.status_directory import StatusDirectory
@@ -26,7 +27,7 @@ def launch(module: str, argv: list[str]) -> int:
     meeting = f", and waiting for {cluster.nnodes} nodes at {cluster.master_addr}:{cluster.master_port}"
     waiting_for(f"Starting {cluster.nproc_per_node} rank(s) with torchrun{meeting * (cluster.nnodes > 1)}")
     log_level = os.environ.get("TORCH_CPP_LOG_LEVEL", "WARNING")
-    environment = os.environ | rank_environment(cluster.nproc_per_node) | {"TORCH_CPP_LOG_LEVEL": "ERROR"}
+    environment = os.environ | rank_environment(cluster.nproc_per_node) | allocator_environment()
     with tempfile.TemporaryDirectory(prefix="swift-megatron-", ignore_cleanup_errors=True) as folder:
         status_directory = StatusDirectory(Path(folder))
         status_directory.post_command([module, *argv])
@@ -34,7 +35,7 @@ def launch(module: str, argv: list[str]) -> int:
             [sys.executable, "-m", "swift_megatron.launch.agent", folder, json.dumps(asdict(cluster)), log_level],
             stdin=subprocess.PIPE,
             bufsize=0,
-            env=environment,
+            env=environment | {"TORCH_CPP_LOG_LEVEL": "ERROR"},
             # Out of the terminal's reach, so that a Ctrl-C arrives once, through the pipe.
             start_new_session=True,
         )

@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 
 from swift_megatron.launch.failures import Failure
+from swift_megatron.utils.system import write_atomically
 
 
 @dataclass(frozen=True)
@@ -69,9 +70,7 @@ class StatusDirectory:
 
     def _post(self, name: str, text: str) -> None:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        partial = self.folder / f"{name}.partial"
-        partial.write_text(text)
-        partial.replace(self.folder / name)
+        write_atomically(self.folder / name, text)
 
 
 def _is_alive(pid: int) -> bool:

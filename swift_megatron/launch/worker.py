@@ -1,4 +1,4 @@
-"""What each rank runs: `python -m swift_megatron.launch.worker <board> <agent pid>`."""
+"""What each rank runs: `python -m swift_megatron.launch.worker <status directory> <agent pid>`."""
 
 import importlib
 import os
@@ -8,6 +8,7 @@ import threading
 import time
 from pathlib import Path
 
+from swift_megatron.cpu.allocator import claim_process
 from swift_megatron.launch.failures import Failure
 from swift_megatron.launch.status_directory import StatusDirectory
 from swift_megatron.reporting.streams import lasting_output
@@ -15,6 +16,7 @@ from swift_megatron.reporting.streams import lasting_output
 
 def run_rank(status_directory: StatusDirectory, agent: int) -> None:
     """Call the launched module's `main(argv)` and post the outcome instead of printing it."""
+    claim_process()
     rank = int(os.environ["RANK"])
     threading.Thread(target=_end_with, args=(agent,), daemon=True).start()
     try:

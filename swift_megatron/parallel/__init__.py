@@ -1,1 +1,1 @@
-"""Process groups, collectives and Megatron adaptations."""
+"""Process groups, collectives and patches to Megatron."""

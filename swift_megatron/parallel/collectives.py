@@ -8,12 +8,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from swift_megatron.errors import RunError
 from swift_megatron.utils.metrics import MetricState, merge
 
 T = TypeVar("T")
 
-# Room for one rank's metrics, names included: about 200 of them.
+# Room for about 200 of one rank's metrics, names included.
 METRIC_BYTES = 16384
 
 # torch 2.13 renamed these two.
@@ -47,13 +46,17 @@ def from_main_rank(compute: Callable[[], T]) -> T:
 
 
 def reduce_metrics(state: MetricState, host_group: dist.ProcessGroup) -> MetricState:
-    """Combine all ranks' metrics in one collective.
+    """Combine all ranks' metrics, as a rule in one collective.
 
     Ranks hold different keys (a first stage has almost none), so names travel with the values in a buffer of fixed
-    size. JSON keeps every float64 bit.
+    size. A rank that needs more room sends its size instead, and all gather again. JSON keeps every float64 bit.
     """
-    packed = json.dumps(state).encode()
-    if len(packed) > METRIC_BYTES:
-        raise RunError(f"{len(state)} metrics do not fit the {METRIC_BYTES} bytes of a log line. Log fewer.")
-    buffer = torch.frombuffer(bytearray(packed.ljust(METRIC_BYTES)), dtype=torch.uint8)
-    return merge(json.loads(row.tobytes()) for row in gather_rows(buffer, host_group).numpy())
+
+    def gather(text: str, size: int) -> list[Any]:
+        buffer = torch.frombuffer(bytearray(text.ljust(size), "ascii"), dtype=torch.uint8)
+        return [json.loads(row.tobytes()) for row in gather_rows(buffer, host_group).numpy()]
+
+    packed = json.dumps(state)
+    states = gather(packed if len(packed) <= METRIC_BYTES else str(len(packed)), METRIC_BYTES)
+    sizes = [each for each in states if isinstance(each, int)]
+    return merge(gather(packed, max(sizes)) if sizes else states)

@@ -11,6 +11,7 @@ from typing import Protocol
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.errors import ConfigError, RunError
+from swift_megatron.utils.system import write_atomically
 
 # Which run at W&B or SwanLab a folder's logs went to.
 RUN_IDS_FILE = "dashboards.json"
@@ -55,9 +56,7 @@ def _hosted_run(service: str, project: str, exp_name: str | None, folder: Path, 
         # Older SwanLab servers take exactly 21 characters.
         runs[service] = place | {"id": uuid.uuid4().hex[:21], "name": exp_name or folder.resolve().name}
     runs[service]["id"] = os.environ.get(f"{service.upper()}_RUN_ID") or runs[service]["id"]
-    draft = path.with_name(f".{path.name}.partial")
-    draft.write_text(json.dumps({"version": FORMAT_VERSION, "runs": runs}, indent=2))
-    draft.replace(path)
+    write_atomically(path, json.dumps({"version": FORMAT_VERSION, "runs": runs}, indent=2))
     return runs[service]
 
 

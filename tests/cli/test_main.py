@@ -147,6 +147,7 @@ def test_a_pasted_training_command_may_keep_its_variables_and_program_name():
 def test_escape_codes_reach_the_terminal_through_no_kind_of_error(capsys, run_training, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["megatron", *SFT])
     monkeypatch.setattr("threading.Timer", mock.Mock())
+    monkeypatch.setattr("swift_megatron.cli.main.claim_process", mock.Mock())
     os.environ["GLIBC_TUNABLES"] = "as given"
     for error in (RunError("\x1b[2J"), ValueError("\x1b[2J")):
         run_training.side_effect = error

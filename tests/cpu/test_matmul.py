@@ -66,6 +66,7 @@ _MANY_SHAPES = """
 import psutil, torch
 from swift_megatron.cpu import allocator
 from swift_megatron.cpu import matmul as cpu_matmul
+allocator.claim_process()
 allocator.keep_few_kernels()
 cpu_matmul._MKL_FROM_ROWS = float("inf")
 inputs, weight, sizes = torch.ones(400, 576), torch.ones(576, 576), []

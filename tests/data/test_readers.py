@@ -27,6 +27,10 @@ TABLE = 'query,response\na\u2028b,"é, \x85 ü"\n"two\nlines",007\n'
         ("lines.json", "\n".join(LINES)),
         ("array.jsonl", json.dumps(ROWS)),
         ("PRETTY.JSON", json.dumps(ROWS, indent=2)),
+        ("indented.json", LINES[0] + "\n" + json.dumps(ROWS[1], indent=2)),
+        ("unbroken.jsonl", "".join(LINES)),
+        ("arrays.json", "".join(f"[{line}]\n" for line in LINES)),
+        ("trailing.json", f"[{LINES[0]},\n{LINES[1]},\n]"),
         ("case.jsonl", "\n".join(LINES).replace("query", "Query").replace("response", " RESPONSE")),
         ("clean.csv", TABLE),
         ("windows.csv", "\ufeff" + TABLE.replace("\n", "\r\n")),
@@ -220,12 +224,12 @@ VALUES = st.recursive(
 
 
 @settings(max_examples=60, derandomize=True, deadline=None, database=None)
-@given(st.lists(VALUES, max_size=4), st.integers(1, 20), st.booleans(), st.booleans())
-def test_json_reads_the_same_wherever_a_block_ends(tmp_path_factory, values, block, as_array, escaped):
+@given(st.lists(VALUES, max_size=4), st.integers(0, 20), st.booleans(), st.booleans())
+def test_json_reads_the_same_wherever_a_block_ends(tmp_path_factory, values, spare, as_array, escaped):
     rows = [{"value": value} for value in values]
     lines = [json.dumps(row, ensure_ascii=escaped) for row in rows]
     path = tmp_path_factory.getbasetemp() / "blocks.json"
     path.write_text("[" + ",\n".join(lines) + "]" if as_array else "\n".join(lines), encoding="utf-8")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(readers, "_BLOCK", block)
+        patch.setattr(readers, "MAX_ROW_CHARACTERS", max(map(len, lines), default=1) + spare)
         assert list(readers.read_rows(path, {})) == list(enumerate(rows, 1))

@@ -6,7 +6,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from swift_megatron.data.formats.columns import KNOWN
-from swift_megatron.data.formats.rows import normalise_row
+from swift_megatron.data.formats.rows import RowParser
 from swift_megatron.data.formats.turns import BadRow, ToolCall, Turn
 from swift_megatron.data.tokenize.encoder import RowEncoder
 from tests.data.conftest import TASKS, make_config
@@ -17,7 +17,7 @@ SEEDED = settings(max_examples=40, derandomize=True, deadline=None, database=Non
 
 
 def normalise(row, kind="completion", **renames):
-    return normalise_row(row, kind, renames)
+    return RowParser(row, kind, renames).parse()
 
 
 def dialogue(row, side=0):
@@ -98,7 +98,7 @@ def test_without_a_template_the_implicit_prompt_is_trls():
     from trl.data_utils import extract_prompt
 
     row = {"chosen": "The birch.", "rejected": "The bicycle."}
-    assert normalise_row(row, "pair", {}, templated=False).prompt[0].content == extract_prompt(row)["prompt"]
+    assert RowParser(row, "pair", {}, templated=False).parse().prompt[0].content == extract_prompt(row)["prompt"]
 
 
 @SEEDED

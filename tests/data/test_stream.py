@@ -116,7 +116,7 @@ def test_the_next_rows_are_read_while_these_train(prepare, monkeypatch, streamin
     else:
         read = SampleSet.__getitem__
         monkeypatch.setattr(SampleSet, "__getitem__", lambda self, index: noted(read(self, index)))
-    cursor = open_stream(make_config(dataset_shuffle=False), data)
+    cursor = open_stream(make_config(dataset_shuffle=False, global_batch_size=4), data)
 
     assert rows(cursor.take(4)) == [[0], [1], [2], [3]]
     assert read_ahead.wait(30) and cursor.position == 4

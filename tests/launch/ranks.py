@@ -9,6 +9,7 @@ import time
 from datetime import timedelta
 from pathlib import Path
 
+from swift_megatron.cpu import allocator
 from swift_megatron.errors import DataError
 
 RANK = int(os.environ.get("RANK", 0))
@@ -45,7 +46,13 @@ def wait_for(path):
 def succeed(folder, *arguments):
     import torch.distributed as dist
 
-    report = {"sum": join_group()(), "arguments": arguments, "environment": dict(os.environ), "stdin": sys.stdin.read()}
+    report = {
+        "sum": join_group()(),
+        "arguments": arguments,
+        "environment": dict(os.environ),
+        "owns_allocator": allocator._claimed,
+        "stdin": sys.stdin.read(),
+    }
     (folder / f"report{RANK}").write_text(json.dumps(report))
     dist.destroy_process_group()
 

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from swift_megatron.launch.cluster import LAUNCH_ID, free_port
+from swift_megatron.utils.system import may_have_gpu
 
 ROOT = Path(__file__).parents[2]
 LAUNCH = "import sys, swift_megatron.launch.launcher as it; sys.exit(it.launch('tests.launch.ranks', sys.argv[1:]))"
@@ -87,6 +88,7 @@ def test_ranks_meet_and_get_their_arguments_and_environment(launches):
         assert (report["sum"], report["arguments"], report["stdin"]) == (3, arguments, "")
         assert report["environment"]["CUDA_DEVICE_MAX_CONNECTIONS"] == "1"
         assert report["environment"]["OMP_NUM_THREADS"] == str(max(1, len(os.sched_getaffinity(0)) // 2))
+        assert report["owns_allocator"] and ("GLIBC_TUNABLES" in report["environment"]) != may_have_gpu()
         assert report["environment"]["TORCH_CPP_LOG_LEVEL"] == "WARNING"
     assert reports[0]["environment"][LAUNCH_ID] == reports[1]["environment"][LAUNCH_ID] != "stale"
     launches.assert_nothing_is_left()

@@ -11,9 +11,9 @@ from swift_megatron.models.lora.adapter import factor_name
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.models.weights import full_tensors as full_tensors
 from swift_megatron.models.weights.full_tensors import FullTensorGather, MergedWeights
-from swift_megatron.parallel.buckets import plan_buckets
 from swift_megatron.parallel.topology import join_ranks
 from swift_megatron.tasks.setup import Setup
+from swift_megatron.utils.buckets import plan_buckets
 from tests.support.ranks import run_ranks
 from tests.support.training import make_config, ranks_needed
 

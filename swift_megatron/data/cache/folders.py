@@ -6,13 +6,13 @@ import json
 import os
 import shutil
 import uuid
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from swift_megatron.data.cache.store import SAMPLES_FILE
 from swift_megatron.errors import DataError
+from swift_megatron.utils.system import checksum, sync
 
 FORMAT_VERSION = 2
 _MANIFEST = "manifest.json"
@@ -79,10 +79,9 @@ def _clear_leftovers(root: Path, launch: str) -> None:
 
 
 def _seal(folder: Path) -> None:
-    listing = {file.name: [file.stat().st_size, _checksum(file)] for file in folder.iterdir()}
+    listing = {file.name: [file.stat().st_size, checksum(file)] for file in folder.iterdir()}
     for name in listing:
-        with (folder / name).open("rb") as file:
-            os.fsync(file.fileno())
+        sync(folder / name)
     (folder / _MANIFEST).write_text(json.dumps(listing))
 
 
@@ -91,16 +90,8 @@ def _is_whole(folder: Path, *, check_contents: bool) -> bool:
     try:
         listing = json.loads((folder / _MANIFEST).read_text())
         return SAMPLES_FILE in listing and all(
-            (folder / name).stat().st_size == size and (not check_contents or _checksum(folder / name) == crc)
+            (folder / name).stat().st_size == size and (not check_contents or checksum(folder / name) == crc)
             for name, (size, crc) in listing.items()
         )
     except (OSError, ValueError, TypeError, AttributeError):
         return False
-
-
-def _checksum(path: Path) -> int:
-    crc = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            crc = zlib.crc32(block, crc)
-    return crc

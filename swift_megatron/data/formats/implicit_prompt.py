@@ -9,9 +9,11 @@ from swift_megatron.data.formats.turns import BadRow, Turn, Turns
 # Chinese and Japanese put no space between words, so each of their characters counts as one.
 _UNSPACED = re.compile("[\u3040-\u30ff\u3400-\u9fff]")
 _JOINERS = "'’-.,"
+# A prompt and its completions.
+Split = tuple[Turns, tuple[Turns, ...]]
 
 
-def split_strings(chosen: str, rejected: str, *, whole_words: bool) -> tuple[Turns, tuple[Turns, ...]]:
+def split_strings(chosen: str, rejected: str, *, whole_words: bool) -> Split:
     """With `whole_words` the prompt never ends inside a word, since a template puts a turn break there."""
     if chosen == rejected:
         raise BadRow("the chosen and rejected answers are the same")
@@ -28,7 +30,7 @@ def split_strings(chosen: str, rejected: str, *, whole_words: bool) -> tuple[Tur
     return (Turn("user", prompt),) if prompt else (), answers
 
 
-def split_dialogues(chosen: Turns, rejected: Turns) -> tuple[Turns, tuple[Turns, ...]]:
+def split_dialogues(chosen: Turns, rejected: Turns) -> Split:
     if chosen == rejected:
         raise BadRow("the chosen and rejected answers are the same")
     pairs = list(enumerate(zip(chosen, rejected, strict=False)))

@@ -2,12 +2,13 @@
 
 import json
 import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from swift_megatron.data.io.records import MAX_NESTING, nests_too_deeply
 
-_ROLES = {
+ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "bot", "model"), "assistant"),
@@ -137,12 +138,14 @@ def parse_text(value: Any, name: str) -> str:
 
 def parse_nested(value: Any, name: str) -> Any:
     """A list or an object, which files often hold as a string of JSON, and sometimes as a string of that string."""
-    if not isinstance(value, str):
-        return value
+    return parse_json(_innermost_json(value), name) if isinstance(value, str) else value
+
+
+def parse_json(text: str, name: str) -> Any:
     try:
-        parsed = json.loads(_innermost_json(value))
+        parsed = json.loads(text)
     except (ValueError, RecursionError):
-        raise BadRow(f"`{name}` is not valid JSON", shown(value)) from None
+        raise BadRow(f"`{name}` is not valid JSON", shown(text)) from None
     if nests_too_deeply(parsed):
         raise BadRow(f"`{name}` nests deeper than the limit of {MAX_NESTING} levels")
     return parsed
@@ -160,26 +163,34 @@ def _innermost_json(text: str) -> str:
 
 
 def parse_turns(value: Any, name: str) -> list[Turn]:
+    messages = list_messages(value, name)
+    for fields in filter(_is_null_answer, messages[:-1]):
+        fields["content"] = ""
+    return with_calls_joined((turn for fields in messages for turn in _parse_message(fields)), join_turns)
+
+
+def list_messages(value: Any, name: str) -> list[dict[str, Any]]:
+    """Copies, with keys in lower case and no nulls."""
     messages = [value] if isinstance(value, dict) else value
     if not isinstance(messages, list) or not all(isinstance(message, dict) for message in messages):
         raise BadRow(f"`{name}` is not a list of turns with `role` and `content`", shown(value))
-    turns: list[Turn] = []
-    for position, message in enumerate(messages, 1):
-        fields = {str(key).strip().lower(): item for key, item in message.items() if item is not None}
-        if position < len(messages) and _is_null_answer(fields):
-            fields["content"] = ""
-        for turn in _parse_message(fields):
-            # ms-swift and ShareGPT list each call as a turn; templates want them inside the assistant's turn.
-            if turn.role == "tool_call" and turns and turns[-1].role == "assistant":
-                turns[-1] = join_turns(turns[-1], turn)
-            else:
-                turns.append(replace(turn, role="assistant") if turn.role == "tool_call" else turn)
-    return turns
+    return [{str(key).strip().lower(): item for key, item in each.items() if item is not None} for each in messages]
+
+
+def with_calls_joined(turns: Iterable[Turn], join: Callable[[Turn, Turn], Turn]) -> list[Turn]:
+    """ms-swift and ShareGPT list each call as a turn; templates want them inside the assistant's turn."""
+    joined: list[Turn] = []
+    for turn in turns:
+        if turn.role == "tool_call" and joined and joined[-1].role == "assistant":
+            joined[-1] = join(joined[-1], turn)
+        else:
+            joined.append(replace(turn, role="assistant") if turn.role == "tool_call" else turn)
+    return joined
 
 
 def _is_null_answer(fields: dict[str, Any]) -> bool:
     """An assistant turn with no key that could hold its text."""
-    role = _ROLES.get(str(fields.get("role", fields.get("from"))).strip().lower())
+    role = ROLES.get(str(fields.get("role", fields.get("from"))).strip().lower())
     return role == "assistant" and fields.keys() <= {"role", "from", *_LOSS_KEYS, *_WEIGHT_KEYS}
 
 
@@ -222,7 +233,7 @@ def _take_filled(fields: dict[str, Any], *keys: str) -> Any:
 def _parse_exchange(fields: dict[str, Any]) -> list[Turn]:
     """`{"human": ..., "assistant": ...}`"""
     keys = list(fields)
-    turns = [Turn(role, parse_text(fields.pop(key), key)) for key, role in _ROLES.items() if key in fields]
+    turns = [Turn(role, parse_text(fields.pop(key), key)) for key, role in ROLES.items() if key in fields]
     if not turns or any(turn.role == "tool_call" for turn in turns):
         raise BadRow("a turn has no `role`", shown(keys))
     return turns
@@ -230,7 +241,7 @@ def _parse_exchange(fields: dict[str, Any]) -> list[Turn]:
 
 def _parse_turn(speaker: Any, fields: dict[str, Any]) -> list[Turn]:
     """The turn, after any tool results that it carries."""
-    role = _ROLES.get(str(speaker).strip().lower())
+    role = ROLES.get(str(speaker).strip().lower())
     if role is None:
         raise BadRow("a turn has an unknown role; use system, user, assistant, tool_call or tool", shown(speaker))
     content = _take(fields, "content", "value")

@@ -3,7 +3,8 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -11,16 +12,18 @@ from swift_megatron.data.io.records import MAX_NESTING, MAX_ROW_CHARACTERS, Note
 from swift_megatron.data.io.tables import read_table
 from swift_megatron.errors import DataError
 
-_BLOCK = 1 << 18
-_SPACE = re.compile(r"[\s\ufeff]*")
+_TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")
+_ARROW_SUFFIXES = (".parquet", ".arrow")
+SUFFIXES = _TEXT_SUFFIXES + _ARROW_SUFFIXES
+_SPACE = re.compile(r"[\s\ufeff]+")
 
 
 def read_rows(path: Path, renames: Mapping[str, str]) -> Rows:
     """Yield (line, row); for Parquet and Arrow the number counts rows. `renames` helps to find a table's header."""
     suffix = path.suffix.lower()
     try:
-        if suffix in _BINARY_READERS:
-            yield from _read_arrow(path, _BINARY_READERS[suffix])
+        if suffix in _ARROW_SUFFIXES:
+            yield from _read_arrow(path)
             return
         # Undecodable bytes pass through as surrogates, so that the error can name their line.
         with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
@@ -30,7 +33,7 @@ def read_rows(path: Path, renames: Mapping[str, str]) -> Rows:
                 lines = enumerate(_lines(path, file), 1)
                 yield from ((number, {"text": line.rstrip()}) for number, line in lines if line.strip())
             else:
-                yield from _JsonScanner(path, file).rows()
+                yield from _json_lines(path, file)
     except OSError as error:
         raise DataError(f"{path}: cannot be read: {error.strerror or error}.") from error
 
@@ -75,114 +78,87 @@ def _lines(path: Path, file: TextIO) -> Iterator[str]:
         yield _require_utf8(path, line, number)
 
 
-class _JsonScanner:
-    """Reads an array of rows, or rows one after another, holding about one block of the file in memory."""
+def _json_lines(path: Path, file: TextIO) -> Rows:
+    """A row to a line. From the first line that holds anything else, `_json_values` reads the rest of the file."""
+    for line, text in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+        row, end = None, 0
+        if _require_utf8(path, text, line).startswith("{"):
+            with suppress(DataError):
+                row, end = _decode(path, text, 0, line)
+        if text[end:].strip():
+            yield from _json_values(path, file, text, line)
+        elif end:
+            yield line, row
 
-    def __init__(self, path: Path, file: TextIO) -> None:
-        self._path, self._file = path, file
-        self._text, self._position, self._line = "", 0, 1
-        self._decode = json.JSONDecoder(object_pairs_hook=self._object).raw_decode
-        self._repeated: list[str] = []
 
-    def rows(self) -> Rows:
-        while start := self._peek():
-            if start == "[":
-                yield from self._array()
-            else:
-                yield self._value()
+def _json_values(path: Path, file: TextIO, text: str, line: int) -> Rows:
+    """Arrays of rows, and rows in any layout, from `text` on. Enough of the file is held for the largest row."""
+    at, in_array, needs_comma = 0, False, False
+    while True:
+        if len(text) - at <= MAX_ROW_CHARACTERS and (more := file.read(MAX_ROW_CHARACTERS + 1)):
+            text, at = _require_utf8(path, text[at:] + more, line), 0
+        if at == len(text) and not in_array:
+            return
+        mark, end = text[at : at + 1], at + 1
+        if space := _SPACE.match(text, at):
+            end = space.end()
+        elif mark == ("]" if in_array else "["):
+            in_array, needs_comma = not in_array, False
+        elif not needs_comma:
+            row, end = _decode(path, text, at, line)
+            yield line, row
+            needs_comma = in_array
+        elif mark == ",":
+            needs_comma = False
+        else:
+            raise _broken(path, line, "expecting ',' or ']' after a row")
+        line, at = line + text.count("\n", at, end), end
 
-    def _array(self) -> Rows:
-        self._position += 1
-        while self._peek() != "]":
-            yield self._value()
-            separator = self._peek()
-            if separator == ",":
-                self._position += 1
-            elif separator != "]":
-                raise self._broken(self._line, "expecting ',' or ']' after a row")
-        self._position += 1
 
-    def _peek(self) -> str:
-        """The next character that is not white space, or nothing at the end of the file."""
-        while True:
-            space = _SPACE.match(self._text, self._position)
-            assert space is not None
-            self._advance(space.end())
-            if self._position < len(self._text) or not self._read_more():
-                return self._text[self._position : self._position + 1]
+def _decode(path: Path, text: str, start: int, line: int) -> tuple[Any, int]:
+    """The row at `start`, and where it ends."""
+    repeated: list[str] = []
 
-    def _value(self) -> tuple[int, Any]:
-        line = self._line
-        too_deep = f"the row nests deeper than the limit of {MAX_NESTING} levels. Flatten it."
-        while True:
-            self._repeated.clear()
-            try:
-                value, end = self._decode(self._text, self._position)
-                break
-            except json.JSONDecodeError as error:
-                cut_by_block = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
-                if cut_by_block and len(self._text) - self._position > MAX_ROW_CHARACTERS:
-                    raise _too_large(self._path, line) from None
-                if not (cut_by_block and self._read_more()):
-                    found = line + self._text.count("\n", self._position, error.pos)
-                    cause = error.msg.removesuffix(" at").removesuffix(" starting")
-                    raise self._broken(line, cause if found == line else f"{cause} on line {found}") from None
-            except ValueError:
-                raise self._broken(line, "a number has too many digits") from None
-            except RecursionError:
-                raise DataError(f"{self._path}, line {line}: {too_deep}") from None
-        if end - self._position > MAX_ROW_CHARACTERS:
-            raise _too_large(self._path, line)
-        if end - self._position > 2 * MAX_NESTING and nests_too_deeply(value):
-            raise DataError(f"{self._path}, line {line}: {too_deep}")
-        self._advance(end)
-        if self._repeated and isinstance(value, dict):
-            value = NotedRow(value)
-            value.notes = tuple(f"Repeated keys, of which only the last is read: {key[:60]}" for key in self._repeated)
-        return line, value
-
-    def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        value = dict(pairs)
-        if len(value) < len(pairs):
-            self._repeated += [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]
+    def noting_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(value := dict(pairs)) < len(pairs):
+            repeated.extend(key for key, count in Counter(key for key, _ in pairs).items() if count > 1)
         return value
 
-    def _advance(self, position: int) -> None:
-        self._line += self._text.count("\n", self._position, position)
-        self._position = position
+    try:
+        row, end = json.JSONDecoder(object_pairs_hook=noting_repeats).raw_decode(text, start)
+        if end - start > 2 * MAX_NESTING and nests_too_deeply(row):
+            raise RecursionError
+    except json.JSONDecodeError as error:
+        if (len(text) if error.msg.startswith("Unterminated") else error.pos) - start > MAX_ROW_CHARACTERS:
+            raise _too_large(path, line) from None
+        found = line + text.count("\n", start, error.pos)
+        cause = error.msg.removesuffix(" at").removesuffix(" starting")
+        raise _broken(path, line, cause if found == line else f"{cause} on line {found}") from None
+    except ValueError:
+        raise _broken(path, line, "a number has too many digits") from None
+    except RecursionError:
+        raise DataError(f"{path}, line {line}: the row nests deeper than {MAX_NESTING} levels. Flatten it.") from None
+    if end - start > MAX_ROW_CHARACTERS:
+        raise _too_large(path, line)
+    if repeated and isinstance(row, dict):
+        row = NotedRow(row)
+        row.notes = tuple(f"Repeated keys, of which only the last is read: {key[:60]}" for key in repeated)
+    return row, end
 
-    def _read_more(self) -> bool:
-        rest = self._text[self._position :]
-        block = self._file.read(max(_BLOCK, len(rest)))
-        if block:
-            self._text, self._position = _require_utf8(self._path, rest + block, self._line), 0
-        return bool(block)
 
-    def _broken(self, line: int, cause: str) -> DataError:
-        return DataError(f"{self._path}, line {line}: broken JSON ({cause}). Repair or remove this row.")
+def _broken(path: Path, line: int, cause: str) -> DataError:
+    return DataError(f"{path}, line {line}: broken JSON ({cause}). Repair or remove this row.")
 
 
-def _parquet_batches(path: Path) -> Iterator[Any]:
+def _read_arrow(path: Path) -> Rows:
+    import pyarrow.ipc
     import pyarrow.parquet
 
-    return pyarrow.parquet.ParquetFile(path, buffer_size=_BLOCK).iter_batches(batch_size=1024)
-
-
-def _arrow_batches(path: Path) -> Iterator[Any]:
-    import pyarrow.ipc
-
-    return pyarrow.ipc.open_stream(path)
-
-
-def _read_arrow(path: Path, batches: Callable[[Path], Iterator[Any]]) -> Rows:
-    import pyarrow
-
     try:
-        yield from enumerate((without_added_nulls(row) for batch in batches(path) for row in batch.to_pylist()), 1)
+        if path.suffix.lower() == ".parquet":
+            batches = pyarrow.parquet.ParquetFile(path, buffer_size=1 << 18).iter_batches(batch_size=1024)
+        else:
+            batches = pyarrow.ipc.open_stream(path)
+        yield from enumerate((without_added_nulls(row) for batch in batches for row in batch.to_pylist()), 1)
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
         raise DataError(f"{path}: not a readable {path.suffix[1:]} file ({error}). Write it again.") from None
-
-
-_BINARY_READERS = {".parquet": _parquet_batches, ".arrow": _arrow_batches}
-_TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")
-SUFFIXES = (*_TEXT_SUFFIXES, *_BINARY_READERS)

@@ -6,7 +6,7 @@ import itertools
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -38,11 +38,20 @@ class _Record:
 
 
 def read_table(path: Path, lines: Iterator[str], renames: Mapping[str, str]) -> Rows:
+    for line, row in read_cells(path, lines, lambda head: _find_header(path, head, renames)):
+        if isinstance(row, NotedRow) and (turns := _turn_cells(row, renames)):
+            row.update(turns)
+            row.notes += (f"Cells read as chat turns: {', '.join(turns)}",)
+        yield line, row
+
+
+def read_cells(path: Path, lines: Iterator[str], find_header: Callable[[list[str]], tuple[int, str]]) -> Rows:
+    """Rows of text. `find_header` gives the header's index among the first lines, and the delimiter."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     head = list(itertools.islice(lines, _HEADER_SEARCH_LINES))
     if not "".join(head).strip():
         return
-    above, delimiter = _find_header(path, head, renames)
+    above, delimiter = find_header(head)
     titles = [text.strip() for text in head[:above] if text.strip(f" \n{delimiter}")]
     notes = [f"Lines above the header are skipped: {len(titles)}, from {title[:40]!r}" for title in titles[:1]]
     # A header typed as "a, b" shows that a space after the delimiter is not part of a cell.
@@ -62,7 +71,7 @@ def read_table(path: Path, lines: Iterator[str], renames: Mapping[str, str]) -> 
             elif stripped == header:
                 yield line, Unreadable("the row repeats the header", bad=False)
             elif any(stripped):
-                yield line, _row(header, cells, renames, notes)
+                yield line, _row(header, cells, notes)
                 notes = []
             line = above + reader.line_num + 1
     except csv.Error as error:
@@ -108,15 +117,10 @@ def _records(head: list[str], delimiters: str, names: frozenset[str]) -> Iterato
         line += length
 
 
-def _row(header: list[str], cells: list[str], renames: Mapping[str, str], notes: list[str]) -> NotedRow:
+def _row(header: list[str], cells: list[str], notes: list[str]) -> NotedRow:
     row = NotedRow((name, cell) for name, cell in zip(header, cells, strict=False) if name)
-    row.update(turns := _turn_cells(row, renames))
     unnamed = [str(at + 1) for at, cell in enumerate(cells[: len(header)]) if cell.strip() and not header[at]]
-    row.notes = (
-        *notes,
-        *[f"Columns without a name are not used: {', '.join(unnamed[:12])}"] * bool(unnamed),
-        *[f"Cells read as chat turns: {', '.join(turns)}"] * bool(turns),
-    )
+    row.notes = (*notes, *[f"Columns without a name are not used: {', '.join(unnamed[:12])}"] * bool(unnamed))
     return row
 
 

@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -23,7 +24,7 @@ from swift_megatron.data.chat.rendering import (
 )
 from swift_megatron.data.chat.template import token_pattern
 from swift_megatron.data.formats.columns import plain_renames
-from swift_megatron.data.formats.rows import Row, normalise_row
+from swift_megatron.data.formats.rows import Row, RowParser
 from swift_megatron.data.formats.turns import BadRow, Turn, Turns
 from swift_megatron.data.io.records import Unreadable
 from swift_megatron.data.tokenize.loss_scale import LossScale
@@ -95,11 +96,11 @@ class RowEncoder:
         kept: list[Sample] = []
         reason = ""
         try:
-            row = self._complete(normalise_row(raw, self.kind, self.renames, templated=self.formats is not None))
+            row = self._complete(RowParser(raw, self.kind, self.renames, templated=self.formats is not None).parse())
             found.notes += _unused(row)
-            for sample in self._samples(row, found):
+            for build in self._samples(row, found):
                 try:
-                    kept += self._fit(sample, found)
+                    kept += self._fit(build(), found)
                 except Dropped as error:
                     reason = str(error)
                     # A chat's last answer comes first, and decides for the whole row.
@@ -119,9 +120,7 @@ class RowEncoder:
         notes = tuple(dict.fromkeys(found.notes))
         return Outcome(tuple(kept), row.shape, notes, end_tokens=found.end_tokens, tools_as_text=found.tools_as_text)
 
-    def _fit(self, sample: Sample | Dropped, found: _Findings) -> list[Sample]:
-        if isinstance(sample, Dropped):
-            raise sample
+    def _fit(self, sample: Sample, found: _Findings) -> list[Sample]:
         pieces = fit(sample, self.max_length, self._config.truncation_strategy)
         if pieces[0] is not sample:
             found.notes.append(f"Cut to --max_length {self.max_length} ({self._config.truncation_strategy})")
@@ -144,21 +143,22 @@ class RowEncoder:
             named.append(replace(turn, content=content))
         return tuple(named)
 
-    def _samples(self, row: Row, found: _Findings) -> Iterator[Sample | Dropped]:
+    def _samples(self, row: Row, found: _Findings) -> Iterator[Callable[[], Sample]]:
+        """Each is built by a call, so that one may be dropped and the others kept."""
         if self.kind == "prompt":
-            yield self._prompt(row, found)
+            yield partial(self._prompt, row, found)
         elif self.kind == "pair":
-            yield self._builder.pair([next(self._texts(row, answer, found)) for answer in row.answers], row.margin)
+            yield partial(self._builder.pair, [next(self._texts(row, side, found)) for side in row.answers], row.margin)
         elif self.kind == "labelled":
             labels = (True, False) if len(row.answers) == 2 else (row.label,)
             for answer, label in zip(row.answers, labels, strict=True):
-                yield self._builder.single(next(self._texts(row, answer, found)), label)
+                yield partial(self._builder.single, next(self._texts(row, answer, found)), label)
         elif row.label is False:
             raise Dropped("labelled undesirable, and this task learns from good answers only")
         else:
             if len(row.answers) == 2:
                 found.notes.append("Only the chosen answer of a pair is trained")
-            yield from (self._builder.single(text, None) for text in self._texts(row, row.answers[0], found))
+            yield from (partial(self._builder.single, text, None) for text in self._texts(row, row.answers[0], found))
 
     def _prompt(self, row: Row, found: _Findings) -> Sample:
         conversation = self._conversation(row, row.prompt, found)

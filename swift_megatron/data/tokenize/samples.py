@@ -49,13 +49,10 @@ class SampleBuilder:
             raise BadRow("the prompt is empty")
         return tokens
 
-    def single(self, side: AnswerText, label: bool | None) -> Sample | Dropped:
-        try:
-            whole = self._tokenise(side, *self._needed([side.rendered.text])[0])
-            cut = first_trained(whole.weights)
-            return Sample(0, whole.tokens[:cut], (split_at(whole.tokens, whole.weights, cut),), label)
-        except Dropped as error:
-            return error
+    def single(self, side: AnswerText, label: bool | None) -> Sample:
+        whole = self._tokenise(side, *self._needed([side.rendered.text])[0])
+        cut = first_trained(whole.weights)
+        return Sample(0, whole.tokens[:cut], (split_at(whole.tokens, whole.weights, cut),), label)
 
     def pair(self, texts: Sequence[AnswerText], margin: float) -> Sample:
         needed = self._needed([side.rendered.text for side in texts])
@@ -119,14 +116,17 @@ class SampleBuilder:
                 first_character = start
             for begin, finish, factor in self._loss_scale.factors(text[start : min(end, stop)]):
                 stretch = (touching if factor else within)(start + begin, start + finish)
-                # A token that the answer shares with the prompt belongs to the answer's first stretch.
-                weights[stretch.start if begin else span.start : stretch.stop] *= factor
+                weights[stretch if begin else self._first_stretch(stretch, span)] *= factor
                 if not factor and start + begin == first_character:
                     first_character = start + finish
         weights[span.stop :] = 0.0
         if self._scores_last_token:
             weights[-1] = 1.0
         return _Tokenised(tokens, weights, first_character)
+
+    def _first_stretch(self, stretch: slice, span: slice) -> slice:
+        """A token that the answer shares with the prompt belongs to it."""
+        return slice(span.start, stretch.stop)
 
 
 def _shared_length(first: Tokens, second: Tokens) -> int:

@@ -2,77 +2,55 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from datetime import date
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property, partial
 from typing import Any
 
+from swift_megatron.data.chat.template import Message, Template, Tools
+from swift_megatron.data.formats.rows import Row
 from swift_megatron.data.formats.tools import tools_as_text, with_call_ids
 from swift_megatron.data.formats.turns import BadRow, ToolCall, Turn
-from swift_megatron.errors import ConfigError
 
 # Noncharacters, which Unicode reserves for a program's own use.
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"
 _MARK = re.compile(f"([{_OPEN}{_CLOSE}])(\\d+);")
 _UNFINISHED_TAG = re.compile(r"<[^<>\s]*$")
-# Llama 3.2 prints today's date, so a run resumed tomorrow would see other tokens. This is its template's own default.
-_TODAY = date(2024, 7, 26)
-_DATE_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
-Spans = Sequence[tuple[int, int]]
-Tools = list[dict[str, Any]]
-
-
-@dataclass(frozen=True)
-class Rendered:
-    """A conversation as text.
-
-    Attributes:
-        spans: For each assistant turn in order, the characters from its start to after its end token.
-    """
-
-    text: str
-    spans: Spans = ()
+# For each assistant turn in order, the characters from its start to after its end token.
+Spans = list[tuple[int, int]]
+Render = Callable[..., str]
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, enable_thinking: bool | None) -> None:
-        self._tokenizer = tokenizer
-        self._arguments = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
+    def __init__(self, tokenizer: Any, arguments: dict[str, Any]) -> None:
+        self._tokenizer, self._arguments = tokenizer, arguments
+        self._template = cache(partial(Template, tokenizer))
         self._headers: dict[tuple[bool, str], str] = {}
 
-    def render_prompt(self, turns: Sequence[Turn], tools: Tools, arguments: Mapping[str, Any]) -> Rendered:
-        turns, tools = self._fit_tools(turns, tools)
-        text = self._apply([turn.as_message() for turn in turns], tools, arguments, generation_prompt=True)
-        return Rendered(text)
+    def render_prompt(self, row: Row) -> str:
+        turns, tools = self._fit_tools(row.prompt, row.tools)
+        render = self._renderer(tools, row.template_arguments)
+        return render([turn.as_message() for turn in turns], generation_prompt=True)
 
-    def render(self, turns: Sequence[Turn], tools: Tools, arguments: Mapping[str, Any]) -> Rendered:
-        turns, tools = self._fit_tools(turns, tools)
-        messages = [turn.as_message() for turn in turns]
-        text = self._apply(messages, tools, arguments)
-        spans = self._lone_answer(turns, text, tools, arguments) or self._find_answers(messages, text, tools, arguments)
-        return Rendered(text, spans)
+    def render(self, row: Row, turns: Sequence[Turn]) -> tuple[str, Spans]:
+        turns, tools = self._fit_tools(turns, row.tools)
+        render, key = self._renderer(tools, row.template_arguments), (bool(tools), repr(row.template_arguments))
+        text = render(messages := [turn.as_message() for turn in turns])
+        return text, self._lone_span(turns, text, self._headers.get(key)) or self._spans(messages, text, render, key)
 
-    def _lone_answer(self, turns: Sequence[Turn], text: str, tools: Tools, arguments: Mapping[str, Any]) -> Spans:
+    def _lone_span(self, turns: Sequence[Turn], text: str, header: str | None) -> Spans:
         """Most rows need no second render: one answer, between the only generation prompt and the last end token."""
-        header = self._headers.get((bool(tools), repr(arguments)))
         if not header or [turn.role for turn in turns] not in (["user", "assistant"], ["system", "user", "assistant"]):
             return []
         if not self.end_token or text.count(header) != 1:
             return []
         start = text.index(header) + len(header)
         end = text.rfind(self.end_token, start)
-        return (
-            [(start, end + len(self.end_token))]
-            if end >= 0 and text.endswith(turns[-2].content + header, 0, start)
-            else []
-        )
+        found = end >= 0 and text.endswith(turns[-2].content + header, 0, start)
+        return [(start, end + len(self.end_token))] if found else []
 
-    def _find_answers(
-        self, messages: list[dict[str, Any]], text: str, tools: Tools, arguments: Mapping[str, Any]
-    ) -> Spans:
+    def _spans(self, messages: list[Message], text: str, render: Render, key: tuple[bool, str]) -> Spans:
         marked_messages = _with_marks(messages)
-        opens, closes = _find_marks(self._apply(marked_messages, tools, arguments), text)
+        opens, closes = _find_marks(render(marked_messages), text)
         spans = []
         limit = len(text)
         for index in reversed(range(len(messages))):
@@ -82,7 +60,7 @@ class ChatTemplate:
             if index - 1 not in closes:
                 raise BadRow("the chat template leaves out the turn before an answer")
             anchor = closes[index - 1]
-            header = self._header(marked_messages[:index], tools, arguments)
+            header = self._header(marked_messages[:index], render, key)
             shared = os.path.commonprefix([header, text[anchor : anchor + len(header)]])
             # The generation prompt may go on with `<think>` where this answer happens to start with `<table>`.
             start = anchor + len(shared if shared == header else _UNFINISHED_TAG.sub("", shared))
@@ -90,7 +68,7 @@ class ChatTemplate:
             if end >= 0:
                 end += len(self.end_token)
             else:  # Some templates end a tool call with another token, or have no end token.
-                so_far = self._apply(messages[: index + 1], tools, arguments).rstrip()
+                so_far = render(messages[: index + 1]).rstrip()
                 end = min(limit, len(so_far)) if text.startswith(so_far) else start
             if end <= start:
                 raise BadRow("an answer cannot be found in what the chat template renders")
@@ -98,46 +76,27 @@ class ChatTemplate:
             limit = start
         return spans[::-1]
 
-    def _header(self, before: list[dict[str, Any]], tools: Tools, arguments: Mapping[str, Any]) -> str:
+    def _header(self, before: list[Message], render: Render, key: tuple[bool, str]) -> str:
         """What the template puts between the last turn's text and the answer that it asks for."""
         # It is the same after every user turn, bar trailing white space; after a tool reply it may hold an id.
         usual = before[-1]["role"] == "user" and not before[-1]["content"][-1].isspace()
-        key = (bool(tools), repr(arguments))
         if usual and key in self._headers:
             return self._headers[key]
-        text = self._apply(before, tools, arguments, generation_prompt=True)
-        header = text.rpartition(f"{_CLOSE}{len(before) - 1};")[2]
+        header = render(before, generation_prompt=True).rpartition(f"{_CLOSE}{len(before) - 1};")[2]
         if usual and len(self._headers) < 64:
             self._headers[key] = header
         return header
 
-    def _apply(
-        self,
-        messages: list[dict[str, Any]],
-        tools: Tools,
-        arguments: Mapping[str, Any],
-        generation_prompt: bool = False,
-    ) -> str:
-        if not self._tokenizer.chat_template:
-            raise ConfigError(
-                "The model has no chat template, and these rows are conversations. Pass --use_chat_template false to "
-                "join prompt and answer as plain text, or put a chat_template.jinja in the model's folder."
-            )
+    def _renderer(self, tools: Tools, arguments: dict[str, Any]) -> Render:
         try:
-            return self._tokenizer.apply_chat_template(
-                messages,
-                tools=tools or None,
-                chat_template=_with_fixed_date(self._tokenizer.get_chat_template(tools=tools or None)),
-                add_generation_prompt=generation_prompt,
-                tokenize=False,
-                **{**self._arguments, **arguments},
-            )
-        except Exception as error:  # A template is a program: it raises whatever its expressions raise.
-            raise BadRow("the chat template refuses the row", str(error)[:200]) from None
+            template = self._template(self._tokenizer.get_chat_template(tools=tools or None))
+        except ValueError:
+            raise BadRow("the model has no chat template for the row") from None
+        return partial(template.render, tools=tools, arguments=self._arguments | arguments)
 
     def _probe(self, turns: Sequence[Turn], tools: Tools) -> str:
         try:
-            return self._apply([turn.as_message() for turn in turns], tools, {})
+            return self._renderer(tools, {})([turn.as_message() for turn in turns])
         except BadRow:
             return ""
 
@@ -185,7 +144,7 @@ class ChatTemplate:
         return written, tools if support["list"] else []
 
 
-def render_plain(turns: Sequence[Turn], tools: Tools, eos_token: str) -> Rendered:
+def render_plain(turns: Sequence[Turn], tools: Tools, eos_token: str) -> tuple[str, Spans]:
     """No template: the turns are joined, and each answer ends with the end-of-text token."""
     text, spans = "", []
     for turn in tools_as_text(turns, tools, calls=True, replies=True, system=True):
@@ -194,15 +153,10 @@ def render_plain(turns: Sequence[Turn], tools: Tools, eos_token: str) -> Rendere
         if turn.role == "assistant":
             text += "" if text.endswith(eos_token) else eos_token
             spans.append((start, len(text)))
-    return Rendered(text, spans)
+    return text, spans
 
 
-@lru_cache(maxsize=8)
-def _with_fixed_date(template: str) -> str:
-    return _DATE_CALL.sub(lambda call: repr(_TODAY.strftime(call[2])), template)
-
-
-def _with_marks(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _with_marks(messages: list[Message]) -> list[Message]:
     marked = []
     for index, message in enumerate(messages):
         content = message["content"]

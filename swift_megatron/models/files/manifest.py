@@ -1,13 +1,12 @@
 """`manifest.json`: a checkpoint's format version, and the size and checksum of each of its files."""
 
 import json
-import os
-import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from swift_megatron.errors import CheckpointError
+from swift_megatron.utils.system import checksum, sync
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "manifest.json"
@@ -65,7 +64,7 @@ class Manifest:
     def check_contents(self, names: Iterable[str]) -> None:
         for name in names:
             self.check_sizes([name])
-            if _checksum(self.folder / name) != self.files[name][1]:
+            if checksum(self.folder / name) != self.files[name][1]:
                 raise CheckpointError(f"{self.folder / name} has changed since it was written. {_remedy(name)}")
 
 
@@ -79,21 +78,4 @@ def _remedy(name: str) -> str:
 
 
 def list_files(folder: Path, paths: Iterable[Path]) -> Listing:
-    return {path.relative_to(folder).as_posix(): (path.stat().st_size, _checksum(path)) for path in paths}
-
-
-def sync(path: Path) -> None:
-    """Wait until a file's bytes, or a folder's names, are on the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _checksum(path: Path) -> int:
-    crc = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            crc = zlib.crc32(block, crc)
-    return crc
+    return {path.relative_to(folder).as_posix(): (path.stat().st_size, checksum(path)) for path in paths}

@@ -15,9 +15,9 @@ from swift_megatron.models.files.tensor_files import TensorInfo, write_tensors
 from swift_megatron.models.lora.adapter import factor_name
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.models.weights.weight_table import WeightShard
-from swift_megatron.parallel.buckets import plan_buckets, round_up
 from swift_megatron.parallel.collectives import gather_objects
 from swift_megatron.parallel.topology import Topology
+from swift_megatron.utils.buckets import plan_buckets, round_up
 
 BUCKET_BYTES = 128 << 20
 # Where a tensor may start in a bucket, so that its bytes can be viewed in any dtype.

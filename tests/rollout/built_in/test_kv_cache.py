@@ -4,11 +4,12 @@ import sys
 
 import pytest
 
-from swift_megatron.launch.cluster import allocator_environment
+from swift_megatron.cpu.allocator import allocator_environment
 
 SHORT_COMPLETIONS_IN_A_LONG_CACHE = """
 from types import SimpleNamespace as Has
 import psutil, torch
+from swift_megatron.cpu.allocator import claim_process; claim_process()
 from swift_megatron.rollout.engines.built_in.kv_cache import KVCache
 
 model = Has(

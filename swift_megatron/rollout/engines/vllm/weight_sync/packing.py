@@ -15,7 +15,7 @@ from torch import Tensor
 
 from swift_megatron.errors import RunError
 from swift_megatron.models.files.tensor_files import TensorInfo
-from swift_megatron.parallel.buckets import plan_buckets, round_up
+from swift_megatron.utils.buckets import plan_buckets, round_up
 
 BUCKET_BYTES = 256 << 20
 _ALIGNMENT = 16
