@@ -9,6 +9,7 @@ from swift_megatron.data.cache import folders as cache
 from swift_megatron.data.cache.store import to_record
 from swift_megatron.data.v1.encoder import EncoderV1
 from swift_megatron.data.v1.fingerprint import fingerprint_v1
+from swift_megatron.engine.batching.step_batch import StepBatch
 from swift_megatron.engine.reference_cache import ReferenceCache
 from swift_megatron.errors import CheckpointError
 from swift_megatron.models.files.manifest import Manifest, list_files
@@ -69,7 +70,7 @@ def test_no_cache_of_format_1_serves_its_tokens(prepare, monkeypatch):
     new = prepare(rows, "labelled", tokenizer=tokenizer, load_from_cache_file=True).train[0]
 
     assert to_record(old) != to_record(new) == to_record(expected)
-    assert ReferenceCache([[[old]]], "weights", "fp32").path != ReferenceCache([[[new]]], "weights", "fp32").path
+    assert len({ReferenceCache([StepBatch([[each]])], "weights", "fp32").path for each in (old, new)}) == 2
 
 
 @pytest.mark.slow
