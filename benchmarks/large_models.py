@@ -9,7 +9,7 @@ from benchmarks.measure import print_table
 from benchmarks.workloads import random_rows, task_flags
 from swift_megatron.check.plan import Plan
 from swift_megatron.config import TrainConfig
-from swift_megatron.models.architecture import Architecture
+from swift_megatron.models.families import describe
 from swift_megatron.models.flops import forward_flops, peak_flops
 from swift_megatron.parallel.layout import Layout
 from tests.support.tokenizer import tiny_tokenizer
@@ -50,7 +50,7 @@ def main() -> None:
         flags |= {"global_batch_size": ROWS, "max_length": TOKENS, "torch_dtype": "bfloat16", "sequence_parallel": True}
         for label, (shape, efficiency, runs) in RUNS.items():
             shape.save_pretrained(folder)
-            forward = ROWS * forward_flops(Architecture.of(shape), [(TOKENS, 0)], TOKENS)
+            forward = ROWS * forward_flops(describe(shape), [(TOKENS, 0)], TOKENS)
             for gpus, tp, pp, ep, recompute in runs:
                 sizes = {"tensor": tp, "pipeline": pp, "expert": ep}
                 split = {f"{kind}_model_parallel_size": size for kind, size in sizes.items()}

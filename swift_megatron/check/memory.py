@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass
 
-from swift_megatron.check.activations import Activations
 from swift_megatron.check.outline import Models
-from swift_megatron.check.parameters import Inventory
-from swift_megatron.check.state import Chunks, frozen_bytes, trained_state, without_borrowed
+from swift_megatron.check.parameters import ModelParameters
+from swift_megatron.check.state import Chunks, frozen_bytes, item_size, trained_state, without_shared
 from swift_megatron.check.workload import Workload
 from swift_megatron.config import TrainConfig
+from swift_megatron.models.activations import Activations
 from swift_megatron.parallel.layout import Layout
+from swift_megatron.rollout.engines.built_in.shapes import graph_prompt_length, uses_graphs
+from swift_megatron.rollout.engines.interface import PROMPT_SLACK
 
 GIB = 2**30
 # On a CPU: Python with torch, transformers and Megatron imported. On a GPU: the CUDA context and NCCL's buffers.
@@ -42,9 +44,9 @@ class StageMemory:
 class MemoryEstimator:
     def __init__(self, models: Models, workload: Workload, dtype: str, *, on_gpu: bool) -> None:
         self.models, self.workload, self.dtype, self.on_gpu = models, workload, dtype, on_gpu
-        self._policy = Inventory(models.policy)
-        self._critic, self._reference = (each and Inventory(each) for each in (models.critic, models.reference))
-        self._rewards = [Inventory(each) for each in models.rewards]
+        self._policy = ModelParameters(models.policy)
+        self._critic, self._reference = (each and ModelParameters(each) for each in (models.critic, models.reference))
+        self._rewards = [ModelParameters(each) for each in models.rewards]
 
     def parameters(self) -> tuple[int, int]:
         """The policy's, and how many of them are trained."""
@@ -54,11 +56,11 @@ class MemoryEstimator:
     def stage(self, config: TrainConfig, layout: Layout, stage: int) -> StageMemory:
         policy = self._policy.chunks(layout, stage)
 
-        def beside_policy(model: Inventory) -> Chunks:
+        def beside_policy(model: ModelParameters) -> Chunks:
             chunks = model.chunks(layout, stage)
             if model.source.folder != self.models.policy.folder or self.models.policy.adapter is None:
                 return chunks
-            return without_borrowed(chunks, policy, adapted=model.adapter is not None)
+            return without_shared(chunks, policy, adapted=model.adapter is not None)
 
         trained = {self._policy: policy} | ({self._critic: beside_policy(self._critic)} if self._critic else {})
         states = [
@@ -66,9 +68,13 @@ class MemoryEstimator:
         ]
         # A precomputed reference is freed before the policy loads.
         reference = beside_policy(self._reference) if self._reference and not config.precompute_ref_log_probs else []
-        load, longest = self.workload.load(config, layout), int(self.workload.lengths.max())
-        activations = max(
-            Activations(model, config, layout, self.dtype, self.on_gpu).peak(stage, load, longest) for model in trained
+        load = self.workload.load(config, layout)
+        estimates = [Activations(each.source, config, layout, item_size(self.dtype), self.on_gpu) for each in trained]
+        training = max(estimate.peak_bytes(stage, load) for estimate in estimates)
+        cache = _kv_cache_bytes(estimates[0], stage, int(self.workload.lengths.max()))
+        # Sampling and training take turns, so the larger of them counts, unless CUDA graphs keep the cache alive.
+        activations = int(
+            training + cache if uses_graphs(self.on_gpu, config.transformer_impl) else max(training, cache)
         )
         return StageMemory(
             weights=sum(state.weights for state in states),
@@ -83,3 +89,18 @@ class MemoryEstimator:
 
     def stages(self, config: TrainConfig, layout: Layout) -> list[StageMemory]:
         return [self.stage(config, layout, stage) for stage in range(layout.pp)]
+
+
+def _kv_cache_bytes(policy: Activations, stage: int, longest_prompt: int) -> float:
+    """The built-in sampler's."""
+    config, layout, layers = policy.config, policy.layout, policy.source.architecture.layers
+    if not config.task_spec.online or config.use_vllm:
+        return 0
+    completions = min(config.sampler_max_sequences, -(-config.generation_batch_size // layout.dp))
+    groups = -(-config.generation_batch_size // (layout.dp * config.num_generations))
+    prompts = min(groups, PROMPT_SLACK * -(-completions // config.num_generations))
+    if uses_graphs(policy.on_gpu, config.transformer_impl):
+        longest_prompt = graph_prompt_length(longest_prompt)
+    tokens = completions * config.max_completion_length + prompts * longest_prompt
+    specs = filter(None, (layers[index].cache() for chunk in policy.chunks(stage) for index in chunk))
+    return tokens * 2 * sum(spec.heads * spec.head_dim for spec in specs) / layout.tp * policy.itemsize

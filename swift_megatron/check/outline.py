@@ -6,7 +6,7 @@ from pathlib import Path
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.errors import ConfigError
-from swift_megatron.models.architecture import Architecture
+from swift_megatron.models.families import read_spec
 from swift_megatron.models.files.description import Description
 from swift_megatron.models.files.locate import find_model, holds_weights, refuse_hub_model_without_safetensors
 from swift_megatron.models.files.shard_files import open_tensors
@@ -35,7 +35,7 @@ class Outline(Setup):
     @staticmethod
     def find_source(config: TrainConfig, name: str, flag: str) -> ModelSource:
         folder = find_model(name, flag, weights=False)
-        architecture = Architecture.read(folder, flag, trust_remote_code=config.trust_remote_code)
+        architecture = read_spec(folder, flag, trust_remote_code=config.trust_remote_code)
         source = ModelSource(name, _UnreadFiles(folder), architecture, description=Description.read(folder))
         if not Path(name).expanduser().is_dir():
             refuse_hub_model_without_safetensors(name, flag, folder)

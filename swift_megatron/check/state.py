@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from swift_megatron.check.parameters import Parameter
 from swift_megatron.config import TrainConfig
+from swift_megatron.parallel.buckets import round_up
 from swift_megatron.parallel.layout import Layout
 
 Chunks = list[list[Parameter]]
@@ -41,10 +42,10 @@ def frozen_bytes(chunks: Chunks, config: TrainConfig, dtype: str) -> int:
     return sum(each.elements * (lora if each.lora else base) for chunk in chunks for each in chunk)
 
 
-def without_borrowed(chunks: Chunks, share_frozen_with: Chunks, *, adapted: bool) -> Chunks:
+def without_shared(chunks: Chunks, policy: Chunks, *, adapted: bool) -> Chunks:
     """What a model built from the policy's files holds beside the policy's frozen weights, which it shares."""
-    lent = {(each.name, each.elements) for chunk in share_frozen_with for each in chunk if not each.trained}
-    return [[each for each in chunk if each[:2] not in lent or (adapted and each.trained)] for chunk in chunks]
+    frozen = {(each.name, each.elements) for chunk in policy for each in chunk if not each.trained}
+    return [[each for each in chunk if each[:2] not in frozen or (adapted and each.trained)] for chunk in chunks]
 
 
 def trained_state(
@@ -91,14 +92,14 @@ def _sharded_buffer(parameters: Sequence[Parameter], shards: int, bucket_size: f
     multiple = math.lcm(shards, 128)
     edges, ends, position = [], [0], 0
     for each in reversed(parameters):
-        position = -(-position // 64) * 64
+        position = round_up(position, 64)
         if each.tied and position > ends[-1]:
-            ends.append(position := -(-position // multiple) * multiple)
+            ends.append(position := round_up(position, multiple))
         edges += [position, position := position + each.elements]
         if each.tied or position - ends[-1] >= bucket_size:
-            ends.append(position := -(-position // multiple) * multiple)
+            ends.append(position := round_up(position, multiple))
     if position > ends[-1]:
-        ends.append(-(-position // multiple) * multiple)
+        ends.append(round_up(position, multiple))
     filled = np.cumsum([0, *(each.elements for each in reversed(parameters))]).repeat(2)[1:-1]
     cuts = np.linspace(ends[:-1], ends[1:], shards + 1)
     return ends[-1], np.diff(np.interp(cuts, edges, filled).round(), axis=0).sum(1).astype(np.int64)

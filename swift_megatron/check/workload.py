@@ -10,19 +10,11 @@ from numpy.typing import NDArray
 from swift_megatron.config import TrainConfig
 from swift_megatron.data.cache.store import sample_length
 from swift_megatron.data.prepare import PreparedData
+from swift_megatron.models.activations import Load
 from swift_megatron.parallel.layout import Layout
 from swift_megatron.types import Sample
 
 _SAMPLED_ROWS = 256
-
-
-@dataclass(frozen=True)
-class Load:
-    """One data-parallel rank's micro-batches in a step: how many, and the tokens of a large and of a usual one."""
-
-    count: int
-    largest: float
-    usual: float
 
 
 @dataclass(frozen=True)

@@ -23,8 +23,8 @@ class Block:
 
 
 def weight_blocks(role: str, model: ShardedModel) -> Iterator[Block]:
-    """What training changes: every weight, or an adapter's."""
-    for shard in model.trainable_shards:
+    """What training changes: every weight and buffer, or an adapter's weights."""
+    for shard in model.trainable_shards if model.source.adapter else model.shards:
         key = f"{role}/weights/{stored_name(model, shard)}"
         if shard.local.numel():
             yield Block(key, shard.shape, shard.offset, shard.local, writes_copy(model, shard))
@@ -42,23 +42,23 @@ def writes_copy(model: ShardedModel, shard: WeightShard) -> bool:
 
 def flat_blocks(key: str, shard: WeightShard, flat: Tensor, first: int, written: bool) -> Iterable[Block]:
     """The part of `shard` within `flat`, which has one value for each element of its parameter from `first` on."""
-    width = math.prod(shard.parameter.shape[1:])
-    base = shard.rows.start * width
-    start, stop = max(first, base), min(first + flat.numel(), shard.rows.stop * width)
-    dimensions = len(shard.shape)
-    for row, column, rows, columns in rectangles(start - base, stop - base, width):
-        at = base + row * width + column - first
-        offset = tuple(origin + shift for origin, shift in zip(shard.offset, (row, column)[:dimensions], strict=True))
-        yield Block(
-            key, shard.shape, offset, flat[at : at + rows * columns].view((rows, columns)[:dimensions]), written
-        )
+    base = shard.rows.start * math.prod(shard.parameter.shape[1:]) if isinstance(shard.rows, slice) else 0
+    at, stop = max(first, base), min(first + flat.numel(), base + shard.local.numel())
+    for corner, sizes in boxes(at - base, stop - base, tuple(shard.local.shape)):
+        offset = tuple(origin + shift for origin, shift in zip(shard.offset, corner, strict=True))
+        yield Block(key, shard.shape, offset, flat[at - first :][: math.prod(sizes)].view(sizes), written)
+        at += math.prod(sizes)
 
 
-def rectangles(start: int, stop: int, width: int) -> Iterator[tuple[int, int, int, int]]:
-    """A range of a row-major matrix as (row, column, rows, columns): a row's end, whole rows, and a row's start."""
+def boxes(start: int, stop: int, shape: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
+    """A range of a row-major tensor as the corners and sizes of boxes: a row's end, whole rows, and a row's start."""
+    width = math.prod(shape[1:])
     while start < stop:
-        row, column = divmod(start, width)
-        rows = 1 if column else max(1, (stop - start) // width)
-        columns = min(width - column, stop - start)
-        yield row, column, rows, columns
-        start += rows * columns
+        row, within = divmod(start, width)
+        if rows := 0 if within else (stop - start) // width:
+            yield (row, *[0] * len(shape))[: len(shape)], (rows, *shape[1:])[: len(shape)]
+            start += rows * width
+        else:
+            end = min(width, within + stop - start)
+            yield from (((row, *corner), (1, *sizes)) for corner, sizes in boxes(within, end, shape[1:]))
+            start += end - within

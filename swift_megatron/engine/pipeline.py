@@ -21,8 +21,8 @@ from swift_megatron.engine.batching.planner import plan_step
 from swift_megatron.engine.batching.sharing import Runs, packed_length
 from swift_megatron.engine.batching.step_batch import StepBatch
 from swift_megatron.engine.scoring import Forward
-from swift_megatron.models.architecture import Architecture
 from swift_megatron.models.flops import forward_flops
+from swift_megatron.models.spec import ModelSpec
 from swift_megatron.ops.packing import first_positions
 from swift_megatron.parallel.pipeline_shapes import PlannedShapes, following
 from swift_megatron.parallel.topology import Topology
@@ -148,7 +148,7 @@ class Pipeline:
         arrays = np.split(values.cpu().numpy(), np.cumsum(lengths))
         return step_batch.with_token_values(name, arrays)
 
-    def _count_flops(self, batch: MicroBatch, architecture: Architecture) -> None:
+    def _count_flops(self, batch: MicroBatch, architecture: ModelSpec) -> None:
         # Backward costs two forwards, or one when the weights are frozen.
         passes = 1 + torch.is_grad_enabled() * (1 if self.config.tuner_type == "lora" else 2)
         segments = batch.segments

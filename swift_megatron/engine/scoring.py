@@ -10,7 +10,7 @@ from megatron.core.utils import unwrap_model
 from torch import Tensor, nn
 
 from swift_megatron.engine.batching.micro_batch import MicroBatch
-from swift_megatron.models.layers.gpt import PackedGPT
+from swift_megatron.models.gpt import PackedGPT
 from swift_megatron.ops.logprobs import EntropyUse, Projection, token_logprobs, weighted_logprob
 from swift_megatron.types import Completion
 

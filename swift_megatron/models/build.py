@@ -1,36 +1,31 @@
 """Builds this rank's chunks of a model, with weights allocated but not yet filled."""
 
-import dataclasses
-import functools
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core.models.backends import LocalSpecProvider
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec, get_mlp_module_spec_for_backend
-from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.cpu.allocator import keep_few_kernels
 from swift_megatron.cpu.stand_ins import cuda_tensor_methods
-from swift_megatron.models.architecture import Architecture
-from swift_megatron.models.layers.attention import RMSNorm, SelfAttention
+from swift_megatron.models.gpt import PackedGPT
+from swift_megatron.models.layers.decoder_layer import GatedActivation
 from swift_megatron.models.layers.fp8 import fp8_options
-from swift_megatron.models.layers.gpt import PackedGPT
 from swift_megatron.models.layers.grouped_experts import GroupedExperts
 from swift_megatron.models.layers.router_losses import RouterLosses
+from swift_megatron.models.spec import ModelSpec
 from swift_megatron.parallel.topology import Topology
 
 
 def build_chunks(
-    architecture: Architecture, config: TrainConfig, topology: Topology, dtype: torch.dtype, *, trainable: bool
+    architecture: ModelSpec, config: TrainConfig, topology: Topology, dtype: torch.dtype, *, trainable: bool
 ) -> list[PackedGPT]:
     """The weights start on the CPU, untouched, so that ones shared with another model cost no device memory."""
     layout = topology.layout
     if topology.device.type == "cpu" and not architecture.experts:
-        # Experts' products have hundreds of shapes, which do come again.
+        # Experts' matmuls have hundreds of shapes, which do come again.
         keep_few_kernels()
     megatron_config = transformer_config(architecture, config, topology, dtype, trainable=trainable)
     backend = _backend(config.transformer_impl)
@@ -38,14 +33,16 @@ def build_chunks(
     chunks = []
     for vp_stage in range(layout.vpp):
         index = vp_stage * layout.pp + topology.pp.rank()
-        layers = range(sum(counts[:index]), sum(counts[: index + 1]))
-        specs = [_layer_spec(architecture, layer, backend) for layer in layers]
+        layers = architecture.layers[sum(counts[:index]) : sum(counts[: index + 1])]
+        specs = TransformerBlockSubmodules(
+            [layer.module_spec(backend) for layer in layers], architecture.final_norm.module_spec(backend)
+        )
         with cuda_tensor_methods(topology.device):
             chunk = PackedGPT(
                 architecture,
                 topology.device,
                 config=megatron_config,
-                transformer_layer_spec=TransformerBlockSubmodules(layer_specs=specs, layer_norm=RMSNorm),
+                transformer_layer_spec=specs,
                 vocab_size=architecture.padded_vocab(layout.tp),
                 max_sequence_length=architecture.max_positions,
                 pre_process=index == 0,
@@ -56,15 +53,21 @@ def build_chunks(
         for layer in (layer for layer in chunk.decoder.layers if hasattr(layer.mlp, "router")):
             if config.moe_aux_loss_coeff or config.moe_z_loss_coeff:
                 RouterLosses(layer, layer.mlp.router, config.moe_aux_loss_coeff, config.moe_z_loss_coeff)
+        # Moving a buffer replaces it, so that must happen before a weight shard points at it.
+        for module in chunk.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(topology.device))
         chunks.append(chunk)
     return chunks
 
 
 def transformer_config(
-    architecture: Architecture, config: TrainConfig, topology: Topology, dtype: torch.dtype, *, trainable: bool
+    architecture: ModelSpec, config: TrainConfig, topology: Topology, dtype: torch.dtype, *, trainable: bool
 ) -> TransformerConfig:
     layout = topology.layout
     options = fp8_options(config, trainable=trainable)
+    for layer in architecture.layers + architecture.cut_layers:
+        options |= layer.config_options()
     if layout.pp > 1:
         stages = [["decoder"] * count for count in layout.chunk_layers(architecture.num_layers)]
         stages[0].insert(0, "embedding")
@@ -76,31 +79,13 @@ def transformer_config(
             "recompute_method": config.recompute_method or "uniform",
             "recompute_num_layers": _recomputed_layers(config, layout.chunk_layers(architecture.num_layers)),
         }
-    if experts := architecture.experts:
-        options |= {
-            "num_moe_experts": experts.count,
-            "moe_router_topk": experts.top_k,
-            "moe_ffn_hidden_size": experts.width,
-            # Softmax over the chosen experts equals softmax over all of them, renormalised.
-            "moe_router_pre_softmax": not experts.normalise_top_k,
-            "moe_router_dtype": "fp32",
-            "moe_router_load_balancing_type": "none",
-            "moe_shared_expert_intermediate_size": experts.shared_width or None,
-            "moe_shared_expert_gate": bool(experts.shared_width),
-        }
     return TransformerConfig(
         num_layers=architecture.num_layers,
         hidden_size=architecture.hidden_size,
-        num_attention_heads=architecture.num_attention_heads,
-        num_query_groups=architecture.num_query_groups,
-        kv_channels=architecture.head_dim,
-        ffn_hidden_size=architecture.ffn_hidden_size,
         normalization="RMSNorm",
-        layernorm_epsilon=architecture.norm_eps,
-        qk_layernorm=architecture.family.qk_norm,
         gated_linear_unit=True,
-        activation_func=F.silu,
-        bias_activation_fusion=True,
+        # Despite its name, this makes an MLP use whichever activation module the backend provides.
+        use_te_activation_func=True,
         add_bias_linear=False,
         hidden_dropout=0.0,
         attention_dropout=architecture.attention_dropout,
@@ -138,24 +123,6 @@ def _recomputed_layers(config: TrainConfig, chunk_layers: list[int]) -> int:
     return max(size for size in range(1, wanted + 1) if all(count % size == 0 for count in chunk_layers))
 
 
-def _layer_spec(architecture: Architecture, layer: int, backend: Any) -> ModuleSpec:
-    experts = architecture.experts.count if architecture.experts and architecture.is_sparse(layer) else None
-    spec = _local_spec()
-    submodules = dataclasses.replace(
-        spec.submodules,
-        input_layernorm=RMSNorm,
-        self_attention=ModuleSpec(module=SelfAttention, params={"architecture": architecture, "backend": backend}),
-        pre_mlp_layernorm=RMSNorm,
-        mlp=get_mlp_module_spec_for_backend(backend=backend, num_experts=experts, moe_grouped_gemm=False),
-    )
-    return dataclasses.replace(spec, submodules=submodules)
-
-
-@functools.cache
-def _local_spec() -> ModuleSpec:
-    return get_gpt_layer_local_spec(normalization="RMSNorm")
-
-
 def _backend(transformer_impl: str) -> Any:
     provider: Any = LocalSpecProvider
     if transformer_impl == "transformer_engine":
@@ -167,6 +134,9 @@ def _backend(transformer_impl: str) -> Any:
         def fuse_layernorm_and_linear(self) -> bool:
             """With norms outside the linear layers, every tensor has one name whoever provides them."""
             return False
+
+        def activation_func(self) -> Any:
+            return GatedActivation
 
         def grouped_mlp_modules(self, *flags: bool) -> Any:
             """Megatron 0.16 wants a class and its submodules, and 0.21 something to call."""

@@ -1,7 +1,7 @@
-"""A model spread over the ranks: its chunks here, and the pieces of whole tensors that they hold."""
+"""A model spread over the ranks: its chunks here, and the shards of full tensors that they hold."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.models.build import build_chunks
@@ -18,8 +18,8 @@ class ShardedModel:
     """Building one is collective.
 
     Attributes:
-        shards: This rank's pieces of the base model's tensors.
-        lora_shards: Its pieces of the adapter's A and B.
+        shards: This rank's shards of the base model's parameters and buffers.
+        lora_shards: Its shards of the adapter's A and B.
     """
 
     def __init__(
@@ -36,15 +36,13 @@ class ShardedModel:
         self.source, self.topology, self.dtype = source, topology, dtype
         self.architecture = source.architecture
         self.chunks = build_chunks(self.architecture, config, topology, dtype, trainable=trainable)
-        for placement in self._placements():
-            for shard in placement.shards():
-                shard.parameter.requires_grad_(trainable and source.trains(shard.name))
-        borrowed = (
-            self._borrow(share_frozen_with)
-            if share_frozen_with and share_frozen_with.source.folder == source.folder
-            else set()
-        )
-        placed = self._placements()
+        placed = [placement for chunk in self.chunks for placement in placements(chunk, topology)]
+        parameters = [placement for placement in placed if isinstance(placement.tensor, nn.Parameter)]
+        for placement in parameters:
+            placement.tensor.requires_grad_(trainable and source.trains(placement.parts[0].name))
+        shared: set[Tensor] = set()
+        if share_frozen_with and share_frozen_with.source.folder == source.folder:
+            shared = self._share_frozen(parameters, share_frozen_with)
         self.shards = [shard for placement in placed for shard in placement.shards()]
         self.lora_shards: list[WeightShard] = []
         if source.adapter:
@@ -52,11 +50,11 @@ class ShardedModel:
         for chunk in self.chunks:
             chunk.to(topology.device).train(trainable)
         for placement in placed:
-            if placement.split == "vocabulary" and placement.weight not in borrowed:
-                placement.weight.data[placement.parts[0].runs[0][2] :] = 0
+            if placement.split == "vocabulary" and placement.tensor not in shared:
+                placement.tensor.data[placement.parts[0].runs[0][2] :] = 0
         values = InitialValues(source, config.seed)
         for shard in self.shards + self.lora_shards:
-            if shard.parameter not in borrowed:
+            if shard.parameter not in shared:
                 shard.local.copy_(values.of(shard))
                 mark_sharding(shard)
         for shard in self.lora_shards:
@@ -67,34 +65,31 @@ class ShardedModel:
         return [shard for shard in self.shards + self.lora_shards if shard.parameter.requires_grad]
 
     def peft_name(self, shard: WeightShard) -> str:
-        """The name of a piece's tensor in a PEFT adapter file."""
+        """The name of a shard's tensor in a PEFT adapter file."""
         return file_name(shard.name, self.source.lora_targets.adapted, self.architecture)
 
-    def _placements(self) -> list[Placement]:
-        return [placement for chunk in self.chunks for placement in placements(chunk, self.topology)]
-
-    def _borrow(self, share_frozen_with: "ShardedModel") -> set[Tensor]:
-        """Take the lender's parameter wherever both models hold the same block of the files and neither changes it."""
+    def _share_frozen(self, placed: list[Placement], other: "ShardedModel") -> set[Tensor]:
+        """Take `other`'s parameter wherever both models hold the same block of the files and neither changes it."""
         frozen = {
             (shard.name, shard.shape, shard.offset): shard.parameter
-            for shard in share_frozen_with.shards
-            if not shard.parameter.requires_grad and shard.name not in share_frozen_with.source.lora_targets.trained
+            for shard in other.shards
+            if not shard.parameter.requires_grad and shard.name not in other.source.lora_targets.trained
         }
-        borrowed: set[Tensor] = set()
-        for placement in self._placements():
-            leaves = {parameter: leaf for leaf, parameter in placement.module.named_parameters(recurse=False)}
+        shared: set[Tensor] = set()
+        for placement in placed:
             for shard in list(placement.shards()):
-                lent = frozen.get((shard.name, shard.shape, shard.offset))
+                theirs = frozen.get((shard.name, shard.shape, shard.offset))
                 changes = shard.parameter.requires_grad or shard.name in self.source.lora_targets.trained
-                if lent is not None and not changes:
-                    setattr(placement.module, leaves[shard.parameter], lent)
-                    borrowed.add(lent)
-        return borrowed
+                if theirs is not None and not changes:
+                    setattr(placement.module, placement.attribute, theirs)
+                    shared.add(theirs)
+        return shared
 
     def _attach(self, adapter: Adapter, placed: list[Placement], dtype: torch.dtype) -> None:
+        for module in {placement.module for placement in placed}:
+            keep_bias_gradient(module)
         for placement in placed:
-            keep_bias_gradient(placement.module)
-            adapted = [parts for parts in placement.projections if parts[0].name in self.source.lora_targets.adapted]
-            if adapted:
+            names = self.source.lora_targets.adapted
+            if adapted := [parts for parts in placement.projections if parts[0].module in names]:
                 for factors in attach_lora(placement, adapted, adapter, dtype, self.topology.layout.sequence_parallel):
                     self.lora_shards += factors.shards()

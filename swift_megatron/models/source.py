@@ -9,7 +9,7 @@ from typing import Any
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.errors import ConfigError
-from swift_megatron.models.architecture import Architecture
+from swift_megatron.models.families import read_spec
 from swift_megatron.models.files.description import Description
 from swift_megatron.models.files.locate import find_model, lasting_name
 from swift_megatron.models.files.shard_files import open_tensors
@@ -17,7 +17,8 @@ from swift_megatron.models.files.tensor_files import TensorFiles
 from swift_megatron.models.lora.adapter import Adapter
 from swift_megatron.models.lora.peft_format import peft_config
 from swift_megatron.models.lora.targets import LoraTargets, check_adapter
-from swift_megatron.models.weights.mapping import EMBEDDING, HEAD, check_tensors, modules
+from swift_megatron.models.spec import EMBEDDING, HEAD, ModelSpec
+from swift_megatron.models.weights.mapping import check_tensors
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class ModelSource:
 
     name: str
     files: TensorFiles
-    architecture: Architecture
+    architecture: ModelSpec
     adapter: Adapter | None = None
     description: Description = Description()
     lasting_name: str = ""
@@ -38,9 +39,7 @@ class ModelSource:
     @classmethod
     def find(cls, name: str, flag: str, *, trust_remote_code: bool = False) -> "ModelSource":
         # The config comes first, so that an unsupported model is refused before its weights download.
-        architecture = Architecture.read(
-            find_model(name, flag, weights=False), flag, trust_remote_code=trust_remote_code
-        )
+        architecture = read_spec(find_model(name, flag, weights=False), flag, trust_remote_code=trust_remote_code)
         files = open_tensors(find_model(name, flag))
         source = cls(name, files, architecture, None, Description.read(files.folder), lasting_name(name, files.folder))
         source.check_tensors()
@@ -127,8 +126,8 @@ class ModelSource:
         return [self.files, *([self.adapter.files] if self.adapter and self.adapter.folder else [])]
 
     def check_tensors(self) -> None:
-        listed = [tensor for module in modules(self.architecture) for tensor in module.tensors.items()]
-        wanted = {self.stored_name(name): shape for name, shape in listed}
+        listed = (each.shapes_of(expert) for each in self.architecture.weights() for expert in range(each.experts or 1))
+        wanted = {self.stored_name(name): shape for shapes in listed for name, shape in shapes.items()}
         # Old checkpoints hold rotary buffers, and some reward models the head of the model that they came from.
         unused = [name for name in self.files.shapes if name.endswith(("rotary_emb.inv_freq", HEAD))]
         stored = {name: shape for name, shape in self.files.shapes.items() if name in wanted or name not in unused}

@@ -9,10 +9,11 @@ import torch.nn.functional as F
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from torch import Tensor
 
-from swift_megatron.cpu.attention import Tile, attend_in_parts
+from swift_megatron.cpu.attention import Tile, attend_in_tiles
 from swift_megatron.ops.attention_kernels import Flash, MemoryEfficient, Spans, as_batch, for_each_head
 from swift_megatron.ops.packing import PackLayout
 from swift_megatron.ops.prefix_attention import PrefixAttention
+from swift_megatron.parallel.buckets import round_up
 from swift_megatron.utils.transfer import to_device
 
 # A masked span is cut into at least this many queries at a time, so that a narrow window does not mean many calls.
@@ -25,7 +26,7 @@ class AttentionContext(Protocol):
     positions: Tensor
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, layer: int, window: int | None, dropout: float
+        self, query: Tensor, key: Tensor, value: Tensor, layer: int, scale: float, window: int | None, dropout: float
     ) -> Tensor:
         """[t, heads, d] outputs for [t, heads, d] queries and [t, groups, d] new keys and values of one layer."""
 
@@ -40,7 +41,7 @@ def fused_kernel(query: Tensor, dropout: float) -> Literal["flash", "memory_effi
 
 
 @functools.cache
-def _engine_attention(heads: int, groups: int, depth: int) -> Any:
+def _engine_attention(heads: int, groups: int, depth: int, scale: float) -> Any:
     """It has no weights and stays outside the model, so checkpoints are the same without it."""
     from transformer_engine.pytorch import DotProductAttention
 
@@ -48,6 +49,7 @@ def _engine_attention(heads: int, groups: int, depth: int) -> Any:
         heads,
         depth,
         num_gqa_groups=groups,
+        softmax_scale=scale,
         qkv_format="thd",
         attn_mask_type="padding_causal_bottom_right",
         attention_type="cross",
@@ -87,15 +89,17 @@ class PackedAttention:
         self._masks: dict[tuple[int, int, int | None], Tensor] = {}
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, layer: int, window: int | None, dropout: float
+        self, query: Tensor, key: Tensor, value: Tensor, layer: int, scale: float, window: int | None, dropout: float
     ) -> Tensor:
         kernel = fused_kernel(query, dropout)
         if window is not None and self.layout.longest_sequence <= window:
             window = None
         if kernel == "flash" and window is None and self._uses_engine:
-            return self._engine(query, key, value)
+            return self._engine(query, key, value, scale)
         if kernel and window is None:
-            return self._prefixes.attend(query, key, value, Flash() if kernel == "flash" else MemoryEfficient())
+            return self._prefixes.attend(
+                query, key, value, Flash(scale) if kernel == "flash" else MemoryEfficient(scale)
+            )
         if self._cp_group is not None:
             # The backward pass sums each key's gradient over the ranks that read it.
             key, value = gather_from_sequence_parallel_region(
@@ -103,13 +107,13 @@ class PackedAttention:
             ).unbind(1)
         if kernel == "flash" and window is not None:
             spans = self._spans_with_keys(window, None)
-            return Flash().in_window(query, *spans.select(key, value), spans.spans, window)
+            return Flash(scale).in_window(query, *spans.select(key, value), spans.spans, window)
         if query.is_cpu and window is None and not dropout:
-            return attend_in_parts(query, key, value, self._parts)
+            return attend_in_tiles(query, key, value, self._tiles, scale)
         spans = self._spans_with_keys(window, window and max(window // 2, _FEWEST_MASKED_QUERIES))
         keys, values = (each.split(spans.layout.key_lengths) for each in spans.select(key, value))
         operands = zip(query.split(spans.layout.query_lengths), keys, values, strict=True)
-        outputs = [self._masked(*each, window, dropout) for each in operands]
+        outputs = [self._masked(*each, scale, window, dropout) for each in operands]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
     @functools.cached_property
@@ -117,7 +121,7 @@ class PackedAttention:
         return PrefixAttention(self.layout, self._device, self._cp_group)
 
     @functools.cached_property
-    def _parts(self) -> list[Tile]:
+    def _tiles(self) -> list[Tile]:
         return self.layout.parts()
 
     def _spans_with_keys(self, window: int | None, most_queries: int | None) -> _SpansWithKeys:
@@ -126,15 +130,15 @@ class PackedAttention:
             self._with_keys[window, most_queries] = _SpansWithKeys(layout, self._device)
         return self._with_keys[window, most_queries]
 
-    def _engine(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def _engine(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         from transformer_engine.pytorch import autocast
 
         spans = self._prefixes.own
         # cuDNN builds a plan for each longest length; Transformer Engine rounds its own likewise.
-        longest = -(-spans.longest[0] // 64) * 64
+        longest = round_up(spans.longest[0], 64)
         # All layers call one module, which must therefore keep no FP8 history.
         with autocast(enabled=False):
-            output = _engine_attention(query.shape[1], *key.shape[1:])(
+            output = _engine_attention(query.shape[1], key.shape[1], key.shape[2], scale)(
                 query.contiguous(),
                 key.contiguous(),
                 value.contiguous(),
@@ -145,7 +149,9 @@ class PackedAttention:
             )
         return output.view(query.shape)
 
-    def _masked(self, query: Tensor, key: Tensor, value: Tensor, window: int | None, dropout: float) -> Tensor:
+    def _masked(
+        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, dropout: float
+    ) -> Tensor:
         plain = len(query) == len(key) and (window is None or len(key) <= window)
         if query.is_cuda:
             key, value = (for_each_head(each, query.shape[1]) for each in (key, value))
@@ -156,6 +162,7 @@ class PackedAttention:
             attn_mask=None if plain else self._mask(query, len(key), window),
             is_causal=plain,
             dropout_p=dropout,
+            scale=scale,
             enable_gqa=query.is_cpu,
         )
         return output[0].transpose(0, 1)
@@ -169,7 +176,9 @@ class PackedAttention:
                 visible = visible.triu(keys - len(query) - window + 1)
             # CUDA's kernel would copy a mask whose rows are not aligned.
             rows = (
-                query.new_zeros(len(query), keys + -keys % 16)[:, :keys] if query.is_cuda else query.new_zeros(name[:2])
+                query.new_zeros(len(query), round_up(keys, 16))[:, :keys]
+                if query.is_cuda
+                else query.new_zeros(name[:2])
             )
             self._masks[name] = rows.masked_fill_(~visible, -torch.inf)
         return self._masks[name]

@@ -5,6 +5,7 @@ may cover more keys than it is given, and then returns those keys' share of the 
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Protocol
 
@@ -42,32 +43,35 @@ class AttentionKernel(Protocol):
         """The gradients of query, key and value, given those three, the output and the log-sum-exp."""
 
 
+@dataclass
 class Flash:
     """All spans in one launch. It needs half precision, and Ampere or later."""
+
+    scale: float
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, causal: bool) -> tuple[Tensor, Tensor]:
         # `varlen_attn` calls this too, but its arguments differ between versions of torch.
         output, logsumexp, *_ = aten._flash_attention_forward(
-            query, key, value, *spans.bounds, *spans.longest, 0.0, causal, False
+            query, key, value, *spans.bounds, *spans.longest, 0.0, causal, False, scale=self.scale
         )
         return output, logsumexp.t()
 
     def backward(self, grad: Tensor, saved: Sequence[Tensor], spans: Spans, causal: bool) -> Sequence[Tensor]:
         *operands, logsumexp = saved
         # Only dropout would read the generator's state.
-        rng_state = grad.new_empty(2, dtype=torch.uint64)
-        return aten._flash_attention_backward(
-            grad, *operands, logsumexp.t().contiguous(), *spans.bounds, *spans.longest, 0.0, causal, *[rng_state] * 2
-        )
+        rng_state = [grad.new_empty(2, dtype=torch.uint64)] * 2
+        settings = *spans.bounds, *spans.longest, 0.0, causal, *rng_state
+        return aten._flash_attention_backward(grad, *operands, logsumexp.t().contiguous(), *settings, scale=self.scale)
 
     def in_window(self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, window: int) -> Tensor:
         """Differentiable. A span's last query is aligned with its last key."""
         sides = {"window_size_left": window - 1, "window_size_right": 0}
         return aten._flash_attention_forward(
-            query, key, value, *spans.bounds, *spans.longest, 0.0, False, False, **sides
+            query, key, value, *spans.bounds, *spans.longest, 0.0, False, False, scale=self.scale, **sides
         )[0]
 
 
+@dataclass
 class MemoryEfficient:
     """A launch for each span, in any precision and on any card.
 
@@ -75,6 +79,7 @@ class MemoryEfficient:
     would store every score instead.
     """
 
+    scale: float
     # The kernel pads its log-sum-exp to a multiple of this many queries.
     _BLOCK_QUERIES = 32
 
@@ -83,7 +88,9 @@ class MemoryEfficient:
         key, value = (for_each_head(each, query.shape[1]) for each in (key, value))
         for rows, keys in spans:
             operands = map(as_batch, (query[rows], key[keys], value[keys]))
-            result, padded, *_ = aten._scaled_dot_product_efficient_attention(*operands, None, True, 0.0, causal)
+            result, padded, *_ = aten._scaled_dot_product_efficient_attention(
+                *operands, None, True, 0.0, causal, scale=self.scale
+            )
             output[rows], logsumexp[rows] = result[0].transpose(0, 1), padded[0, :, : rows.stop - rows.start].t()
         return output, logsumexp
 
@@ -96,9 +103,8 @@ class MemoryEfficient:
             own = logsumexp[rows].t()[None]
             padded = F.pad(own, (0, -own.shape[2] % self._BLOCK_QUERIES), value=torch.inf).contiguous()
             operands = map(as_batch, (grad[rows], query[rows], key[keys], value[keys]))
-            results = aten._scaled_dot_product_efficient_attention_backward(
-                *operands, None, as_batch(output[rows]), padded, no_seed, no_seed, 0.0, [True] * 3 + [False], causal
-            )
+            rest = None, as_batch(output[rows]), padded, no_seed, no_seed, 0.0, [True] * 3 + [False], causal
+            results = aten._scaled_dot_product_efficient_attention_backward(*operands, *rest, scale=self.scale)
             for total, places, result in zip(totals, (rows, keys, keys), results[:3], strict=True):
                 total[places] = result[0].transpose(0, 1)
         return totals[0], *(each.unflatten(1, (groups, -1)).sum(2) for each in totals[1:])

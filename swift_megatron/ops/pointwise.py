@@ -1,11 +1,15 @@
-"""RMS norm and rotary embedding: computed in fp32, compiled on CUDA, and saving as little as backward needs."""
+"""RMS norm, gating and rotary embedding: compiled on CUDA, and saving as little as backward needs."""
 
+import functools
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from swift_megatron.utils.compiled import compiled_on_cuda
+
+aten = torch.ops.aten
 
 
 @compiled_on_cuda
@@ -19,16 +23,16 @@ def _norm_forward(hidden: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, T
 @compiled_on_cuda
 def _norm_backward(grad: Tensor, hidden: Tensor, weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
     normed = hidden.float() * scale
-    product = grad * normed
-    along = (product * weight).mean(-1, keepdim=True)
+    weight_terms = grad * normed
+    along = (weight_terms * weight).mean(-1, keepdim=True)
     grad_hidden = (grad.float() * weight).addcmul_(normed, along, value=-1).mul_(scale)
-    return grad_hidden.to(hidden.dtype), product.flatten(0, -2).sum(0).to(weight.dtype)
+    return grad_hidden.to(hidden.dtype), weight_terms.flatten(0, -2).sum(0).to(weight.dtype)
 
 
 def _norm_backward_on_cpu(grad: Tensor, hidden: Tensor, weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
     """Only a layer norm has a fused kernel here. With a mean of 0 it differs by one term, which is added back."""
     grad, exact_weight = grad.float(), weight.float()
-    grad_hidden, grad_weight, _ = torch.ops.aten.native_layer_norm_backward(
+    grad_hidden, grad_weight, _ = aten.native_layer_norm_backward(
         grad, hidden.float(), weight.shape, torch.zeros_like(scale), scale, exact_weight, None, [True, True, False]
     )
     grad_hidden.add_((grad @ exact_weight)[..., None].mul_(scale), alpha=1 / len(weight))
@@ -52,9 +56,50 @@ def rms_norm(hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
     return _RmsNorm.apply(hidden, weight, eps) if torch.is_grad_enabled() else _norm_forward(hidden, weight, eps)[0]
 
 
+def _activate(gates: Tensor, gelu: bool) -> Tensor:
+    return F.gelu(gates, approximate="tanh") if gelu else F.silu(gates)
+
+
+@compiled_on_cuda
+def _gate_forward(inputs: Tensor, gelu: bool) -> Tensor:
+    gates, ups = inputs.chunk(2, dim=-1)
+    return _activate(gates, gelu).mul_(ups)
+
+
+@compiled_on_cuda
+def _gate_backward(grad: Tensor, inputs: Tensor, gelu: bool) -> Tensor:
+    gates, ups = inputs.chunk(2, dim=-1)
+    slope = functools.partial(aten.gelu_backward, approximate="tanh") if gelu else aten.silu_backward
+    if not inputs.is_cpu:
+        return torch.cat([slope(grad * ups, gates), _activate(gates, gelu) * grad], dim=-1)
+    # Without a compiler, writing each half in place saves passes over memory.
+    result = torch.empty_like(inputs)
+    grad_gates, grad_ups = result.chunk(2, dim=-1)
+    slope(torch.mul(grad, ups, out=grad_gates), gates, grad_input=grad_gates)
+    torch.mul(_activate(gates, gelu), grad, out=grad_ups)
+    return result
+
+
+class _Gate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, gelu: bool) -> Tensor:
+        ctx.save_for_backward(inputs)
+        ctx.gelu = gelu
+        return _gate_forward(inputs, gelu)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        return _gate_backward(grads[0], ctx.saved_tensors[0], ctx.gelu), None
+
+
+def gate(inputs: Tensor, gelu: bool) -> Tensor:
+    """SwiGLU of the two halves of the last axis or, with `gelu`, GeGLU with the tanh approximation."""
+    return _Gate.apply(inputs, gelu) if torch.is_grad_enabled() else _gate_forward(inputs, gelu)
+
+
 def rotary_tables(positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
     """[2, t, 1, d] cosines and sines; the first half of a head turns the other way."""
-    # An elementwise product, unlike a matrix product, stays fp32 under autocast.
+    # An elementwise product, unlike a matmul, stays fp32 under autocast.
     angles = positions.float()[:, None, None] * torch.cat([-frequencies, frequencies])
     return torch.stack([angles.cos(), angles.sin()]) * scale
 

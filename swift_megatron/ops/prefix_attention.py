@@ -42,7 +42,7 @@ class PrefixAttention:
             self.prefixes = _Prefixes(spans, *rows)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, kernel: AttentionKernel) -> Tensor:
-        return _Attention.apply(query.contiguous(), key.contiguous(), value.contiguous(), self, kernel)
+        return _PrefixAttentionFunction.apply(query.contiguous(), key.contiguous(), value.contiguous(), self, kernel)
 
 
 @compiled_on_cuda
@@ -53,7 +53,7 @@ def _merge(output: Tensor, logsumexp: Tensor, rows: Tensor, other: Tensor, other
     logsumexp.index_copy_(0, rows, torch.logaddexp(own_logsumexp, other_logsumexp))
 
 
-class _Attention(torch.autograd.Function):
+class _PrefixAttentionFunction(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, pack: PrefixAttention, kernel: AttentionKernel

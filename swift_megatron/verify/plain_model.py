@@ -1,4 +1,4 @@
-"""A recipe as a transformers model in fp32, which reads each sequence alone: no packing, sharing or Megatron."""
+"""A `ModelSource` as a transformers model in fp32, which reads each sequence alone: no packing, sharing or Megatron."""
 
 import copy
 import re
@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.engine.batching.micro_batch import MicroBatch
-from swift_megatron.models.architecture import Architecture
 from swift_megatron.models.lora.adapter import PEFT_PREFIX
 from swift_megatron.models.lora.peft_format import stored_names
 from swift_megatron.models.source import ModelSource
+from swift_megatron.models.spec import ModelSpec
 from swift_megatron.ops.logprobs import EntropyUse
 
 # A parameter, and the index of one checkpoint tensor in it: transformers stacks a layer's experts.
@@ -91,14 +91,14 @@ class PlainModel(nn.Module):
         adapted, outputs, targets = self._adapted_weights(), [], []
         routed = batch.routing is not None and torch.is_grad_enabled() and self.architecture.experts is not None
         for sample in batch.samples:
-            for answer in sample.completions:
-                scored = np.flatnonzero(answer.weights)
-                tokens = batch.tensor(np.concatenate([sample.prompt, answer.tokens[:-1]]), torch.int64)
+            for completion in sample.completions:
+                scored = np.flatnonzero(completion.weights)
+                tokens = batch.tensor(np.concatenate([sample.prompt, completion.tokens[:-1]]), torch.int64)
                 before_scored = batch.tensor(len(sample.prompt) - 1 + scored, torch.int64)
                 options = {"logits_to_keep": before_scored, "use_cache": False, "output_router_logits": routed}
                 output = torch.func.functional_call(self.network, adapted, tokens[None], options, tie_weights=False)
                 outputs.append(output.logits[0])
-                targets.append(batch.tensor(answer.tokens[scored], torch.int64))
+                targets.append(batch.tensor(completion.tokens[scored], torch.int64))
                 if routed:
                     self.router_losses += map(self._router_loss, output.router_logits)
         return PlainForward(batch, torch.cat(outputs), torch.cat(targets))
@@ -169,14 +169,15 @@ def _load(source: ModelSource, dtype: torch.dtype) -> nn.Module:
     return network
 
 
-def _places(network: nn.Module, architecture: Architecture) -> dict[str, Place]:
+def _places(network: nn.Module, architecture: ModelSpec) -> dict[str, Place]:
     """Where each tensor of a checkpoint lies in the model that transformers builds from it."""
     places: dict[str, Place] = {}
-    gate, up, down = architecture.family.expert_projections
+    experts = architecture.experts
     for path, parameter in network.named_parameters():
         layer, _, inner = path.partition(".mlp.")
-        block = f"{layer}.{architecture.family.moe_block}"
-        if inner.startswith("experts."):
+        block = f"{layer}.{experts.name if experts else 'mlp'}"
+        if experts and inner.startswith("experts."):
+            gate, up, down = experts.projections
             half = parameter.shape[1] // 2
             parts = {down: slice(None)} if inner.endswith("down_proj") else {gate: slice(half), up: slice(half, None)}
             for expert in range(len(parameter)):

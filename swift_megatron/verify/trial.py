@@ -46,11 +46,9 @@ class TrialSetup(Setup):
                 "Convert it with `megatron export --to_hf true` and verify the result."
             )
         shape = source.architecture
-        layers = min(shape.num_layers, self.layers or shape.num_layers)
-        experts = shape.experts and dataclasses.replace(shape.experts, layers=shape.experts.layers[:layers])
-        source = source.changed(
-            num_layers=layers, windows=shape.windows[:layers], experts=experts, attention_dropout=0.0
-        )
+        count = self.layers or shape.num_layers
+        kept, cut = shape.layers[:count], shape.layers[count:] + shape.cut_layers
+        source = source.changed(layers=kept, cut_layers=cut, attention_dropout=0.0)
         source.architecture.check_layout(self.layout)
         return dataclasses.replace(source, adapter=source.adapter and dataclasses.replace(source.adapter, dropout=0.0))
 

@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import pickle
 import shutil
 import zlib
@@ -12,7 +13,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from swift_megatron.checkpoint.blocks import rectangles
+from swift_megatron.checkpoint.blocks import boxes
 from swift_megatron.checkpoint.changes import compare_flags
 from swift_megatron.checkpoint.saved_run import find_saved_run
 from swift_megatron.errors import CheckpointError, ModelError
@@ -27,11 +28,15 @@ SHARD = "megatron/__0_0.distcp"
 
 
 @settings(derandomize=True, max_examples=200, deadline=None)
-@given(st.integers(0, 60), st.integers(0, 60), st.integers(1, 9))
-def test_a_flat_range_is_at_most_three_rectangles(start, stop, width):
-    found = list(rectangles(start, stop, width))
-    cells = [(row + i, column + j) for row, column, rows, columns in found for i in range(rows) for j in range(columns)]
-    assert len(found) <= 3 and cells == [divmod(index, width) for index in range(start, stop)]
+@given(st.lists(st.integers(1, 5), max_size=4), st.data())
+def test_a_flat_range_is_a_few_boxes_in_any_number_of_axes(shape, data):
+    indices = torch.arange(math.prod(shape)).view(shape)
+    start, stop = (data.draw(st.integers(0, indices.numel())) for _ in range(2))
+    found = [
+        indices[tuple(slice(at, at + size) for at, size in zip(*box, strict=True))].flatten().tolist()
+        for box in boxes(start, stop, tuple(shape))
+    ]
+    assert len(found) <= max(1, 2 * len(shape) - 1) and sum(found, []) == list(range(start, stop))
 
 
 @pytest.mark.parametrize("name", [SHARD, "megatron/index.json", "model.safetensors", "run_state.json", "manifest.json"])

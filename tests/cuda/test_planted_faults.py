@@ -5,7 +5,7 @@ import torch
 
 from swift_megatron.engine import learner, pipeline
 from swift_megatron.engine.batching import micro_batch
-from swift_megatron.models.layers import gpt
+from swift_megatron.models import gpt
 from swift_megatron.ops import attention_kernels, pointwise
 from swift_megatron.parallel import collectives
 from tests.cuda.support import BF16, assert_near_fp32

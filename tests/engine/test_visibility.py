@@ -5,7 +5,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
-from swift_megatron.models.architecture import Architecture
+from swift_megatron.models.families import describe
 from swift_megatron.models.flops import forward_flops
 from swift_megatron.training.run import run_training
 from tests.support.ranks import run_ranks
@@ -17,7 +17,7 @@ def test_forward_flops_are_torchs_count_less_the_masked_half_of_attention(tiny_m
     with FlopCounterMode(display=False) as counter:
         model(torch.zeros(1, 20, dtype=torch.int64))
     masked_pairs, rotary_angles = 20 * 19 // 2, 2 * 20 * 4
-    counted = forward_flops(Architecture.of(model.config), [(20, 0)], 20) + 4 * 4 * 32 * masked_pairs
+    counted = forward_flops(describe(model.config), [(20, 0)], 20) + 4 * 4 * 32 * masked_pairs
     assert counted == pytest.approx(counter.get_total_flops(), abs=rotary_angles)
 
 

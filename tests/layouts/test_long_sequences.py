@@ -30,7 +30,7 @@ def rotary_tables_of_a_long_row(config):
     """The positions on this rank, and the tables that reach its layers: plainly, then cast and under autocast."""
     trainer = start_trainer(config)
     chunk, batch = trainer.policy.model.chunks[0], trainer.pack([sample(32_000, 2)])
-    chunk.decoder.forward = lambda rotary_pos_emb, **_: rotary_pos_emb
+    chunk.decoder.forward = lambda packed_seq_params, **_: packed_seq_params.rotary_tables[None, 8]
     plain = Forward.run(chunk, batch).hidden
     with torch.autocast("cpu", torch.bfloat16):
         return batch.attention.positions, plain, Forward.run(chunk.bfloat16(), batch).hidden

@@ -106,13 +106,14 @@ def compare_with_a_dense_mask(device, dtype, tolerance, engine):
             visible[token, history[-(window or 0) :]] = True
         whole = [torch.randn(len(visible), heads, 32).to(dtype) for heads in (4, 2, 2)]
         query, key, value = exact = [tensor.double().requires_grad_() for tensor in whole]
-        scores = torch.einsum("qhd,khd->hqk", query, key.repeat_interleave(2, 1)) / 32**0.5
+        # Not the kernels' default of 1 / sqrt(32).
+        scores = torch.einsum("qhd,khd->hqk", query, key.repeat_interleave(2, 1)) * 0.15
         expected = torch.einsum(
             "hqk,khd->qhd", scores.where(visible, -torch.inf).softmax(-1), value.repeat_interleave(2, 1)
         )
         layout, direction = lay_out(segments, cp, group.rank()), torch.randn_like(expected)
         inputs = [tensor[layout.tokens].to(device).requires_grad_() for tensor in whole]
-        actual = PackedAttention(layout, device, group, transformer_engine=engine).attend(*inputs, 0, window, 0.0)
+        actual = PackedAttention(layout, device, group, transformer_engine=engine).attend(*inputs, 0, 0.15, window, 0.0)
         results = [actual, *torch.autograd.grad(actual, inputs, direction[layout.tokens].to(device, dtype))]
         for result, wanted in zip(results, [expected, *torch.autograd.grad(expected, exact, direction)], strict=True):
             torch.testing.assert_close(result.cpu().double(), wanted[layout.tokens], rtol=tolerance, atol=tolerance)
@@ -148,7 +149,7 @@ def saved_elements(dtype, completions):
     )
     saved = {}
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.update({x.data_ptr(): x.numel()}), lambda x: x):
-        PackedAttention(layout, query.device).attend(query, key, value, 0, None, 0.0)
+        PackedAttention(layout, query.device).attend(query, key, value, 0, 1.0, None, 0.0)
     return sum(saved.values()) / len(layout.tokens)
 
 

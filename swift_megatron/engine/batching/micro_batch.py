@@ -12,8 +12,8 @@ from torch import Tensor
 from swift_megatron.algorithms.sequences import Sequences
 from swift_megatron.engine.batching.sharing import Runs, packed_length
 from swift_megatron.engine.batching.step_batch import StepBatch
-from swift_megatron.models.architecture import Architecture
 from swift_megatron.models.layers.router_losses import RoutedTokens
+from swift_megatron.models.spec import ModelSpec
 from swift_megatron.ops.attention import PackedAttention
 from swift_megatron.ops.packing import Segment, lay_out, prefixes_of
 from swift_megatron.parallel.layout import Layout
@@ -56,7 +56,7 @@ class MicroBatch:
     sources: Tensor
     targets: Tensor
     real_tokens: Tensor
-    on_last_chunk: Callable[[Architecture], None] | None = None
+    on_last_chunk: Callable[[ModelSpec], None] | None = None
     segments: Sequence[Segment] = ()
 
     @classmethod

@@ -89,13 +89,13 @@ class ShardFiles(TensorFiles):
             if key.startswith(POLICY_WEIGHTS)
         }
 
-    def read(self, name: str, block: tuple[slice, ...] = (slice(None),)) -> Tensor:
+    def read(self, name: str, block: tuple[slice, ...] = ()) -> Tensor:
         import torch
 
         for path in sorted(self.unchecked):
             self.check(path)
         key, shape = POLICY_WEIGHTS + name, self.shapes[name]
-        spans = [range(size)[cut] for size, cut in zip(shape, (*block, slice(None)), strict=False)]
+        spans = [range(size)[cut] for size, cut in zip(shape, (*block, *[slice(None)] * len(shape)), strict=False)]
         tensor = torch.empty([len(span) for span in spans], dtype=self._shards.dtypes[key])
         self._shards.read_into(tensor, key, tuple(span.start for span in spans))
         return tensor

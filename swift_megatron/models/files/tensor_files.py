@@ -53,11 +53,11 @@ class TensorFiles:
                     self.shapes[name] = tuple(file.get_slice(name).get_shape())
                     self._path_of[name] = path
 
-    def read(self, name: str, block: tuple[slice, ...] = (slice(None),)) -> Tensor:
+    def read(self, name: str, block: tuple[slice, ...] = ()) -> Tensor:
         self.check(self._path_of[name])
         # Opened for each read, so that the mapped pages do not stay in the process's memory.
         with _open(self._path_of[name]) as file:
-            return file.get_slice(name)[block]
+            return file.get_slice(name)[block] if block else file.get_tensor(name)
 
     def check(self, path: Path) -> None:
         if self._manifest and path in self.unchecked:

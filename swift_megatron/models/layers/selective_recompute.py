@@ -1,4 +1,4 @@
-"""`--recompute_granularity selective`: free what norms and SwiGLU produce, and make it again for backward.
+"""`--recompute_granularity selective`: free what norms and activations produce, and make it again for backward.
 
 Both are cheap functions of tensors that backward keeps anyway, and together about 30% of a layer's activations.
 Attention scores, which Megatron recomputes in this mode, are never stored here in any mode.
@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from megatron.core.fusions import fused_bias_swiglu
 from torch import Tensor, nn
 
 
@@ -17,11 +16,8 @@ def recompute_selectively(layer: Any) -> None:
     for norm, reader in ((layer.input_layernorm, layer.self_attention), (layer.pre_mlp_layernorm, layer.mlp)):
         _free_between(norm, reader, lambda inputs, _: inputs[0], norm.forward)
     if hasattr(layer.mlp, "linear_fc1"):
-        _free_between(layer.mlp.linear_fc1, layer.mlp.linear_fc2, lambda _, output: output[0], _swiglu)
-
-
-def _swiglu(inputs: Tensor) -> Tensor:
-    return fused_bias_swiglu.swiglu(inputs.flatten(0, -2))
+        mlp = layer.mlp
+        _free_between(mlp.linear_fc1, mlp.linear_fc2, lambda _, output: output[0], mlp.activation_func.forward)
 
 
 def _free_between(

@@ -11,10 +11,10 @@ from megatron.core import tensor_parallel as mappings
 from torch import Tensor, nn
 
 from swift_megatron.models.lora.adapter import Adapter, factor_name
-from swift_megatron.models.weights.weight_table import Part, Placement, WeightShard
+from swift_megatron.models.weights.weight_table import FusedPart, Placement, WeightShard
 from swift_megatron.ops.grouped_matmul import TokenGroups, grouped_linear
 
-Projection = tuple[Part, ...]
+Projection = tuple[FusedPart, ...]
 Linear = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -31,8 +31,8 @@ class LoraFactors(nn.Module):
         self.placement, self.parts, self.adapter = placement, parts, adapter
         # Experts and the head get their tokens already gathered.
         self.sequence_parallel = sequence_parallel and not placement.expert and placement.split != "vocabulary"
-        rows = len(placement.weight) // len(placement.parts) if placement.split != "groups" else _rows_held(parts[0])
-        self.a = nn.Parameter(torch.empty(len(parts) * adapter.rank, placement.weight.shape[1], dtype=dtype))
+        rows = len(placement.tensor) if placement.split == "vocabulary" else _rows_held(parts[0])
+        self.a = nn.Parameter(torch.empty(len(parts) * adapter.rank, placement.tensor.shape[1], dtype=dtype))
         self.b = nn.Parameter(torch.zeros(len(parts) * rows, adapter.rank, dtype=dtype))
         # A factor that every rank holds whole sees only that rank's tokens under SP.
         vars(self.a)["sequence_parallel"] = self.sequence_parallel and placement.split != "columns"
@@ -40,15 +40,15 @@ class LoraFactors(nn.Module):
 
     def shards(self) -> Iterator[WeightShard]:
         placement, rank = self.placement, self.adapter.rank
-        columns, column = placement.columns
+        (rows, columns), column = self.parts[0].shape, placement.first_column
         later_rank = placement.group.rank() > 0
         duplicate_a = later_rank and placement.split != "columns"
         duplicate_b = later_rank and placement.split in ("columns", "whole")
         for place, part in enumerate(self.parts):
             a_rows, b_rows = (slice(place * count, (place + 1) * count) for count in (rank, _rows_held(part)))
-            a, b = (factor_name(part.name, factor) for factor in "AB")
+            a, b = (factor_name(part.module, factor) for factor in "AB")
             yield WeightShard(a, (rank, columns), (0, column), self.a, a_rows, duplicate_a, placement.expert)
-            yield WeightShard(b, (part.rows, rank), (part.runs[0][1], 0), self.b, b_rows, duplicate_b, placement.expert)
+            yield WeightShard(b, (rows, rank), (part.runs[0][1], 0), self.b, b_rows, duplicate_b, placement.expert)
 
     def forward(self, inputs: Tensor, linear: Linear = F.linear) -> tuple[Tensor, Tensor]:
         """The scaled low-rank activations, and B."""
@@ -81,7 +81,7 @@ class LoraFactors(nn.Module):
             return F.dropout(inputs, self.adapter.dropout)
 
 
-def _rows_held(part: Part) -> int:
+def _rows_held(part: FusedPart) -> int:
     return sum(count for _, _, count in part.runs)
 
 

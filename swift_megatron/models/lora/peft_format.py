@@ -4,17 +4,21 @@ import re
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from swift_megatron.models.architecture import Architecture
 from swift_megatron.models.lora.adapter import PEFT_PREFIX, Adapter
+from swift_megatron.models.spec import ModelSpec
 from swift_megatron.models.weights.mapping import modules
 
 
-def live_name(name: str, architecture: Architecture) -> str:
+def live_name(name: str, architecture: ModelSpec) -> str:
     """A checkpoint's name once transformers has loaded it: every mixture is an `mlp`, with its experts stacked."""
-    return re.sub(r"\.experts\.\d+\.", ".experts.", name.replace(f".{architecture.family.moe_block}.", ".mlp."))
+    return re.sub(r"\.experts\.\d+\.", ".experts.", name.replace(f".{_moe_name(architecture)}.", ".mlp."))
 
 
-def file_name(tensor: str, adapted: Collection[str], architecture: Architecture) -> str:
+def _moe_name(architecture: ModelSpec) -> str:
+    return architecture.experts.name if architecture.experts else "mlp"
+
+
+def file_name(tensor: str, adapted: Collection[str], architecture: ModelSpec) -> str:
     """The name of one of our tensors in an adapter's file."""
     if tensor.startswith(PEFT_PREFIX):
         return tensor
@@ -23,20 +27,20 @@ def file_name(tensor: str, adapted: Collection[str], architecture: Architecture)
     return f"{PEFT_PREFIX}{live_name(module, architecture)}{'.base_layer' * (module in adapted)}.{leaf}"
 
 
-def stored_names(adapter: Adapter, architecture: Architecture) -> dict[str, str]:
+def stored_names(adapter: Adapter, architecture: ModelSpec) -> dict[str, str]:
     """Our name for each tensor to read from an adapter's file -> its name there."""
     names = {}
     for stored in adapter.files.shapes:
         # PEFT also stores the frozen weight of an adapted head, and a scalar head replaces a language model's.
         if stored.endswith(".base_layer.weight") or (architecture.head == "scalar" and ".lm_head." in stored):
             continue
-        name = stored.replace(".base_layer.", ".").replace(".mlp.gate.", f".{architecture.family.moe_block}.gate.")
+        name = stored.replace(".base_layer.", ".").replace(".mlp.gate.", f".{_moe_name(architecture)}.gate.")
         names[name if ".lora_" in name else name.removeprefix(PEFT_PREFIX)] = stored
     return names
 
 
 def peft_config(
-    adapter: Adapter, architecture: Architecture, base_model: str, adapted: Collection[str], trained: Collection[str]
+    adapter: Adapter, architecture: ModelSpec, base_model: str, adapted: Collection[str], trained: Collection[str]
 ) -> dict[str, Any]:
     listed = list(modules(architecture))
     kinds = {module.kind for module in listed if module.name in adapted}
@@ -58,12 +62,12 @@ def peft_config(
     }
 
 
-def _shortest_endings(names: Collection[str], architecture: Architecture) -> list[str]:
-    """Name modules as people do, by as few last words as pick no others."""
+def _shortest_endings(names: Collection[str], architecture: ModelSpec) -> list[str]:
+    """Name modules as people do, by as few last components as pick no others."""
 
     def endings(name: str) -> Iterable[str]:
-        words = live_name(name, architecture).split(".")
-        return (".".join(words[start:]) for start in reversed(range(len(words))))
+        components = live_name(name, architecture).split(".")
+        return (".".join(components[start:]) for start in reversed(range(len(components))))
 
     taken = {ending for module in modules(architecture) if module.name not in names for ending in endings(module.name)}
     return sorted({next(ending for ending in endings(name) if ending not in taken) for name in names})

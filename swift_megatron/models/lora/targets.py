@@ -6,10 +6,11 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from swift_megatron.errors import ConfigError, ModelError
-from swift_megatron.models.architecture import Architecture
+from swift_megatron.models.blocks.base import Shape
 from swift_megatron.models.lora.adapter import Adapter, factor_name
 from swift_megatron.models.lora.peft_format import live_name, stored_names
-from swift_megatron.models.weights.mapping import SCORE, Module, Shape, check_tensors, modules
+from swift_megatron.models.spec import SCORE, ModelSpec
+from swift_megatron.models.weights.mapping import Module, check_tensors, modules
 
 _GROUPS = {"all-linear": ("linear", "expert"), "all-router": ("router",)}
 _ADAPTABLE = ("linear", "expert", "router", "head")
@@ -23,7 +24,7 @@ class LoraTargets:
     trained: frozenset[str]
 
     @classmethod
-    def of(cls, adapter: Adapter, architecture: Architecture) -> "LoraTargets":
+    def of(cls, adapter: Adapter, architecture: ModelSpec) -> "LoraTargets":
         listed = list(modules(architecture))
         tensors = {name for module in listed for name in module.tensors}
         adaptable = [module for module in listed if module.kind in _ADAPTABLE]
@@ -41,11 +42,10 @@ class LoraTargets:
         return cls(frozenset(adapted), frozenset(trained))
 
 
-def check_adapter(adapter: Adapter, architecture: Architecture) -> None:
+def check_adapter(adapter: Adapter, architecture: ModelSpec) -> None:
     """Refuse an adapter that does not fit the model, or that PEFT could not load once it is saved."""
     # A model cut to its first layers takes the adapter of the whole one.
-    whole = Architecture.of(architecture.hf_config)
-    architecture = dataclasses.replace(whole, vocab_size=architecture.vocab_size, head=architecture.head)
+    architecture = dataclasses.replace(architecture, layers=architecture.layers + architecture.cut_layers)
     listed, lora_targets = list(modules(architecture)), LoraTargets.of(adapter, architecture)
     if adapter.folder:
         _check_files(adapter, architecture, listed, lora_targets)
@@ -90,12 +90,12 @@ def _check_names(adapter: Adapter, listed: list[Module], lora_targets: LoraTarge
             remedy = f"It must match a whole name, such as {adaptable[0].name} or {adaptable[0].fused_into}."
             raise ConfigError(
                 f"{_target_flag(adapter)} {name} matches no linear module of the model. "
-                + (remedy if is_regex else f"Use all-linear, or any of {_last_words(adaptable)}.")
+                + (remedy if is_regex else f"Use all-linear, or any of {_endings(adaptable)}.")
             )
     for name in adapter.modules_to_save:
         if not any(_is_named(module, name) for module in listed):
             raise ConfigError(
-                f"--modules_to_save {name} matches no module that holds a weight. Use any of {_last_words(listed)}."
+                f"--modules_to_save {name} matches no module that holds a weight. Use any of {_endings(listed)}."
             )
     if not lora_targets.adapted:
         raise ConfigError(
@@ -104,12 +104,12 @@ def _check_names(adapter: Adapter, listed: list[Module], lora_targets: LoraTarge
         )
 
 
-def _last_words(listed: list[Module]) -> str:
+def _endings(listed: list[Module]) -> str:
     names = [module.name for module in listed] + [module.fused_into for module in listed]
     return ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
 
 
-def _check_files(adapter: Adapter, architecture: Architecture, listed: list[Module], lora_targets: LoraTargets) -> None:
+def _check_files(adapter: Adapter, architecture: ModelSpec, listed: list[Module], lora_targets: LoraTargets) -> None:
     stored = {name: adapter.files.shapes[key] for name, key in stored_names(adapter, architecture).items()}
     wanted: dict[str, Shape] = {}
     for module in listed:
@@ -139,14 +139,14 @@ def _trained_problem(listed: list[Module], lora_targets: LoraTargets) -> str | N
     return None
 
 
-def _expert_problem(architecture: Architecture, listed: list[Module], lora_targets: LoraTargets) -> str | None:
+def _expert_problem(architecture: ModelSpec, listed: list[Module], lora_targets: LoraTargets) -> str | None:
     """transformers keeps a layer's experts in two stacked tensors, and PEFT adapts both or only the second."""
     stacks: dict[str, dict[str, set[bool]]] = defaultdict(lambda: defaultdict(set))
     for module in listed:
         if module.kind == "expert":
             block, _, projection = live_name(module.name, architecture).rpartition(".")
             stacks[block][projection].add(module.name in lora_targets.adapted)
-    gate, up, down = architecture.family.expert_projections
+    gate, up, down = architecture.experts.projections if architecture.experts else ("", "", "")
     for block, adapted in stacks.items():
         if not (adapted[gate] == adapted[up] and adapted[gate] in ({False}, adapted[down])) or len(adapted[down]) > 1:
             return (

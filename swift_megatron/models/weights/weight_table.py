@@ -1,27 +1,31 @@
-"""Where each run of a Megatron parameter's local rows lies in a whole Hugging Face tensor.
+"""Where each run of a Megatron tensor's local rows lies in a full Hugging Face tensor.
 
-That serves both directions: loading, saving, checkpoints and rollout sync all move the same pieces.
+That serves both directions: loading, saving, checkpoints and weight sync all move the same shards.
 """
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from types import EllipsisType
 
 import torch.distributed as dist
+from megatron.core import parallel_state
 from torch import Tensor, nn
 
-from swift_megatron.models.layers.gpt import PackedGPT
-from swift_megatron.models.weights.mapping import MODULE_PATH, TABLE, Split, hf_names
+from swift_megatron.models.blocks.base import Shape, Split, WeightMap
+from swift_megatron.models.gpt import PackedGPT
 from swift_megatron.parallel.topology import Topology
 
 
 @dataclass(frozen=True, eq=False)
 class WeightShard:
-    """Rows of a local parameter that form one block of a whole tensor.
+    """Rows of a local parameter or buffer that form one block of a full tensor.
 
     Attributes:
-        name: The whole tensor's name.
+        name: The full tensor's name.
         shape: Its shape.
         offset: Where the block starts in it.
+        rows: Which of `parameter`'s they are; an ellipsis if it has no axis.
         duplicate: Whether a lower tensor-parallel rank or an earlier stage holds the same block.
         expert: Whether the copies of this block are the expert data-parallel group's, not the DP x CP group's.
     """
@@ -29,8 +33,8 @@ class WeightShard:
     name: str
     shape: tuple[int, ...]
     offset: tuple[int, ...]
-    parameter: nn.Parameter
-    rows: slice
+    parameter: Tensor
+    rows: slice | EllipsisType
     duplicate: bool
     expert: bool
 
@@ -40,123 +44,105 @@ class WeightShard:
 
     @property
     def block(self) -> tuple[slice, ...]:
-        """The index of this piece in the whole tensor."""
+        """The index of this shard in the full tensor."""
         return tuple(slice(start, start + size) for start, size in zip(self.offset, self.local.shape, strict=True))
 
 
 @dataclass(frozen=True)
-class Part:
-    """One Hugging Face module's rows in a Megatron module, which may fuse several.
+class FusedPart:
+    """One Hugging Face tensor's rows in a Megatron tensor, which may fuse several.
 
     Attributes:
-        rows: How many the whole module has.
-        runs: (first local row, first whole row, count) of each run that this rank holds.
+        runs: (first local row, first row in the full tensor, count) of each run that this rank holds.
     """
 
     name: str
-    rows: int
+    shape: Shape
     runs: tuple[tuple[int, int, int], ...]
 
-    def moved(self, local_rows: int) -> "Part":
-        return Part(
-            self.name, self.rows, tuple((local + local_rows, whole, count) for local, whole, count in self.runs)
-        )
+    @property
+    def module(self) -> str:
+        """The name of the module whose weight it is. LoRA adapts no other tensor."""
+        return self.name.removesuffix(".weight")
 
 
 @dataclass(frozen=True, eq=False)
 class Placement:
-    """A Megatron module with weights, and what it holds of which Hugging Face modules.
+    """A parameter or buffer of the Megatron module at `path`, and what it holds of which Hugging Face tensors.
 
     Attributes:
-        stacked: How many experts follow one another in its rows and in `parts`; 1 for any other module.
+        stacked: How many experts follow one another in its rows and in `parts`; 1 for any other tensor.
     """
 
     path: str
     module: nn.Module
-    weight: nn.Parameter
+    attribute: str
     split: Split
-    parts: tuple[Part, ...]
+    parts: tuple[FusedPart, ...]
     group: dist.ProcessGroup
     expert: bool
     tied_copy: bool
     stacked: int
 
     @property
-    def projections(self) -> list[tuple[Part, ...]]:
+    def tensor(self) -> Tensor:
+        tensor: Tensor = getattr(self.module, self.attribute)
+        return tensor
+
+    @property
+    def projections(self) -> list[tuple[FusedPart, ...]]:
         """For each fused projection, such as gate and up, its part in every expert."""
         count = len(self.parts) // self.stacked
         return [self.parts[first::count] for first in range(count)]
 
     @property
-    def columns(self) -> tuple[int, int]:
-        """The whole weight's number of columns, and the first one that this rank holds."""
-        width = self.weight.shape[-1]
-        return (width * self.group.size(), width * self.group.rank()) if self.split == "columns" else (width, 0)
+    def first_column(self) -> int:
+        return self.tensor.shape[1] * self.group.rank() if self.split == "columns" else 0
 
     def shards(self) -> Iterator[WeightShard]:
         duplicate = self.tied_copy or (self.split == "whole" and self.group.rank() > 0)
-        bias = getattr(self.module, "bias", None)
-        for suffix, parameter in (("weight", self.weight), ("bias", bias)):
-            if not isinstance(parameter, nn.Parameter) or not parameter.numel():
-                continue
-            columns, column = ((size,) * (parameter.dim() - 1) for size in self.columns)
-            for part in self.parts:
-                for local, whole, count in part.runs:
-                    rows = slice(local, local + count)
-                    name = f"{part.name}.{suffix}"
-                    yield WeightShard(
-                        name, (part.rows, *columns), (whole, *column), parameter, rows, duplicate, self.expert
-                    )
+        for part in self.parts:
+            for local, first, count in part.runs:
+                offset = (first, self.first_column, *[0] * len(part.shape))[: len(part.shape)]
+                rows = slice(local, local + count) if part.shape else ...
+                yield WeightShard(part.name, part.shape, offset, self.tensor, rows, duplicate, self.expert)
 
 
 def placements(chunk: PackedGPT, topology: Topology) -> list[Placement]:
-    """Call before adapters are attached: every module that holds a weight must be in the table."""
-    architecture, found = chunk.architecture, []
+    """Call before adapters are attached: some block must map each parameter and stored buffer."""
+    maps, found = {each.path: each for each in chunk.architecture.weights()}, []
+    if tied := chunk.architecture.tied:
+        maps["output_layer.weight"] = maps["embedding.word_embeddings.weight"]
+    first_layer = chunk.decoder.layers[0].layer_number - 1 if chunk.decoder.layers else 0
     for path, module in chunk.named_modules():
-        weight = next(module.parameters(recurse=False), None)
-        if weight is None:
-            continue
-        match = MODULE_PATH.fullmatch(path)
-        assert match is not None
-        layer, key, *_ = match.groups()
-        owner = None if layer is None else chunk.decoder.layers[int(layer)]
-        number = None if owner is None else owner.layer_number - 1
-        expert = TABLE[key][0] == "expert"
-        tied_copy = key == "output_layer" and architecture.tied
-        split = "whole" if hf_names(architecture, key) == ["score"] else TABLE[key][1]
-        group = topology.etp if expert else topology.tp
-        stacked = owner.mlp.local_expert_indices if owner is not None and expert else [None]
-        rows, parts = len(weight) // len(stacked), []
-        for place, index in enumerate(stacked):
-            names = hf_names(architecture, "embedding.word_embeddings" if tied_copy else key, number, index)
-            parts += [part.moved(place * rows) for part in _parts(names, split, rows, chunk, group)]
-        found.append(Placement(path, module, weight, split, tuple(parts), group, expert, tied_copy, len(stacked)))
+        whole_path = re.sub(r"(?<=^decoder\.layers\.)\d+", lambda index: str(first_layer + int(index[0])), path)
+        for attribute, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+            if not tensor.numel() or attribute in module._non_persistent_buffers_set:
+                continue
+            mapped = maps[f"{whole_path}.{attribute}"]
+            expert, stacked = bool(mapped.experts), mapped.experts // topology.layout.ep or 1
+            group = topology.etp if expert else topology.tp
+            first = stacked * parallel_state.get_expert_model_parallel_rank()
+            parts = _parts(mapped, range(first, first + stacked), group)
+            tied_copy = tied and path == "output_layer"
+            found.append(Placement(path, module, attribute, mapped.split, parts, group, expert, tied_copy, stacked))
     return found
 
 
-def _parts(names: list[str], split: Split, rows: int, chunk: PackedGPT, group: dist.ProcessGroup) -> tuple[Part, ...]:
-    architecture, rank = chunk.architecture, group.rank()
-    if split in ("whole", "columns"):
-        return (Part(names[0], rows, ((0, 0, rows),)),)
-    if split == "vocabulary":
+def _parts(mapped: WeightMap, experts: range, group: dist.ProcessGroup) -> tuple[FusedPart, ...]:
+    rank, ranks = (group.rank(), group.size()) if mapped.split in ("rows", "vocabulary") else (0, 1)
+    groups = mapped.groups // ranks or 1
+    shapes = {name: shape for expert in experts for name, shape in mapped.shapes_of(expert).items()}
+    totals = [shape[0] if shape else 1 for shape in shapes.values()]
+    sizes = [-(-total // (groups * ranks)) for total in totals]
+    parts, stride, local = [], sum(sizes), 0
+    for (name, shape), total, size in zip(shapes.items(), totals, sizes, strict=True):
+        firsts = range(rank * groups * size, (rank + 1) * groups * size, size)
         # The rows that pad the vocabulary to a multiple of TP belong to no tensor.
-        real = min(rows, architecture.vocab_size - rank * rows)
-        return (Part(names[0], architecture.vocab_size, ((0, rank * rows, real),)),)
-    groups, sizes = 1, [rows // len(names)] * len(names)
-    if split == "groups":
-        groups = architecture.num_query_groups // group.size()
-        sizes = [
-            architecture.head_dim * heads
-            for heads in (architecture.num_attention_heads // architecture.num_query_groups, 1, 1)
-        ]
-    return tuple(
-        Part(
-            name,
-            size * groups * group.size(),
-            tuple((at * sum(sizes) + sum(sizes[:index]), (rank * groups + at) * size, size) for at in range(groups)),
-        )
-        for index, (name, size) in enumerate(zip(names, sizes, strict=True))
-    )
+        runs = tuple((local + at * stride, first, min(size, total - first)) for at, first in enumerate(firsts))
+        parts.append(FusedPart(name, shape, runs))
+        local += size
+    return tuple(parts)
 
 
 def mark_sharding(shard: WeightShard) -> None:

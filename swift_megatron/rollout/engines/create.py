@@ -4,7 +4,7 @@ from pathlib import Path
 
 from swift_megatron.engine.learner import Learner
 from swift_megatron.models.weights.full_tensors import MergedWeights
-from swift_megatron.rollout.engines.built_in import BuiltInSampler
+from swift_megatron.rollout.engines.built_in.sampler import BuiltInSampler
 from swift_megatron.rollout.engines.interface import Sampler
 from swift_megatron.rollout.engines.vllm import check_vllm, create_vllm_sampler
 from swift_megatron.rollout.engines.vllm.colocation import ColocatedTrainer, Resident

@@ -14,8 +14,9 @@ from swift_megatron.models.model import ShardedModel
 from swift_megatron.models.source import ModelSource
 from swift_megatron.parallel.layout import Layout
 from swift_megatron.parallel.topology import join_ranks
-from swift_megatron.rollout.engines.built_in import BuiltInSampler, moe_dispatch, sampler, shapes
+from swift_megatron.rollout.engines.built_in import moe_dispatch, sampler, shapes
 from swift_megatron.rollout.engines.built_in.attention import DecodeAttention
+from swift_megatron.rollout.engines.built_in.sampler import BuiltInSampler
 from swift_megatron.rollout.engines.interface import Request
 from swift_megatron.types import Completion, Sample
 from tests.support import emulator

@@ -10,11 +10,12 @@ SHORT_COMPLETIONS_IN_A_LONG_CACHE = """
 from types import SimpleNamespace as Has
 import psutil, torch
 from swift_megatron.cpu.allocator import claim_process; claim_process()
+from swift_megatron.models.blocks.base import KVSpec
 from swift_megatron.rollout.engines.built_in.kv_cache import KVCache
 
 model = Has(
     chunks=[Has(decoder=Has(layers=[Has(layer_number=1 + each) for each in range(8)]))],
-    architecture=Has(kv_groups=4, head_dim=64),
+    architecture=Has(layers=[Has(cache=lambda: KVSpec(4, 64))] * 8),
     topology=Has(layout=Has(tp=1), device=torch.device("cpu")),
     dtype=torch.float32,
 )

@@ -6,10 +6,8 @@ import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from swift_megatron.check.activations import Activations
-from swift_megatron.check.parameters import Inventory
-from swift_megatron.check.workload import Load
 from swift_megatron.errors import ConfigError
+from swift_megatron.models.activations import Activations, Load
 from swift_megatron.parallel.layout import Layout
 from swift_megatron.rollout.engines.vllm import create_vllm_sampler
 from swift_megatron.rollout.engines.vllm.activation_bound import activation_bound
@@ -89,6 +87,6 @@ def test_all_ranks_start_with_what_the_fullest_has_free_while_the_engine_is_awak
 def test_the_room_left_for_a_step_is_one_to_three_times_what_check_estimates(family, flags, tiny_model, dataset):
     config = make_config("grpo", tiny_model(family), dataset("grpo"), use_vllm=True, micro_batch_size=1, **flags)
     source, layout = Setup.prepare(config, 4).source, Layout.of(config, 4)
-    estimator = Activations(Inventory(source), config, layout, "bfloat16", on_gpu=True)
-    estimate = max(estimator.peak(stage, Load(8, 500, 500), 500) for stage in range(layout.pp))
+    estimator = Activations(source, config, layout, 2, on_gpu=True)
+    estimate = max(estimator.peak_bytes(stage, Load(8, 500, 500)) for stage in range(layout.pp))
     assert estimate <= activation_bound(source, config, layout, 2, 500) <= 3 * estimate

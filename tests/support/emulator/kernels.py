@@ -98,12 +98,14 @@ def _efficient(query, key, value, bias, with_logsumexp, dropout=0.0, causal=Fals
     return output, logsumexp if with_logsumexp else logsumexp[..., :0], *torch.zeros(2, dtype=torch.int64)
 
 
-def _efficient_backward(grad, query, key, value, bias, output, logsumexp, seed, offset, dropout, wanted, causal=False):
+def _efficient_backward(
+    grad, query, key, value, bias, output, logsumexp, seed, offset, dropout, wanted, causal=False, *, scale=None
+):
     queries = query.shape[2]
     _require(logsumexp.is_contiguous() and logsumexp.shape[2] == queries + -queries % 32, "Pad the log-sum-exp to 32.")
     _require(output.transpose(1, 2).is_contiguous(), "The efficient kernel reads its output token by token.")
     visible = _efficient_mask(query, key, value, bias, dropout, causal)
-    grads = _attention_backward(grad, query, key, value, output, logsumexp[..., :queries], visible, None)
+    grads = _attention_backward(grad, query, key, value, output, logsumexp[..., :queries], visible, scale)
     return *(each.to(query.dtype) for each in grads), None
 
 

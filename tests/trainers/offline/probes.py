@@ -5,7 +5,7 @@ from pathlib import Path
 from unittest import mock
 
 from swift_megatron.models.export import save_adapter, save_model
-from swift_megatron.models.layers.gpt import PackedGPT
+from swift_megatron.models.gpt import PackedGPT
 from swift_megatron.trainers.base import BaseMegatronTrainer
 from tests.support.training import log_line, start_trainer, trace_on_rank
 

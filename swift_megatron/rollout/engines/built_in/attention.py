@@ -12,7 +12,7 @@ from torch import Tensor
 
 from swift_megatron.ops.attention import PackedAttention
 from swift_megatron.ops.packing import Segment, lay_out
-from swift_megatron.rollout.engines.built_in.kv_cache import KVCache
+from swift_megatron.rollout.engines.built_in.kv_cache import KVCache, tracks
 from swift_megatron.rollout.engines.built_in.state import DecodeState
 from swift_megatron.utils.compiled import compiled_on_cuda
 from swift_megatron.utils.transfer import to_device
@@ -34,10 +34,10 @@ class PrefillAttention(PackedAttention):
         self._places = cache.places(owners, self.positions[: self._real])
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, layer: int, window: int | None, dropout: float
+        self, query: Tensor, key: Tensor, value: Tensor, layer: int, scale: float, window: int | None, dropout: float
     ) -> Tensor:
         self._cache.write(layer, self._places, key[: self._real], value[: self._real])
-        return super().attend(query, key, value, layer, window, dropout)
+        return super().attend(query, key, value, layer, scale, window, dropout)
 
 
 class DecodeAttention:
@@ -48,31 +48,39 @@ class DecodeAttention:
         shape, grid = state.shape, state.grid
         self.positions = state.prompt_lengths + state.offsets
         self._places = completions.places(torch.arange(shape.rows, device=grid.device), state.offsets)
-        self._to_grid = completions.tracks(grid.flatten()).unflatten(0, grid.shape).transpose(1, 2).flatten()
-        self._from_grid = (prompts.tracks(state.slots) * shape.width + state.columns[:, None]).flatten()
-        self._biases: dict[int | None, tuple[Tensor, Tensor]] = {}
+        self._grid_orders = {
+            heads: (
+                tracks(grid.flatten(), heads).unflatten(0, grid.shape).transpose(1, 2).flatten(),
+                (tracks(state.slots, heads) * shape.width + state.columns[:, None]).flatten(),
+            )
+            for heads in self._places
+        }
+        self._biases: dict[tuple[int | None, int, int], tuple[Tensor, Tensor]] = {}
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, layer: int, window: int | None, dropout: float
+        self, query: Tensor, key: Tensor, value: Tensor, layer: int, scale: float, window: int | None, dropout: float
     ) -> Tensor:
-        shape, (readers, depth) = self._state.shape, (query.shape[1] // key.shape[1], query.shape[2])
-        if window not in self._biases:
-            self._biases[window] = self._masks(window, readers)
-        prompt_bias, completion_bias = self._biases[window]
+        shape, heads, depth = self._state.shape, key.shape[1], query.shape[2]
+        readers = query.shape[1] // heads
+        if (window, heads, readers) not in self._biases:
+            self._biases[window, heads, readers] = self._masks(window, heads, readers)
+        prompt_bias, completion_bias = self._biases[window, heads, readers]
+        to_grid, from_grid = self._grid_orders[heads]
         self._completions.write(layer, self._places, key, value)
         queries = query.reshape(-1, readers, depth)
         own, own_lse = attend_part(
-            queries, *self._completions.read(layer, shape.rows, shape.completion_length), completion_bias
+            queries, *self._completions.read(layer, shape.rows, shape.completion_length), completion_bias, scale
         )
         shared, shared_lse = attend_part(
-            queries.index_select(0, self._to_grid).view(-1, shape.width * readers, depth),
+            queries.index_select(0, to_grid).view(-1, shape.width * readers, depth),
             *self._prompts.read(layer, shape.prompts, shape.prompt_length),
             prompt_bias,
+            scale,
         )
         shared, shared_lse = shared.reshape(-1, readers, depth), shared_lse.reshape(-1, readers)
-        return _merge(own, own_lse, shared, shared_lse, self._from_grid).reshape(query.shape)
+        return _merge(own, own_lse, shared, shared_lse, from_grid).reshape(query.shape)
 
-    def _masks(self, window: int | None, readers: int) -> tuple[Tensor, Tensor]:
+    def _masks(self, window: int | None, heads: int, readers: int) -> tuple[Tensor, Tensor]:
         """Additive [tracks, 1 or queries, keys] masks for the prompts and for the completions."""
         state, device = self._state, self.positions.device
         ages = state.offsets[:, None, None] - torch.arange(state.shape.completion_length, device=device)
@@ -83,7 +91,6 @@ class DecodeAttention:
             in_completion = in_completion & (ages < window)
             recent = places > self.positions[state.grid[:, :, None]] - window
             in_prompt = _repeated(in_prompt & recent, readers, dim=1)
-        heads = self._completions.heads
         prompt_bias, completion_bias = (torch.where(visible, 0.0, HIDDEN) for visible in (in_prompt, in_completion))
         return _repeated(prompt_bias, heads, dim=0), _repeated(completion_bias, heads, dim=0)
 
@@ -92,24 +99,24 @@ def _repeated(tensor: Tensor, times: int, dim: int) -> Tensor:
     return torch.stack([tensor] * times, dim + 1).flatten(dim, dim + 1)
 
 
-def attend_part(query: Tensor, key: Tensor, value: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+def attend_part(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """[tracks, q, d] attention over a part of the keys, and the [tracks, q] fp32 log-sum-exp of its scores."""
     if query.is_cuda:
         # Scores rounded to half precision would drift from the trainer's, whose kernel keeps them in fp32.
         exact = query.dtype == torch.float32
-        products = torch.bmm(query, key.mT) if exact else torch.bmm(query, key.mT, out_dtype=torch.float32)
-        weights, lse = _softmax(products, bias, query.shape[2] ** -0.5, value.dtype)
+        dots = torch.bmm(query, key.mT) if exact else torch.bmm(query, key.mT, out_dtype=torch.float32)
+        weights, lse = _softmax(dots, bias, scale, value.dtype)
         return torch.bmm(weights, value), lse
     # The kernel behind `scaled_dot_product_attention`, which drops the log-sum-exp. It misreads transposed queries.
     output, lse = torch._scaled_dot_product_flash_attention_for_cpu(
-        query.contiguous().unsqueeze(1), key.unsqueeze(1), value.unsqueeze(1), attn_mask=bias.unsqueeze(1)
+        query.contiguous().unsqueeze(1), key.unsqueeze(1), value.unsqueeze(1), attn_mask=bias.unsqueeze(1), scale=scale
     )
     return output.squeeze(1), lse.squeeze(1)
 
 
 @compiled_on_cuda
-def _softmax(products: Tensor, bias: Tensor, scale: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    scores = products * scale + bias
+def _softmax(dots: Tensor, bias: Tensor, scale: float, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    scores = dots * scale + bias
     largest = scores.amax(2, keepdim=True)
     weights = (scores - largest).exp()
     total = weights.sum(2, keepdim=True)

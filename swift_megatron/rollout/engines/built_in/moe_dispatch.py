@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from torch import Tensor
 
-from swift_megatron.models.layers.gpt import PackedGPT
+from swift_megatron.models.gpt import PackedGPT
 from swift_megatron.ops.grouped_matmul import has_grouped_kernel
 from swift_megatron.parallel.collectives import gather_rows
 from swift_megatron.utils.compiled import compiled_on_cuda
@@ -29,7 +29,7 @@ LocalExperts = Callable[[Any, Tensor, Tensor], Tensor]
 
 @contextlib.contextmanager
 def static_dispatch(chunk: PackedGPT, device: torch.device, tokens_per_rank: int, *, decoding: bool) -> Iterator[None]:
-    """Replaces the forward of the chunk's MoE layers. All ranks of an expert group give the same arguments.
+    """Replaces the dispatch steps of the chunk's MoE layers. All ranks of an expert group give the same arguments.
 
     Modules are still called, so that LoRA's and DDP's hooks run.
     """
@@ -41,20 +41,26 @@ def static_dispatch(chunk: PackedGPT, device: torch.device, tokens_per_rank: int
     # Where the experts need their counts on the host, a prefill can wait for them and a decode step cannot.
     reads_counts = config.fp8 or not has_grouped_kernel(device, config.params_dtype)
     local_experts = _run_all if decoding and reads_counts else _run_routed
+    replaced: list[tuple[Any, str, Callable[..., Any]]] = []
     for layer in layers:
-        layer.forward = functools.partial(_forward, layer, local_experts, tokens_per_rank)
+        # Tokens go out and come back a slice at a time, so one step does it all and the others pass their inputs on.
+        compute = functools.partial(_dispatch_and_combine, layer, local_experts, tokens_per_rank)
+        replaced += [(layer, step, lambda *inputs, **_: inputs[:2]) for step in ("preprocess", "dispatch")]
+        replaced += [(layer, "routed_experts_compute", compute), (layer, "combine", lambda output: output)]
+        replaced += [(layer.token_dispatcher, "combine_postprocess", lambda output: output)]
+    for owner, step, function in replaced:
+        setattr(owner, step, function)
     try:
         yield
     finally:
-        for layer in layers:
-            del layer.forward
+        for owner, step, _ in replaced:
+            delattr(owner, step)
 
 
-def _forward(
-    layer: Any, local_experts: LocalExperts, tokens_per_rank: int, hidden: Tensor, *_: Any, **__: Any
+def _dispatch_and_combine(
+    layer: Any, local_experts: LocalExperts, tokens_per_rank: int, hidden: Tensor, probs: Tensor
 ) -> tuple[Tensor, None]:
-    group = parallel_state.get_expert_tensor_and_model_parallel_group()
-    tokens, probs = hidden.flatten(0, 1), layer.router(hidden)[0]
+    group, tokens = parallel_state.get_expert_tensor_and_model_parallel_group(), hidden.flatten(0, 1)
     if padding := tokens_per_rank - len(tokens):
         tokens, probs = F.pad(tokens, (0, 0, 0, padding)), F.pad(probs, (0, 0, 0, padding))
     size = max(1, GATHERED_TOKENS // group.size())
@@ -62,8 +68,7 @@ def _forward(
         _exchange(layer, local_experts, *part, group)
         for part in zip(tokens.split(size), probs.split(size), strict=True)
     ]
-    output = (parts[0] if len(parts) == 1 else torch.cat(parts))[: len(hidden)].to(hidden.dtype).view_as(hidden)
-    return (output + layer.shared_experts(hidden) if layer.use_shared_expert else output), None
+    return (parts[0] if len(parts) == 1 else torch.cat(parts))[: len(hidden)].to(hidden.dtype).view_as(hidden), None
 
 
 def _exchange(layer: Any, local_experts: LocalExperts, tokens: Tensor, probs: Tensor, group: Any) -> Tensor:

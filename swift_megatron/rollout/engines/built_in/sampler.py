@@ -14,7 +14,7 @@ from swift_megatron.rollout.engines.built_in.pipeline import Pass, run_pipelined
 from swift_megatron.rollout.engines.built_in.results import gather_completions
 from swift_megatron.rollout.engines.built_in.runner import BatchRunner, Workspace
 from swift_megatron.rollout.engines.built_in.scheduler import DecodeBatch, RoundSize, partition
-from swift_megatron.rollout.engines.built_in.shapes import DecodeShape, enclosing
+from swift_megatron.rollout.engines.built_in.shapes import DecodeShape, enclosing, uses_graphs
 from swift_megatron.rollout.engines.interface import Request, SamplingParams
 from swift_megatron.types import CompletionOutput
 from swift_megatron.utils.transfer import to_device
@@ -36,7 +36,7 @@ class BuiltInSampler:
         self.model, self.topology, self.max_sequences = model, model.topology, max_sequences
         layout = self.topology.layout
         self._on_gpu = self.topology.device.type == "cuda"
-        self._uses_graphs = self._on_gpu and model.chunks[0].config.transformer_impl == "local"
+        self._uses_graphs = uses_graphs(self._on_gpu, model.chunks[0].config.transformer_impl)
         self._shares_experts = layout.ep * layout.etp > 1 and self.topology.dp_cp.size() > 1
         # Replicas that share experts wait twice in a round: for its size, and for its samples.
         self._max_steps = STEPS_PER_SYNC * (1 + self._shares_experts) if self._on_gpu else 1

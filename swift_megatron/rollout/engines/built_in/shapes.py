@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from swift_megatron.parallel.buckets import round_up
+
 # Below these sizes a step costs what it takes to read the weights, so a smaller bucket would gain nothing.
 FEWEST_ROWS = 8
 SHORTEST_LENGTH = 256
@@ -25,11 +27,16 @@ class DecodeShape(NamedTuple):
         return self._replace(rows=round_up(self.rows, row_multiple))
 
     def with_room_for_longer_prompts(self) -> "DecodeShape":
-        return self._replace(prompt_length=max(SHORTEST_LENGTH, 1 << (self.prompt_length - 1).bit_length()))
+        return self._replace(prompt_length=graph_prompt_length(self.prompt_length))
 
 
-def round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
+def uses_graphs(on_gpu: bool, transformer_impl: str) -> bool:
+    return on_gpu and transformer_impl == "local"
+
+
+def graph_prompt_length(longest: int) -> int:
+    """The room for each prompt in a cache that graphs point into, so that few later rollouts outgrow it."""
+    return max(SHORTEST_LENGTH, 1 << (longest - 1).bit_length())
 
 
 def enclosing(shapes: Iterable[DecodeShape]) -> DecodeShape:

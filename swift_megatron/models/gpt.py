@@ -7,27 +7,28 @@ import torch
 from megatron.core.models.gpt import GPTModel
 from torch import Tensor, nn
 
-from swift_megatron.models.architecture import Architecture
-from swift_megatron.models.layers.attention import ForwardPass
+from swift_megatron.models.layers.attention import ForwardPass, Rope, SelfAttention
 from swift_megatron.models.layers.router_losses import RoutedTokens
+from swift_megatron.models.spec import ModelSpec
 from swift_megatron.ops.attention import AttentionContext
 from swift_megatron.ops.pointwise import rotary_tables
 
 
-def rotary_frequencies(architecture: Architecture) -> tuple[Tensor, float]:
+def _rotary_frequencies(config: Any, rope: Rope, device: torch.device) -> tuple[Tensor, float]:
     """[d/2] fp32 frequencies, and the factor on their sines and cosines."""
-    rope = architecture.hf_config.rope_parameters
-    if rope.get("rope_type", "default") == "default":
-        exponents = torch.arange(0, architecture.head_dim, 2, dtype=torch.float32) / architecture.head_dim
-        return 1.0 / rope["rope_theta"] ** exponents, 1.0
+    layer_type, head_dim = rope
+    settings = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
+    if settings.get("rope_type", "default") == "default":
+        exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
+        return (1.0 / settings["rope_theta"] ** exponents).to(device), 1.0
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](architecture.hf_config)
-    return frequencies.float(), float(scale)
+    frequencies, scale = ROPE_INIT_FUNCTIONS[settings["rope_type"]](config, layer_type=layer_type)
+    return frequencies.float().to(device), float(scale)
 
 
 class OutputLayer(nn.Module):
-    """Hands out the head's operands and leaves the product to the fused loss.
+    """Hands out the head's operands and leaves the matmul to the fused loss.
 
     It is called, not read, because Megatron finishes gathering a module's weights just before its forward.
     """
@@ -43,12 +44,14 @@ class OutputLayer(nn.Module):
 
 
 class PackedGPT(GPTModel):
-    def __init__(self, architecture: Architecture, device: torch.device, **arguments: Any) -> None:
+    def __init__(self, architecture: ModelSpec, device: torch.device, **arguments: Any) -> None:
         super().__init__(position_embedding_type="none", **arguments)
         self.architecture = architecture
-        frequencies, self.rotary_scale = rotary_frequencies(architecture)
-        # Not a buffer, so that no cast of the model can round it.
-        self.rotary_frequencies = frequencies.to(device)
+        ropes = dict.fromkeys(module.rope for module in self.modules() if isinstance(module, SelfAttention))
+        # Not buffers, so that no cast of the model can round them.
+        self.rotary = {rope: _rotary_frequencies(architecture.hf_config, rope, device) for rope in ropes}
+        # transformers rounds the scale to the weights' dtype.
+        self.embedding_scale = torch.tensor(architecture.embedding_scale).to(self.config.params_dtype).item()
         if self.post_process:
             weight = self.output_layer.weight
             if architecture.head == "scalar":
@@ -63,16 +66,15 @@ class PackedGPT(GPTModel):
             if torch.is_grad_enabled() and not hidden.requires_grad and self.config.recompute_granularity == "full":
                 # Recompute runs backward only for an input that needs a gradient; a frozen embedding's does not.
                 hidden = hidden.detach().requires_grad_()
-        return self.decoder(
-            hidden_states=hidden,
-            attention_mask=None,
-            rotary_pos_emb=rotary_tables(attention.positions, self.rotary_frequencies, self.rotary_scale),
-            packed_seq_params=ForwardPass(attention, routing),
-        )
+        tables = {rope: rotary_tables(attention.positions, *settings) for rope, settings in self.rotary.items()}
+        forward_pass = ForwardPass(attention, tables, routing)
+        return self.decoder(hidden_states=hidden, attention_mask=None, packed_seq_params=forward_pass)
 
     def _embed(self, tokens: Tensor) -> Tensor:
         # Megatron leaves a transpose's strides, with which torch multiplies by a frozen weight one row at a time.
         hidden = self.embedding(input_ids=tokens[None], position_ids=None).squeeze(1).unsqueeze(1)
+        if self.embedding_scale != 1:
+            hidden = hidden * self.embedding_scale
         padding = self.architecture.hf_config.pad_token_id
         if padding is None or not hidden.requires_grad:
             return hidden
@@ -81,6 +83,6 @@ class PackedGPT(GPTModel):
         return torch.where((own == padding)[:, None, None], hidden.detach(), hidden)
 
     def head_operands(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        """[n, k] inputs and this rank's [rows, k] weight, whose product is its shard of the head's output."""
+        """[n, k] inputs and this rank's [rows, k] weight, whose matmul is its shard of the head's output."""
         head: Callable[..., tuple[Tensor, Tensor]] = self.output_layer
         return head(hidden, self.shared_embedding_or_output_weight())

@@ -1,0 +1,86 @@
+"""An estimate of the memory that a training step needs beside weights, gradients and optimizer state."""
+
+import functools
+from dataclasses import dataclass
+
+from swift_megatron.config import TrainConfig
+from swift_megatron.models.blocks.base import ActivationSettings
+from swift_megatron.models.source import ModelSource
+from swift_megatron.ops.sizes import CHUNK_ELEMENTS
+from swift_megatron.parallel.buckets import round_up
+from swift_megatron.parallel.layout import Layout
+
+
+@dataclass(frozen=True)
+class Load:
+    """One data-parallel rank's micro-batches in a step: how many, and the tokens of a large and of a usual one."""
+
+    count: int
+    largest: float
+    usual: float
+
+
+@dataclass(frozen=True)
+class Activations:
+    source: ModelSource
+    config: TrainConfig
+    layout: Layout
+    itemsize: int
+    on_gpu: bool
+
+    def chunks(self, stage: int) -> list[range]:
+        """The layers of each of a stage's chunks."""
+        counts = self.layout.chunk_layers(self.source.architecture.num_layers)
+        return [range(sum(counts[:at]), sum(counts[: at + 1])) for at in range(stage, len(counts), self.layout.pp)]
+
+    def peak_bytes(self, stage: int, load: Load) -> float:
+        layout, later, chunks = self.layout, self.layout.pp - stage - 1, self.chunks(stage)
+        # Chunks that have run forward and wait for their backward pass.
+        waiting = min(later + 1, load.count)
+        if layout.vpp > 1:
+            rounded = round_up(load.count, layout.pp)
+            waiting = min(2 * later + (layout.vpp - 1) * layout.pp + 1, rounded * layout.vpp)
+        largest, usual = load.largest / layout.cp, load.usual / layout.cp
+        kept = sum(map(self._saved_by_chunk, chunks)) / len(chunks)
+        saved = kept * (waiting * usual + min(waiting, layout.vpp) * (largest - usual))
+        # Backward holds one layer's gradients, beside whatever it is recomputing.
+        group = (self.config.recompute_num_layers or 0) if self.config.recompute_method == "uniform" else 0
+        working = (1 + group) * max(map(self._saved_by_layer, chunks[0])) * largest
+        return self.itemsize * saved + max(self.itemsize * working, self._vocabulary(stage, largest))
+
+    def _saved_by_chunk(self, layers: range) -> float:
+        """Elements for each token."""
+        config, checkpoint = self.config, self.source.architecture.hidden_size / self._settings.sequence_shards
+        number = config.recompute_num_layers or 0
+        if config.recompute_method == "uniform":
+            return checkpoint * -(-len(layers) // number)
+        return checkpoint * len(layers[:number]) + sum(map(self._saved_by_layer, layers[number:]))
+
+    def _vocabulary(self, stage: int, tokens: float) -> float:
+        """Bytes of a chunk of logits, and of the placeholder gradient that an overlapped reduction waits for."""
+        shape = self.source.architecture
+        rows = shape.padded_vocab(self.layout.tp) // self.layout.tp
+        has_head = stage == self.layout.pp - 1 and shape.head == "vocabulary"
+        logits = min(tokens * rows, CHUNK_ELEMENTS["cuda" if self.on_gpu else "cpu"])
+        makes_gradient = self.source.adapter is None and self.config.overlap_grad_reduce and (stage == 0 or has_head)
+        # A GPU's one block is the whole chunk: beside the kept one are a second, and its gradient.
+        logit_bytes = 3 * self.itemsize if self.on_gpu else self.itemsize
+        return logits * logit_bytes * has_head + rows * shape.hidden_size * self.itemsize * makes_gradient
+
+    def _saved_by_layer(self, layer: int) -> float:
+        return self.source.architecture.layers[layer].saved_activations(self._settings)
+
+    @functools.cached_property
+    def _settings(self) -> ActivationSettings:
+        layout, adapter = self.layout, self.source.adapter
+        return ActivationSettings(
+            tp=layout.tp,
+            cp=layout.cp,
+            etp=layout.etp,
+            sequence_shards=layout.tp if layout.sequence_parallel else 1,
+            # With dropout, each adapter saves its own input and a mask, which a CPU stores at full width.
+            lora_copies=(1 + (1 / self.itemsize if self.on_gpu else 1)) if adapter and adapter.dropout else 0,
+            selective=self.config.recompute_granularity == "selective",
+            attention_dropout=bool(self.source.architecture.attention_dropout),
+            masks_windows=self.itemsize == 4 or not self.on_gpu,
+        )

@@ -1,0 +1,111 @@
+"""What a block says about itself: how Megatron builds it, its tensors, its KV cache and its cost."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+Shape = tuple[int, ...]
+Kind = Literal["embedding", "head", "norm", "linear", "router", "expert", "gate"]
+Split = Literal["whole", "rows", "columns", "vocabulary"]
+# The flag of a parallel size, a count that it must divide, and what is counted.
+Divided = tuple[str, int, str]
+TP = "tensor_model_parallel_size"
+
+
+@dataclass(frozen=True)
+class WeightMap:
+    """A Megatron parameter or buffer, and the Hugging Face tensors that it joins along its first axis.
+
+    Attributes:
+        shapes: Each Hugging Face tensor's name and full shape.
+        split: How TP, or ETP for experts, shards each of them: not at all, or along the first or the second axis.
+        groups: Above 0, the tensors take turns, with one run of rows for each of this many groups.
+        experts: Above 0, a rank stacks its share of this many, and each name has an `{expert}` field.
+        buffer: Whether it is no parameter, and so never gets a gradient.
+    """
+
+    path: str
+    shapes: Mapping[str, Shape]
+    kind: Kind
+    split: Split = "whole"
+    groups: int = 0
+    experts: int = 0
+    buffer: bool = False
+
+    def shapes_of(self, expert: int) -> dict[str, Shape]:
+        return {name.format(expert=expert): shape for name, shape in self.shapes.items()}
+
+
+class KVSpec(NamedTuple):
+    """The keys, and likewise the values, that a sampler stores for each token, over all TP ranks."""
+
+    heads: int
+    head_dim: int
+
+
+@dataclass(frozen=True)
+class ActivationSettings:
+    """What decides, beside a block's sizes, how much autograd saves on one rank.
+
+    Attributes:
+        sequence_shards: TP under sequence parallelism, and otherwise 1.
+        lora_copies: What each adapter saves for its dropout, in copies of its input.
+        selective: Whether selective recompute is on.
+        masks_windows: Whether attention within a window lacks a fused kernel.
+    """
+
+    tp: int
+    cp: int
+    etp: int
+    sequence_shards: int
+    lora_copies: float
+    selective: bool
+    attention_dropout: bool
+    masks_windows: bool
+
+    def linear_input(self, width: float, readers: int, *, recomputable: bool = False) -> float:
+        """The saved elements of an input that `readers` Hugging Face modules multiply."""
+        if self.lora_copies:
+            return width * self.lora_copies * readers
+        return 0 if recomputable and self.selective else width
+
+
+@dataclass(frozen=True, kw_only=True)
+class Block(ABC):
+    """`name` is the Hugging Face module's, within its parent."""
+
+    name: str
+
+    @abstractmethod
+    def module_spec(self, backend: Any) -> Any:
+        """What Megatron builds it from. `backend` provides the linear layers."""
+
+    @abstractmethod
+    def weights(self) -> Iterable[WeightMap]:
+        """Every parameter and stored buffer, named within the block and in the order in which Megatron lists them."""
+
+    @abstractmethod
+    def saved_activations(self, settings: ActivationSettings) -> float:
+        """The elements that autograd saves for each token."""
+
+    def flops(self) -> tuple[int, int]:
+        """Of the forward matmuls: for each token, and for each pair of a query and a key."""
+        return 0, 0
+
+    def config_options(self) -> dict[str, Any]:
+        """Fields of Megatron's `TransformerConfig`."""
+        return {}
+
+    def divided(self) -> Iterable[Divided]:
+        return ()
+
+    def cache(self) -> KVSpec | None:
+        return None
+
+    def weights_at(self, path: str) -> Iterator[WeightMap]:
+        """`weights`, named within the parent, which holds this block at `path`."""
+        for each in self.weights():
+            shapes = {f"{self.name}.{name}": shape for name, shape in each.shapes.items()}
+            yield dataclasses.replace(each, path=f"{path}.{each.path}", shapes=shapes)
