@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 Tokens = NDArray[np.int32]
 Floats = NDArray[np.float32]
 
-# What a trainer needs of a row: a text, an answer, (chosen, rejected), an answer and its label, or a prompt.
+# What a trainer needs of a row: a text, a completion, (chosen, rejected), one with a label, or a prompt.
 SampleKind = Literal["text", "completion", "pair", "labelled", "prompt"]
 
 
@@ -30,18 +30,28 @@ class Completion:
     token_values: Mapping[str, Floats] = field(default_factory=dict)
     values: Mapping[str, float] = field(default_factory=dict)
 
+    def scored(self, name: str) -> Floats:
+        """The token values `name` of the scored tokens only."""
+        return self.token_values[name][self.weights != 0]
+
+    def spread(self, scored: NDArray[Any] | float) -> Floats:
+        """[n] token values from those of the scored tokens, with 0 on the others."""
+        values = np.zeros(len(self.tokens), np.float32)
+        values[self.weights != 0] = scored
+        return values
+
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """A prompt of at least one token and the continuations that share it.
+    """A prompt of at least one token and the completions that share it.
 
     Attributes:
         row: Index in the prepared dataset.
-        completions: One answer, (chosen, rejected), a sampled group, or none for a bare prompt.
-        label: Whether a labelled row's answer is desirable.
-        margin: How much higher a reward model should score the chosen answer.
+        completions: One completion, (chosen, rejected), a sampled group, or none for a bare prompt.
+        label: Whether a labelled row's completion is desirable.
+        margin: How much higher a reward model should score the chosen completion.
         columns: For a bare prompt, what rewards receive: `messages`, `prompt` and the row's other columns.
-            `response_prefix` is there if the prompt ends in text that opens the answer.
+            `response_prefix` is there if the prompt ends in text that opens the completion.
     """
 
     row: int
@@ -54,7 +64,7 @@ class Sample:
 
 @dataclass(frozen=True, eq=False)
 class CompletionOutput:
-    """One sampled answer.
+    """One sampled completion.
 
     Attributes:
         tokens: [n] sampled ids, the end token included when one was sampled.

@@ -27,8 +27,8 @@ def group_advantages(rewards: Array, weights: Array, penalty: Array, *, estimato
     """[groups, size] advantages.
 
     Args:
-        rewards: [groups, size, functions].
-        weights: [functions].
+        rewards: [groups, size, rewards].
+        weights: [rewards].
         penalty: [groups, size] taken off each completion's total reward.
     """
     totals = total_rewards(rewards, weights) - penalty
@@ -57,10 +57,15 @@ def generalised_advantages(rewards: Array, values: Array, *, gamma: float, lam: 
     return advantages
 
 
-def whitened(advantages: Sequence[Array], kept: Sequence[bool]) -> list[Array]:
-    """Each sequence's advantages, standardised over the tokens of the kept ones if there are at least two."""
-    counted = np.concatenate([np.zeros(0), *(array for array, keep in zip(advantages, kept, strict=True) if keep)])
-    if len(counted) < 2:
-        return list(advantages)
-    middle, spread = counted.mean(), np.sqrt(counted.var(ddof=1) + 1e-8)
-    return [(array - middle) / spread for array in advantages]
+def moments(values: Array) -> tuple[int, float, float]:
+    """The count, the mean and the sum of squared deviations: what `whitening` needs to know of one sequence."""
+    return len(values), values.mean(), np.square(values - values.mean()).sum()
+
+
+def whitening(sequences: Sequence[tuple[int, float, float]]) -> tuple[float, float]:
+    """The shift and the divisor that standardise all values of these sequences, if there are at least two."""
+    counts, means, squares = np.reshape(sequences, (-1, 3)).T
+    if counts.sum() < 2:
+        return 0.0, 1.0
+    mean = (counts * means).sum() / counts.sum()
+    return mean, np.sqrt((squares + counts * np.square(means - mean)).sum() / (counts.sum() - 1) + 1e-8)

@@ -16,10 +16,11 @@ from torch import Tensor, nn
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.cpu.matmul import fast_products
-from swift_megatron.engine.batching.micro_batch import MicroBatch, padding_for
+from swift_megatron.engine.batching.micro_batch import MicroBatch, padded_runs
 from swift_megatron.engine.batching.planner import plan_step
-from swift_megatron.engine.batching.sharing import Runs, packed_length
-from swift_megatron.engine.batching.step_batch import StepBatch
+from swift_megatron.engine.batching.replica_batch import ReplicaBatch
+from swift_megatron.engine.batching.sharing import packed_length, sharing_groups
+from swift_megatron.engine.batching.step_batch import Batch, StepBatch
 from swift_megatron.engine.scoring import Forward
 from swift_megatron.models.flops import forward_flops
 from swift_megatron.models.spec import ModelSpec
@@ -49,6 +50,8 @@ def evaluating(chunks: Sequence[nn.Module]) -> Iterator[None]:
 class Pipeline:
     def __init__(self, config: TrainConfig, topology: Topology) -> None:
         self.config, self.topology = config, topology
+        # Takes the planner's place, for `megatron verify` to repeat the micro-batches of another layout.
+        self.fixed_plan: list[list[int]] | None = None
         self._flops = 0.0
 
     def take_flops(self) -> float:
@@ -57,7 +60,11 @@ class Pipeline:
         return flops
 
     def plan(self, step_batch: StepBatch) -> list[list[int]]:
-        """The units of each of this rank's micro-batches. Every rank derives the same plan without talking."""
+        """The pack groups of each of this rank's micro-batches. Every rank derives the same plan without talking."""
+        if self.fixed_plan is not None:
+            return self.fixed_plan
+        if isinstance(step_batch, ReplicaBatch):
+            return [[index] if group else [] for index, group in enumerate(step_batch)]
         plan = plan_step(
             [packed_length(pack_group, self.config.share_prompts) for pack_group in step_batch],
             ranks=self.topology.layout.dp,
@@ -66,6 +73,14 @@ class Pipeline:
             multiple_of=self.topology.layout.micro_batch_multiple,
         )
         return [sorted(indices) for indices in plan.micro_batches[self.topology.dp.rank()]]
+
+    def distribute(self, samples: Sequence[Sample], step_size: int) -> ReplicaBatch:
+        """Cut `samples` into steps, plan each, and keep only what this rank needs of them."""
+        steps = [samples[start : start + step_size] for start in range(0, len(samples), step_size)]
+        # Under a token budget the planner moves pack groups freely, so those that should share a prompt must be one.
+        budget = self.config.max_tokens_per_microbatch if self.config.share_prompts else None
+        grouped = [sharing_groups(step, budget) if budget else [[sample] for sample in step] for step in steps]
+        return ReplicaBatch(list(map(StepBatch, grouped)), self.plan, self.topology)
 
     def pack(self, samples: Sequence[Sample], router_metrics: MetricWindow | None = None) -> MicroBatch:
         batch = MicroBatch.pack(
@@ -81,8 +96,7 @@ class Pipeline:
 
     def pack_length(self, samples: Sequence[Sample]) -> int:
         """The tokens of `pack(samples)` on all CP ranks together."""
-        length = sum(map(len, Runs.of(samples, self.config.share_prompts).tokens))
-        return length + padding_for(length, self.topology.layout)
+        return padded_runs(samples, self.topology.layout, self.config.share_prompts).length
 
     def run(
         self,
@@ -105,12 +119,12 @@ class Pipeline:
     def compute_token_values(
         self,
         chunks: Sequence[nn.Module],
-        step_batch: StepBatch,
+        step_batch: Batch,
         name: str,
         score: Callable[[Forward], Tensor],
         joined: int = 1,
-    ) -> StepBatch:
-        """A forward-only sweep. Every rank gets all of `step_batch` back, with the scores as token values `name`.
+    ) -> Batch:
+        """A forward-only pass that attaches the scores as token values `name`: on every rank, if the batch is whole.
 
         Args:
             joined: Micro-batches to run as one, where that is faster and takes less memory than training does.
@@ -120,7 +134,8 @@ class Pipeline:
         planned = self.plan(step_batch)
         plan = [sorted(chain(*planned[start : start + joined])) for start in range(0, len(planned), joined)]
         completions = [StepBatch([pack_group]).completions for pack_group in step_batch]
-        scored = [np.concatenate([each.weights != 0 for each in pack_group]) for pack_group in completions]
+        scored = [np.concatenate([np.zeros(0), *(each.weights for each in group)]) for group in completions]
+        whole = not isinstance(step_batch, ReplicaBatch)
         starts = np.cumsum([0, *map(len, scored)])
         values = torch.zeros(int(starts[-1]), device=self.topology.device)
 
@@ -133,7 +148,7 @@ class Pipeline:
 
             def store(_: Tensor) -> LossOutput:
                 result = score(forward)
-                if indices and self.topology.is_replica_leader:
+                if indices and (self.topology.is_replica_leader or not whole):
                     places = np.concatenate([starts[index] + np.flatnonzero(scored[index]) for index in indices])
                     values[forward.batch.tensor(places, torch.int64)] = result
                 return result.new_zeros(()), forward.batch.real_tokens, {}
@@ -142,7 +157,7 @@ class Pipeline:
 
         with evaluating(chunks):
             self._schedule(chunks, plan, forward_step, lambda indices: self.pack_length(samples_at(indices)))
-        if self.topology.layout.world > 1:
+        if whole and self.topology.layout.world > 1:
             dist.all_reduce(values)
         lengths = [len(each.tokens) for pack_group in completions for each in pack_group]
         arrays = np.split(values.cpu().numpy(), np.cumsum(lengths))

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from swift_megatron.data.cache.folders import cache_root
-from swift_megatron.engine.batching.step_batch import StepBatch
+from swift_megatron.engine.batching.step_batch import Batch, StepBatch
 from swift_megatron.errors import RunError
 from swift_megatron.types import Floats
 
@@ -100,7 +100,7 @@ class ReferenceCache:
             with suppress(OSError):
                 partial.unlink()
 
-    def compute_token_values(self, step_batch: StepBatch, name: str) -> StepBatch:
+    def compute_token_values(self, step_batch: Batch, name: str) -> Batch:
         if self._stored is None:
             self.is_complete()
         stored = self._stored

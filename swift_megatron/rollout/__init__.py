@@ -1,1 +1,1 @@
-"""Samplers that draw completions from the policy."""
+"""From prompts to rewarded episodes: sources, rewards and the inference engines behind them."""

@@ -1,12 +1,11 @@
 """What GRPO and PPO log about their completions and rewards."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from swift_megatron.types import Completion
 from swift_megatron.utils.metrics import Metric, maximum, mean, minimum, total
 
 # Marks what a reward gave to `log_metric`, until it is known that no other key has that name.
@@ -14,14 +13,14 @@ LOGGED = "logged/"
 _ADDED_LATER = ("step", "iteration", "learning_rate", "mfu", "elapsed_time", "remaining_time", "train_speed(s/it)")
 
 
-def completion_metrics(completions: Sequence[Completion], sources: Sequence[str]) -> dict[str, Metric]:
-    """For the continuations of `Rollouts.step_batch`. A missing reward is left out of every mean."""
+def completion_metrics(episodes: Sequence[Mapping[str, float]], sources: Sequence[str]) -> dict[str, Metric]:
+    """From the scalars of a step's episodes. A missing reward is left out of every mean."""
 
     def column(name: str) -> tuple[Tensor, Tensor]:
-        values = torch.tensor([each.values.get(name, math.nan) for each in completions], dtype=torch.float64)
+        values = torch.tensor([each.get(name, math.nan) for each in episodes], dtype=torch.float64)
         return values, ~values.isnan()
 
-    lengths = torch.tensor([len(each.tokens) for each in completions])
+    lengths = torch.tensor([each["length"] for each in episodes])
     spread, has_spread = column("group_std")
     metrics = {
         "reward": mean(*column("reward")),
@@ -36,7 +35,7 @@ def completion_metrics(completions: Sequence[Completion], sources: Sequence[str]
         values, present = column(name)
         metrics[f"{name}/mean"], metrics[f"{name}/square"] = mean(values, present), mean(values.square(), present)
         metrics[f"{name}/count"] = total(present, present)
-    for name in dict.fromkeys(name for each in completions for name in each.values if name.startswith(LOGGED)):
+    for name in dict.fromkeys(name for each in episodes for name in each if name.startswith(LOGGED)):
         metrics[name] = mean(*column(name))
     return metrics
 

@@ -24,24 +24,25 @@ class RewardModel:
         self.source, self.tokenizer = find_reward_model(name, setup)
 
     def score(
-        self, model: ShardedModel, pipeline: Pipeline, prompts: Sequence[Sample], answers: Sequence[str]
+        self, model: ShardedModel, pipeline: Pipeline, prompts: Sequence[Sample], texts: Sequence[str]
     ) -> NDArray[np.float64]:
-        step_batch = StepBatch([self.sample(prompt, answer)] for prompt, answer in zip(prompts, answers, strict=True))
+        step_batch = StepBatch([self.sample(prompt, text)] for prompt, text in zip(prompts, texts, strict=True))
         scored = pipeline.compute_token_values(model.chunks, step_batch, "score", Forward.values).completions
         return np.array([each.token_values["score"][-1] for each in scored], dtype=np.float64)
 
-    def sample(self, prompt: Sample, answer: str) -> Sample:
+    def sample(self, prompt: Sample, completion: str) -> Sample:
         """The whole conversation in this model's ids, scored at its last token."""
         turns, plain = prompt.columns["messages"], not self.config.use_chat_template
         if plain:
             question = "".join(turn["content"] for turn in turns)
-            texts = [question, question + answer + (self.tokenizer.eos_token or "")]
+            texts = [question, question + completion + (self.tokenizer.eos_token or "")]
         else:
             texts = [
-                self._render(chat, prompt.row) for chat in (turns, [*turns, {"role": "assistant", "content": answer}])
+                self._render(chat, prompt.row)
+                for chat in (turns, [*turns, {"role": "assistant", "content": completion}])
             ]
         start, tokens = self.tokenizer(texts, add_special_tokens=plain)["input_ids"]
-        # Any cut gives the same score; this one lets a group's answers share their prompt.
+        # Any cut gives the same score; this one lets a group's completions share their prompt.
         cut = max(1, min(len(start), len(tokens)))
         ids = np.array(tokens, dtype=np.int32)
         return Sample(prompt.row, ids[:cut], (scored_at_end(Completion(ids[cut:], np.zeros(0, np.float32))),))

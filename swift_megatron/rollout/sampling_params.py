@@ -1,4 +1,4 @@
-"""How a run's completions are drawn, and what ends them."""
+"""How a run's completions are sampled, and what ends them."""
 
 import numpy as np
 

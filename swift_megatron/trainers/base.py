@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -64,13 +65,22 @@ class BaseMegatronTrainer(ABC):
         self.step = 0
         self.warnings: list[str] = []
         self.metrics = MetricWindow()
+        # Entered before a model's passes over a step, and left when its gradients are complete but not yet applied.
+        self.gradient_hook: Callable[[Learner, StepBatch], AbstractContextManager[None]] = lambda *_: nullcontext()
 
     def load(self, topology: Topology, folder: Path) -> None:
-        self.topology, self.folder = topology, folder
-        self.pipeline = Pipeline(self.config, topology)
-        self.stopwatch = Stopwatch(topology.device)
+        self.attach(Pipeline(self.config, topology), folder)
         self._check_device()
         self.load_models()
+
+    def attach(self, pipeline: Pipeline, folder: Path) -> None:
+        """All of `load` but the models, for a caller that brings its own `learners`."""
+        self.pipeline, self.topology, self.folder = pipeline, pipeline.topology, folder
+        self.stopwatch = Stopwatch(self.topology.device)
+
+    @property
+    def policy(self) -> Learner:
+        return self.learners["policy"]
 
     def _check_device(self) -> None:
         if self.topology.device.type != "cuda":
@@ -85,10 +95,8 @@ class BaseMegatronTrainer(ABC):
             )
 
     def load_models(self) -> None:
-        self.policy = Learner(
-            self.load_model(self.setup.source, trainable=True), self.config, self.config.lr, self.total_steps
-        )
-        self.learners = {"policy": self.policy}
+        model = self.load_model(self.setup.source, trainable=True)
+        self.learners = {"policy": Learner(model, self.config, self.config.lr, self.total_steps)}
 
     def load_model(
         self, source: ModelSource, *, trainable: bool = False, share_frozen_with: ShardedModel | None = None
@@ -155,7 +163,7 @@ class BaseMegatronTrainer(ABC):
     ) -> None:
         """Accumulate the step's gradients, or with gradients off only its metrics."""
         pipeline_tokens = self.pipeline_tokens if self._packs_as_planned() else None
-        with self.stopwatch.phase("forward_backward"):
+        with self.gradient_hook(learner, step_batch), self.stopwatch.phase("forward_backward"):
             if torch.is_grad_enabled():
                 learner.zero_grad()
             for metrics in self.pipeline.run(learner.chunks, step_batch, forward_step, pipeline_tokens):
@@ -216,7 +224,7 @@ class BaseMegatronTrainer(ABC):
             self.metrics.add(metrics)
 
     def state_dict(self) -> dict[str, Any]:
-        """What a resumed run needs beside weights and optimizers. JSON, and the same on every rank."""
+        """What a resumed run needs beside weights and optimizers. JSON; the main rank's is saved."""
         return {"step": self.step, "position": self.stream.position}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

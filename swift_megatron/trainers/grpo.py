@@ -4,13 +4,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from swift_megatron.algorithms.advantages import group_advantages
+from swift_megatron.algorithms.advantages import Array, group_advantages
 from swift_megatron.algorithms.policy_gradient import kl_estimate
 from swift_megatron.algorithms.policy_losses import POLICY_LOSSES, PolicyLossInputs
+from swift_megatron.engine.batching.replica_batch import ReplicaBatch
 from swift_megatron.engine.batching.step_batch import StepBatch
 from swift_megatron.engine.pipeline import LossOutput
 from swift_megatron.engine.scoring import Forward, vp_stage_of
-from swift_megatron.rollout.collector import Group
+from swift_megatron.errors import RunError
+from swift_megatron.rollout.episodes import Group
 from swift_megatron.trainers.base import Batches, StageOutput
 from swift_megatron.trainers.online import MegatronOnlineTrainer, RolloutBatch
 from swift_megatron.utils.metrics import Metric, mean
@@ -20,39 +22,43 @@ _ENTROPY_TIE = 2e-6
 
 
 class MegatronGRPOTrainer(MegatronOnlineTrainer):
+    """A subclass may override `advantages`, `policy_loss` and `custom_log`."""
+
+    def advantages(self, rewards: Array, penalties: Array) -> Array:
+        """[prompts, generations] advantages of a whole rollout. Every rank calls it, and must get the same result.
+
+        Args:
+            rewards: [prompts, generations, rewards] before `--reward_weights`; NaN where a reward gave None.
+            penalties: [prompts, generations] what `--kl_in_reward` takes off each total reward; otherwise zeros.
+        """
+        config, weights = self.config, np.array(self.config.reward_weights)
+        return group_advantages(
+            rewards, weights, penalties, estimator=config.advantage_estimator, scale=config.scale_rewards
+        )
+
     def policy_loss(self, inputs: PolicyLossInputs) -> Tensor:
-        """A hook: [n] a loss for each token, by default that of `--loss_type`, whose reduction applies either way."""
+        """[n] a loss for each token: by default that of `--loss_type`, whose reduction applies either way."""
         return POLICY_LOSSES[self.config.loss_type[0]][0](inputs)
 
-    def draw_groups(self) -> list[Group]:
-        first = super().draw_groups()
-        if not self.config.dynamic_sample:
-            return first
-        # A group of equal rewards teaches nothing, so replace it with one for a fresh prompt (DAPO).
-        useful = [group for group in first if group.spread > 0]
-        for _ in range(self.config.max_resample_times):
-            if len(useful) < len(first):
-                useful += [group for group in super().draw_groups() if group.spread > 0]
-        return useful[: len(first)] if len(useful) >= len(first) else first
+    @property
+    def kl_in_reward(self) -> bool:
+        return self.config.kl_in_reward and self.config.beta != 0
 
-    def with_advantages(self, step_batch: StepBatch, groups: list[Group]) -> StepBatch:
-        config = self.config
+    def with_advantages(self, rollout: ReplicaBatch, groups: list[Group]) -> ReplicaBatch:
         rewards = np.stack([group.rewards for group in groups])
-        penalty = np.zeros(rewards.shape[:2])
-        penalised = config.kl_in_reward and config.beta != 0
-        step_batch = self.with_logprobs(step_batch, kl_in_reward=penalised)
-        if penalised:
-            gaps = [each.token_values["policy"] - each.token_values["reference"] for each in step_batch.completions]
-            penalty = config.beta * np.reshape([gap.sum(dtype=np.float64) for gap in gaps], penalty.shape)
-        advantages = group_advantages(
-            rewards,
-            np.array(config.reward_weights),
-            penalty,
-            estimator=config.advantage_estimator,
-            scale=config.scale_rewards,
-        )
-        lengths = [len(each.tokens) for each in step_batch.completions]
-        return step_batch.with_token_values("advantage", map(np.full, lengths, advantages.flat))
+        penalties = np.zeros(rewards.shape[:2])
+        if self.kl_in_reward:
+            gaps = (each.scored("policy") - each.scored("reference") for each in rollout.completions)
+            sums = rollout.gather(gap.sum(dtype=np.float64) for gap in gaps)
+            penalties = self.config.beta * np.reshape(sums, penalties.shape)
+        advantages = self._checked("advantages", self.advantages(rewards, penalties), penalties.shape).ravel()
+        if not np.isfinite(advantages).all():
+            raise RunError(
+                f"{type(self).__name__}.advantages returned a value that is not finite. It must allow for a group of "
+                "equal rewards, and for NaN where a reward gave None."
+            )
+        spread = (each.spread(advantages[int(each.values["index"])]) for each in rollout.completions)
+        return rollout.with_token_values("advantage", spread)
 
     def prepare_step(self, step_batch: StepBatch) -> StepBatch:
         step_batch = super().prepare_step(step_batch)
@@ -60,7 +66,7 @@ class MegatronGRPOTrainer(MegatronOnlineTrainer):
         return self._with_uncertain_tokens(step_batch) if self.config.top_entropy_quantile < 1 else step_batch
 
     def get_batch(self, data_iterator: Batches, vp_stage: int | None = None) -> RolloutBatch:
-        return self.rollout_batch(next(data_iterator))
+        return RolloutBatch(self.pack(next(data_iterator)), reused=self.steps_per_rollout > 1)
 
     def forward_step(self, data_iterator: Batches, model: nn.Module) -> StageOutput:
         batch = self.get_batch(data_iterator, vp_stage_of(model))
@@ -69,9 +75,10 @@ class MegatronGRPOTrainer(MegatronOnlineTrainer):
 
     def loss_func(self, batch: RolloutBatch, policy: Forward) -> LossOutput:
         logprobs, entropy, entropy_metrics = self.score_policy(batch, policy)
-        losses, clip_metrics = self.policy_term(batch, logprobs)
+        old = batch.old_logprobs(logprobs)
+        losses, clip_metrics = self.policy_term(batch, logprobs, old)
         kl, kl_metrics = self._kl_term(batch, logprobs)
-        weights, correction_metrics = self.correct_rollout(batch, batch.old_logprobs(logprobs))
+        weights, correction_metrics = self.correct_rollout(batch, old)
         selected = self._selected(batch)
         loss = self._reduce((torch.where(selected, losses, 0) + kl) * weights, batch)
         loss = loss - self._entropy_bonus(entropy, selected)
@@ -109,7 +116,7 @@ class MegatronGRPOTrainer(MegatronOnlineTrainer):
         return losses.sum() / self.kept_tokens
 
     def _with_uncertain_tokens(self, step_batch: StepBatch) -> StepBatch:
-        """Mark the step's share of tokens with the highest entropy. The threshold needs a sweep of the whole step."""
+        """Mark the step's share of tokens with the highest entropy, which takes a forward-only pass over the step."""
 
         def entropy(forward: Forward) -> Tensor:
             values = forward.logprobs_and_entropy(self.config.temperature, "metric")[1]
@@ -118,14 +125,13 @@ class MegatronGRPOTrainer(MegatronOnlineTrainer):
 
         with self.stopwatch.phase("scoring"):
             self.policy.sync_params()
-            completions = self.pipeline.compute_token_values(
-                self.policy.chunks, step_batch, "entropy", entropy
-            ).completions
-        kept = [each.token_values["entropy"] for each in completions if each.values["kept"]]
+            scored = self.pipeline.compute_token_values(self.policy.chunks, step_batch, "entropy", entropy)
+        own = (each.scored("entropy") if each.values["kept"] else None for each in scored.completions)
+        kept = [values for values in scored.gather(own) if values is not None]
         threshold = np.inf
         if kept:
             threshold = float(np.quantile(np.concatenate(kept), 1 - self.config.top_entropy_quantile)) - _ENTROPY_TIE
             self.selected_tokens = max(1, sum(int(np.count_nonzero(values >= threshold)) for values in kept))
             self.record({"entropy/entropy_threshold": mean(torch.tensor(threshold))})
-        uncertain = (each.token_values["entropy"] >= threshold for each in completions)
+        uncertain = (each.token_values["entropy"] >= threshold for each in scored.completions)
         return step_batch.with_token_values("uncertain", uncertain)

@@ -1,101 +1,134 @@
-"""What GRPO and PPO share: rollouts that feed several steps, and the parts of the loss around the policy term."""
+"""What GRPO and PPO share: the RL loop, and the parts of the loss around the policy term."""
 
 from abc import abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import zip_longest
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from swift_megatron.algorithms.advantages import Array
 from swift_megatron.algorithms.policy_gradient import near_sampler
 from swift_megatron.algorithms.policy_losses import PolicyLossInputs, token_losses
 from swift_megatron.algorithms.rollout_correction import Mismatch, with_effective_sample_size
 from swift_megatron.engine.batching.micro_batch import MicroBatch
-from swift_megatron.engine.batching.sharing import packed_length
+from swift_megatron.engine.batching.replica_batch import ReplicaBatch
 from swift_megatron.engine.batching.step_batch import StepBatch
-from swift_megatron.engine.learner import Learner
+from swift_megatron.engine.learner import Learner, Update
 from swift_megatron.engine.scoring import Forward
+from swift_megatron.errors import ConfigError
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.ops.logprobs import EntropyUse
-from swift_megatron.rollout.collector import Group, Rollouts
+from swift_megatron.rollout.episodes import Group, training_sample
 from swift_megatron.rollout.metrics import completion_metrics, with_reward_deviations
+from swift_megatron.rollout.source import RolloutSource, TrainerResources
+from swift_megatron.rollout.synchronous import SynchronousSource
 from swift_megatron.tasks.setup import Setup
 from swift_megatron.tasks.steps import prompts_per_rollout, steps_per_rollout
+from swift_megatron.trainers.base import Totals
 from swift_megatron.trainers.rlhf import MegatronRLHFTrainer
-from swift_megatron.types import Sample
 from swift_megatron.utils.metrics import Metric, maximum, mean, minimum
-
-_TRAINING, _EVALUATION = 0, 1
 
 
 @dataclass(frozen=True)
 class RolloutBatch:
-    """All tensors are [n], one entry for each completion token.
+    """A micro-batch. Its tensors are [n], one entry for each policy token, and exist on the last stage only.
 
     Attributes:
-        kept: False on completions that are left out of the loss, as by the overlong filter.
-        sampled: The sampler's log-probs.
-        old: The policy's when the rollout was drawn; None when it has not changed since.
+        reused: Whether the rollout feeds several updates, and so has the log-probs from before the first.
     """
 
     pack: MicroBatch
-    kept: Tensor
-    advantages: Tensor
-    sampled: Tensor
-    old: Tensor | None
+    reused: bool
+
+    @cached_property
+    def kept(self) -> Tensor:
+        """False on completions that are left out of the loss, as by the overlong filter."""
+        return self.pack.sequences.spread(self.pack.values("kept") > 0)
+
+    @cached_property
+    def advantages(self) -> Tensor:
+        return self.pack.token_values("advantage").double()
+
+    @cached_property
+    def sampled(self) -> Tensor:
+        """The sampler's log-probs."""
+        return self.pack.token_values("sampled")
 
     def old_logprobs(self, current: Tensor) -> Tensor:
-        return current.detach() if self.old is None else self.old
+        """Those of the weights that sampled each episode."""
+        old = self.pack.token_values("policy") if self.reused else current.detach()
+        # Older weights are gone, and only the sampler's record of them is left.
+        stale = [each.values.get("staleness", 0) > 0 for each in self.pack.completions]
+        if any(stale):
+            old = torch.where(self.pack.sequences.spread(self.pack.tensor(stale, torch.bool)), self.sampled, old)
+        return old
 
 
 class MegatronOnlineTrainer(MegatronRLHFTrainer):
-    """Each completion is a sample; neighbours with one prompt share it when they meet in a micro-batch."""
+    """Each episode is a sample; neighbours with one prompt share it when they meet in a micro-batch.
+
+    Attributes:
+        rollouts: The source of episodes. Another may take its place before `load`.
+    """
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self.rollouts = Rollouts(setup, self.total_steps)
-        self.prompts_per_rollout = prompts_per_rollout(self.config)
+        self.rollouts: RolloutSource = SynchronousSource(setup, self.stream, self.total_steps)
         self.steps_per_rollout = steps_per_rollout(self.config)
-        self._rollout = StepBatch()
+        self._rollout: ReplicaBatch | None = None
         self._steps_taken = 0
         self._completions: list[dict[str, Any]] = []
 
+    def train_step(self) -> Update:
+        """One turn of the RL loop. A rollout feeds `steps_per_rollout` updates."""
+        if self._rollout is None:
+            # A reward function may use torch's generator too.
+            self.topology.seed_step(self.config.seed, self.step)
+            self.rollouts.sync(self.step)  # Give the sampler the weights of the last update.
+            groups = self.rollouts.next_groups()  # Collect episodes with their rewards.
+            rollout = self.score(self._own_share(groups, self.config.global_batch_size))
+            self._rollout, self._steps_taken = self.with_advantages(rollout, groups), 0
+            self._log_completions(self._rollout, groups)
+            del groups  # From here on, a rank holds only what it trains on.
+        return super().train_step()  # Update, on `next_step_batch`.
+
+    def score(self, rollout: ReplicaBatch) -> ReplicaBatch:
+        """Attach the log-probs "policy" and "reference", each only if something will read it."""
+        if self.steps_per_rollout > 1 or self.kl_in_reward:
+            rollout = self.with_policy(rollout, self.config.temperature)
+        return self.with_reference(rollout, self.config.temperature) if self.reference_source else rollout
+
+    @property
     @abstractmethod
-    def with_advantages(self, step_batch: StepBatch, groups: list[Group]) -> StepBatch:
+    def kl_in_reward(self) -> bool:
+        """Whether the advantages read the policy's and the reference's log-probs."""
+
+    @abstractmethod
+    def with_advantages(self, rollout: ReplicaBatch, groups: list[Group]) -> ReplicaBatch:
         """Attach the token values "advantage", and whatever else stays fixed while the rollout is used."""
 
     @abstractmethod
     def policy_loss(self, inputs: PolicyLossInputs) -> Tensor:
-        """A hook: [n] a loss for each token. The KL term, filters, rollout correction and reduction follow it."""
+        """[n] a loss for each token. The KL term, filters, rollout correction and reduction follow it."""
 
     def load_models(self) -> None:
-        self.rollouts.check_sampler()
+        self.rollouts.check()
         super().load_models()
-        self.rollouts.load(self.policy, self.load_model, self.pipeline, self.stopwatch, self.folder, self._resident)
-
-    def _resident(self) -> list[Learner | ShardedModel]:
-        return [*self.learners.values(), *([self.reference] if self.reference else [])]
-
-    def draw_groups(self) -> list[Group]:
-        position = self.stream.position
-        prompts = StepBatch(self.stream.take(self.prompts_per_rollout)).samples
-        return self.rollouts.draw(prompts, self.config.num_generations, self.step, (_TRAINING, position))
+        self.rollouts.load(
+            TrainerResources(self.policy, self.load_model, self._resident, self.pipeline, self.stopwatch, self.folder)
+        )
 
     def next_step_batch(self) -> StepBatch:
-        if not self._rollout:
-            groups = self.draw_groups()
-            self._rollout, self._steps_taken = self._scored(groups), 0
-            if self.config.log_completions and self.topology.is_main:
-                self._completions += self._completion_rows(groups, self._rollout)
-        size = self.config.global_batch_size
-        start = self._steps_taken * size % len(self._rollout)
-        step_batch = StepBatch(self._rollout[start : start + size])
+        assert self._rollout is not None
+        step_batch = self._rollout.step(self._steps_taken)
         self._steps_taken += 1
         if self._steps_taken == self.steps_per_rollout:
-            self._rollout = StepBatch()
-        return self._within_budget(step_batch)
+            self._rollout = None
+        return step_batch
 
     def evaluation_batch(self) -> StepBatch:
         config, prompts = self.config, super().evaluation_batch().samples
@@ -104,31 +137,18 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
             prompts = prompts[: -(-config.eval_iters * config.global_batch_size // config.num_generations_eval)]
         if not prompts:
             return StepBatch()
-        # The same seeds every time, so that a change between evaluations is the policy's.
-        groups = self.rollouts.draw(prompts, config.num_generations_eval, self.step, (_EVALUATION,))
-        return self._within_budget(self._scored(groups))
+        self.rollouts.sync(self.step)
+        groups = self.rollouts.evaluation_groups(prompts)
+        return self.with_advantages(self.score(self._own_share(groups)), groups)
 
     def prepare_step(self, step_batch: StepBatch) -> StepBatch:
-        completions = step_batch.completions
-        self.kept_tokens = max(1, sum(len(each.tokens) for each in completions if each.values["kept"]))
-        self.record(completion_metrics(completions, self.rollouts.names))
+        assert isinstance(step_batch, ReplicaBatch)
+        values = step_batch.all_values
+        length, read = (int(sum(each[name] for each in values)) for name in ("length", "tokens_read"))
+        self.totals = Totals(len(values), length, read)
+        self.kept_tokens = max(1, int(sum(each["length"] for each in values if each["kept"])))
+        self.record(completion_metrics(values, self.rollouts.names))
         return step_batch
-
-    def with_logprobs(self, step_batch: StepBatch, *, kl_in_reward: bool) -> StepBatch:
-        """Attach the token values "policy" and "reference", each only if something will read it."""
-        if self.steps_per_rollout > 1 or kl_in_reward:
-            step_batch = self.with_policy(step_batch, self.config.temperature)
-        return self.with_reference(step_batch, self.config.temperature) if self.reference_source else step_batch
-
-    def rollout_batch(self, samples: list[Sample]) -> RolloutBatch:
-        pack = self.pack(samples)
-        return RolloutBatch(
-            pack,
-            kept=pack.sequences.spread(pack.values("kept") > 0),
-            advantages=pack.token_values("advantage").double(),
-            sampled=pack.token_values("sampled"),
-            old=pack.token_values("policy") if self.steps_per_rollout > 1 else None,
-        )
 
     def score_policy(self, batch: RolloutBatch, policy: Forward) -> tuple[Tensor, Tensor | None, dict[str, Metric]]:
         """Log-probs at the sampling temperature, and the entropy if the loss or the log wants it."""
@@ -141,6 +161,17 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
         metrics = {f"entropy/entropy_{name}": reduce(entropy, batch.kept) for name, reduce in reductions.items()}
         return logprobs, entropy, metrics
 
+    def policy_term(self, batch: RolloutBatch, logprobs: Tensor, old: Tensor) -> tuple[Tensor, dict[str, Metric]]:
+        """`policy_loss` of each token, or 0 where `--off_policy_sequence_mask_delta` drops it."""
+        config, sequences = self.config, batch.pack.sequences
+        inputs = PolicyLossInputs(logprobs.double(), old.double(), batch.advantages, config, sequences, batch.kept)
+        overridden = not self.policy_loss.__module__.startswith("swift_megatron.")
+        name = self.policy_loss.__qualname__ if overridden else " ".join(["--loss_type", *config.loss_type])
+        losses, metrics = token_losses(self.policy_loss, inputs, name)
+        if (delta := config.off_policy_sequence_mask_delta) is not None:
+            losses = torch.where(near_sampler(logprobs, batch.sampled, batch.advantages, sequences, delta), losses, 0)
+        return losses, metrics
+
     def correct_rollout(self, batch: RolloutBatch, old: Tensor) -> tuple[Tensor | float, dict[str, Metric]]:
         """Weights that make up for the sampler's log-probs differing from the trainer's, and the diagnostics."""
         config, mode = self.config, self.config.rollout_importance_sampling_mode
@@ -152,18 +183,6 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
         )
         return weights, metrics | mismatch.diagnostics()
 
-    def policy_term(self, batch: RolloutBatch, logprobs: Tensor) -> tuple[Tensor, dict[str, Metric]]:
-        """`policy_loss` of each token, or 0 where `--off_policy_sequence_mask_delta` drops it."""
-        config, sequences = self.config, batch.pack.sequences
-        old = batch.old_logprobs(logprobs).double()
-        inputs = PolicyLossInputs(logprobs.double(), old, batch.advantages, config, sequences, batch.kept)
-        overridden = not self.policy_loss.__module__.startswith("swift_megatron.")
-        name = self.policy_loss.__qualname__ if overridden else " ".join(["--loss_type", *config.loss_type])
-        losses, metrics = token_losses(self.policy_loss, inputs, name)
-        if (delta := config.off_policy_sequence_mask_delta) is not None:
-            losses = torch.where(near_sampler(logprobs, batch.sampled, batch.advantages, sequences, delta), losses, 0)
-        return losses, metrics
-
     def custom_log(self, values: dict[str, float]) -> dict[str, float]:
         return with_reward_deviations(with_effective_sample_size(values), self.rollouts.names)
 
@@ -171,7 +190,8 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
         config = self.config
         sampler = f"vLLM ({config.vllm_mode})" if config.use_vllm else "built in"
         rollout = (
-            f"{self.prompts_per_rollout} prompts x {config.num_generations}, used for {self.steps_per_rollout} step(s)"
+            f"{prompts_per_rollout(config)} prompts x {config.num_generations}, "
+            f"used for {self.steps_per_rollout} step(s)"
         )
         return super().summary() | {"Sampler": sampler, "Rollout": rollout, "Rewards": ", ".join(self.rollouts.names)}
 
@@ -180,44 +200,60 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
         return rows
 
     def state_dict(self) -> dict[str, Any]:
-        return super().state_dict() | {"rollout": self._rollout.to_json(), "rollout_steps": self._steps_taken}
+        """Collective. The main rank gets all of an unfinished rollout, so that any layout can resume it."""
+        samples = self._rollout.gather(self._rollout.samples, everywhere=False) if self._rollout else []
+        rollout = StepBatch([sample] for sample in samples).to_json()
+        state = {"rollout": rollout, "rollout_steps": self._steps_taken, "rollout_source": self.rollouts.state_dict()}
+        return super().state_dict() | state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        self._rollout, self._steps_taken = StepBatch.from_json(state["rollout"]), state["rollout_steps"]
+        self.rollouts.load_state_dict(state.get("rollout_source", {}))
+        samples, self._steps_taken = StepBatch.from_json(state["rollout"]).samples, state["rollout_steps"]
+        self._rollout = self.pipeline.distribute(samples, self.config.global_batch_size) if samples else None
 
     def close(self) -> None:
-        self.rollouts.sampler.close()
+        self.rollouts.close()
 
-    def _scored(self, groups: list[Group]) -> StepBatch:
-        """One unit for each completion, so that a step can end anywhere in a group."""
-        step_batch = self.with_advantages(self._within_budget(self.rollouts.step_batch(groups)), groups)
-        return StepBatch([sample] for sample in step_batch.samples)
+    def _resident(self) -> list[Learner | ShardedModel]:
+        return [*self.learners.values(), *([self.reference] if self.reference else [])]
 
-    def _within_budget(self, step_batch: StepBatch) -> StepBatch:
-        """Under a token budget the planner moves units freely, so join those that should share a prompt."""
-        budget = self.config.max_tokens_per_microbatch
-        if budget is None or not self.config.share_prompts:
-            return step_batch
-        joined = StepBatch()
-        for pack_group in step_batch:
-            same_prompt = joined and np.array_equal(joined[-1][0].prompt, pack_group[0].prompt)
-            if same_prompt and packed_length(joined[-1] + pack_group, share_prompts=True) <= budget:
-                joined[-1] = joined[-1] + pack_group
-            else:
-                joined.append(pack_group)
-        return joined
+    def _is_kept(self, values: Mapping[str, float]) -> bool:
+        """Whether the episode with these scalars counts in the loss."""
+        return not (self.config.overlong_filter and values["truncated"])
 
-    def _completion_rows(self, groups: list[Group], step_batch: StepBatch) -> list[dict[str, Any]]:
-        drawn = [(group.prompt, *pair) for group in groups for pair in zip_longest(group.completions, group.reported)]
-        return [
-            {
+    def _own_share(self, groups: list[Group], step_size: int | None = None) -> ReplicaBatch:
+        names = self.rollouts.names
+        whole = StepBatch(
+            [training_sample(group, index, names, self.step) for index in range(len(group.episodes))]
+            for group in groups
+        )
+        samples = whole.with_values({"kept": float(self._is_kept(each.values))} for each in whole.completions).samples
+        return self.pipeline.distribute(samples, step_size or len(samples))
+
+    def _log_completions(self, rollout: ReplicaBatch, groups: list[Group]) -> None:
+        if not self.config.log_completions:
+            return
+        means = (float(each.scored("advantage").mean()) for each in rollout.completions)
+        episodes = [(group.prompt, episode) for group in groups for episode in group.episodes]
+        # Only the main rank gets advantages, and so only it decodes.
+        for index, advantage in enumerate(rollout.gather(means, everywhere=False)):
+            prompt, episode = episodes[index]
+            row = {
                 "prompt": prompt.columns["prompt"],
-                "completion": self.rollouts.text(completion),
-                "reward": each.values["reward"],
-                "advantage": float(each.token_values["advantage"].mean()),
-                "rewards": {name: each.values[f"rewards/{name}"] for name in self.rollouts.names},
-                **({"extras": reported.extras} if reported and reported.extras else {}),
+                "completion": self.setup.tokenizer.decode(episode.tokens, skip_special_tokens=True),
+                "reward": rollout.all_values[index]["reward"],
+                "advantage": advantage,
+                "rewards": dict(zip(self.rollouts.names, episode.rewards.tolist(), strict=True)),
             }
-            for (prompt, completion, reported), each in zip(drawn, step_batch.completions, strict=True)
-        ]
+            extras = episode.reported and episode.reported.extras
+            self._completions.append(row | ({"extras": extras} if extras else {}))
+
+    def _checked(self, hook: str, result: Any, shape: tuple[int, ...]) -> Array:
+        """What a hook returned, as an array."""
+        if np.shape(result) != shape:
+            raise ConfigError(
+                f"{type(self).__name__}.{hook} returned the shape {list(np.shape(result))}, but must return an array "
+                f"of the shape {list(shape)}."
+            )
+        return np.asarray(result, np.float64)

@@ -1,35 +1,54 @@
 """PPO (Schulman et al., 2017) with a critic that has its own optimizer."""
 
 import dataclasses
+from collections.abc import Mapping
+from itertools import compress
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from swift_megatron.algorithms import policy_gradient
-from swift_megatron.algorithms.advantages import generalised_advantages, whitened
+from swift_megatron.algorithms.advantages import Array, generalised_advantages, moments, whitening
 from swift_megatron.algorithms.policy_losses import PolicyLossInputs, clipped_loss
+from swift_megatron.engine.batching.replica_batch import ReplicaBatch
 from swift_megatron.engine.batching.step_batch import StepBatch
 from swift_megatron.engine.learner import Learner, Update
 from swift_megatron.engine.pipeline import LossOutput
 from swift_megatron.engine.scoring import Forward, vp_stage_of
-from swift_megatron.rollout.collector import Group
+from swift_megatron.rollout.episodes import Group
 from swift_megatron.tasks.setup import Setup
 from swift_megatron.trainers.base import Batches, StageOutput
 from swift_megatron.trainers.online import MegatronOnlineTrainer, RolloutBatch
+from swift_megatron.types import Completion
 from swift_megatron.utils.metrics import MetricWindow, mean
 
 _MOMENTS = ("critic/returns_mean", "critic/returns_square", "critic/error_mean", "critic/error_square")
 
 
 class MegatronPPOTrainer(MegatronOnlineTrainer):
+    """A subclass may override `token_advantages`, `policy_loss` and `custom_log`."""
+
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.critic_source = setup.critic()
 
+    def token_advantages(self, rewards: Array, values: Array) -> Array:
+        """[n] advantages of one episode's policy tokens, by default from GAE. The critic learns these plus `values`.
+
+        Args:
+            rewards: [n] each token's KL penalty, with the episode's reward added to the last.
+            values: [n] the critic's value before each token.
+        """
+        return generalised_advantages(rewards, values, gamma=self.config.gamma, lam=self.config.lam)
+
     def policy_loss(self, inputs: PolicyLossInputs) -> Tensor:
-        """A hook: [n] a loss for each token, by default the clipped surrogate. The step takes the token mean."""
+        """[n] a loss for each token: by default the clipped surrogate. The step takes the token mean."""
         return clipped_loss(inputs)
+
+    @property
+    def critic(self) -> Learner:
+        return self.learners["critic"]
 
     def load_models(self) -> None:
         super().load_models()
@@ -38,29 +57,41 @@ class MegatronPPOTrainer(MegatronOnlineTrainer):
             if shard.name == "score.weight" and shard.name not in self.critic_source.files.shapes:
                 # A random head's values would drown the rewards in the first advantages.
                 shard.local.zero_()
-        self.critic = self.learners["critic"] = Learner(model, self.config, self.config.critic_lr, self.total_steps)
+        self.learners["critic"] = Learner(model, self.config, self.config.critic_lr, self.total_steps)
 
-    def with_advantages(self, step_batch: StepBatch, groups: list[Group]) -> StepBatch:
-        config = self.config
-        step_batch = self.with_logprobs(step_batch, kl_in_reward=config.kl_coef > 0)
+    @property
+    def kl_in_reward(self) -> bool:
+        return self.config.kl_coef > 0
+
+    def score(self, rollout: ReplicaBatch) -> ReplicaBatch:
+        rollout = super().score(rollout)
         with self.stopwatch.phase("scoring"):
             self.critic.sync_params()
-            step_batch = self.pipeline.compute_token_values(self.critic.chunks, step_batch, "value", Forward.values)
-        kept, advantages, returns = [], [], []
-        for each in step_batch.completions:
-            scores = {name: array.astype(np.float64) for name, array in each.token_values.items()}
-            rewards = np.zeros(len(each.tokens))
-            if config.kl_coef:
-                rewards -= config.kl_coef * (scores["policy"] - scores["reference"])
-            rewards[-1] += np.nan_to_num(each.values["reward"])
-            advantages.append(generalised_advantages(rewards, scores["value"], gamma=config.gamma, lam=config.lam))
-            returns.append(advantages[-1] + scores["value"])
-            # A completion that nothing could score is not one that scored 0.
-            kept.append(bool(each.values["kept"]) and not np.isnan(each.values["reward"]))
-        if config.whiten_advantages:
-            advantages = whitened(advantages, kept)
-        step_batch = step_batch.with_values({"kept": float(keep)} for keep in kept)
-        return step_batch.with_token_values("advantage", advantages).with_token_values("return", returns)
+            return self.pipeline.compute_token_values(self.critic.chunks, rollout, "value", Forward.values)
+
+    def with_advantages(self, rollout: ReplicaBatch, groups: list[Group]) -> ReplicaBatch:
+        completions = rollout.completions if self.topology.is_last_stage else []
+        advantages = list(map(self._episode_advantages, completions))
+        shift, scale = 0.0, 1.0
+        if self.config.whiten_advantages:
+            kept = (each["kept"] for each in rollout.all_values)
+            shift, scale = whitening(list(compress(rollout.gather(map(moments, advantages)), kept)))
+        pairs = list(zip(completions, advantages, strict=True))
+        rollout = rollout.with_token_values("return", (each.spread(own + each.scored("value")) for each, own in pairs))
+        return rollout.with_token_values("advantage", (each.spread((own - shift) / scale) for each, own in pairs))
+
+    def _episode_advantages(self, completion: Completion) -> Array:
+        """Observations are no time steps: the token after one follows directly on the token before it."""
+        scores = {name: completion.scored(name).astype(np.float64) for name in completion.token_values}
+        rewards = np.zeros_like(scores["value"])
+        if self.kl_in_reward:
+            rewards -= self.config.kl_coef * (scores["policy"] - scores["reference"])
+        rewards[-1] += np.nan_to_num(completion.values["reward"])
+        return self._checked("token_advantages", self.token_advantages(rewards, scores["value"]), rewards.shape)
+
+    def _is_kept(self, values: Mapping[str, float]) -> bool:
+        # An episode that nothing could score is not one that scored 0.
+        return super()._is_kept(values) and not np.isnan(values["reward"])
 
     def optimize(self, step_batch: StepBatch) -> Update:
         self.forward_backward(self.critic, step_batch, self.critic_forward_step, "value_loss")
@@ -80,7 +111,7 @@ class MegatronPPOTrainer(MegatronOnlineTrainer):
         super().measure(step_batch)
 
     def get_batch(self, data_iterator: Batches, vp_stage: int | None = None) -> RolloutBatch:
-        return self.rollout_batch(next(data_iterator))
+        return RolloutBatch(self.pack(next(data_iterator)), reused=self.steps_per_rollout > 1)
 
     def forward_step(self, data_iterator: Batches, model: nn.Module) -> StageOutput:
         batch = self.get_batch(data_iterator, vp_stage_of(model))
@@ -91,7 +122,7 @@ class MegatronPPOTrainer(MegatronOnlineTrainer):
         config, pack = self.config, batch.pack
         logprobs, entropy, metrics = self.score_policy(batch, policy)
         old = batch.old_logprobs(logprobs)
-        losses, clipping = self.policy_term(batch, logprobs)
+        losses, clipping = self.policy_term(batch, logprobs, old)
         weights, correction = self.correct_rollout(batch, old)
         losses = losses * weights
         if config.entropy_coef and entropy is not None:
@@ -114,8 +145,8 @@ class MegatronPPOTrainer(MegatronOnlineTrainer):
         old, returns = (batch.pack.token_values(name).double() for name in ("value", "return"))
         losses, clipped = policy_gradient.clipped_value_loss(values, old, returns, clip=self.config.cliprange_value)
         errors = returns - values.detach()
-        moments = (returns, returns.square(), errors, errors.square())
-        metrics = {name: mean(moment, batch.kept) for name, moment in zip(_MOMENTS, moments, strict=True)}
+        terms = (returns, returns.square(), errors, errors.square())
+        metrics = {name: mean(moment, batch.kept) for name, moment in zip(_MOMENTS, terms, strict=True)}
         metrics |= {"critic/clip_fraction": mean(clipped, batch.kept), "critic/values_mean": mean(values, batch.kept)}
         loss = self.config.vf_coef * torch.where(batch.kept, losses, 0).sum() / self.kept_tokens
         return self.step_loss(batch.pack, loss, metrics)

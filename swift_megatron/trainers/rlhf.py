@@ -11,7 +11,7 @@ from megatron.core.utils import unwrap_model
 from torch import Tensor, nn
 
 from swift_megatron.engine.batching.micro_batch import MicroBatch
-from swift_megatron.engine.batching.step_batch import StepBatch
+from swift_megatron.engine.batching.step_batch import Batch, StepBatch
 from swift_megatron.engine.pipeline import evaluating
 from swift_megatron.engine.precompute import fill_cache
 from swift_megatron.engine.reference_cache import ReferenceCache
@@ -84,7 +84,7 @@ class MegatronRLHFTrainer(BaseMegatronTrainer):
         """Everything that the reference scores for a step."""
         return step_batch
 
-    def with_reference(self, step_batch: StepBatch, temperature: float = 1.0) -> StepBatch:
+    def with_reference(self, step_batch: Batch, temperature: float = 1.0) -> Batch:
         """Attach the reference's log-probs, which a micro-batch then has as `pack.token_values("reference")`."""
         with self.stopwatch.phase("reference"):
             if self._cache:
@@ -92,15 +92,13 @@ class MegatronRLHFTrainer(BaseMegatronTrainer):
             with self.null_ref_context() as chunks:
                 return self._compute_logprobs(chunks, step_batch, "reference", temperature)
 
-    def with_policy(self, step_batch: StepBatch, temperature: float = 1.0) -> StepBatch:
+    def with_policy(self, step_batch: Batch, temperature: float = 1.0) -> Batch:
         """Attach the token values "policy", from a forward-only pass."""
         with self.stopwatch.phase("scoring"):
             self.policy.sync_params()
             return self._compute_logprobs(self.policy.chunks, step_batch, "policy", temperature)
 
-    def _compute_logprobs(
-        self, chunks: Sequence[nn.Module], step_batch: StepBatch, name: str, temperature: float
-    ) -> StepBatch:
+    def _compute_logprobs(self, chunks: Sequence[nn.Module], step_batch: Batch, name: str, temperature: float) -> Batch:
         return self.pipeline.compute_token_values(
             chunks, step_batch, name, lambda each: each.logprobs(temperature), self._forward_only_join
         )

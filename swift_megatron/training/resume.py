@@ -140,6 +140,7 @@ def restore(trainer: BaseMegatronTrainer, saved: SavedRun) -> None:
     for role, learner in trainer.learners.items():
         counters = None if trainer.config.no_load_optim else saved.state["optimizers"][role]
         restore_learner(role, learner, shards, counters)
-    trainer.load_state_dict(saved.state["trainer"])
+    # Taken out, because `saved` lasts as long as the run and this part may hold a whole rollout.
+    trainer.load_state_dict(saved.state.pop("trainer"))
     if trainer.topology.is_main:
         trainer.metrics = MetricWindow(saved.state["metrics"])

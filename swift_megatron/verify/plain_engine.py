@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from swift_megatron.engine.batching.step_batch import StepBatch
+from swift_megatron.engine.batching.step_batch import Batch
 from swift_megatron.engine.learner import Update
 from swift_megatron.engine.pipeline import Pipeline
 from swift_megatron.engine.scoring import Forward
@@ -56,11 +56,11 @@ class PlainPipeline(Pipeline):
     def compute_token_values(
         self,
         chunks: Sequence[nn.Module],
-        step_batch: StepBatch,
+        step_batch: Batch,
         name: str,
         score: Callable[..., Tensor],
         joined: int = 1,
-    ) -> StepBatch:
+    ) -> Batch:
         """`joined` only saves time, so the oracle keeps to the planned micro-batches."""
         plain: Callable[..., Tensor] = PlainForward.values if score is Forward.values else score
         return super().compute_token_values(chunks, step_batch, name, plain)

@@ -1,14 +1,17 @@
 """What the run in the requested layout leaves for the others: small values in memory, whole tensors on disk."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 from torch import Tensor
 
 from swift_megatron.models.files.tensor_files import TensorFiles, TensorInfo, write_tensors
-from swift_megatron.rollout.collector import Group
+from swift_megatron.rollout.episodes import Group
+from swift_megatron.rollout.source import RolloutSource, TrainerResources
+from swift_megatron.types import Sample
 
 Kind = Literal["weights", "gradients"]
 
@@ -18,8 +21,8 @@ class Recording:
     """A role names a trained model: "policy", and for PPO "critic". Only rank 0 has the files.
 
     Attributes:
-        rollouts: Every draw of completions with its rewards, in order.
-        plans: For each step, the units in each round of micro-batches that the data-parallel ranks ran together.
+        rollouts: Each one's groups, in order.
+        plans: For each step, the pack groups in each round of micro-batches that the data-parallel ranks ran together.
         scores: For each step and role, the log-prob or value of every scored token.
         lines: Each step's metrics.
     """
@@ -43,3 +46,35 @@ class Recording:
     def note(self, text: str) -> None:
         if text not in self.notes:
             self.notes.append(text)
+
+
+class RecordingSource(RolloutSource):
+    """Passes on the rollouts of another source, and keeps them for a `ReplayedSource`."""
+
+    def __init__(self, source: RolloutSource, recording: Recording, *, compared_in_groups: bool) -> None:
+        self.names, self._source, self._recording = source.names, source, recording
+        self._axis = 1 if compared_in_groups else None
+
+    def load(self, trainer: TrainerResources) -> None:
+        self._source.load(trainer)
+
+    def sync(self, weight_version: int) -> None:
+        self._source.sync(weight_version)
+
+    def next_groups(self) -> list[Group]:
+        groups, rollouts = self._source.next_groups(), self._recording.rollouts
+        if not np.ptp(np.nan_to_num([group.totals for group in groups]), axis=self._axis).any():
+            self._recording.note("Equal rewards leave no gradient to compare, so random rewards replaced them.")
+            random, count = np.random.default_rng(len(rollouts)).random, len(self.names)
+            groups = [
+                replace(group, episodes=[replace(each, rewards=random(count)) for each in group.episodes])
+                for group in groups
+            ]
+        rollouts.append(groups)
+        return groups
+
+    def evaluation_groups(self, prompts: Sequence[Sample]) -> list[Group]:
+        raise NotImplementedError("A verification does not evaluate.")
+
+    def close(self) -> None:
+        self._source.close()

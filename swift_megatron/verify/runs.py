@@ -4,6 +4,7 @@ Were each run to keep its own weights, Adam would turn the rounding of a gradien
 and correct runs would drift apart.
 """
 
+import contextlib
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -12,7 +13,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from swift_megatron.algorithms.advantages import total_rewards
 from swift_megatron.engine.batching.step_batch import StepBatch
 from swift_megatron.engine.gradients import full_gradients
 from swift_megatron.engine.scoring import Forward
@@ -20,8 +20,7 @@ from swift_megatron.models.source import ModelSource
 from swift_megatron.models.weights.full_tensors import FullTensorGather
 from swift_megatron.parallel.collectives import gather_objects, reduce_metrics
 from swift_megatron.parallel.topology import Topology
-from swift_megatron.rollout.collector import Group
-from swift_megatron.tasks.registry import find_task
+from swift_megatron.rollout.source import ReplayedSource
 from swift_megatron.utils.metrics import MetricWindow, resolve
 from swift_megatron.verify.differences import (
     Difference,
@@ -33,7 +32,7 @@ from swift_megatron.verify.differences import (
 )
 from swift_megatron.verify.plain_engine import PlainLearner, PlainPipeline
 from swift_megatron.verify.plain_model import PlainModel
-from swift_megatron.verify.recording import Kind, Recording
+from swift_megatron.verify.recording import Kind, Recording, RecordingSource
 from swift_megatron.verify.trial import TrialSetup
 
 
@@ -42,13 +41,15 @@ class VerificationRun:
 
     def __init__(self, setup: TrialSetup, recording: Recording) -> None:
         self.config, self.recording = setup.config, recording
-        trainer: Any = find_task(setup.config.task).trainer_class()(setup)
-        self._forward_backward, trainer.forward_backward = trainer.forward_backward, self._observed
-        self.trainer: Any = trainer
+        self.trainer: Any = setup.config.task_spec.trainer_class()(setup)
+        self.trainer.gradient_hook = self._observing
+
+    def load(self, topology: Topology) -> None:
+        self.trainer.load(topology, self.recording.folder)
 
     def run(self, topology: Topology) -> None:
         trainer = self.trainer
-        trainer.load(topology, self.recording.folder)
+        self.load(topology)
         while trainer.step < trainer.total_steps:
             self.begin_step(trainer.step)
             update = trainer.train_step()
@@ -67,13 +68,14 @@ class VerificationRun:
     def end_step(self, step: int, line: dict[str, float]) -> None:
         """After the update."""
 
-    def _observed(self, learner: Any, step_batch: StepBatch, *args: Any, **kwargs: Any) -> None:
+    @contextlib.contextmanager
+    def _observing(self, learner: Any, step_batch: StepBatch) -> Iterator[None]:
         role = next(role for role, each in self.trainer.learners.items() if each is learner)
         score = Forward.values if learner.model.architecture.head == "scalar" else lambda each: each.logprobs()
-        answers = self.trainer.pipeline.compute_token_values(learner.chunks, step_batch, "score", score).completions
-        scores = np.concatenate([each.token_values["score"][each.weights != 0] for each in answers])
+        scored = self.trainer.pipeline.compute_token_values(learner.chunks, step_batch, "score", score)
+        scores = np.concatenate(scored.gather(each.scored("score") for each in scored.completions))
         # Scoring comes first: Megatron would take a forward after backward for the next step's gather of weights.
-        self._forward_backward(learner, step_batch, *args, **kwargs)
+        yield
         self.observe(self.trainer.step, role, step_batch, torch.from_numpy(scores))
 
 
@@ -81,7 +83,8 @@ class RequestedLayout(VerificationRun):
     def __init__(self, setup: TrialSetup, recording: Recording) -> None:
         super().__init__(setup, recording)
         if self.config.task_spec.online:
-            self._draw, self.trainer.rollouts.draw = self.trainer.rollouts.draw, self._recorded_draw
+            in_groups = "critic" not in self.config.roles
+            self.trainer.rollouts = RecordingSource(self.trainer.rollouts, recording, compared_in_groups=in_groups)
 
     def sources(self) -> dict[str, ModelSource]:
         return {role: learner.model.source for role, learner in self.trainer.learners.items()}
@@ -106,20 +109,6 @@ class RequestedLayout(VerificationRun):
         for _ in tensors:
             pass
 
-    def _recorded_draw(self, *args: Any, **kwargs: Any) -> list[Group]:
-        groups = self._draw(*args, **kwargs)
-        totals = np.nan_to_num([group.totals for group in groups])
-        if not np.ptp(totals, axis=None if "critic" in self.config.roles else 1).any():
-            self.recording.note("Equal rewards leave no gradient to compare, so random rewards replaced them.")
-            generator = np.random.default_rng(len(self.recording.rollouts))
-            rewards = generator.random((len(groups), *groups[0].rewards.shape))
-            totals = total_rewards(rewards, np.array(self.config.reward_weights))
-            groups = [
-                Group(group.prompt, group.completions, rewards[at], totals[at]) for at, group in enumerate(groups)
-            ]
-        self.recording.rollouts.append(groups)
-        return groups
-
 
 class Replay(VerificationRun):
     """A run that loads no sampler or reward model, and keeps its differences from the recording."""
@@ -131,9 +120,7 @@ class Replay(VerificationRun):
         self.tolerance = tolerance
         self.differences: list[Difference] = []
         if self.config.task_spec.online:
-            draws = iter(recording.rollouts)
-            self.trainer.rollouts.load = lambda *args, **kwargs: None
-            self.trainer.rollouts.draw = lambda *args, **kwargs: next(draws)
+            self.trainer.rollouts = ReplayedSource(self.trainer.rollouts.names, recording.rollouts)
 
     def gradients(self, role: str) -> Iterator[tuple[str, Tensor]]:
         raise NotImplementedError
@@ -141,7 +128,7 @@ class Replay(VerificationRun):
     def begin_step(self, step: int) -> None:
         if self.config.task_spec.flags == "kto" and self.trainer.inline:
             # The rows that run together share a baseline.
-            self.trainer.pipeline.plan = lambda step_batch: self.recording.plans[step]
+            self.trainer.pipeline.fixed_plan = self.recording.plans[step]
 
     def observe(self, step: int, role: str, step_batch: StepBatch, scores: Tensor) -> None:
         tolerance, scalar = self.tolerance, self.trainer.learners[role].model.architecture.head == "scalar"
@@ -200,7 +187,7 @@ class Transformers(Replay):
     ) -> None:
         """`sources` has the trained models, by role."""
         super().__init__(setup.on_one_rank(micro_batch_size=1, max_tokens_per_microbatch=None), recording, tolerance)
-        self.trainer.load_models = lambda: self._load_models(sources)
+        self._sources = sources
 
     def gradients(self, role: str) -> Iterator[tuple[str, Tensor]]:
         return self.trainer.learners[role].gradients()
@@ -210,20 +197,19 @@ class Transformers(Replay):
         for role, learner in self.trainer.learners.items() if step else ():
             learner.follow(self.recording.read("weights", step, role))
 
-    def _load_models(self, sources: dict[str, ModelSource]) -> None:
+    def load(self, topology: Topology) -> None:
         trainer = self.trainer
+        trainer.attach(PlainPipeline(self.config, topology), self.recording.folder)
 
-        def load(source: ModelSource) -> PlainModel:
-            return PlainModel(source, self.config, trainer.setup.dtype, trainer.topology.device)
+        def plain(source: ModelSource) -> PlainModel:
+            return PlainModel(source, self.config, trainer.setup.dtype, topology.device)
 
-        trainer.pipeline = PlainPipeline(self.config, trainer.topology)
         trainer.learners = {
-            role: PlainLearner(load(source), self.recording.read("weights", 0, role))
-            for role, source in sources.items()
+            role: PlainLearner(plain(source), self.recording.read("weights", 0, role))
+            for role, source in self._sources.items()
         }
-        vars(trainer).update(trainer.learners)
         if reference := getattr(trainer, "reference_source", None):
-            trainer.reference = SimpleNamespace(chunks=[load(reference)])
+            trainer.reference = SimpleNamespace(chunks=[plain(reference)])
 
 
 def _of(role: str, quantity: str) -> str:

@@ -76,7 +76,7 @@ def describe_changes(config: TrainConfig, layers: int | None) -> list[str]:
     if layers and any(getattr(config, flag) for flag in _STAGE_SIZES):
         notes.append("The stages share the cut model's layers evenly, whatever sizes the command gives them.")
     if config.task_spec.online:
-        notes.append("The built-in sampler draws the completions once; they and their rewards are then replayed.")
+        notes.append("The built-in sampler runs once; its completions and their rewards are then replayed.")
     if config.task_spec.flags == "kto" and config.reference_pass == "inline" and config.calculate_KL:
         notes.append(
             "Inline KTO takes its baseline over the micro-batches that the data-parallel ranks run together, so the "

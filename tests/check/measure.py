@@ -37,7 +37,9 @@ def _held(config):
         "gradients": sum(_storages(each.main_grad for each in parameters if each.requires_grad).values()),
         "optimizer": beside_weights(state),
         "reference": beside_weights(_parameters(filter(None, [getattr(trainer, "reference", None)]))),
-        "reward_models": beside_weights(_parameters(trainer.rollouts._models if hasattr(trainer, "rollouts") else [])),
+        "reward_models": beside_weights(
+            _parameters(trainer.rollouts.rewards.loaded if hasattr(trainer, "rollouts") else [])
+        ),
     }
 
 

@@ -40,7 +40,7 @@ def test_each_answer_follows_exactly_its_own_prompt():
         ]
         runs = Runs.of(samples, share_prompts=True)
         wanted = [[*each.prompt, *answer.tokens[:-1]] for each in samples for answer in each.completions]
-        chains = [[*prefixes_of(runs.segments, index), index] for index in runs.answers]
+        chains = [[*prefixes_of(runs.segments, index), index] for index in runs.completions]
         assert [[token for index in chain for token in runs.tokens[index]] for chain in chains] == wanted
         assert all(len(runs.tokens[chain[-2]]) for chain in chains)
         assert packed_length(samples, share_prompts=False) == sum(map(len, wanted))

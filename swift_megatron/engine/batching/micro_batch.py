@@ -23,9 +23,12 @@ from swift_megatron.utils.metrics import MetricWindow
 from swift_megatron.utils.transfer import to_device
 
 
-def padding_for(length: int, layout: Layout) -> int:
-    """Filler has no tokens of its own, and is all padding."""
-    return -length % layout.token_multiple if length else layout.token_multiple
+def padded_runs(samples: Sequence[Sample], layout: Layout, share_prompts: bool) -> Runs:
+    """A pack's segments, the last of which is its padding. Filler has no tokens of its own, and is all padding."""
+    runs = Runs.of(samples, share_prompts)
+    padding = -runs.length % layout.token_multiple if runs.length else layout.token_multiple
+    runs.add(np.zeros(padding, np.int32), None)
+    return runs
 
 
 @dataclass(frozen=True)
@@ -36,12 +39,12 @@ class MicroBatch:
 
     Attributes:
         tokens: [t] ids that this CP rank reads.
-        sequences: Which continuation each of the n scored tokens belongs to.
+        sequences: Which completion each of the n scored tokens belongs to.
         weights: [n] their loss weights.
         slots: [m] which of the n this CP rank predicts.
         sources: [m] the local token whose hidden state predicts each.
         targets: [m] their ids.
-        real_tokens: The pack's tokens, counting a prompt once for each continuation, on CP rank 0; else 0.
+        real_tokens: The pack's tokens, counting a prompt once for each completion, on CP rank 0; else 0.
         on_last_chunk: Told of each model that the pack has gone through.
         segments: The pack's runs of tokens, without padding.
     """
@@ -70,21 +73,19 @@ class MicroBatch:
         transformer_engine: bool = False,
     ) -> "MicroBatch":
         """Router losses are taken only where there is a `router_metrics` to record them."""
-        runs = Runs.of(samples, share_prompts)
+        runs = padded_runs(samples, topology.layout, share_prompts)
+        segments = runs.segments
         bounds = np.cumsum([0, *map(len, runs.tokens)])
         sources, targets, weights = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)], [np.zeros(0, np.float32)]
-        for index, completion in zip(runs.answers, StepBatch([list(samples)]).completions, strict=True):
-            prompt_end = bounds[prefixes_of(runs.segments, index)[-1] + 1] - 1
+        for index, completion in zip(runs.completions, StepBatch([list(samples)]).completions, strict=True):
+            prompt_end = bounds[prefixes_of(segments, index)[-1] + 1] - 1
             scored = completion.weights != 0
             sources.append(np.concatenate([[prompt_end], np.arange(bounds[index], bounds[index + 1])])[scored])
             targets.append(completion.tokens[scored])
             weights.append(completion.weights[scored])
-        length = int(bounds[-1])
-        padding = padding_for(length, topology.layout)
-        segments = [*runs.segments, Segment(padding)]
 
         layout = lay_out(segments, topology.cp.size(), topology.cp.rank())
-        local_index = np.full(length + padding, -1)
+        local_index = np.full(runs.length, -1)
         local_index[layout.tokens] = np.arange(len(layout.tokens))
         local_sources = local_index[np.concatenate(sources)]
         slots = np.flatnonzero(local_sources >= 0)
@@ -92,8 +93,8 @@ class MicroBatch:
         moved = functools.partial(to_device, device=topology.device)
         routing = None
         if router_metrics is not None:
-            membership = np.zeros((len(runs.answers), len(segments)), np.float32)
-            for sequence, index in enumerate(runs.answers):
+            membership = np.zeros((len(runs.completions), len(segments)), np.float32)
+            for sequence, index in enumerate(runs.completions):
                 membership[sequence, [*prefixes_of(segments, index), index]] = 1
             shards = topology.tp.size() if topology.layout.sequence_parallel else 1
             routed = np.split(layout.segments, shards)[topology.tp.rank() % shards]
@@ -101,7 +102,7 @@ class MicroBatch:
         real_tokens = packed_length(samples, share_prompts=False) if topology.cp.rank() == 0 else 0
         return cls(
             samples=samples,
-            tokens=moved(np.concatenate([*runs.tokens, np.zeros(padding, np.int64)])[layout.tokens]),
+            tokens=moved(np.concatenate(runs.tokens, dtype=np.int64)[layout.tokens]),
             attention=PackedAttention(layout, topology.device, topology.cp, transformer_engine=transformer_engine),
             routing=routing,
             sequences=Sequences.of([len(scored) for scored in targets[1:]], topology.device),
@@ -110,7 +111,7 @@ class MicroBatch:
             sources=moved(local_sources[slots]),
             targets=moved(np.concatenate(targets)[slots]),
             real_tokens=moved(np.array(real_tokens, np.int32)),
-            segments=runs.segments,
+            segments=segments[:-1],
         )
 
     @property
@@ -121,10 +122,10 @@ class MicroBatch:
         return to_device(values, self.tokens.device, dtype)
 
     def token_values(self, name: str) -> Tensor:
-        """[n] values that a trainer attached to the continuations' tokens."""
-        scored = [each.token_values[name][each.weights != 0] for each in self.completions]
+        """[n] values that a trainer attached to the completions' tokens."""
+        scored = [each.scored(name) for each in self.completions]
         return self.tensor(np.concatenate([np.zeros(0, np.float32), *scored]), torch.float32)
 
     def values(self, name: str) -> Tensor:
-        """[sequences] scalars that a trainer attached to the continuations."""
+        """[sequences] scalars that a trainer attached to the completions."""
         return self.tensor([each.values[name] for each in self.completions])

@@ -1,4 +1,4 @@
-"""Deals the units of one step into micro-batches. Pure, so every rank derives the same plan without talking."""
+"""Partitions a step's pack groups into micro-batches. Pure, so every rank derives one plan without talking."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ _Bins = list[list[int]]
 
 @dataclass(frozen=True)
 class StepPlan:
-    """`micro_batches[rank][k]` holds the unit indices of a micro-batch; an empty tuple is filler."""
+    """`micro_batches[rank][k]` holds the indices of the pack groups in a micro-batch; an empty tuple is filler."""
 
     micro_batches: tuple[tuple[tuple[int, ...], ...], ...]
 
@@ -21,22 +21,22 @@ def plan_step(
     """Give every data-parallel rank the same number of micro-batches, a positive multiple of `multiple_of`.
 
     Args:
-        sizes: Tokens in each unit.
-        micro_batch_size: Units in a micro-batch, when there is no token budget.
-        max_tokens: Token budget of a micro-batch. A unit above it sits alone.
+        sizes: Tokens in each pack group.
+        micro_batch_size: Pack groups in a micro-batch, when there is no token budget.
+        max_tokens: Token budget of a micro-batch. A pack group above it sits alone.
     """
     pack_groups = range(len(sizes))
     if max_tokens is None:
         runs = [list(pack_groups[start : start + micro_batch_size]) for start in pack_groups[::micro_batch_size]]
         count = _count_per_rank(len(runs), ranks, multiple_of)
-        dealt = [runs[rank::ranks] for rank in range(ranks)]
+        shares = [runs[rank::ranks] for rank in range(ranks)]
     else:
         sizes = [int(size) for size in sizes]
         tight = pack_tightly(sizes, pack_groups, max_tokens)
         count = _count_per_rank(len(tight), ranks, multiple_of)
-        dealt = _balance(sizes, tight, ranks, count, max_tokens)
+        shares = _balance(sizes, tight, ranks, count, max_tokens)
     return StepPlan(
-        tuple(tuple(tuple(sorted(batch)) for batch in batches) + ((),) * (count - len(batches)) for batches in dealt)
+        tuple(tuple(tuple(sorted(batch)) for batch in batches) + ((),) * (count - len(batches)) for batches in shares)
     )
 
 
@@ -46,9 +46,9 @@ def _count_per_rank(batches: int, ranks: int, multiple_of: int) -> int:
 
 def _balance(sizes: Sequence[int], tight: _Bins, ranks: int, count: int, budget: int) -> list[_Bins]:
     """Even out the ranks' tokens, but never at the price of one more micro-batch."""
-    dealt = [_split(sizes, share, count, budget) for share in spread_evenly(sizes, range(len(sizes)), ranks)]
-    if all(len(batches) <= count for batches in dealt):
-        return dealt
+    shares = [_split(sizes, share, count, budget) for share in spread_evenly(sizes, range(len(sizes)), ranks)]
+    if all(len(batches) <= count for batches in shares):
+        return shares
     loads = [sum(sizes[pack_group] for pack_group in batch) for batch in tight]
     return [[tight[number] for number in share] for share in spread_evenly(loads, range(len(tight)), ranks, count)]
 

@@ -15,16 +15,16 @@ _SHORTEST_START, _LEAST_SAVING = 16, 0.03
 
 @dataclass(frozen=True)
 class Runs:
-    """A pack's segments: starts that prompts share, such as a system prompt; prompts; and continuations.
+    """A pack's segments: starts that prompts share, such as a system prompt; prompts; and completions.
 
     Attributes:
-        tokens: The ids in each segment. A continuation's last token is only ever a target, and is left out.
-        answers: The segment of each continuation.
+        tokens: The ids in each segment. A completion's last token is only ever a target, and is left out.
+        completions: The segment of each completion.
     """
 
     segments: list[Segment]
     tokens: list[Tokens]
-    answers: list[int]
+    completions: list[int]
 
     @classmethod
     def of(cls, samples: Sequence[Sample], share_prompts: bool) -> "Runs":
@@ -36,12 +36,16 @@ class Runs:
                 opening = _opening(prompt)
                 length = start_lengths.get(opening, 0)
                 if length and opening not in starts:
-                    starts[opening] = runs._add(prompt[:length], None)
-                root = runs._add(prompt[length:], starts.get(opening))
-            runs.answers.append(runs._add(completion.tokens[:-1], root))
+                    starts[opening] = runs.add(prompt[:length], None)
+                root = runs.add(prompt[length:], starts.get(opening))
+            runs.completions.append(runs.add(completion.tokens[:-1], root))
         return runs
 
-    def _add(self, tokens: Tokens, prefix: int | None) -> int:
+    @property
+    def length(self) -> int:
+        return sum(map(len, self.tokens))
+
+    def add(self, tokens: Tokens, prefix: int | None) -> int:
         self.segments.append(Segment(len(tokens), prefix))
         self.tokens.append(tokens)
         return len(self.segments) - 1
@@ -53,8 +57,20 @@ def packed_length(samples: Sequence[Sample], share_prompts: bool) -> int:
     return sum(len(each.tokens) - 1 + (0 if prompt is None else len(prompt)) for prompt, each in walk)
 
 
+def sharing_groups(samples: Sequence[Sample], budget: int) -> list[list[Sample]]:
+    """Neighbours with one prompt as one pack group, as far as `budget` tokens allow."""
+    groups: list[list[Sample]] = []
+    for sample in samples:
+        same_prompt = groups and np.array_equal(groups[-1][0].prompt, sample.prompt)
+        if same_prompt and packed_length([*groups[-1], sample], share_prompts=True) <= budget:
+            groups[-1].append(sample)
+        else:
+            groups.append([sample])
+    return groups
+
+
 def _walk(samples: Sequence[Sample], share_prompts: bool) -> Iterator[tuple[Tokens | None, Completion]]:
-    """Each continuation, with its prompt unless the one before it had the same."""
+    """Each completion, with its prompt unless the one before it had the same."""
     previous = None
     for sample in samples:
         for completion in sample.completions:
@@ -64,7 +80,7 @@ def _walk(samples: Sequence[Sample], share_prompts: bool) -> Iterator[tuple[Toke
 
 
 def _opening(prompt: Tokens) -> bytes:
-    """A prompt keeps its last token to itself, because that one predicts its answers."""
+    """A prompt keeps its last token to itself, because that one predicts its completions."""
     return prompt[:-1][:_SHORTEST_START].tobytes()
 
 

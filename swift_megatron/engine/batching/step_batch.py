@@ -1,8 +1,9 @@
 """The samples of one optimizer step."""
 
+import copy
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +12,8 @@ from swift_megatron.types import Completion, Sample
 
 # Samples that stay together in one micro-batch: a row, or with `--packing` a pack of rows.
 PackGroup = list[Sample]
+T = TypeVar("T")
+Batch = TypeVar("Batch", bound="StepBatch")
 
 
 class StepBatch(list[PackGroup]):
@@ -24,23 +27,32 @@ class StepBatch(list[PackGroup]):
     def completions(self) -> list[Completion]:
         return [completion for sample in self.samples for completion in sample.completions]
 
-    def map_samples(self, change: Callable[[Sample], Sample]) -> "StepBatch":
-        return StepBatch([change(sample) for sample in group] for group in self)
+    def map_samples(self, change: Callable[[Sample], Sample]) -> Self:
+        return self._with_groups([change(sample) for sample in group] for group in self)
 
-    def map_completions(self, change: Callable[[Completion], Completion]) -> "StepBatch":
+    def map_completions(self, change: Callable[[Completion], Completion]) -> Self:
         return self.map_samples(lambda sample: replace(sample, completions=tuple(map(change, sample.completions))))
 
-    def with_token_values(self, name: str, arrays: Iterable[NDArray[Any]]) -> "StepBatch":
+    def with_token_values(self, name: str, arrays: Iterable[NDArray[Any]]) -> Self:
         """Attach one array to each completion, in order."""
         remaining = (array.astype(np.float32, copy=False) for array in arrays)
         return self.map_completions(
             lambda each: replace(each, token_values={**each.token_values, name: next(remaining)})
         )
 
-    def with_values(self, values: Iterable[Mapping[str, float]]) -> "StepBatch":
+    def with_values(self, values: Iterable[Mapping[str, float]]) -> Self:
         """Attach one set of scalars to each completion, in order."""
         remaining = iter(values)
         return self.map_completions(lambda each: replace(each, values={**each.values, **next(remaining)}))
+
+    def gather(self, items: Iterable[T]) -> list[T]:
+        """From an item for each completion here, one for each of the whole batch. This one is whole already."""
+        return list(items)
+
+    def _with_groups(self, groups: Iterable[PackGroup]) -> Self:
+        changed = copy.copy(self)
+        changed[:] = groups
+        return changed
 
     def to_json(self) -> list[Any]:
         """What training reads, as checkpoint format 1 holds it. The columns that only rewards read are left out."""

@@ -24,33 +24,34 @@ class Answer:
     sampled: torch.Tensor
     truncated: bool
     reward: float | None
+    own: list
+    stale: bool
     fixed: dict = field(default_factory=dict)
 
     def read_by(self, model):
-        """The model's output at the position before each token."""
-        return model(torch.tensor([self.prompt + self.tokens]))[0][0, len(self.prompt) - 1 : -1]
+        """The model's output at the position before each of the policy's own tokens."""
+        return model(torch.tensor([self.prompt + self.tokens]))[0][0, len(self.prompt) - 1 : -1][self.own]
 
     def logprobs_and_entropy(self, model, temperature):
         logs = (self.read_by(model) / temperature).log_softmax(-1)
-        return logs[range(len(self.tokens)), self.tokens], -(logs.exp() * logs).sum(-1)
+        return logs[range(len(self.own)), [self.tokens[at] for at in self.own]], -(logs.exp() * logs).sum(-1)
 
     def values(self, critic):
         return critic.score(self.read_by(critic.model))[:, 0]
 
 
-def answers_of(config, group):
+def answers_of(config, group, step):
     def reward(tokens):
         scores = [getattr(rewards, name)([tokens])[0] for name in config.reward_funcs]
         terms = [weight * each for weight, each in zip(config.reward_weights, scores, strict=True) if each is not None]
         return sum(terms) if terms else None
 
-    prompt = group.prompt.prompt.tolist()
-    return [
-        Answer(
-            prompt, tokens := each.tokens.tolist(), torch.tensor(each.logprobs).double(), each.truncated, reward(tokens)
-        )
-        for each in group.completions
-    ]
+    def answer(episode):
+        tokens, own = episode.tokens.tolist(), np.flatnonzero(episode.policy_mask).tolist()
+        sampled, stale = torch.tensor(episode.logprobs[own]).double(), episode.weight_version < step
+        return Answer(group.prompt.prompt.tolist(), tokens, sampled, episode.truncated, reward(tokens), own, stale)
+
+    return list(map(answer, group.episodes))
 
 
 def correction_weights(old, sampled, mode, cap):
@@ -111,14 +112,14 @@ class Oracle:
         """The log lines, the last of them the evaluation's if there is one, and each step's gradients."""
         config, lines, gradients = self.config, [], []
         for groups in rollouts[:-1] if config.val_dataset else rollouts:
-            answers, size = self._start(groups), config.global_batch_size
+            answers, size = self._start(groups, len(gradients)), config.global_batch_size
             for start in list(range(0, len(answers), size)) * passes:
                 if len(lines) < config.train_iters:
                     loss, line = self._measure(answers[start : start + size])
                     lines.append(line)
                     gradients.append(self._update(loss, step=len(gradients)))
         if config.val_dataset:
-            lines.append(self._measure(self._start(rollouts[-1]))[1])
+            lines.append(self._measure(self._start(rollouts[-1], len(gradients)))[1])
         return lines, gradients
 
     def kept(self, answer):
@@ -133,13 +134,15 @@ class Oracle:
         return torch.maximum(-ratio * advantage, -ratio.clamp(low, high) * advantage)
 
     @torch.no_grad()
-    def _start(self, groups):
-        groups = [answers_of(self.config, group) for group in groups]
+    def _start(self, groups, step):
+        groups = [answers_of(self.config, group, step) for group in groups]
         answers = [answer for group in groups for answer in group]
         for answer in answers:
             for name, model in (("old", self.policy), ("reference", self.reference)):
                 answer.fixed[name] = answer.logprobs_and_entropy(model, self.config.temperature)[0]
         self.prepare(groups, answers)
+        for answer in answers:
+            answer.fixed["old"] = answer.sampled if answer.stale else answer.fixed["old"]
         return answers
 
     def _measure(self, answers):

@@ -24,7 +24,7 @@ PLAIN_SGD = {"optimizer": "sgd", "sgd_momentum": 0.0, "weight_decay": 0.0, "clip
 
 @dataclass
 class Run:
-    """`rollouts` holds the groups of each draw, the evaluation's last. `trace` is None beyond rank 0."""
+    """`rollouts` holds the groups of each call to the sampler, the evaluation's last. `trace` is None beyond rank 0."""
 
     trace: Trace
     rollouts: list
@@ -46,13 +46,13 @@ def run_on_rank(config, prepare):
     def record(trainer):
         if prepare:
             prepare(trainer)
-        draw = trainer.rollouts.draw
+        sample = trainer.rollouts.sample
 
         def recorded(*arguments):
-            rollouts.append(draw(*arguments))
+            rollouts.append(sample(*arguments))
             return rollouts[-1]
 
-        trainer.rollouts.draw = recorded
+        trainer.rollouts.sample = recorded
 
     return Run(trace_on_rank(config, record), rollouts)
 

@@ -35,7 +35,7 @@ def train_with_trl(config, rollouts, folder):
     gradients, remaining = [], iter(rollouts)
 
     def replay(prompts, trainer):
-        drawn = [(group.prompt.prompt, each) for group in next(remaining) for each in group.completions]
+        drawn = [(group.prompt.prompt, each) for group in next(remaining) for each in group.episodes]
         return {
             "prompt_ids": [prompt.tolist() for prompt, _ in drawn],
             "completion_ids": [each.tokens.tolist() for _, each in drawn],

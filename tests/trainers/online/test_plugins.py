@@ -1,5 +1,6 @@
 """The examples of a registered loss and of a subclass, against float64, and what a faulty plugin is told."""
 
+import functools
 from pathlib import Path
 
 import pytest
@@ -9,22 +10,20 @@ from swift_megatron import PolicyLossInputs, register_policy_loss
 from swift_megatron.algorithms.policy_losses import POLICY_LOSSES, token_losses
 from swift_megatron.algorithms.sequences import Sequences
 from swift_megatron.config.tasks import BUILT_IN
-from swift_megatron.errors import ConfigError
+from swift_megatron.errors import ConfigError, SwiftMegatronError
 from tests.support.ranks import run_ranks
 from tests.support.training import ranks_needed
 from tests.trainers.online import oracle, rewards
-from tests.trainers.online.runs import PLAIN_SGD, assert_matches, online_config, run_on_rank, use_fixed_completions
+from tests.trainers.online.runs import PLAIN_SGD, assert_matches, online_config, run, run_on_rank, use_fixed_completions
 
 EXAMPLES = Path(__file__).parents[3] / "examples" / "custom_objective"
 
 
 def run_example(file, task, model, rows, flags):
     """On a rank, so that the plugin's names stay out of the other tests."""
-    from swift_megatron.plugins.loader import load_plugins
-
-    plugins = [rewards.__file__, str(EXAMPLES / file)]
-    load_plugins(plugins)
-    return run_on_rank(online_config(task, model, rows, external_plugins=plugins, **flags), use_fixed_completions)
+    flags = {"external_plugins": [rewards.__file__, str(EXAMPLES / file)], "reward_funcs": ["low_share"], **flags}
+    config = online_config(task, model, rows, max_completion_length=6, num_generations=4, **flags)
+    return run_on_rank(config, use_fixed_completions)
 
 
 class TruncatedReinforce(oracle.GRPO):
@@ -36,7 +35,7 @@ class TruncatedReinforce(oracle.GRPO):
 
 
 @pytest.mark.parametrize(
-    ("dp", "layout"), [(1, {}), pytest.param(2, {"pp": 2, "micro_batch_size": 3}, marks=pytest.mark.slow)]
+    ("dp", "layout"), [(1, {}), pytest.param(2, {"pp": 2, "max_tokens_per_microbatch": 40}, marks=pytest.mark.slow)]
 )
 def test_the_example_loss_matches_float64_with_kl_filter_and_correction(dp, layout, configure, model, dataset):
     flags = PLAIN_SGD | layout | {"lr": 0.1, "beta": 0.1, "num_iterations": 3, "overlong_filter": True}
@@ -49,6 +48,61 @@ def test_the_example_loss_matches_float64_with_kl_filter_and_correction(dp, layo
     assert_matches(ours.trace, *expected.train(ours.rollouts, 3))
     assert expected.truncated
     assert len((EXAMPLES / "truncated_reinforce.py").read_text().splitlines()) < 15
+
+
+class QuantileBaseline(oracle.GRPO):
+    def prepare(self, groups, answers):
+        for group in groups:
+            ordered = sorted(answer.reward for answer in group)
+            for answer in group:
+                # A third of the way through four values is the second.
+                answer.fixed["advantage"] = answer.reward - ordered[1]
+
+
+@pytest.mark.slow
+def test_the_example_subclass_reads_its_flag_and_matches_float64(configure, model, dataset):
+    flags = PLAIN_SGD | {"beta": 0.1, "reward_weights": [3.0]}
+    arguments = (
+        "quantile_baseline.py",
+        "quantile_baseline",
+        model,
+        dataset("grpo"),
+        flags | {"baseline_quantile": 1 / 3},
+    )
+    ours = run_ranks(2, run_example, *arguments)[0]
+    assert_matches(ours.trace, *QuantileBaseline(configure(**flags)).train(ours.rollouts, 1))
+    assert len((EXAMPLES / "quantile_baseline.py").read_text().splitlines()) < 30
+
+
+def override(hook, function, trainer):
+    use_fixed_completions(trainer)
+    setattr(trainer, hook, function)
+
+
+def one_for_each_prompt(rewards, penalties):
+    return rewards.sum((1, 2))
+
+
+def divided_by_zero(rewards, penalties):
+    return rewards[..., 0] / 0
+
+
+def one_for_the_episode(rewards, values):
+    return rewards.sum()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("task", "hook", "function", "message"),
+    [
+        ("grpo", "advantages", one_for_each_prompt, r"advantages returned the shape \[2\], .* \[2, 4\]"),
+        ("grpo", "advantages", divided_by_zero, "advantages returned a value that is not finite"),
+        ("ppo", "token_advantages", one_for_the_episode, r"token_advantages returned the shape \[\]"),
+    ],
+)
+def test_a_faulty_advantage_hook_is_named(task, hook, function, message, configure):
+    with pytest.raises(SwiftMegatronError, match=message):
+        run(configure(task), prepare=functools.partial(override, hook, function))
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ def keep_rollouts(path, trainer, filler=False):
 
     def keeping(step_batch, groups):
         step_batch = with_advantages(step_batch, groups)
-        kept.extend(dict(each.token_values) for each in step_batch.completions)
+        kept.extend(step_batch.gather(dict(each.token_values) for each in step_batch.completions))
         if trainer.topology.is_main:
             path.write_bytes(pickle.dumps(kept))
         return step_batch
@@ -63,7 +63,7 @@ def test_filler_reaches_no_metric_gradient_or_value(pp, configure, reward_model,
         assert padded.trace.lines[1][key] == pytest.approx(plain.trace.lines[1][key], rel=1e-6)
         assert padded.trace.lines[1][key] > 0
     assert_same_run(padded.trace, plain.trace, 1e-6)
-    completions = [each for groups in padded.rollouts for group in groups for each in group.completions]
+    completions = [each for groups in padded.rollouts for group in groups for each in group.episodes]
     without, with_filler = (pickle.loads((tmp_path / name).read_bytes()) for name in ("False", "True"))
     for completion, expected, actual in zip(completions, without, with_filler, strict=True):
         assert actual["value"].shape == completion.tokens.shape

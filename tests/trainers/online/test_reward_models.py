@@ -19,7 +19,7 @@ def transformers_scores(folder, policy_folder, groups):
     tokenizer, policy = (transformers.AutoTokenizer.from_pretrained(each) for each in (folder, policy_folder))
     scores = []
     for group in groups:
-        for completion in group.completions:
+        for completion in group.episodes:
             answer = {"role": "assistant", "content": policy.decode(completion.tokens, skip_special_tokens=True)}
             ids = tokenizer.apply_chat_template([*group.prompt.columns["messages"], answer])["input_ids"]
             scores.append(model(torch.tensor([ids])).logits.item())
@@ -44,7 +44,7 @@ def test_functions_and_models_with_other_tokenizers_add_up_by_weight(task, layou
     ours = run(configure(task, train_iters=1, **flags, **layout))
 
     (groups,) = ours.rollouts
-    own = np.array(rewards.low_share([each.tokens for group in groups for each in group.completions]))
+    own = np.array(rewards.low_share([each.tokens for group in groups for each in group.episodes]))
     same, other = (transformers_scores(folder, model, groups) for folder in folders)
     expected = 2 * own + 0.5 * same - 1.5 * other
     np.testing.assert_allclose(np.concatenate([group.totals for group in groups]), expected, atol=1e-4)

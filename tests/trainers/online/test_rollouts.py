@@ -11,7 +11,7 @@ import torch
 
 from swift_megatron.algorithms.advantages import group_advantages
 from swift_megatron.errors import ConfigError, DataError, RunError
-from swift_megatron.rollout.collector import Rollouts
+from swift_megatron.rollout.sampling_params import sampling_params
 from swift_megatron.tasks.setup import Setup
 from tests.rollout.vllm.mock_server import MockServer
 from tests.support.fixed_sampler import FixedSampler, use_fixed_completions
@@ -30,7 +30,7 @@ from tests.trainers.online.runs import (
 
 
 def token_lists(groups):
-    return [each.tokens.tolist() for group in groups for each in group.completions]
+    return [each.tokens.tolist() for group in groups for each in group.episodes]
 
 
 @pytest.mark.parametrize("estimator", ["grpo", "rloo", "reinforce_plus_plus"])
@@ -99,7 +99,7 @@ def spoil_masked_logprobs(trainer):
 
     def spoiled(step_batch, groups):
         step_batch = with_advantages(step_batch, groups)
-        for each in (sample.completions[0] for pack_group in step_batch for sample in pack_group):
+        for each in step_batch.completions:
             if each.values["truncated"]:
                 each.token_values["policy"][:] -= 100
                 each.token_values["reference"][:] += 100
@@ -200,7 +200,7 @@ def test_a_base_model_also_stops_where_its_template_ends_a_turn(
     tokenizer.save_pretrained(tmp_path / "base")
     config = configure(model=tmp_path / "base", use_chat_template=use_chat_template, reward_funcs=["format"])
     setup = Setup.prepare(config, world=1)
-    assert Rollouts(setup, total_steps=1).params.eos_ids == expected
+    assert sampling_params(setup).eos_ids == expected
 
 
 def test_the_first_update_has_ratio_1_and_any_declared_end_token_stops(configure, model, tmp_path):
@@ -212,7 +212,7 @@ def test_the_first_update_has_ratio_1_and_any_declared_end_token_stops(configure
     ours = run(config, prepare=None)
 
     assert [line["clip_ratio/region_mean"] > 0 for line in ours.trace.lines] == [False, True]
-    completions = [each for group in ours.rollouts[0] for each in group.completions]
+    completions = [each for group in ours.rollouts[0] for each in group.episodes]
     assert {each.truncated for each in completions} == {True, False}
     for each in completions:
         stops = np.isin(each.tokens, [2, *ends]).tolist()

@@ -1,0 +1,75 @@
+"""What a rollout source yields, and the one way from there to a training sample."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from swift_megatron.algorithms.advantages import Array, centre, total_rewards
+from swift_megatron.rewards.reward_log import Reported
+from swift_megatron.rollout.metrics import LOGGED
+from swift_megatron.types import Completion, Floats, Sample, Tokens
+
+
+@dataclass(frozen=True, eq=False)
+class Episode:
+    """Everything that followed one prompt.
+
+    Attributes:
+        tokens: [n] ids.
+        policy_mask: [n] true on the tokens that the policy sampled, at least one. The others are observations.
+        logprobs: [n] the sampler's, after temperature; any value on observations.
+        weight_version: The optimizer steps behind the weights that sampled it.
+        rewards: [rewards] before weighting; NaN where one is missing.
+        truncated: Whether the length limit ended it.
+        reported: What the rewards logged about it.
+    """
+
+    tokens: Tokens
+    policy_mask: NDArray[np.bool_]
+    logprobs: Floats
+    weight_version: int
+    rewards: Array
+    truncated: bool = False
+    reported: Reported | None = None
+
+
+@dataclass(frozen=True)
+class Group:
+    """The episodes of one prompt."""
+
+    prompt: Sample
+    episodes: Sequence[Episode]
+    reward_weights: Sequence[float]
+
+    @property
+    def rewards(self) -> Array:
+        """[episodes, rewards]."""
+        return np.stack([episode.rewards for episode in self.episodes])
+
+    @functools.cached_property
+    def totals(self) -> Array:
+        """[episodes] weighted sums of the rewards."""
+        return total_rewards(self.rewards, np.array(self.reward_weights))
+
+    @functools.cached_property
+    def std(self) -> float:
+        """Of the totals; a lone episode has none."""
+        return centre(self.totals, axis=None)[1].item() if len(self.episodes) > 1 else math.nan
+
+
+def training_sample(group: Group, index: int, reward_names: Sequence[str], step: int) -> Sample:
+    """One episode, for the policy after `step` steps. Observations get the weight 0, which no loss or count sees."""
+    episode = group.episodes[index]
+    values = {f"rewards/{name}": float(value) for name, value in zip(reward_names, episode.rewards, strict=True)}
+    values |= {"reward": float(group.totals[index]), "group_std": group.std, "truncated": float(episode.truncated)}
+    values["staleness"] = step - episode.weight_version
+    if episode.reported:
+        values |= {LOGGED + name: value for name, value in episode.reported.metrics.items()}
+    completion = Completion(
+        episode.tokens, episode.policy_mask.astype(np.float32), {"sampled": episode.logprobs}, values
+    )
+    return Sample(group.prompt.row, group.prompt.prompt, (completion,))
