@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from swift_megatron.check.parameters import Parameter
 from swift_megatron.config import TrainConfig
-from swift_megatron.parallel.buckets import round_up
 from swift_megatron.parallel.layout import Layout
+from swift_megatron.utils.buckets import round_up
 
 Chunks = list[list[Parameter]]
 

@@ -7,8 +7,8 @@ from swift_megatron.config import TrainConfig
 from swift_megatron.models.blocks.base import ActivationSettings
 from swift_megatron.models.source import ModelSource
 from swift_megatron.ops.sizes import CHUNK_ELEMENTS
-from swift_megatron.parallel.buckets import round_up
 from swift_megatron.parallel.layout import Layout
+from swift_megatron.utils.buckets import round_up
 
 
 @dataclass(frozen=True)

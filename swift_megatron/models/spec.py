@@ -10,8 +10,8 @@ from swift_megatron.errors import ConfigError
 from swift_megatron.models.blocks.base import Block, WeightMap
 from swift_megatron.models.blocks.layer import Layer
 from swift_megatron.models.blocks.mlp import MoE
-from swift_megatron.parallel.buckets import round_up
 from swift_megatron.parallel.layout import Layout, divisors, listed
+from swift_megatron.utils.buckets import round_up
 
 EMBEDDING, HEAD, SCORE = "model.embed_tokens.weight", "lm_head.weight", "score.weight"
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")

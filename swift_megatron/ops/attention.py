@@ -13,7 +13,7 @@ from swift_megatron.cpu.attention import Tile, attend_in_tiles
 from swift_megatron.ops.attention_kernels import Flash, MemoryEfficient, Spans, as_batch, for_each_head
 from swift_megatron.ops.packing import PackLayout
 from swift_megatron.ops.prefix_attention import PrefixAttention
-from swift_megatron.parallel.buckets import round_up
+from swift_megatron.utils.buckets import round_up
 from swift_megatron.utils.transfer import to_device
 
 # A masked span is cut into at least this many queries at a time, so that a narrow window does not mean many calls.

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from swift_megatron.cpu.matmul import linear
 from swift_megatron.models.model import ShardedModel
-from swift_megatron.parallel.buckets import round_up
 from swift_megatron.parallel.collectives import gather_rows
 from swift_megatron.rollout.engines.built_in.attention import DecodeAttention, PrefillAttention
 from swift_megatron.rollout.engines.built_in.graphs import Graph
@@ -20,6 +19,7 @@ from swift_megatron.rollout.engines.built_in.sampling import sample
 from swift_megatron.rollout.engines.built_in.scheduler import Prefill
 from swift_megatron.rollout.engines.built_in.state import DecodeState, hidden_buffer, token_history
 from swift_megatron.rollout.engines.interface import SamplingParams
+from swift_megatron.utils.buckets import round_up
 from swift_megatron.utils.transfer import to_device
 
 

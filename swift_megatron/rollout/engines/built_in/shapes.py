@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from swift_megatron.parallel.buckets import round_up
+from swift_megatron.utils.buckets import round_up
 
 # Below these sizes a step costs what it takes to read the weights, so a smaller bucket would gain nothing.
 FEWEST_ROWS = 8
