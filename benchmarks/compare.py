@@ -14,7 +14,7 @@ import torch
 from benchmarks.measure import Measurement, measure_ours, measure_trl, print_table
 from benchmarks.workloads import MODEL, ONLINE, SHAPE_1_5B, gsm8k_rows, random_model, random_rows, task_flags
 from swift_megatron.config import TrainConfig
-from swift_megatron.cpu.matmul import fast_products, linear
+from swift_megatron.cpu.matmul import fast_matmuls, linear
 from swift_megatron.tasks.setup import Setup
 
 TASKS = ("sft", "dpo", "kto", "grpo", "rm", "orpo", "simpo", "cpo", "ppo")
@@ -47,7 +47,7 @@ def matmul_rates(dtype: torch.dtype) -> dict[str, float]:
     matrix, rates = torch.randn(size, size, dtype=dtype, device=device), {}
     for name, product in (("torch.matmul", torch.matmul), ("our kernel", linear)):
         times: list[float] = []
-        with fast_products(matrix.device, dtype):
+        with fast_matmuls(matrix.device, dtype):
             product(matrix, matrix)[0, 0].item()
             while sum(times) < seconds:
                 start = time.perf_counter()

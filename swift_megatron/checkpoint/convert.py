@@ -25,6 +25,7 @@ from swift_megatron.models.model import ShardedModel
 from swift_megatron.models.source import ModelSource
 from swift_megatron.models.weights.full_tensors import MergedWeights
 from swift_megatron.parallel.topology import Topology
+from swift_megatron.utils.system import DISK_REMEDY, os_errors_as
 
 # An earlier export's weights would shadow the new ones, or be mixed with them.
 _WEIGHT_FILES = [
@@ -73,7 +74,7 @@ def convert(given: ExportInput, topology: Topology, output: Path, *, to_mcore: b
     model = given.load(topology)
     for files in given.source.tensor_files():
         files.require_unchanged()
-    try:
+    with os_errors_as(RunError, f"Could not write {output}", DISK_REMEDY):
         output.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=f".{output.name}.partial-", dir=output.parent) as scratch:
             draft = Path(scratch, output.name)
@@ -88,8 +89,6 @@ def convert(given: ExportInput, topology: Topology, output: Path, *, to_mcore: b
                 shards = write_shards(blocks, draft, dist.group.WORLD)
             seal(draft, shards)
             _move_in(draft, output)
-    except OSError as error:
-        raise RunError(f"Could not write {output}: {error}. Check the folder's free space and permissions.") from error
 
 
 def _merged_blocks(model: ShardedModel) -> list[Block]:

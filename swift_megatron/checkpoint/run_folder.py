@@ -17,7 +17,7 @@ from swift_megatron.errors import ConfigError
 from swift_megatron.reporting.dashboards import RUN_IDS_FILE
 from swift_megatron.reporting.jsonl import COMPLETIONS_FILE, LOG_FILE
 from swift_megatron.utils.run_names import MERGED, checkpoints_in, numbered, versions_in
-from swift_megatron.utils.system import write_atomically
+from swift_megatron.utils.system import DISK_REMEDY, os_errors_as, replacing
 
 ARGS_FILE = "args.json"
 LOGS = (LOG_FILE, COMPLETIONS_FILE)
@@ -80,7 +80,8 @@ class RunFolder:
                 if self.checkpoint and not self._continues(folder):
                     for log in filter(Path.exists, (self.checkpoint.parent / name for name in (*LOGS, RUN_IDS_FILE))):
                         shutil.copyfile(log, folder / log.name)
-                write_atomically(folder / ARGS_FILE, json.dumps(self.config.model_dump(mode="json"), indent=2))
+                with replacing(folder / ARGS_FILE) as draft:
+                    draft.write_text(json.dumps(self.config.model_dump(mode="json"), indent=2))
             yield folder, notes
 
     def _continues(self, folder: Path) -> bool:
@@ -134,11 +135,5 @@ def _lock(file: IO[bytes], kind: int) -> None:
             raise
 
 
-@contextlib.contextmanager
-def _reporting(config: TrainConfig) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ConfigError(
-            f"--output_dir {config.output_dir} cannot be used: {error}. Check its free space and permissions."
-        ) from None
+def _reporting(config: TrainConfig) -> contextlib.AbstractContextManager[None]:
+    return os_errors_as(ConfigError, f"--output_dir {config.output_dir} cannot be used", DISK_REMEDY)

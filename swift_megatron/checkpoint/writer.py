@@ -26,7 +26,7 @@ from swift_megatron.models.files.manifest import Listing, Manifest, list_files
 from swift_megatron.models.files.shard_files import INDEX_FILE
 from swift_megatron.utils.background import in_background
 from swift_megatron.utils.run_names import MERGED, checkpoints_in
-from swift_megatron.utils.system import sync
+from swift_megatron.utils.system import os_errors_as, sync
 
 
 class CheckpointWriter:
@@ -90,14 +90,10 @@ class CheckpointWriter:
 
     def _await_removal(self) -> None:
         removing, self._removing = self._removing, None
-        try:
-            if removing:
+        if removing:
+            remedy = "Check its permissions, then run the command again with --resume_from_checkpoint auto."
+            with os_errors_as(RunError, f"Could not remove an old checkpoint from {self._run}", remedy):
                 removing.result()
-        except OSError as error:
-            raise RunError(
-                f"Could not remove an old checkpoint from {self._run}: {error}. Check its permissions, then run the "
-                "command again with --resume_from_checkpoint auto."
-            ) from error
 
     def _write_for_transformers(self, role: str, learner: Learner, folder: Path) -> None:
         model, weights = learner.model, self._config.save_safetensors

@@ -1,4 +1,4 @@
-"""Faster matrix products on a CPU."""
+"""Faster matmuls on a CPU."""
 
 import contextlib
 import math
@@ -18,7 +18,7 @@ _ONEDNN = torch.ops.mkldnn._linear_pointwise.default if torch.backends.mkldnn.is
 
 
 def _fewest_rows_for_mkl(cpu: Mapping[str, Any]) -> float:
-    """Smaller products go to oneDNN. Chosen by CPU, not by timing, so that a resumed run rounds as the first did."""
+    """Smaller matmuls go to oneDNN. Chosen by CPU, not by timing, so that a resumed run rounds as the first did."""
     if "Intel" in cpu.get("cpu_name", ""):
         return 0
     # On other makers' CPUs MKL is slow for few rows, and leaves AVX-512 unused.
@@ -28,7 +28,7 @@ def _fewest_rows_for_mkl(cpu: Mapping[str, Any]) -> float:
 _MKL_FROM_ROWS = _fewest_rows_for_mkl(torch.cpu.get_capabilities()) if torch.backends.mkl.is_available() else math.inf
 
 
-def _product(left: Tensor, right: Tensor) -> Tensor:
+def _tuned_linear(left: Tensor, right: Tensor) -> Tensor:
     if _ONEDNN is None or min(left.shape[:-1].numel(), len(right)) >= _MKL_FROM_ROWS:
         return F.linear(left, right)
     # oneDNN reads a transposed second operand as it is, and falls back to a plain loop for other strides.
@@ -47,14 +47,14 @@ def _is_tunable(inputs: Tensor, weight: Tensor) -> bool:
 
 
 def linear(inputs: Tensor, weight: Tensor) -> Tensor:
-    """`F.linear`. Outside autograd an fp32 product takes the library and the operand order that suit it."""
+    """`F.linear`. Outside autograd an fp32 matmul takes the library and the operand order that suit it."""
     if not _is_tunable(inputs, weight):
         return F.linear(inputs, weight)
     *leading, width = inputs.shape
     if inputs.numel() > _FEW_ROWS * width:
-        return _product(inputs, weight)
+        return _tuned_linear(inputs, weight)
     # The second operand is repacked first. For a few rows that outweighs the arithmetic, so swap them.
-    return _transposed(_product(weight, inputs.reshape(-1, width))).view(*leading, -1)
+    return _transposed(_tuned_linear(weight, inputs.reshape(-1, width))).view(*leading, -1)
 
 
 def matmul(inputs: Tensor, other: Tensor, **options: Tensor) -> Tensor:
@@ -64,7 +64,7 @@ def matmul(inputs: Tensor, other: Tensor, **options: Tensor) -> Tensor:
 
 def input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
     """`grad @ weight`."""
-    return _product(grad, weight.t()) if _is_tunable(grad, weight) else torch.matmul(grad, weight)
+    return _tuned_linear(grad, weight.t()) if _is_tunable(grad, weight) else torch.matmul(grad, weight)
 
 
 def add_weight_gradient(total: Tensor, grad: Tensor, inputs: Tensor) -> None:
@@ -75,7 +75,7 @@ def add_weight_gradient(total: Tensor, grad: Tensor, inputs: Tensor) -> None:
         total.addmm_(grad.t(), inputs)
     else:
         for block, columns in zip(total.split(_BLOCK_ROWS), grad.split(_BLOCK_ROWS, 1), strict=True):
-            block.add_(_product(_transposed(columns), inputs.t()))
+            block.add_(_tuned_linear(_transposed(columns), inputs.t()))
 
 
 def _transposed(matrix: Tensor) -> Tensor:
@@ -87,7 +87,7 @@ def _transposed(matrix: Tensor) -> Tensor:
     return torch.channel_shuffle(channels_last, rows).reshape(columns, rows)
 
 
-def has_fast_products(dtype: torch.dtype) -> bool:
+def has_fast_matmuls(dtype: torch.dtype) -> bool:
     """Whether torch has more than a plain loop or an emulation for this CPU and dtype."""
     if dtype == torch.float32:
         return True
@@ -99,12 +99,12 @@ def has_fast_products(dtype: torch.dtype) -> bool:
     return _ONEDNN is not None and getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")()
 
 
-def fast_products(device: torch.device, dtype: torch.dtype) -> contextlib.AbstractContextManager[Any]:
+def fast_matmuls(device: torch.device, dtype: torch.dtype) -> contextlib.AbstractContextManager[Any]:
     """Where half precision would be up to a hundred times slower, multiply in fp32 and round, as hardware does."""
-    return _WidenedProducts() if device.type == "cpu" and not has_fast_products(dtype) else contextlib.nullcontext()
+    return _WidenedMatmuls() if device.type == "cpu" and not has_fast_matmuls(dtype) else contextlib.nullcontext()
 
 
-class _WidenedProducts(TorchDispatchMode):
+class _WidenedMatmuls(TorchDispatchMode):
     _OPERATORS = ("mm", "bmm", "addmm", "_scaled_dot_product_flash_attention_for_cpu_backward")
     _WIDENED = frozenset(getattr(torch.ops.aten, name).default for name in _OPERATORS)
 

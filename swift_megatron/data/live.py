@@ -12,7 +12,7 @@ from swift_megatron.data.io.sources import Source
 from swift_megatron.data.report import DatasetReport
 from swift_megatron.data.tokenize.encoder import RowEncoder
 from swift_megatron.data.tokenize.trained_format import TrainedFormat
-from swift_megatron.errors import ConfigError
+from swift_megatron.errors import ConfigError, printable
 from swift_megatron.types import Sample
 
 _PREVIEW_ROWS = 256
@@ -25,10 +25,6 @@ def require_within_budget(tokens: int, where: str, budget: int | None) -> None:
             f"{where} has {tokens} tokens, but a micro-batch holds {budget} and rows are never split. "
             f"Raise --max_tokens_per_microbatch to {tokens} or lower --max_length."
         )
-
-
-def _printable(text: str) -> str:
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 class LiveSamples:
@@ -63,9 +59,9 @@ class LiveSamples:
     def _tell_news(self, report: DatasetReport) -> None:
         """What the summary, which saw only the first rows, could not say."""
         for reason in report.dropped.keys() - self._reported:
-            _log.warning("Dropped %s", _printable(report.dropped[reason].describe(reason)))
+            _log.warning("Dropped %s", printable(report.dropped[reason].describe(reason)))
         for note in report.notes.keys() - self._reported:
-            _log.warning("%s", _printable(f"{report.name}: {note}"))
+            _log.warning("%s", printable(f"{report.name}: {note}"))
         self._reported.update(report.dropped, report.notes)
 
     def _read(self, source: Source, report: DatasetReport, *, repeat: bool) -> Iterator[Sample]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.data.cache.build import build_store, open_store
-from swift_megatron.data.cache.folders import cache_root, cached_folder
+from swift_megatron.data.cache.folders import cached_folder
 from swift_megatron.data.cache.store import SampleSet, to_record
 from swift_megatron.data.io.readers import place
 from swift_megatron.data.io.sources import Source, resolve_source
@@ -20,8 +20,6 @@ from swift_megatron.data.tokenize.trained_format import TrainedFormat
 from swift_megatron.errors import ConfigError
 from swift_megatron.types import Sample, SampleKind
 from swift_megatron.version import __version__
-
-__all__ = ["DataReport", "PreparedData", "SampleSet", "cache_root", "prepare_data"]
 
 _FLAGS_THAT_SHAPE_ROWS = {
     "columns",

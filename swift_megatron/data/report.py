@@ -1,7 +1,6 @@
 """What became of the rows, and when so many are bad that the run must stop."""
 
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import dataclass, field
 
 from swift_megatron.data.io.readers import place
 from swift_megatron.data.tokenize.encoder import Outcome
@@ -108,9 +107,8 @@ class DatasetReport:
 
     def warnings(self) -> list[str]:
         lost = self.read - self.kept
-        return [f"{self.name}: {lost / self.read:.0%} of the rows are dropped."] * (
-            lost > _MANY_DROPPED_SHARE * self.read
-        )
+        is_many = lost > _MANY_DROPPED_SHARE * self.read
+        return [f"{self.name}: {lost / self.read:.0%} of the rows are dropped."] if is_many else []
 
 
 @dataclass
@@ -143,17 +141,6 @@ class DataReport:
         if self.desirable or self.undesirable:
             lines.append(f"Labels: {self.desirable:,} desirable, {self.undesirable:,} undesirable")
         return lines + [f"Warning: {warning}" for warning in self.warnings]
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "DataReport":
-        datasets = [
-            DatasetReport(**dataset | {"dropped": {why: Drop(**drop) for why, drop in dataset["dropped"].items()}})
-            for dataset in stored["datasets"]
-        ]
-        return cls(datasets, **{name: value for name, value in stored.items() if name != "datasets"})
 
 
 def _rows(count: int) -> str:

@@ -75,7 +75,7 @@ class Learner:
             no_sync = [chunk.no_sync for chunk in self.chunks]
             megatron_config.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
         self.schedule = self._schedule(lr, total_steps)
-        # Until a gather is forced, any forward would start one, and a sampler's idle rank runs no forward.
+        # Until a gather is forced, any forward would start one, and a rank with nothing to sample runs none.
         self._weights_complete = not config.overlap_param_gather
 
     @property

@@ -15,7 +15,7 @@ from megatron.core.utils import unwrap_model
 from torch import Tensor, nn
 
 from swift_megatron.config import TrainConfig
-from swift_megatron.cpu.matmul import fast_products
+from swift_megatron.cpu.matmul import fast_matmuls
 from swift_megatron.engine.batching.micro_batch import MicroBatch, padded_runs
 from swift_megatron.engine.batching.planner import plan_step
 from swift_megatron.engine.batching.replica_batch import ReplicaBatch
@@ -182,7 +182,7 @@ class Pipeline:
             shards = layout.cp * (layout.tp if layout.sequence_parallel else 1)
             shapes = [(pipeline_tokens(batch) // shards, 1, megatron_config.hidden_size) for batch in batches]
             plan = PlannedShapes(shapes, layout, self.topology.pp.rank())
-        with fast_products(self.topology.device, megatron_config.params_dtype), following(plan):
+        with fast_matmuls(self.topology.device, megatron_config.params_dtype), following(plan):
             return get_forward_backward_func()(
                 forward_step_func=forward_step,
                 data_iterator=[iter(batches) for _ in chunks],

@@ -4,16 +4,16 @@ import hashlib
 import os
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from swift_megatron.data.cache.folders import cache_root
+from swift_megatron.data.cache.folders import CACHE_REMEDY, cache_root
 from swift_megatron.engine.batching.step_batch import Batch, StepBatch
 from swift_megatron.errors import RunError
 from swift_megatron.types import Floats
+from swift_megatron.utils.system import os_errors_as, replacing
 
 FORMAT_VERSION = 1
 # This stamp and a CRC-32 of the floats end the file. The first release wrote the floats alone.
@@ -22,7 +22,7 @@ _ROUNDING = 1e-3
 
 
 def _keys(step_batch: StepBatch) -> Iterator[tuple[bytes, int]]:
-    """A digest and the length of each continuation."""
+    """A digest and the length of each completion."""
     for sample in step_batch.samples:
         for each in sample.completions:
             parts = (np.int64(len(sample.prompt)), sample.prompt, each.tokens, each.weights != 0)
@@ -61,12 +61,12 @@ class ReferenceCache:
         return True
 
     def _plausible(self, values: Floats) -> bool:
-        """For a file without a checksum: no log-prob is above 0, and no continuation is certain."""
+        """For a file without a checksum: no log-prob is above 0, and no completion is certain."""
         in_range = np.isfinite(values).all() and values.max() <= _ROUNDING
         return bool(in_range) and all(values[span].any() for span in self._slices.values() if span.start < span.stop)
 
     def unscored(self, steps: Iterable[StepBatch]) -> Iterator[StepBatch]:
-        """The steps, less the units that an earlier one had."""
+        """The steps, less the pack groups that an earlier one had."""
         seen: set[bytes] = set()
         for step_batch in steps:
             fresh = StepBatch(
@@ -77,28 +77,16 @@ class ReferenceCache:
                 yield fresh
 
     def write(self, scored: Iterable[StepBatch], name: str) -> None:
-        partial = self.path.with_suffix(f".{os.uname().nodename}-{os.getpid()}.partial")
-        try:
+        with os_errors_as(RunError, f"{self.path.parent}: the reference log-probs cannot be stored", CACHE_REMEDY):
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            with partial.open("wb") as file:
+            with replacing(self.path, f".{os.uname().nodename}-{os.getpid()}") as draft, draft.open("wb") as file:
                 for step_batch in scored:
                     for (key, _), each in zip(_keys(step_batch), step_batch.completions, strict=True):
                         file.seek(4 * self._slices[key].start)
                         file.write(each.token_values[name].tobytes())
                 file.flush()
                 file.seek(0, os.SEEK_END)
-                file.write(_trailer(np.memmap(partial, np.uint8, "r")))
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(self.path)
-        except OSError as error:
-            raise RunError(
-                f"{self.path.parent}: the reference log-probs cannot be stored: {error.strerror or error}. "
-                "Free some space, or set SWIFT_MEGATRON_CACHE to a folder that can be written."
-            ) from error
-        finally:
-            with suppress(OSError):
-                partial.unlink()
+                file.write(_trailer(np.memmap(draft, np.uint8, "r")))
 
     def compute_token_values(self, step_batch: Batch, name: str) -> Batch:
         if self._stored is None:

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from swift_megatron.launch.failures import Failure
-from swift_megatron.utils.system import write_atomically
+from swift_megatron.utils.system import replacing
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,8 @@ class StatusDirectory:
 
     def _post(self, name: str, text: str) -> None:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        write_atomically(self.folder / name, text)
+        with replacing(self.folder / name) as draft:
+            draft.write_text(text)
 
 
 def _is_alive(pid: int) -> bool:

@@ -1,5 +1,6 @@
 """The sizes of the parallel dimensions. Plain arithmetic: no process groups and no Megatron."""
 
+import math
 from dataclasses import dataclass
 
 from swift_megatron.config import TrainConfig
@@ -60,7 +61,7 @@ class Layout:
 
     @property
     def token_multiple(self) -> int:
-        """A pack's length must be a multiple of this, because CP first cuts it in two pieces a rank."""
+        """A pack's length must be a multiple of this, because CP first cuts it in two chunks a rank."""
         return (2 * self.cp if self.cp > 1 else 1) * self.forward_multiple
 
     @property
@@ -100,9 +101,7 @@ class Layout:
         return " + ".join(parts + ["SP"] * self.sequence_parallel) or "one rank"
 
     def _check_ranks(self, **sizes: int) -> None:
-        needed = 1
-        for size in sizes.values():
-            needed *= size
+        needed = math.prod(sizes.values())
         if self.world % needed:
             given = " x ".join(f"--{name}_parallel_size {size}" for name, size in sizes.items() if size > 1)
             raise ConfigError(

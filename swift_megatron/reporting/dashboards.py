@@ -11,7 +11,7 @@ from typing import Protocol
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.errors import ConfigError, RunError
-from swift_megatron.utils.system import write_atomically
+from swift_megatron.utils.system import replacing
 
 # Which run at W&B or SwanLab a folder's logs went to.
 RUN_IDS_FILE = "dashboards.json"
@@ -56,7 +56,8 @@ def _hosted_run(service: str, project: str, exp_name: str | None, folder: Path, 
         # Older SwanLab servers take exactly 21 characters.
         runs[service] = place | {"id": uuid.uuid4().hex[:21], "name": exp_name or folder.resolve().name}
     runs[service]["id"] = os.environ.get(f"{service.upper()}_RUN_ID") or runs[service]["id"]
-    write_atomically(path, json.dumps({"version": FORMAT_VERSION, "runs": runs}, indent=2))
+    with replacing(path) as draft:
+        draft.write_text(json.dumps({"version": FORMAT_VERSION, "runs": runs}, indent=2))
     return runs[service]
 
 

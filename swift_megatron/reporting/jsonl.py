@@ -2,10 +2,11 @@
 
 import json
 import math
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+from swift_megatron.utils.system import replacing
 
 LOG_FILE = "logging.jsonl"
 COMPLETIONS_FILE = "completions.jsonl"
@@ -31,18 +32,11 @@ def keep_through(path: Path, last_step: int) -> None:
     """Drop damaged lines and those after `last_step`. A crash leaves either the old file or the new one."""
     if not path.exists():
         return
-    draft = path.with_name(f".{path.name}.partial")
-    try:
-        with path.open("rb") as old, draft.open("wb") as new:
-            for line in old:
-                record = _parse(line)
-                if record is not None and record["step"] <= last_step:
-                    new.write(line.rstrip() + b"\n")
-            new.flush()
-            os.fsync(new.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(path) as draft, path.open("rb") as old, draft.open("wb") as new:
+        for line in old:
+            record = _parse(line)
+            if record is not None and record["step"] <= last_step:
+                new.write(line.rstrip() + b"\n")
 
 
 def _parse(line: bytes) -> dict[str, Any] | None:

@@ -2,18 +2,18 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.errors import RunError
 from swift_megatron.reporting.clock import RunClock
-from swift_megatron.reporting.dashboards import check_dashboards, dashboard_tag, open_dashboards
+from swift_megatron.reporting.dashboards import dashboard_tag, open_dashboards
 from swift_megatron.reporting.formatting import format_duration
 from swift_megatron.reporting.jsonl import COMPLETIONS_FILE, LOG_FILE, append_records, keep_through
 from swift_megatron.reporting.terminal import Terminal
-
-__all__ = ["RunLog", "check_dashboards"]
+from swift_megatron.utils.system import DISK_REMEDY, os_errors_as
 
 
 class RunLog:
@@ -25,6 +25,7 @@ class RunLog:
 
     def __init__(self, config: TrainConfig, folder: Path, *, total_steps: int, first_step: int = 0) -> None:
         self._folder = folder
+        self._writing = partial(os_errors_as, RunError, f"Could not write the logs in {folder}", DISK_REMEDY)
         with self._writing():
             folder.mkdir(parents=True, exist_ok=True)
             for name in (LOG_FILE, COMPLETIONS_FILE):
@@ -72,12 +73,3 @@ class RunLog:
         except Exception as error:
             self._dashboards.pop(name, None)
             Terminal().warn(f"{name} failed and gets no more values; {LOG_FILE} has them all. The cause: {error}")
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise RunError(
-                f"Could not write the logs in {self._folder}: {error}. Check the folder's free space and permissions."
-            ) from error

@@ -17,7 +17,7 @@ from swift_megatron.config import TrainConfig
 from swift_megatron.config.train_config import with_plugins
 from swift_megatron.errors import RunError
 from swift_megatron.parallel.collectives import from_main_rank
-from swift_megatron.reporting.run_log import check_dashboards
+from swift_megatron.reporting.dashboards import check_dashboards
 from swift_megatron.reporting.startup import waiting_for
 from swift_megatron.reporting.streams import lasting_output
 from swift_megatron.reporting.terminal import Terminal

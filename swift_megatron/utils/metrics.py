@@ -6,6 +6,7 @@ Recording one reads no value back from the device and talks to no other rank.
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import torch
@@ -39,20 +40,10 @@ class Metric:
         return Metric(self.reduction, combine(self.total, other.total), self.count + other.count)
 
 
-def mean(values: Tensor, mask: Tensor | None = None) -> Metric:
-    return Metric.of("mean", values, mask)
-
-
-def total(values: Tensor, mask: Tensor | None = None) -> Metric:
-    return Metric.of("sum", values, mask)
-
-
-def maximum(values: Tensor, mask: Tensor | None = None) -> Metric:
-    return Metric.of("max", values, mask)
-
-
-def minimum(values: Tensor, mask: Tensor | None = None) -> Metric:
-    return Metric.of("min", values, mask)
+mean = partial(Metric.of, "mean")
+total = partial(Metric.of, "sum")
+maximum = partial(Metric.of, "max")
+minimum = partial(Metric.of, "min")
 
 
 class MetricWindow:

@@ -3,7 +3,11 @@
 import os
 import shutil
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+DISK_REMEDY = "Check the folder's free space and permissions."
 
 
 def may_have_gpu() -> bool:
@@ -28,8 +32,22 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_atomically(path: Path, text: str) -> None:
-    """A reader finds the old file or all of the new one."""
-    draft = path.with_name(f".{path.name}.partial")
-    draft.write_text(text)
-    draft.replace(path)
+@contextmanager
+def replacing(path: Path, writer: str = "") -> Iterator[Path]:
+    """A draft to write, which then takes the file's place in one step. Concurrent writers each give their name."""
+    draft = path.with_name(f".{path.name}{writer}.partial")
+    try:
+        yield draft
+        sync(draft)
+        draft.replace(path)
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+@contextmanager
+def os_errors_as(kind: type[Exception], problem: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise kind(f"{problem}: {error}. {remedy}") from error

@@ -90,7 +90,7 @@ def test_packs_of_ever_new_lengths_do_not_fill_the_memory():
 def test_bf16_that_onednn_only_emulates_is_not_taken(instructions, monkeypatch):
     monkeypatch.setattr(torch.ops.mkldnn, "_is_mkldnn_bf16_supported", lambda: True)
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_f": True, "avx512_bf16": instructions})
-    assert cpu_matmul.has_fast_products(torch.bfloat16) == instructions
+    assert cpu_matmul.has_fast_matmuls(torch.bfloat16) == instructions
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -103,8 +103,8 @@ def test_a_cpu_without_half_precision_multiplies_in_fp32_and_rounds(dtype, monke
 
     torch.manual_seed(0)
     operands = [torch.randn(shape).mul(0.4).to(dtype).float() for shape in ((8, 24), (32, 24), (1, 1, 8, 8))]
-    monkeypatch.setattr(cpu_matmul, "has_fast_products", lambda dtype: False)
-    with torch.profiler.profile(record_shapes=True) as profile, cpu_matmul.fast_products(torch.device("cpu"), dtype):
+    monkeypatch.setattr(cpu_matmul, "has_fast_matmuls", lambda dtype: False)
+    with torch.profiler.profile(record_shapes=True) as profile, cpu_matmul.fast_matmuls(torch.device("cpu"), dtype):
         widened = results(dtype)
     innermost = [event for event in profile.events() if event.name == "aten::mm" and event.input_dtypes[0] == "float"]
     assert len(innermost) == 3

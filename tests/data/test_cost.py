@@ -94,7 +94,7 @@ def test_a_cut_row_is_what_tokenising_it_whole_gives(
 
 @pytest.mark.parametrize("splitter", [pre_tokenizers.ByteLevel(), pre_tokenizers.Metaspace(split=False)])
 @pytest.mark.parametrize("text", [long_text(30_000), "a" * 30_001, "1234567" * 4000], ids=range(3))
-def test_a_text_that_is_split_into_rows_is_tokenised_in_pieces_to_the_same_ids(work, monkeypatch, splitter, text):
+def test_a_text_that_is_split_into_rows_is_tokenised_in_chunks_to_the_same_ids(work, monkeypatch, splitter, text):
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer = splitter
     trainer = trainers.BpeTrainer(
@@ -103,7 +103,7 @@ def test_a_text_that_is_split_into_rows_is_tokenised_in_pieces_to_the_same_ids(w
     backend.train_from_iterator([long_text(3000), "a" * 40], trainer)
     backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>")
-    monkeypatch.setattr(tokens, "_PIECE", 5000)
+    monkeypatch.setattr(tokens, "_CHUNK", 5000)
     outcome, counts = work(tokenizer, {"text": text}, "text", max_length=10**5, truncation_strategy="split")
     (sample,) = outcome.samples
 

@@ -142,7 +142,7 @@ def verdict(tokenizer, source, encoder, chat):
         assert f"some {kind} of" in notes or f"without their {kind}" in notes, (kind, notes)
     if missing:
         return f"named in the summary ({', '.join(sorted(missing))})"
-    assert "of an answer" not in notes
+    assert "of a completion" not in notes
     return "right" if len(outcome.samples) == 1 else "right, as several rows"
 
 

@@ -7,8 +7,8 @@ import pytest
 
 from swift_megatron.data import prepare as preparation
 from swift_megatron.data.cache import build
+from swift_megatron.data.cache.folders import cache_root
 from swift_megatron.data.cache.store import StoreWriter
-from swift_megatron.data.prepare import cache_root
 from swift_megatron.data.tokenize.tokenizer import load_tokenizer
 from swift_megatron.errors import ConfigError, DataError, ModelError
 from tests.data.conftest import make_config
@@ -66,9 +66,9 @@ def test_bad_rows_are_dropped_and_listed_or_stop_a_strict_run(prepare):
     data = prepare(rows)
 
     assert len(data.train) == 3
-    assert "Dropped 1 row: the row has no answer" in summary(data) and "rows.jsonl, line 3" in summary(data)
+    assert "Dropped 1 row: the row has no completion" in summary(data) and "rows.jsonl, line 3" in summary(data)
     assert "Columns not used: context" in summary(data)
-    with pytest.raises(DataError, match="rows.jsonl, line 3: the row has no answer"):
+    with pytest.raises(DataError, match="rows.jsonl, line 3: the row has no completion"):
         prepare(rows, strict=True)
 
 
@@ -86,7 +86,7 @@ def test_many_bad_rows_stop_the_run(prepare):
         ("completion", "delete", {"prompt": "abc", "completion": "xyz"}, "longer than --max_length 6"),
         ("completion", "right", {"prompt": "abcdef", "completion": "x"}, "the prompt alone fills"),
         ("pair", "right", {"prompt": "abc", "chosen": "xyz1", "rejected": "xyz2"}, "the same after the cut"),
-        ("pair", "left", {"prompt": "abc", "chosen": "x", "rejected": "12345"}, "the answer alone fills"),
+        ("pair", "left", {"prompt": "abc", "chosen": "x", "rejected": "12345"}, "the completion alone fills"),
     ],
 )
 def test_a_row_with_nothing_left_after_the_cut_is_dropped_and_counted(prepare, kind, strategy, row, reason):

@@ -93,7 +93,7 @@ def test_table_rows_are_reported_by_the_line_they_start_on(prepare, write):
     data = prepare(write('Title\nq;a\n"x\ny";b\nc;\nd;e;f\n', "rows.csv"), columns={"Q": "query", "A": "response"})
     dropped = {reason.split(";")[0]: drop.examples for reason, drop in data.report.datasets[0].dropped.items()}
 
-    assert dropped["an answer is empty"][0].endswith("rows.csv, line 5")
+    assert dropped["a completion is empty"][0].endswith("rows.csv, line 5")
     assert dropped["more cells than the header has"][0].endswith("rows.csv, line 6")
 
 

@@ -21,7 +21,7 @@ def normalise(row, kind="completion", **renames):
 
 
 def dialogue(row, side=0):
-    return [(turn.role, turn.content) for turn in row.prompt + row.answers[side]]
+    return [(turn.role, turn.content) for turn in row.prompt + row.completions[side]]
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_every_shape_of_an_answer_gives_the_same_turns(row):
 def test_every_shape_of_a_pair_gives_the_same_turns(row):
     pair = normalise(row, "pair")
     assert pair.prompt == (Turn("user", "q"),)
-    assert pair.answers == ((Turn("assistant", "a"),), (Turn("assistant", "b"),))
+    assert pair.completions == ((Turn("assistant", "a"),), (Turn("assistant", "b"),))
 
 
 def test_the_space_before_an_implicit_split_goes_to_the_answers():
@@ -114,7 +114,7 @@ def test_any_two_strings_are_split_between_words_and_lose_nothing(shared, first,
 
 def test_a_dialogue_may_be_the_start_of_the_other_side():
     pair = normalise({"chosen": [U, A], "rejected": [U, A, user("r"), B]}, "pair")
-    assert pair.prompt == (Turn("user", "q"),) and [len(answer) for answer in pair.answers] == [1, 3]
+    assert pair.prompt == (Turn("user", "q"),) and [len(answer) for answer in pair.completions] == [1, 3]
 
 
 def test_history_system_and_alpaca_input_become_turns():
@@ -149,7 +149,7 @@ def test_every_spelling_of_tool_use_gives_the_same_turns(middle):
     row = normalise({"messages": [U, *middle, A], "tools": json.dumps([{"name": "add"}])})
     call = Turn("assistant", "", (ToolCall("add", {"a": 2}),))
 
-    assert row.answers == ((call, Turn("tool", "5"), Turn("assistant", "a")),)
+    assert row.completions == ((call, Turn("tool", "5"), Turn("assistant", "a")),)
     assert row.tools == [{"type": "function", "function": {"name": "add"}}]
 
 
@@ -175,19 +175,19 @@ def test_other_labels_are_row_errors(value):
         ("completion", {"messages": [U, assistant(None)]}, "no content"),
         ("completion", {"messages": [user([{"type": "image"}]), A]}, "other than text"),
         ("completion", {"messages": [U, A], "images": ["cat.png"]}, "only text"),
-        ("completion", {"messages": [U]}, "no answer"),
+        ("completion", {"messages": [U]}, "no completion"),
         ("completion", {"messages": [U, assistant("a", loss_scale=-1)]}, "negative"),
-        ("completion", {"query": "q", "response": " "}, "answer is empty"),
+        ("completion", {"query": "q", "response": " "}, "completion is empty"),
         ("completion", {"query": "q", "response": float("nan")}, "not text"),
         ("completion", {"query": "", "response": "a"}, "prompt is empty"),
-        ("completion", {"Frage": "q", "response": "a"}, "answers no prompt.*Frage"),
+        ("completion", {"Frage": "q", "response": "a"}, "has no prompt.*Frage"),
         ("completion", {"messages": [user(""), A]}, "prompt is empty"),
         ("completion", {"problem": "q", "solution": "a", "answer": "b"}, "could each be the response.*--columns"),
         ("completion", {"x": "q", "y": "a"}, "--columns.*'x', 'y'"),
         ("completion", "text", "not an object"),
         ("pair", {"messages": [U, A], "label": True}, "needs pairs.*kto"),
         ("pair", {"messages": [U, A], "rejected_response": "a"}, "the same"),
-        ("pair", {"chosen": [U, A], "rejected": [user("other"), B]}, "same prompt"),
+        ("pair", {"chosen": [U, A], "rejected": [user("other"), B]}, "share a prompt"),
         ("pair", {"chosen": "a", "rejected": "b"}, "no prompt"),
         ("pair", {"messages": [U, A], "rejected_response": "b", "margin": "wide"}, "`margin`"),
         ("labelled", {"messages": [U, A]}, "neither a `label`"),

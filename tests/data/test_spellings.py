@@ -96,4 +96,4 @@ def test_a_switch_is_no_reasoning(prepare):
 def test_a_null_earlier_answer_is_an_empty_one(prepare):
     data = prepare(two_rounds(assistant(None)))
     assert data.fingerprint == prepare(two_rounds(assistant(""))).fingerprint
-    assert "An empty answer is not trained (1 row)" in summary(data)
+    assert "An empty assistant turn is not trained (1 row)" in summary(data)

@@ -139,7 +139,7 @@ def test_mixed_rows_put_no_none_or_null_in_a_prompt(prepare, tokenizer):
 def test_text_that_the_template_leaves_out_is_reported(prepare):
     data = prepare([{"messages": [user("q"), assistant("a", reasoning_content="because")]}])
     assert list(data.report.datasets[0].notes) == [
-        "The chat template leaves out or changes some reasoning of an answer"
+        "The chat template leaves out or changes some reasoning of a completion"
     ]
 
 

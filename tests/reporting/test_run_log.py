@@ -12,8 +12,9 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 from swift_megatron.checkpoint.run_folder import RunFolder
 from swift_megatron.config import TrainConfig
 from swift_megatron.errors import ConfigError, RunError
+from swift_megatron.reporting.dashboards import check_dashboards
 from swift_megatron.reporting.formatting import format_duration
-from swift_megatron.reporting.run_log import RunLog, check_dashboards
+from swift_megatron.reporting.run_log import RunLog
 
 
 def config(report_to=(), **flags):

@@ -14,11 +14,12 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import TypeAdapter
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
@@ -54,14 +55,15 @@ def build_store(
             stored += int(counts.sum())
     for name, parts in members.items():
         np.save(folder / f"{name}.npy", np.concatenate([np.zeros(0, np.int64), *parts]))
-    (folder / "report.json").write_text(json.dumps(report.to_json()))
+    (folder / "report.json").write_text(json.dumps(asdict(report)))
 
 
 def open_store(folder: Path) -> tuple[SampleSet | None, SampleSet | None, DataReport]:
     """The training set, the validation set (None where empty) and the report."""
     store = SampleStore(folder)
     train, val = (SampleSet(store, np.load(folder / f"{name}.npy")) for name in ("train", "val"))
-    return train or None, val or None, DataReport.from_json(json.loads((folder / "report.json").read_text()))
+    report = TypeAdapter(DataReport).validate_python(json.loads((folder / "report.json").read_text()))
+    return train or None, val or None, report
 
 
 def _write_source(
@@ -76,11 +78,11 @@ def _write_source(
     records = source.records(encoder.renames)
     if source.size is not None and generator is None:
         records = itertools.islice(records, source.size)
-    elif source.size is not None and generator is not None:
+    elif source.size is not None and generator:
         total = sum(1 for _ in source.records(encoder.renames))
-        drawn = np.zeros(total, bool)
-        drawn[generator.choice(total, min(total, source.size), replace=False)] = True
-        records = itertools.compress(records, drawn)
+        chosen = np.zeros(total, bool)
+        chosen[generator.choice(total, min(total, source.size), replace=False)] = True
+        records = itertools.compress(records, chosen)
     dataset = DatasetReport(source.name)
     report.datasets.append(dataset)
     counts = array("q")

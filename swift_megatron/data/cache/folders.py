@@ -12,9 +12,10 @@ from pathlib import Path
 
 from swift_megatron.data.cache.store import SAMPLES_FILE
 from swift_megatron.errors import DataError
-from swift_megatron.utils.system import checksum, sync
+from swift_megatron.utils.system import checksum, os_errors_as, sync
 
 FORMAT_VERSION = 2
+CACHE_REMEDY = "Free some space, or set SWIFT_MEGATRON_CACHE to a folder that can be written."
 _MANIFEST = "manifest.json"
 
 
@@ -32,7 +33,7 @@ def cached_folder(key: str, build: Callable[[Path], None], *, keep: bool) -> Ite
     launch = hashlib.sha256((os.environ.get("SWIFT_MEGATRON_LAUNCH_ID") or uuid.uuid4().hex).encode()).hexdigest()[:16]
     folder = root / (key if keep else f"{key}.{launch}")
     partial = root / f"{key}.partial"
-    try:
+    with os_errors_as(DataError, f"{root}: the prepared data cannot be stored", CACHE_REMEDY):
         (root / "locks").mkdir(parents=True, exist_ok=True)
         _clear_leftovers(root, launch)
         with _locked(_lock_file(root, key)):
@@ -47,11 +48,6 @@ def cached_folder(key: str, build: Callable[[Path], None], *, keep: bool) -> Ite
                 finally:
                     shutil.rmtree(partial, ignore_errors=True)
             yield folder
-    except OSError as error:
-        raise DataError(
-            f"{root}: the prepared data cannot be stored: {error.strerror or error}. "
-            "Free some space, or set SWIFT_MEGATRON_CACHE to a folder that can be written."
-        ) from error
 
 
 def _lock_file(root: Path, key: str) -> Path:

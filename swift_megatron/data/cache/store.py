@@ -16,7 +16,7 @@ from swift_megatron.types import Completion, Sample
 
 SAMPLES_FILE = "samples.bin"
 _INDEX_FILE = "index.bin"
-# Margin, label (-1 for none), bytes of columns, then the tokens of the prompt and of two continuations.
+# Margin, label (-1 for none), bytes of columns, then the tokens of the prompt and of two completions.
 _HEADER = struct.Struct("<d5i")
 _ENTRY = struct.Struct("<qqiib8s")
 _INDEX = np.dtype(
@@ -26,16 +26,19 @@ Indices = NDArray[np.int64]
 
 
 def sample_length(sample: Sample) -> int:
-    return len(sample.prompt) + sum(len(answer.tokens) for answer in sample.completions)
+    return len(sample.prompt) + sum(len(completion.tokens) for completion in sample.completions)
 
 
 def to_record(sample: Sample) -> bytes:
-    answers = sample.completions
+    completions = sample.completions
     columns = json.dumps(sample.columns, default=str).encode() if sample.columns else b""
-    lengths = [len(answer.tokens) for answer in answers] + [0] * (2 - len(answers))
+    lengths = [len(completion.tokens) for completion in completions] + [0] * (2 - len(completions))
     label = -1 if sample.label is None else int(sample.label)
     header = _HEADER.pack(sample.margin, label, len(columns), len(sample.prompt), *lengths)
-    arrays = [sample.prompt, *(array for answer in answers for array in (answer.tokens, answer.weights))]
+    arrays = [
+        sample.prompt,
+        *(array for completion in completions for array in (completion.tokens, completion.weights)),
+    ]
     return b"".join([header, *(array.tobytes() for array in arrays), columns])
 
 
@@ -50,9 +53,9 @@ def from_record(buffer: Any, offset: int, row: int) -> Sample:
         return array
 
     prompt = read(np.int32, prompt_length)
-    answers = tuple(Completion(read(np.int32, length), read(np.float32, length)) for length in lengths if length)
+    completions = tuple(Completion(read(np.int32, length), read(np.float32, length)) for length in lengths if length)
     columns = json.loads(bytes(buffer[offset : offset + column_bytes])) if column_bytes else {}
-    return Sample(row, prompt, answers, None if label < 0 else bool(label), margin, columns)
+    return Sample(row, prompt, completions, None if label < 0 else bool(label), margin, columns)
 
 
 class StoreWriter:
@@ -68,10 +71,8 @@ class StoreWriter:
         self._offset += self._samples.write(record)
 
     def close(self) -> None:
-        try:
+        with self._index:
             self._samples.close()
-        finally:
-            self._index.close()
 
 
 class SampleStore:

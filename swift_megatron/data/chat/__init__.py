@@ -1,1 +1,1 @@
-"""From a conversation to text in which each answer stands behind the prompt that generation would give it."""
+"""From a conversation to text in which each completion stands behind the prompt that generation would give it."""

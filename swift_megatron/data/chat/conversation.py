@@ -1,4 +1,4 @@
-"""One conversation under one template: the generation prompt of each answer, and the text that must follow it."""
+"""One conversation under one template: the generation prompt of each completion, and the text that must follow it."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -40,21 +40,21 @@ class Conversation:
         return opening if prompt.endswith(opening) else ""
 
     def header(self, history: list[Message]) -> str:
-        """What lies between the text of the last turn and the opening of the next answer."""
+        """What lies between the text of the last turn and the opening of the next completion."""
         prompt = self.render(_with_marked_end(history), generation_prompt=True)
         return after_mark(prompt).removesuffix(self.opening(prompt))
 
-    def answer(self, index: int, prompt: str, notes: list[str], since: int = 0) -> str:
+    def completion(self, index: int, prompt: str, notes: list[str], since: int = 0) -> str:
         """What generation must write after `prompt` to give turn `index`, up to its end token."""
         turn, history = self.turns[index], self.history(index, since)
         ending = self.chat.endings.of_turn(turn)
         if ending.added:
-            notes.append(f"The chat template does not end the last answer, so {ending.token} is trained after it")
-        answer = ending.close(self._generated(history, turn, self.messages[index], prompt, notes))
+            notes.append(f"The chat template does not end the last turn, so {ending.token} is trained after it")
+        completion = ending.close(self._generated(history, turn, self.messages[index], prompt, notes))
         for token in sorted(self.chat.endings.stops):
-            if (count := answer.count(token)) and count > count_in_turn(token, turn) + (token == ending.token):
-                notes.append(f"The chat template writes {token} inside an answer, where generation would stop")
-        return answer
+            if (count := completion.count(token)) and count > count_in_turn(token, turn) + (token == ending.token):
+                notes.append(f"The chat template writes {token} inside a completion, where generation would stop")
+        return completion
 
     def prefill(self, index: int, prompt: str) -> str:
         """The text between `prompt` and the point from which turn `index` is continued."""
@@ -89,26 +89,26 @@ class Conversation:
         text, closed = reasoning.behind_opening(opening, text)
         if closed:
             notes.append(
-                "The generation prompt opens <think> and the answer has no reasoning, so </think> is trained before "
-                "it; --response_prefix '' removes the opening"
+                "The generation prompt opens <think> and the completion has no reasoning, so </think> is trained "
+                "before it; --response_prefix '' removes the opening"
             )
         elif opening.strip() and not reasoning.opens_reasoning(opening) and reasoning.has_reasoning(turn):
-            notes.append(f"The answer's reasoning is trained after the prompt's opening {opening[:40]!r}")
+            notes.append(f"The completion's reasoning is trained after the prompt's opening {opening[:40]!r}")
         return text
 
     def _alone(self, template: Template, history: list[Message], written: Message) -> str:
-        """The answer's own part of a render whose earlier text is not the prompt."""
+        """The completion's own part of a render whose earlier text is not the prompt."""
         header = self.header(history)
         text = after_mark(template.render([*_with_marked_end(history), written], self.tools, self.arguments))
         if header or text:
             return text[reasoning.shared_header(header, text) :]
-        # The template does not show the turn before the answer.
+        # The template does not show the turn before the completion.
         prompt = self.render(history, generation_prompt=True)
         whole = template.render([*history, written], self.tools, self.arguments)
         return whole[len(os.path.commonprefix([prompt.removesuffix(self.opening(prompt)), whole])) :]
 
     def _with_reasoning(self, history: list[Message], turn: Turn, written: Message) -> str | None:
-        """The answer under a template that strips reasoning from every turn, as it is meant for prompts only."""
+        """The completion under a template that strips reasoning from every turn, as it is meant for prompts only."""
         if not self.chat.reasoning.has_tags:
             return None
         if self.chat.trl_template and written["content"] is not None:

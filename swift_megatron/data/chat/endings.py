@@ -1,4 +1,4 @@
-"""The tokens that end an answer under a template."""
+"""The tokens that end a completion under a template."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -11,15 +11,15 @@ from swift_megatron.data.formats.turns import ToolCall, Turn
 from swift_megatron.errors import ModelError
 
 _QUESTION, _MARKED_QUESTION = Turn("user", "question"), Turn("user", MARK)
-_ANSWER, _CALLING = Turn("assistant", MARK), Turn("assistant", "", (SAMPLE_CALL,))
+_MARKED_TURN, _CALLING = Turn("assistant", MARK), Turn("assistant", "", (SAMPLE_CALL,))
 
 
 @dataclass(frozen=True)
 class Ending:
-    """How one kind of answer ends.
+    """How one kind of completion ends.
 
     Attributes:
-        token: Ends the answer when it is the last turn.
+        token: Ends the completion when it is the last turn.
         earlier: Ends it when more turns follow; empty if nothing does.
         added: If the template does not write `token`, the text up to it, which takes the place of `replaced`.
     """
@@ -29,19 +29,19 @@ class Ending:
     added: str = ""
     replaced: str = ""
 
-    def close(self, answer: str) -> str:
+    def close(self, completion: str) -> str:
         """A last turn's render, ending at the token."""
-        if not self.added and (position := answer.rfind(self.token)) >= 0:
-            return answer[: position + len(self.token)]
-        if answer.rstrip().endswith(self.token):
-            return answer.rstrip()
-        return answer.removesuffix(self.replaced) + (self.added or self.token)
+        if not self.added and (position := completion.rfind(self.token)) >= 0:
+            return completion[: position + len(self.token)]
+        if completion.rstrip().endswith(self.token):
+            return completion.rstrip()
+        return completion.removesuffix(self.replaced) + (self.added or self.token)
 
 
 @dataclass(frozen=True)
 class Endings:
     """Attributes:
-    stops: The tokens that may stop generation: they end an answer and never occur inside one.
+    stops: The tokens that may stop generation: they end a completion and never occur inside one.
     structure: Every added token that the template writes round a turn.
     """
 
@@ -63,11 +63,11 @@ class Endings:
         tokens = token_pattern([token for token in template.tokenizer.get_added_vocab() if not THINK_TAG.match(token)])
         header = after_mark(probe(_MARKED_QUESTION, generation_prompt=True))
         usual = [eos, *tokens.findall(header)[:1]]
-        tail = after_mark(probe(_QUESTION, _ANSWER))
-        gap = between_marks(probe(_QUESTION, _ANSWER, _MARKED_QUESTION, generation_prompt=True))
+        tail = after_mark(probe(_QUESTION, _MARKED_TURN))
+        gap = between_marks(probe(_QUESTION, _MARKED_TURN, _MARKED_QUESTION, generation_prompt=True))
 
-        # Between the parts of one answer come tokens that cannot be stops, such as gpt-oss's <|end|>.
-        reasoned = _ANSWER.with_reasoning(MARK, MARK)
+        # Between the parts of one completion come tokens that cannot be stops, such as gpt-oss's <|end|>.
+        reasoned = _MARKED_TURN.with_reasoning(MARK, MARK)
         twice = Turn("assistant", "", (SAMPLE_CALL, ToolCall("CalledTool", {"key": MARK})))
         inner = {token for turn in (reasoned, twice) for token in tokens.findall(between_marks(probe(_QUESTION, turn)))}
         text = _text_ending(tail, gap, tokens, inner, usual, eos)
@@ -81,7 +81,7 @@ class Endings:
 def _text_ending(
     tail: str, gap: str, tokens: re.Pattern[str], inner: set[str], usual: list[str], eos: str | None
 ) -> Ending:
-    """`tail` follows a last answer, and `gap` lies between an earlier one and the next question."""
+    """`tail` follows a last assistant turn, and `gap` lies between an earlier one and the next question."""
 
     def choose(text: str, preferred: list[str]) -> str:
         # A token that closes only the text, such as Command R7B's <|END_RESPONSE|>, may come before the turn's end.
@@ -91,10 +91,10 @@ def _text_ending(
     last = [token for token in tokens.findall(tail) if token not in inner]
     if token := choose("".join(last) or tail, usual):
         return Ending(token, token if token in gap else choose(gap, usual))
-    if token := choose(gap, usual):  # As in GLM, the next turn's header is what ends an answer.
+    if token := choose(gap, usual):  # As in GLM, the next turn's header is what ends a completion.
         return Ending(token, token, gap[: gap.index(token) + len(token)], tail)
     if not eos:
-        raise ModelError("Neither the chat template nor the tokenizer has a token to end an answer. Set an eos_token.")
+        raise ModelError("Neither the chat template nor the tokenizer has a token to end a turn. Set an eos_token.")
     return Ending(eos, "", eos, tail[len(tail.rstrip()) :])
 
 

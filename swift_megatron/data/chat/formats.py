@@ -62,7 +62,7 @@ class ChatFormat:
         return Endings.of(self.template, self.messages)
 
     def opening(self, arguments: Mapping[str, Any]) -> str:
-        """The text with which the generation prompt opens an answer to a user turn."""
+        """The text with which the generation prompt opens the completion after a user turn."""
         if self._prefix is not None:
             return self._prefix
         if (key := repr(arguments)) not in self._openings:
@@ -105,7 +105,7 @@ class ChatFormats:
         if (name, False) not in self._formats:
             raise ConfigError(
                 "The model has no chat template, and these rows are conversations. Give one with --chat_template, or "
-                "pass --use_chat_template false to join prompt and answer as plain text."
+                "pass --use_chat_template false to join prompt and completion as plain text."
             )
         return self._formats[name, self._formats[name, False].tool_forms.lacks(turns, has_tools)]
 

@@ -1,4 +1,4 @@
-"""Reasoning: where a template wants it, and how an answer goes on from a prompt that opens or closes it."""
+"""Reasoning: where a template wants it, and how a completion goes on from a prompt that opens or closes it."""
 
 import os
 import re
@@ -34,17 +34,14 @@ class ReasoningForm:
     def of(cls, template: Template, calling: Message) -> "ReasoningForm":
         """`calling` is a turn with a tool call, the only kind whose reasoning some templates show."""
 
-        def probe(answer: Message) -> str:
-            return after_mark(template.probe([message("user", MARK), answer], (), THINKING))
+        def probe(completion: Message) -> str:
+            return after_mark(template.probe([message("user", MARK), completion], (), THINKING))
 
-        answers = message("assistant", "answer"), calling
-        key = next(
-            (key for key in REASONING_KEYS for turn in answers if "Because" in probe(turn | {key: "Because"})), None
-        )
+        turns = message("assistant", "answer"), calling
+        shown = (key for key in REASONING_KEYS for turn in turns if "Because" in probe(turn | {key: "Because"}))
         tagged = probe(message("assistant", f"{OPEN}Because{CLOSE}answer"))
-        return cls(
-            key, "Because" in tagged and tagged.count(CLOSE) < 2, CLOSE in template.source or OPEN in template.source
-        )
+        has_tags = CLOSE in template.source or OPEN in template.source
+        return cls(next(shown, None), "Because" in tagged and tagged.count(CLOSE) < 2, has_tags)
 
     def placed(self, turn: Turn) -> Turn:
         """The turn with its reasoning in the content or apart from it, as the template needs."""
@@ -77,8 +74,8 @@ def reasoning_block(turn: Turn) -> str:
     return f"{OPEN}\n{turn.reasoning.strip()}\n{CLOSE}\n\n" * bool(turn.reasoning) + tagged
 
 
-def without_empty_block(answer: str) -> str:
-    return _EMPTY_BLOCK.sub("", answer)
+def without_empty_block(completion: str) -> str:
+    return _EMPTY_BLOCK.sub("", completion)
 
 
 def opens_reasoning(opening: str) -> bool:
@@ -86,11 +83,11 @@ def opens_reasoning(opening: str) -> bool:
 
 
 def find_opening(template: Template, arguments: Mapping[str, Any]) -> str:
-    """The text with which the generation prompt opens the answer: what follows the assistant's own header."""
-    question, answer = message("user", MARK), message("assistant", MARK)
+    """The text with which the generation prompt opens the completion: what follows the assistant's own header."""
+    question, completion = message("user", MARK), message("assistant", MARK)
     asked = after_mark(template.probe([question], (), arguments, generation_prompt=True))
-    answered = between_marks(template.probe([question, answer, question, answer], (), arguments))
-    header = shared_header(asked, answered)
+    completed = between_marks(template.probe([question, completion, question, completion], (), arguments))
+    header = shared_header(asked, completed)
     tag = THINK_TAG.search(asked)
     return asked[min(header, tag.start()) if tag else header :]
 
@@ -101,21 +98,21 @@ def shared_header(header: str, text: str) -> int:
     return len(shared if shared == header else _UNFINISHED_TAG.sub("", shared))
 
 
-def behind_opening(opening: str, answer: str) -> tuple[str, bool]:
-    """What is left to generate of an answer after the opening, and whether an empty reasoning had to be closed."""
+def behind_opening(opening: str, completion: str) -> tuple[str, bool]:
+    """What is left to generate of a completion after the opening, and whether an empty reasoning had to be closed."""
     if not opens_reasoning(opening) and opening.strip():
-        answer = without_empty_block(answer)
-    if opening.strip() and answer.lstrip().startswith(opening.lstrip()):
-        return answer.lstrip().removeprefix(opening.lstrip()), False
+        completion = without_empty_block(completion)
+    if opening.strip() and completion.lstrip().startswith(opening.lstrip()):
+        return completion.lstrip().removeprefix(opening.lstrip()), False
     if not opens_reasoning(opening):
-        return answer, False
-    if CLOSE in answer or _OPENS_BLOCK.match(answer):
-        return _OPENS_BLOCK.sub("", answer), False
-    return ("\n" if opening.endswith("\n") else "") + f"{CLOSE}\n\n{answer}", True
+        return completion, False
+    if CLOSE in completion or _OPENS_BLOCK.match(completion):
+        return _OPENS_BLOCK.sub("", completion), False
+    return ("\n" if opening.endswith("\n") else "") + f"{CLOSE}\n\n{completion}", True
 
 
 def trl_training_source(source: str) -> str | None:
-    """TRL's variant of a template that it knows, which keeps the reasoning of an answer."""
+    """TRL's variant of a template that it knows, which keeps the reasoning of a completion."""
     # This imports torch, so it is asked only once a template has lost some reasoning.
     from trl.chat_template_utils import get_training_chat_template
 

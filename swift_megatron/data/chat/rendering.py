@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from swift_megatron.data.chat import reasoning
 from swift_megatron.data.chat.conversation import Conversation
-from swift_megatron.data.chat.earlier_answers import EarlierAnswers, Spans
+from swift_megatron.data.chat.earlier_turns import EarlierTurns, Spans
 from swift_megatron.data.chat.omissions import REASONING, missing_parts
 from swift_megatron.data.chat.template import Tools
 from swift_megatron.data.formats.tools import tools_as_text
@@ -20,9 +20,9 @@ class Rendered:
     """A text to tokenise.
 
     Attributes:
-        spans: For an answer's index among the turns, its characters from its start to after its end token.
-        end_tokens: Those in which the answers end.
-        opening: Of a bare prompt, the text at its end that belongs to the answer.
+        spans: For a completion's index among the turns, its characters from its start to after its end token.
+        end_tokens: Those in which the completions end.
+        opening: Of a bare prompt, the text at its end that belongs to the completion.
     """
 
     text: str
@@ -43,10 +43,10 @@ def render_prompt(conversation: Conversation, notes: list[str]) -> Rendered:
     )
 
 
-def render_answers(
+def render_completions(
     conversation: Conversation, wanted: Sequence[int], notes: list[str], *, split: bool | None
 ) -> Iterator[Rendered]:
-    """Texts that together hold each wanted answer once, the last answer's first. `split` is `--split_answers`."""
+    """Texts that together hold each wanted turn once, the last turn's first. `split` is `--split_answers`."""
     wanted = list(wanted)
     first = True
     while wanted:
@@ -54,29 +54,28 @@ def render_answers(
         current = thinking_if_needed(conversation, [conversation.turns[index]], notes)
         try:
             prompt = current.prompt(index)
-            answer = current.answer(index, prompt, notes)
+            completion = current.completion(index, prompt, notes)
         except BadRow as error:
             if first:
                 raise
-            notes.append(f"An earlier answer is not trained, as {error.reason} up to there")
+            notes.append(f"An earlier assistant turn is not trained, as {error.reason} up to there")
             wanted.pop()
             continue
         if not first:
-            notes.append(f"{_REWRITES}, so answers that one text cannot serve are trained as rows of their own")
+            notes.append(f"{_REWRITES}, so completions that one text cannot serve are trained as rows of their own")
         first = False
-        text, turn = prompt + answer, current.turns[index]
+        text, turn = prompt + completion, current.turns[index]
         _note_prompt(current, index, prompt, notes)
-        notes += _left_out(missing_parts([turn], current.opening(prompt) + answer), "of an answer")
+        notes += _left_out(missing_parts([turn], current.opening(prompt) + completion), "of a completion")
         spans = {}
         if len(wanted) > 1:
             spans = _earlier_spans(current, wanted, text, len(prompt), notes, split)
-        prefill = os.path.commonprefix([current.prefill(index, prompt), answer]) if turn.prefill else ""
+        prefill = os.path.commonprefix([current.prefill(index, prompt), completion]) if turn.prefill else ""
         spans[index] = (len(prompt) + len(prefill), len(text))
         for earlier in (each for each in spans if each != index and current.turns[each].prefill):
             start, end = spans[earlier]
-            shown = (
-                current.turns[earlier].content[: current.turns[earlier].prefill].rpartition(reasoning.CLOSE)[2].strip()
-            )
+            earlier_turn = current.turns[earlier]
+            shown = earlier_turn.content[: earlier_turn.prefill].rpartition(reasoning.CLOSE)[2].strip()
             spans[earlier] = (max(start, text.find(shown, start, end) + len(shown)), end)
         stops = current.chat.endings.stops
         ends = frozenset(token for token in stops if any(text.endswith(token, *span) for span in spans.values()))
@@ -88,14 +87,14 @@ def render_whole(conversation: Conversation, wanted: Sequence[int], notes: list[
     """The template's own render of every turn, which is what a reward model is given when it is used."""
     text = conversation.render(conversation.messages)
     notes += _left_out(missing_parts(conversation.turns, text), "of the conversation")
-    spans = EarlierAnswers(conversation).as_shown(wanted, text, len(conversation.turns))
+    spans = EarlierTurns(conversation).as_shown(wanted, text, len(conversation.turns))
     return Rendered(text, spans or {wanted[-1]: (len(text) - 1, len(text))})
 
 
 def render_plain(turns: Sequence[Turn], tools: Tools, eos_token: str, prefix: str) -> Rendered:
-    """No template: the turns are joined, and each answer ends with the end-of-text token."""
+    """No template: the turns are joined, and each completion ends with the end-of-text token."""
     text, spans = "", {}
-    answers = (index for index, turn in enumerate(turns) if turn.role == "assistant")
+    completions = (index for index, turn in enumerate(turns) if turn.role == "assistant")
     for turn in tools_as_text(turns, tools, calls=True, replies=True, system=True):
         if turn.role != "assistant":
             text += turn.content + ("\n\n" if turn.role == "system" else "")
@@ -104,7 +103,7 @@ def render_plain(turns: Sequence[Turn], tools: Tools, eos_token: str, prefix: st
         content = turn.content if turn.content.startswith(opening) else opening + turn.content
         start = len(text) + max(len(opening), len(content) - len(turn.content) + turn.prefill)
         text += content + ("" if content.endswith(eos_token) else eos_token)
-        spans[next(answers)] = (start, len(text))
+        spans[next(completions)] = (start, len(text))
     return Rendered(text, spans, frozenset([eos_token]))
 
 
@@ -118,31 +117,32 @@ def render_plain_prompt(turns: Sequence[Turn], tools: Tools, eos_token: str, pre
 def _earlier_spans(
     conversation: Conversation, wanted: list[int], text: str, start: int, notes: list[str], split: bool | None
 ) -> Spans:
-    finder = EarlierAnswers(conversation)
+    finder = EarlierTurns(conversation)
     spans = finder.as_generated(wanted, text, start, with_reasoning=bool(split))
     if split is False and (rest := wanted[: len(wanted) - 1 - len(spans)]):
         shown = finder.as_shown(rest, text, wanted[-1])
-        notes.append(f"{_REWRITES}; earlier answers are trained as it shows them, not as generation would write them")
-        notes += ["An earlier answer is not trained, as the chat template does not show it"] * (len(shown) < len(rest))
+        notes.append(f"{_REWRITES}; they are trained as it shows them, not as generation would write them")
+        if len(shown) < len(rest):
+            notes.append("An earlier assistant turn is not trained, as the chat template does not show it")
         spans |= shown
     for index, (begin, end) in spans.items():
         turn = conversation.turns[index]
         if reasoning.has_reasoning(turn) and REASONING in missing_parts([turn], text[begin:end]):
             remedy = "; --split_answers true keeps it" * (split is None)
-            notes.append(f"{_REWRITES}; earlier answers are trained without their reasoning{remedy}")
+            notes.append(f"{_REWRITES}; they are trained without their reasoning{remedy}")
             break
     return spans
 
 
-def thinking_if_needed(conversation: Conversation, answers: Sequence[Turn], notes: list[str]) -> Conversation:
-    """Some templates close the reasoning unless they are told to think. Generation of these answers would tell them."""
+def thinking_if_needed(conversation: Conversation, completions: Sequence[Turn], notes: list[str]) -> Conversation:
+    """Some templates close the reasoning unless they are told to think. Generating these turns would tell them."""
     chat, arguments = conversation.chat, conversation.arguments
-    if arguments.keys() & reasoning.THINKING or not any(map(reasoning.has_reasoning, answers)):
+    if arguments.keys() & reasoning.THINKING or not any(map(reasoning.has_reasoning, completions)):
         return conversation
     opening, thinking = chat.opening(arguments), {**arguments, **reasoning.THINKING}
     if not opening.strip() or reasoning.opens_reasoning(opening) or chat.opening(thinking) == opening:
         return conversation
-    notes.append("The answer has reasoning, so it is trained behind the prompt of --enable_thinking true")
+    notes.append("The completion has reasoning, so it is trained behind the prompt of --enable_thinking true")
     return conversation.with_arguments(thinking)
 
 

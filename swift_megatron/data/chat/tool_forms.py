@@ -4,16 +4,15 @@ import itertools
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from swift_megatron.data.chat.template import MARK, Message, Template, message
 from swift_megatron.data.formats.tools import with_call_ids
-from swift_megatron.data.formats.turns import ToolCall, Turn
+from swift_megatron.data.formats.turns import ToolCall, Turn, as_json
 
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "d"}}, "required": ["key"]}
 SAMPLE_TOOLS = [{"type": "function", "function": {"name": "ListedTool", "description": "d", "parameters": _SCHEMA}}]
 SAMPLE_CALL = ToolCall("CalledTool", {"key": MARK})
-_QUESTION, _CALLING, _ANSWER = Turn("user", "question"), Turn("assistant", "", (SAMPLE_CALL,)), Turn("assistant", "a")
+_QUESTION, _CALLING, _FINAL = Turn("user", "question"), Turn("assistant", "", (SAMPLE_CALL,)), Turn("assistant", "a")
 _JSON_REPLIES = ({"key": "ToolReply"}, [{"key": "ToolReply"}], 73519)
 
 
@@ -41,7 +40,7 @@ class ToolForms:
             return template.probe(forms.messages(turns), SAMPLE_TOOLS)
 
         forms = cls()
-        replied = (_QUESTION, _CALLING, Turn("tool", "ToolReply"), _ANSWER)
+        replied = (_QUESTION, _CALLING, Turn("tool", "ToolReply"), _FINAL)
         for turns, null, string, ids in itertools.product((replied, replied[:2]), *[(False, True)] * 3):
             tried = cls(calls=True, needs_ids=ids, string_arguments=string, null_content=null)
             text = probe(tried, *turns)
@@ -52,8 +51,7 @@ class ToolForms:
         for value in _JSON_REPLIES:
             reply = Turn("tool", json.dumps(value), is_json=True)
             as_string, as_value = (
-                probe(replace(forms, json_replies=types), *replied[:2], reply, _ANSWER)
-                for types in ((), (type(value),))
+                probe(replace(forms, json_replies=types), *replied[:2], reply, _FINAL) for types in ((), (type(value),))
             )
             # Most templates would print an object as Python does, or take a list for content parts.
             own_form = isinstance(value, dict) and "ToolReply" in as_value and repr(value) not in as_value
@@ -61,7 +59,7 @@ class ToolForms:
                 json_replies.append(type(value))
         return replace(
             forms,
-            listing="ListedTool" in probe(forms, _QUESTION, _ANSWER),
+            listing="ListedTool" in probe(forms, _QUESTION, _FINAL),
             replies="ToolReply" in probe(forms, *replied),
             system=MARK in template.probe([message("system", MARK), message("user", "q")], generation_prompt=True),
             json_replies=tuple(json_replies),
@@ -86,9 +84,5 @@ class ToolForms:
             written["content"] = None
         if self.string_arguments:
             for call, entry in zip(turn.calls, written.get("tool_calls", ()), strict=True):
-                entry["function"]["arguments"] = call.arguments_json or _json(call.arguments)
+                entry["function"]["arguments"] = call.arguments_json or as_json(call.arguments)
         return written
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)

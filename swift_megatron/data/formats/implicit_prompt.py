@@ -16,9 +16,9 @@ Split = tuple[Turns, tuple[Turns, ...]]
 def split_strings(chosen: str, rejected: str, *, whole_words: bool) -> Split:
     """With `whole_words` the prompt never ends inside a word, since a template puts a turn break there."""
     if chosen == rejected:
-        raise BadRow("the chosen and rejected answers are the same")
+        raise BadRow("the chosen and rejected completions are the same")
     sides = chosen, rejected
-    # Where one side is the start of the other, it keeps its last word as its answer.
+    # Where one side is the start of the other, it keeps its last word as its completion.
     last = min(len(side.rstrip()) - 1 for side in sides)
     cut = max(0, len(os.path.commonprefix(sides)))
     if whole_words or cut > last:
@@ -26,19 +26,19 @@ def split_strings(chosen: str, rejected: str, *, whole_words: bool) -> Split:
         while cut and any(_inside_word(side, cut) for side in sides):
             cut -= 1
     prompt = chosen[:cut].removesuffix(" ")
-    answers = tuple((Turn("assistant", side[len(prompt) :]),) for side in sides)
-    return (Turn("user", prompt),) if prompt else (), answers
+    completions = tuple((Turn("assistant", side[len(prompt) :]),) for side in sides)
+    return (Turn("user", prompt),) if prompt else (), completions
 
 
 def split_dialogues(chosen: Turns, rejected: Turns) -> Split:
     if chosen == rejected:
-        raise BadRow("the chosen and rejected answers are the same")
+        raise BadRow("the chosen and rejected completions are the same")
     pairs = list(enumerate(zip(chosen, rejected, strict=False)))
     shared = next((index for index, (first, second) in pairs if first != second), None)
-    if shared is None:  # One side is the start of the other, and keeps its last answer.
+    if shared is None:  # One side is the start of the other, and keeps its last assistant turn.
         shared = max((index for index, (turn, _) in pairs if turn.role == "assistant"), default=0)
     if not pairs or chosen[shared].role != "assistant" or rejected[shared].role != "assistant":
-        raise BadRow("the chosen and rejected dialogues do not answer the same prompt")
+        raise BadRow("the chosen and rejected dialogues do not share a prompt")
     return chosen[:shared], (chosen[shared:], rejected[shared:])
 
 

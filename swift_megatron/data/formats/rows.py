@@ -31,12 +31,12 @@ _MEDIA = ("images", "image", "videos", "audios")
 
 @dataclass(frozen=True)
 class Row:
-    """A prompt and its answers.
+    """A prompt and its completions.
 
     Attributes:
         shape: The detected format, for the report.
-        prompt: Empty for plain text, which is then the one answer. A bare prompt may end in a prefill.
-        answers: None for a bare prompt, one answer, or (chosen, rejected).
+        prompt: Empty for plain text, which is then the one completion. A bare prompt may end in a prefill.
+        completions: None for a bare prompt, one completion, or (chosen, rejected).
         train_history: False where the row itself says which turns are the prompt, as TRL's rows do.
         columns: What rewards receive; filled for bare prompts only.
         unused: Names of the columns that nothing reads.
@@ -45,7 +45,7 @@ class Row:
 
     shape: str
     prompt: Turns
-    answers: tuple[Turns, ...]
+    completions: tuple[Turns, ...]
     train_history: bool
     label: bool | None
     margin: float
@@ -78,31 +78,36 @@ class RowParser(Fields):
         if shape == _PROMPT_TURNS and len(turns) > 1 and turns[-1].role == "assistant" and not turns[-1].calls:
             turns = self._with_prefill(turns)
         solution: Any = None
-        answers: tuple[Turns, ...]
+        completions: tuple[Turns, ...]
         if (rejected := self.find(columns.REJECTED)) and (self.filled(rejected) or "chosen" in self.values):
-            shape = f"{shape} with a rejected answer" if turns else "chosen/rejected with an implicit prompt"
-            prompt, answers = self._pair(turns, rejected)
+            shape = f"{shape} with a rejected completion" if turns else "chosen/rejected with an implicit prompt"
+            prompt, completions = self._pair(turns, rejected)
         elif kind == "prompt":
-            answered = bool(turns) and turns[-1].role == "assistant" and not turns[-1].prefill
-            prompt, answers = (turns[:-1], (turns[-1:],)) if answered else (turns, ())
-            if not answered and (name := self.find(("chosen",), *columns.RESPONSE, ambiguous_ok=True)):
+            is_complete = bool(turns) and turns[-1].role == "assistant" and not turns[-1].prefill
+            prompt, completions = (turns[:-1], (turns[-1:],)) if is_complete else (turns, ())
+            if not is_complete and (name := self.find(("chosen",), *columns.RESPONSE, ambiguous_ok=True)):
                 solution = self.take(name)
         else:
-            prompt, answers = self._single(turns, in_prompt_column=shape == _PROMPT_TURNS, takes_text=kind == "text")
+            prompt, completions = self._single(
+                turns, in_prompt_column=shape == _PROMPT_TURNS, takes_text=kind == "text"
+            )
         if prompt and prompt[-1].prefill:
-            self.notes.append("The prompt ends in an assistant turn, which the answer continues")
+            self.notes.append("The prompt ends in an assistant turn, which the completion continues")
             if kind != "prompt":
-                prompt, answers = prompt[:-1], tuple(_continued(prompt[-1], answer) for answer in answers)
+                prompt, completions = (
+                    prompt[:-1],
+                    tuple(_continued(prompt[-1], completion) for completion in completions),
+                )
         if prompt and not any(turn.content.strip() for turn in prompt):
             raise BadRow("the prompt is empty")
-        if not prompt and not answers:
+        if not prompt and not completions:
             raise BadRow(f"no column holds a prompt or a text; {_NAME_THE_COLUMNS}", self.listing())
         if not prompt and kind in ("pair", "labelled", "prompt"):
             raise BadRow(f"the row has no prompt; if columns hold one, {_NAME_THE_COLUMNS}", self.listing())
         if kind != "prompt":
-            self._check(answers)
+            self._check(completions)
 
-        label = self._label() if len(answers) == 1 else None
+        label = self._label() if len(completions) == 1 else None
         margin = self.take("margin") if kind == "pair" else None
         if prompt and prompt[0].role != "system" and (system := self.take(self.find(columns.SYSTEM) or "system")):
             prompt = (Turn("system", parse_text(system, "system")), *prompt)
@@ -111,19 +116,19 @@ class RowParser(Fields):
         return Row(
             shape=(shape if prompt else "plain text") + (" with a label" if label is not None else ""),
             prompt=prompt,
-            answers=answers,
+            completions=completions,
             train_history=not shape.startswith("prompt"),
             label=label,
             margin=0.0 if margin is None else parse_number(margin, "margin"),
             tools=tools,
             template_arguments=template_arguments,
-            columns=self._reward_columns(answers, solution, given_prompt) if kind == "prompt" else {},
+            columns=self._reward_columns(completions, solution, given_prompt) if kind == "prompt" else {},
             unused=() if kind == "prompt" else tuple(unused),
             notes=tuple(self.notes),
         )
 
     def _context(self) -> tuple[str, Turns, str | None]:
-        """The row's format, its turns apart from any answer columns, and its prompt if that is a string."""
+        """The row's format, its turns apart from any completion columns, and its prompt if that is a string."""
         if (name := self.find(columns.MESSAGES)) and self.filled(name):
             turns = self.parse_turns(self.parse_nested(self.take(name), name), name)
             return "messages" if name == "messages" else "ShareGPT", tuple(turns), None
@@ -155,7 +160,7 @@ class RowParser(Fields):
             ]
         return self.parse_turns(history, "history")
 
-    def _answer(self, name: str) -> Turns:
+    def _completion(self, name: str) -> Turns:
         value = self.take(name)
         if name == "rejected_messages":
             value = self.parse_nested(value, name)
@@ -164,55 +169,55 @@ class RowParser(Fields):
         return (Turn("assistant", "" if value is None else parse_text(value, name)),)
 
     def _with_prefill(self, turns: Turns) -> Turns:
-        """A prompt column that ends in an assistant turn leaves that turn open, unless the row has no other answer."""
+        """An assistant turn at the end of a prompt column stays open, unless the row has no other completion."""
         last = turns[-1]
         if self.kind != "prompt" and not any(map(self.filled, ("chosen", *itertools.chain(*columns.RESPONSE)))):
             return turns
         return (*turns[:-1], replace(last, prefill=len(last.content))) if last.content else turns[:-1]
 
     def _single(self, turns: Turns, *, in_prompt_column: bool, takes_text: bool = False) -> Split:
-        answered = bool(turns) and turns[-1].role == "assistant" and not in_prompt_column
-        if not answered and (name := self.find(*columns.RESPONSE, ("chosen",))):
-            answer = self._answer(name)
-            if answer[0].role == "assistant" and not turns and name not in ("text", "content") and not takes_text:
-                raise BadRow(f"`{name}` answers no prompt; if a column holds one, {_NAME_THE_COLUMNS}", self.listing())
-            if self._follows(turns, answer):
-                return turns, (answer,)
-            self._note_replaced_prompt(turns, answer)
-            turns = answer
+        is_complete = bool(turns) and turns[-1].role == "assistant" and not in_prompt_column
+        if not is_complete and (name := self.find(*columns.RESPONSE, ("chosen",))):
+            completion = self._completion(name)
+            if completion[0].role == "assistant" and not turns and name not in ("text", "content") and not takes_text:
+                raise BadRow(f"`{name}` has no prompt; if a column holds one, {_NAME_THE_COLUMNS}", self.listing())
+            if self._follows(turns, completion):
+                return turns, (completion,)
+            self._note_replaced_prompt(turns, completion)
+            turns = completion
         last = max((index for index, turn in enumerate(turns) if turn.role == "assistant"), default=None)
         if last is None:
             return turns, ()
         start = max((index + 1 for index in range(last) if turns[index].role in ("user", "system")), default=0)
         if start == 0 and len(turns) > 1:
-            raise BadRow("the conversation has an answer before any user turn")
+            raise BadRow("the conversation has an assistant turn before any user turn")
         return turns[:start], (turns[start:],)
 
     def _follows(self, prompt: Turns, column: Turns) -> bool:
-        """Whether an answer column goes on from the prompt. Otherwise it spells out the whole dialogue."""
+        """Whether a completion column goes on from the prompt. Otherwise it spells out the whole dialogue."""
         if len(column) > len(prompt) > 0 and column[0] == prompt[0]:
             return False
-        after_answer = bool(prompt) and prompt[-1].role == "assistant" and column[0].role == "user"
-        return column[0].role in ("assistant", "tool") or after_answer
+        after_assistant = bool(prompt) and prompt[-1].role == "assistant" and column[0].role == "user"
+        return column[0].role in ("assistant", "tool") or after_assistant
 
     def _note_replaced_prompt(self, prompt: Turns, dialogue: Turns) -> None:
         if not {turn.content.strip() for turn in prompt} <= {turn.content.strip() for turn in dialogue}:
-            self.notes.append("The prompt column is not used, since the answer's column holds a whole dialogue")
+            self.notes.append("The prompt column is not used, since the completion's column holds a whole dialogue")
 
     def _pair(self, turns: Turns, rejected_name: str) -> Split:
-        rejected = self._answer(rejected_name)
+        rejected = self._completion(rejected_name)
         if "chosen" in self.values:
-            chosen = self._answer("chosen")
+            chosen = self._completion("chosen")
             if not turns and all(isinstance(self.values[name], str) for name in ("chosen", rejected_name)):
                 return self._split_strings(chosen[0].content, rejected[0].content)
             if turns and (*turns[-len(chosen) : -1], replace(turns[-1], prefill=0)) == chosen:
                 turns = turns[: -len(chosen)]
             prompt = turns
         else:
-            prompt, answers = self._single(turns, in_prompt_column=bool(turns and turns[-1].prefill))
-            if not answers:
-                raise BadRow("the row has a rejected answer and no chosen one")
-            chosen = answers[0]
+            prompt, completions = self._single(turns, in_prompt_column=bool(turns and turns[-1].prefill))
+            if not completions:
+                raise BadRow("the row has a rejected completion and no chosen one")
+            chosen = completions[0]
         if prompt and self._follows(prompt, chosen) and self._follows(prompt, rejected):
             return prompt, (chosen, rejected)
         return self._split_dialogues(prompt, chosen, rejected)
@@ -226,27 +231,27 @@ class RowParser(Fields):
         self._note_replaced_prompt(prompt, chosen)
         return split_dialogues(chosen, rejected)
 
-    def _check(self, answers: tuple[Turns, ...]) -> None:
-        if not answers:
-            raise BadRow(f"the row has no answer; if a column holds one, {_NAME_THE_COLUMNS}", self.listing())
-        for answer in answers:
+    def _check(self, completions: tuple[Turns, ...]) -> None:
+        if not completions:
+            raise BadRow(f"the row has no completion; if a column holds one, {_NAME_THE_COLUMNS}", self.listing())
+        for completion in completions:
             if not any(
-                turn.role == "assistant" and (turn.content[turn.prefill :].strip() or turn.calls) for turn in answer
+                turn.role == "assistant" and (turn.content[turn.prefill :].strip() or turn.calls) for turn in completion
             ):
-                raise BadRow("an answer is empty")
-        if self.kind == "pair" and len(answers) == 1:
+                raise BadRow("a completion is empty")
+        if self.kind == "pair" and len(completions) == 1:
             raise BadRow(
-                "the row has one answer, and this task needs pairs; add `rejected` or `rejected_response`, "
+                "the row has one completion, and this task needs pairs; add `rejected` or `rejected_response`, "
                 "or train labelled rows with --rlhf_type kto",
                 self.listing(),
             )
-        if self.kind in ("pair", "labelled") and len(answers) == 2 and answers[0] == answers[1]:
-            raise BadRow("the chosen and rejected answers are the same")
+        if self.kind in ("pair", "labelled") and len(completions) == 2 and completions[0] == completions[1]:
+            raise BadRow("the chosen and rejected completions are the same")
 
     def _label(self) -> bool | None:
         if self.kind == "labelled":
             if not any(columns.plain_name(name) == "label" for name in self.names):
-                raise BadRow("the row has neither a `label` nor a rejected answer", self.listing())
+                raise BadRow("the row has neither a `label` nor a rejected completion", self.listing())
             self.read.add("label")
             return parse_boolean(self.values.get("label"), "label")
         if self.kind != "completion" or (label := self.take("label")) is None:
@@ -254,7 +259,7 @@ class RowParser(Fields):
         try:
             return parse_boolean(label, "label")
         except BadRow as error:
-            remedy = """if it does not rate the answer, set it aside with --columns '{"label": "_"}'"""
+            remedy = """if it does not rate the completion, set it aside with --columns '{"label": "_"}'"""
             raise BadRow(f"{error.reason}; {remedy}", error.detail) from None
 
     def _tools(self) -> list[dict[str, Any]]:
@@ -270,17 +275,17 @@ class RowParser(Fields):
             raise BadRow("`chat_template_kwargs` is not an object", shown(arguments))
         return arguments
 
-    def _reward_columns(self, answers: tuple[Turns, ...], solution: Any, prompt: str | None) -> dict[str, Any]:
+    def _reward_columns(self, completions: tuple[Turns, ...], solution: Any, prompt: str | None) -> dict[str, Any]:
         """Everything but `messages`, and `prompt` where it is a list: those are added once the turns are final."""
         passed = {name: value for name, value in self.raw.items() if name not in ("messages", "prompt")}
         if prompt is not None:
             passed["prompt"] = prompt
         if isinstance(solution, list) and solution and isinstance(solution[-1], dict) and "content" in solution[-1]:
             solution = solution[-1]["content"]
-        if answers:
-            solution = answers[0][-1].content
+        if completions:
+            solution = completions[0][-1].content
         if as_boolean(self.values.get("label")) is False:
-            solution = None  # An undesirable answer is no solution.
+            solution = None  # An undesirable completion is no solution.
         solution = self.values.get("solution", solution)
         return passed if solution is None else passed | {"solution": solution}
 
@@ -293,10 +298,10 @@ class RowParser(Fields):
         return tool
 
 
-def _continued(prefill: Turn, answer: Turns) -> Turns:
-    if answer[0].role != "assistant":
-        return (replace(prefill, prefill=0, loss=False), *answer)
-    return (join_turns(replace(prefill, loss=None, weight=1.0), answer[0]), *answer[1:])
+def _continued(prefill: Turn, completion: Turns) -> Turns:
+    if completion[0].role != "assistant":
+        return (replace(prefill, prefill=0, loss=False), *completion)
+    return (join_turns(replace(prefill, loss=None, weight=1.0), completion[0]), *completion[1:])
 
 
 def _as_function(tool: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,11 +1,10 @@
 """Tool use for chat templates that lack it, or that insist on call ids."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from swift_megatron.data.formats.turns import Turn
+from swift_megatron.data.formats.turns import Turn, as_json
 
 HOW_TO_CALL = (
     'To call a tool, answer with\n<tool_call>\n{"name": <its name>, "arguments": <a JSON object>}\n</tool_call>'
@@ -23,7 +22,7 @@ def tools_as_text(
     written: list[Turn] = []
     for index, turn in enumerate(turns):
         if calls and turn.calls:
-            blocks = [_json({"name": call.name, "arguments": call.arguments}) for call in turn.calls]
+            blocks = [as_json({"name": call.name, "arguments": call.arguments}) for call in turn.calls]
             parts = [turn.content, *(_tagged("tool_call", block) for block in blocks)]
             turn = replace(turn, content="\n".join(filter(None, parts)), calls=())
         elif replies and turn.role == "tool":
@@ -31,7 +30,7 @@ def tools_as_text(
             turn = Turn("user", earlier + _tagged("tool_response", turn.content))
         written.append(turn)
     if tools:
-        listing = "\n".join(["Available tools:", "<tools>", *map(_json, tools), "</tools>", HOW_TO_CALL])
+        listing = "\n".join(["Available tools:", "<tools>", *map(as_json, tools), "</tools>", HOW_TO_CALL])
         if written[0].role == "system":
             written[0] = replace(written[0], content=f"{written[0].content}\n\n{listing}")
         elif system:
@@ -64,7 +63,3 @@ def with_call_ids(turns: Sequence[Turn]) -> list[Turn]:
 
 def _tagged(tag: str, text: str) -> str:
     return f"<{tag}>\n{text}\n</{tag}>"
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)

@@ -107,6 +107,10 @@ def shown(value: Any) -> str:
     return text if len(text) <= 60 else text[:57] + "..."
 
 
+def as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
 def as_boolean(value: Any) -> bool | None:
     return _BOOLEANS.get(str(value).strip().lower())
 
@@ -164,7 +168,7 @@ def _innermost_json(text: str) -> str:
 
 def parse_turns(value: Any, name: str) -> list[Turn]:
     messages = list_messages(value, name)
-    for fields in filter(_is_null_answer, messages[:-1]):
+    for fields in filter(_is_null_assistant_turn, messages[:-1]):
         fields["content"] = ""
     return with_calls_joined((turn for fields in messages for turn in _parse_message(fields)), join_turns)
 
@@ -188,7 +192,7 @@ def with_calls_joined(turns: Iterable[Turn], join: Callable[[Turn, Turn], Turn])
     return joined
 
 
-def _is_null_answer(fields: dict[str, Any]) -> bool:
+def _is_null_assistant_turn(fields: dict[str, Any]) -> bool:
     """An assistant turn with no key that could hold its text."""
     role = ROLES.get(str(fields.get("role", fields.get("from"))).strip().lower())
     return role == "assistant" and fields.keys() <= {"role", "from", *_LOSS_KEYS, *_WEIGHT_KEYS}
@@ -212,10 +216,10 @@ def _parse_message(fields: dict[str, Any]) -> list[Turn]:
     speaker = _take(fields, "role", "from")
     turns = _parse_exchange(fields) if speaker is None else _parse_turn(speaker, fields)
     last = turns[-1]
-    if answers := last.role in ("assistant", "tool_call"):
+    if is_assistant := last.role in ("assistant", "tool_call"):
         last = _with_mask(last, fields)
     unused = tuple(
-        f"{key} of a {last.role} turn" if not answers and (key in _LOSS_KEYS or key in _WEIGHT_KEYS) else key
+        f"{key} of a {last.role} turn" if not is_assistant and (key in _LOSS_KEYS or key in _WEIGHT_KEYS) else key
         for key, value in fields.items()
         if value not in ("", [], {})
     )
@@ -260,7 +264,7 @@ def _parse_turn(speaker: Any, fields: dict[str, Any]) -> list[Turn]:
     if role == "tool_call":
         content, calls = "", calls or _parse_calls(content, fields)
     elif is_json:
-        content = json.dumps(content, ensure_ascii=False, default=str)
+        content = as_json(content)
     elif isinstance(content, list) or _is_text_blocks(content):
         content, thought, block_calls, results = _parse_blocks(content, fields)
         calls, reasoning = calls + block_calls, reasoning or thought

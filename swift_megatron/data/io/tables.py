@@ -125,7 +125,7 @@ def _row(header: list[str], cells: list[str], notes: list[str]) -> NotedRow:
 
 
 def _turn_cells(row: Mapping[str, str], renames: Mapping[str, str]) -> dict[str, Any]:
-    """The cells into which JSON or pandas wrote chat turns. An answer to a prompt of plain text stays text."""
+    """The cells into which JSON or pandas wrote chat turns. The completion of a plain-text prompt stays text."""
     parsed = {name: value for name, cell in row.items() if (value := _parse_turns(cell)) is not None}
     parts = {name: plain_name(renames.get(plain_name(name), name)) for name in parsed}
     lists = {name for name, value in parsed.items() if isinstance(value, list)}

@@ -1,6 +1,5 @@
-"""Turns one row into token samples: chooses the answers to train, and notes what is left out."""
+"""Turns one row into token samples: chooses the completions to train, and notes what is left out."""
 
-import json
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -15,7 +14,7 @@ from swift_megatron.data.chat.formats import ChatFormats
 from swift_megatron.data.chat.omissions import texts_of
 from swift_megatron.data.chat.rendering import (
     Rendered,
-    render_answers,
+    render_completions,
     render_plain,
     render_plain_prompt,
     render_prompt,
@@ -25,10 +24,10 @@ from swift_megatron.data.chat.rendering import (
 from swift_megatron.data.chat.template import token_pattern
 from swift_megatron.data.formats.columns import plain_renames
 from swift_megatron.data.formats.rows import Row, RowParser
-from swift_megatron.data.formats.turns import BadRow, Turn, Turns
+from swift_megatron.data.formats.turns import BadRow, Turn, Turns, as_json
 from swift_megatron.data.io.records import Unreadable
 from swift_megatron.data.tokenize.loss_scale import LossScale
-from swift_megatron.data.tokenize.samples import AnswerText, SampleBuilder
+from swift_megatron.data.tokenize.samples import CompletionText, SampleBuilder
 from swift_megatron.data.tokenize.tokenizer import text_or_file
 from swift_megatron.data.tokenize.truncation import Dropped, fit
 from swift_megatron.errors import ConfigError, ModelError
@@ -38,25 +37,16 @@ _TURNS_AS_TEXT = re.compile(r"""\s*+\[?\s*\{\s*["'](role|content|from)["']\s*:""
 _CHINESE = re.compile("[\u4e00-\u9fff]")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Outcome:
     """What became of a row: its samples, or the reason that it has none. `bad` tells a fault from a drop by design."""
 
     samples: tuple[Sample, ...] = ()
     shape: str = ""
-    notes: tuple[str, ...] = ()
+    notes: list[str] = field(default_factory=list)
     reason: str = ""
     detail: str = ""
     bad: bool = False
-    end_tokens: frozenset[str] = frozenset()
-    tools_as_text: bool = False
-
-
-@dataclass
-class _Findings:
-    """What encoding one row finds out besides its tokens."""
-
-    notes: list[str] = field(default_factory=list)
     end_tokens: frozenset[str] = frozenset()
     tools_as_text: bool = False
 
@@ -73,7 +63,7 @@ class RowEncoder:
                 f"needs. Use one of {', '.join(allowed)}."
             )
         self.kind, self.max_length = kind, max_length
-        # transformers scores a chat at its very last token, so a reward model reads what follows the answer too.
+        # transformers scores a chat at its very last token, so a reward model reads what follows the completion too.
         self.keeps_ending = config.task_spec.scalar_head
         self.renames = plain_renames(config.columns)
         self.system = None if config.system is None else text_or_file(config.system, "system")
@@ -86,24 +76,24 @@ class RowEncoder:
         self._builder = SampleBuilder(config, tokenizer, max_length, scores_last_token=self.keeps_ending)
         self._special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._control_tokens: dict[frozenset[str], re.Pattern[str]] = {}
-        # Only a plain answer can become several samples, and `all` would train their shared turns each time.
+        # Only a plain completion can become several samples, and `all` would train their shared turns each time.
         self._split = config.split_answers if kind == "completion" and self._loss_scale.base != "all" else False
 
     def encode(self, raw: Any) -> Outcome:
         if isinstance(raw, Unreadable):
             return Outcome(reason=raw.reason, bad=raw.bad)
-        found = _Findings(list(getattr(raw, "notes", ())))
+        found = Outcome(notes=list(getattr(raw, "notes", ())))
         kept: list[Sample] = []
         reason = ""
         try:
-            row = self._complete(RowParser(raw, self.kind, self.renames, templated=self.formats is not None).parse())
+            row = self._complete(self._parse(raw))
             found.notes += _unused(row)
             for build in self._samples(row, found):
                 try:
                     kept += self._fit(build(), found)
                 except Dropped as error:
                     reason = str(error)
-                    # A chat's last answer comes first, and decides for the whole row.
+                    # A chat's last assistant turn comes first, and decides for the whole row.
                     if not kept and self.kind != "labelled":
                         break
         except BadRow as error:
@@ -113,25 +103,27 @@ class RowEncoder:
         if not kept:
             return Outcome(reason=reason)
         if reason:
-            part = "One side of a pair" if self.kind == "labelled" else "An earlier answer"
+            part = "One side of a pair" if self.kind == "labelled" else "An earlier assistant turn"
             found.notes.append(f"{part} is dropped: {reason}")
         if self.kind == "completion":
             kept.reverse()
-        notes = tuple(dict.fromkeys(found.notes))
-        return Outcome(tuple(kept), row.shape, notes, end_tokens=found.end_tokens, tools_as_text=found.tools_as_text)
+        return replace(found, samples=tuple(kept), shape=row.shape, notes=list(dict.fromkeys(found.notes)))
 
-    def _fit(self, sample: Sample, found: _Findings) -> list[Sample]:
-        pieces = fit(sample, self.max_length, self._config.truncation_strategy)
-        if pieces[0] is not sample:
+    def _parse(self, raw: Any) -> Row:
+        return RowParser(raw, self.kind, self.renames, templated=self.formats is not None).parse()
+
+    def _fit(self, sample: Sample, found: Outcome) -> list[Sample]:
+        chunks = fit(sample, self.max_length, self._config.truncation_strategy)
+        if chunks[0] is not sample:
             found.notes.append(f"Cut to --max_length {self.max_length} ({self._config.truncation_strategy})")
-        return pieces
+        return chunks
 
     def _complete(self, row: Row) -> Row:
         """Add `--system`, and fill in `--model_name` and `--model_author`."""
         if self.system is not None and row.prompt and row.prompt[0].role != "system":
             row = replace(row, prompt=(Turn("system", self.system), *row.prompt))
         if self.placeholders:
-            row = replace(row, prompt=self._named(row.prompt), answers=tuple(map(self._named, row.answers)))
+            row = replace(row, prompt=self._named(row.prompt), completions=tuple(map(self._named, row.completions)))
         return row
 
     def _named(self, turns: Turns) -> Turns:
@@ -143,24 +135,28 @@ class RowEncoder:
             named.append(replace(turn, content=content))
         return tuple(named)
 
-    def _samples(self, row: Row, found: _Findings) -> Iterator[Callable[[], Sample]]:
+    def _samples(self, row: Row, found: Outcome) -> Iterator[Callable[[], Sample]]:
         """Each is built by a call, so that one may be dropped and the others kept."""
         if self.kind == "prompt":
             yield partial(self._prompt, row, found)
         elif self.kind == "pair":
-            yield partial(self._builder.pair, [next(self._texts(row, side, found)) for side in row.answers], row.margin)
+            yield partial(
+                self._builder.pair, [next(self._texts(row, side, found)) for side in row.completions], row.margin
+            )
         elif self.kind == "labelled":
-            labels = (True, False) if len(row.answers) == 2 else (row.label,)
-            for answer, label in zip(row.answers, labels, strict=True):
-                yield partial(self._builder.single, next(self._texts(row, answer, found)), label)
+            labels = (True, False) if len(row.completions) == 2 else (row.label,)
+            for completion, label in zip(row.completions, labels, strict=True):
+                yield partial(self._builder.single, next(self._texts(row, completion, found)), label)
         elif row.label is False:
-            raise Dropped("labelled undesirable, and this task learns from good answers only")
+            raise Dropped("labelled undesirable, and this task learns from good completions only")
         else:
-            if len(row.answers) == 2:
-                found.notes.append("Only the chosen answer of a pair is trained")
-            yield from (partial(self._builder.single, text, None) for text in self._texts(row, row.answers[0], found))
+            if len(row.completions) == 2:
+                found.notes.append("Only the chosen completion of a pair is trained")
+            yield from (
+                partial(self._builder.single, text, None) for text in self._texts(row, row.completions[0], found)
+            )
 
-    def _prompt(self, row: Row, found: _Findings) -> Sample:
+    def _prompt(self, row: Row, found: Outcome) -> Sample:
         conversation = self._conversation(row, row.prompt, found)
         if conversation:
             rendered = render_prompt(conversation, found.notes)
@@ -169,7 +165,7 @@ class RowEncoder:
         found.end_tokens |= rendered.end_tokens
         tokens = self._builder.prompt(rendered.text, plain=not conversation)
         turns = [turn.as_message() for turn in row.prompt]
-        # Rewards add the answer to `messages`, and find a prefill in the answer's opening.
+        # Rewards add the completion to `messages`, and find a prefill in the completion's opening.
         columns = {"messages": turns[:-1] if row.prompt[-1].prefill else turns, "prompt": turns, **row.columns}
         if RESPONSE_PREFIX in columns:
             columns[OWN_RESPONSE_PREFIX] = columns.pop(RESPONSE_PREFIX)
@@ -177,7 +173,7 @@ class RowEncoder:
             columns[RESPONSE_PREFIX] = rendered.opening
         return Sample(0, tokens, columns=columns)
 
-    def _conversation(self, row: Row, turns: Turns, found: _Findings) -> Conversation | None:
+    def _conversation(self, row: Row, turns: Turns, found: Outcome) -> Conversation | None:
         """None if the turns do not go through a template."""
         conversation, structure = None, frozenset[str]()
         if row.prompt and self.formats:
@@ -196,15 +192,15 @@ class RowEncoder:
         if structure not in self._control_tokens:
             self._control_tokens[structure] = token_pattern([*self._special, *structure])
         texts = [text for turn in turns for text in texts_of(turn)]
-        texts += [json.dumps(row.tools, ensure_ascii=False, default=str)] if row.tools else []
+        texts += [as_json(row.tools)] if row.tools else []
         if typed := next(filter(None, map(self._control_tokens[structure].search, texts)), None):
             found.notes.append(f"Special tokens in the text are read as control tokens: {typed[0]}")
         return conversation
 
-    def _texts(self, row: Row, answer: Turns, found: _Findings) -> Iterator[AnswerText]:
-        turns = row.prompt + answer
-        weights = self._answer_weights(row, turns, found.notes)
-        # Where every token is trained, an answer of weight 0 must be found too.
+    def _texts(self, row: Row, completion: Turns, found: Outcome) -> Iterator[CompletionText]:
+        turns = row.prompt + completion
+        weights = self._completion_weights(row, turns, found.notes)
+        # Where every token is trained, a completion of weight 0 must be found too.
         wanted = [index for index, weight in weights.items() if weight or self._loss_scale.base == "all"]
         if not wanted and not self.keeps_ending:
             raise Dropped("no token is left to train on")
@@ -218,13 +214,13 @@ class RowEncoder:
             texts = iter([render_whole(conversation, wanted, found.notes)])
         else:
             if self.kind == "pair":  # Both sides need the same prompt.
-                conversation = thinking_if_needed(conversation, [side[-1] for side in row.answers], found.notes)
-            texts = render_answers(conversation, wanted, found.notes, split=self._split)
+                conversation = thinking_if_needed(conversation, [side[-1] for side in row.completions], found.notes)
+            texts = render_completions(conversation, wanted, found.notes, split=self._split)
         for rendered in texts:
             found.end_tokens |= rendered.end_tokens
-            yield AnswerText(rendered, weights, plain=conversation is None)
+            yield CompletionText(rendered, weights, plain=conversation is None)
 
-    def _answer_weights(self, row: Row, turns: Turns, notes: list[str]) -> dict[int, float]:
+    def _completion_weights(self, row: Row, turns: Turns, notes: list[str]) -> dict[int, float]:
         weights = {}
         for index, turn in enumerate(turns):
             if turn.role != "assistant":
@@ -235,10 +231,10 @@ class RowEncoder:
                     notes.append("An assistant turn that opens the chat has no prompt, and is not trained")
                 continue
             if weight and turn.is_empty:
-                notes.append("An empty answer is not trained")
+                notes.append("An empty assistant turn is not trained")
             weights[index] = 0.0 if turn.is_empty else weight
         if turns[-1].role != "assistant" and not self.keeps_ending:
-            notes.append("Turns after the last answer are not used")
+            notes.append("Turns after the last assistant turn are not used")
         return weights
 
     def _eos(self) -> str:
@@ -248,9 +244,9 @@ class RowEncoder:
 
 
 def _unused(row: Row) -> list[str]:
-    keys = dict.fromkeys(key for turns in (row.prompt, *row.answers) for turn in turns for key in turn.unused)
+    keys = dict.fromkeys(key for turns in (row.prompt, *row.completions) for turn in turns for key in turn.unused)
     groups = {"Columns not used": row.unused, "Keys of a turn not used": tuple(keys)}
     notes = list(row.notes)
-    if any(turn.role != "tool" and _TURNS_AS_TEXT.match(turn.content) for turn in chain(row.prompt, *row.answers)):
+    if any(turn.role != "tool" and _TURNS_AS_TEXT.match(turn.content) for turn in chain(row.prompt, *row.completions)):
         notes.append("A string that looks like chat turns is read as text")
     return [*notes, *(f"{title}: {name[:60]}" for title, names in groups.items() for name in names)]

@@ -1,4 +1,4 @@
-"""`--loss_scale`: which turns are trained, and how much each stretch of an answer weighs."""
+"""`--loss_scale`: which turns are trained, and how much each stretch of a completion weighs."""
 
 import re
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from swift_megatron.data.formats.turns import Turn
 
 _REACT_KEYWORD = "(?:Thought|Action|Action Input|Observation|Final Answer):"
-# Each pattern's match, within a trained answer, has its weight multiplied by the factor.
+# Each pattern's match, within a trained completion, has its weight multiplied by the factor.
 _MODIFIERS = {
     "ignore_empty_think": [(re.compile(r"\A\s*(?:<think>)?\s*</think>\s*"), 0.0)],
     "hermes": [(re.compile(r"<tool_call>.+?</tool_call>", re.DOTALL), 2.0)],
@@ -34,8 +34,8 @@ class LossScale:
         by_flag = not in_prompt or self.base == "all" or (self.base == "default" and train_history)
         return turn.weight if (by_flag if turn.loss is None else turn.loss) else 0.0
 
-    def factors(self, answer: str) -> Iterator[tuple[int, int, float]]:
-        """(start, end, factor) for the stretches of a rendered answer that the modifiers reweigh."""
+    def factors(self, completion: str) -> Iterator[tuple[int, int, float]]:
+        """(start, end, factor) for the stretches of a rendered completion that the modifiers reweigh."""
         for name in self.modifiers:
             for pattern, factor in _MODIFIERS[name]:
-                yield from ((*match.span(), factor) for match in pattern.finditer(answer))
+                yield from ((*match.span(), factor) for match in pattern.finditer(completion))

@@ -4,6 +4,7 @@ import os
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -17,12 +18,10 @@ from swift_megatron.data.tokenize.tokens import TextEncoder
 from swift_megatron.data.tokenize.truncation import Dropped, first_trained, split_at, too_long
 from swift_megatron.types import Floats, Sample, Tokens
 
-_start, _end = itemgetter(0), itemgetter(1)
-
 
 @dataclass(frozen=True)
-class AnswerText:
-    """A text to train, and the weight of each answer in it."""
+class CompletionText:
+    """A text to train, and the weight of each completion in it."""
 
     rendered: Rendered
     weights: dict[int, float]
@@ -49,28 +48,28 @@ class SampleBuilder:
             raise BadRow("the prompt is empty")
         return tokens
 
-    def single(self, side: AnswerText, label: bool | None) -> Sample:
+    def single(self, side: CompletionText, label: bool | None) -> Sample:
         whole = self._tokenise(side, *self._needed([side.rendered.text])[0])
         cut = first_trained(whole.weights)
         return Sample(0, whole.tokens[:cut], (split_at(whole.tokens, whole.weights, cut),), label)
 
-    def pair(self, texts: Sequence[AnswerText], margin: float) -> Sample:
+    def pair(self, texts: Sequence[CompletionText], margin: float) -> Sample:
         needed = self._needed([side.rendered.text for side in texts])
         chosen, rejected = sides = [self._tokenise(side, *part) for side, part in zip(texts, needed, strict=True)]
         if np.array_equal(chosen.tokens, rejected.tokens):
             if needed[0][1] < len(texts[0].rendered.text):
                 raise Dropped(f"chosen and rejected are the same after the cut at --max_length {self._max_length}")
-            raise BadRow("the chosen and rejected answers are the same", "once the chat template has rendered them")
+            raise BadRow("the chosen and rejected completions are the same", "once the chat template has rendered them")
         cut = min(_shared_length(chosen.tokens, rejected.tokens), *(first_trained(side.weights) for side in sides))
         if cut == 0:
             raise BadRow("the prompt is too short to keep a token of its own")
         if chosen.first_character == rejected.first_character:
-            # One answer merged with the prompt's last token. Both are scored from there, so that they stay comparable.
+            # One side merged with the prompt's last token. Both are scored from there, so that they stay comparable.
             for side in sides:
                 first = first_trained(side.weights)
                 side.weights[cut:first] = side.weights[first : first + 1].sum()
-        answers = tuple(split_at(side.tokens, side.weights, cut) for side in sides)
-        return Sample(0, chosen.tokens[:cut], answers, margin=margin)
+        completions = tuple(split_at(side.tokens, side.weights, cut) for side in sides)
+        return Sample(0, chosen.tokens[:cut], completions, margin=margin)
 
     def _needed(self, texts: Sequence[str]) -> list[tuple[int, int]]:
         """The characters of each text that `--max_length` could keep, so that a huge row is never tokenised whole."""
@@ -84,31 +83,28 @@ class SampleBuilder:
             return [(0, size) for size in sizes]
         starts = [len(text) - size for text, size in zip(texts, sizes, strict=True)]
         if len(texts) == 2 and max(starts) and max(starts) > len(os.path.commonprefix(list(texts))):
-            raise Dropped(f"the answer alone fills --max_length {self._max_length}")
+            raise Dropped(f"the completion alone fills --max_length {self._max_length}")
         return [(min(starts), len(text)) for text in texts]
 
-    def _tokenise(self, side: AnswerText, origin: int, stop: int) -> _Tokenised:
+    def _tokenise(self, side: CompletionText, origin: int, stop: int) -> _Tokenised:
         """Tokens and weights of the characters from `origin` to `stop`."""
         text = side.rendered.text
-        encoded = self._text.encode(text[origin:stop], plain=side.plain)
-        tokens, offsets = encoded.ids, encoded.offsets
+        tokens, offsets = self._text.encode(text[origin:stop], plain=side.plain)
+        starting_before = partial(bisect_left, offsets, key=itemgetter(0))
+        ending_by = partial(bisect_right, offsets, key=itemgetter(1))
 
         def touching(start: int, end: int) -> slice:
-            return slice(
-                bisect_right(offsets, start - origin, key=_end), bisect_left(offsets, end - origin, key=_start)
-            )
+            return slice(ending_by(start - origin), starting_before(end - origin))
 
         def within(start: int, end: int) -> slice:
-            return slice(
-                bisect_left(offsets, start - origin, key=_start), bisect_right(offsets, end - origin, key=_end)
-            )
+            return slice(starting_before(start - origin), ending_by(end - origin))
 
         weights = np.full(len(tokens), float(self._loss_scale.base == "all"), np.float32)
         first_character = -1
         for index, (start, end) in side.rendered.spans.items():
             weight, span = side.weights.get(index, 0.0), touching(start, end)
             if side.plain and origin < start < stop and weight and first_character < 0:
-                # As in TRL, the answer starts where the ids stop being those of the prompt alone.
+                # As in TRL, the completion starts where the ids stop being those of the prompt alone.
                 alone = self._text.encode(text[origin:start], plain=True).ids
                 span = slice(min(span.start, _shared_length(alone, tokens)), span.stop)
             weights[span] = weight
@@ -125,7 +121,7 @@ class SampleBuilder:
         return _Tokenised(tokens, weights, first_character)
 
     def _first_stretch(self, stretch: slice, span: slice) -> slice:
-        """A token that the answer shares with the prompt belongs to it."""
+        """A token that the completion shares with the prompt belongs to it."""
         return slice(span.start, stretch.stop)
 
 

@@ -9,7 +9,7 @@ _BLOCK = 32
 
 
 class StopWords:
-    """A sampler asks again as an answer grows, so it is decoded in blocks and a finished block is not decoded twice."""
+    """A sampler asks again as a completion grows, so it is decoded in blocks, each finished block only once."""
 
     def __init__(self, tokenizer: Any, words: Sequence[str]) -> None:
         self._decode, self._words = tokenizer.backend_tokenizer.decode, tuple(words)

@@ -30,7 +30,7 @@ def load_tokenizer(config: TrainConfig, folder: Path) -> Any:
             else "The folder needs the model's tokenizer.json and tokenizer_config.json."
         )
         raise ModelError(f"{folder}: the tokenizer cannot be loaded ({cause}). {remedy}") from error
-    # Given only a config.json, transformers builds a tokenizer that has no words.
+    # Given only a config.json, transformers builds a tokenizer with an empty vocabulary.
     if not tokenizer.encode("a 1", add_special_tokens=False) or len(tokenizer) <= len(tokenizer.all_special_ids):
         raise ModelError(f"{folder}: no vocabulary found. Copy the model's tokenizer files into the folder.")
     if tokens := [

@@ -2,22 +2,20 @@
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from swift_megatron.data.formats.turns import BadRow
 from swift_megatron.types import Tokens
 
-# A tokenizer takes some hundred bytes for each character, so a longer text is encoded in pieces of this size.
-_PIECE = 1 << 17
-# Tokens at an edge differ, so this many characters are read round a piece, and this many tokens kept beyond a cut.
+# A tokenizer takes some hundred bytes for each character, so a longer text is encoded in chunks of this size.
+_CHUNK = 1 << 17
+# Tokens at an edge differ, so this many characters are read round a chunk, and this many tokens kept beyond a cut.
 _CONTEXT, _MARGIN = 2048, 256
 
 
-@dataclass(frozen=True)
-class Encoded:
+class Encoded(NamedTuple):
     """`offsets` holds the (start, end) characters of each token, apart from those that the tokenizer appends."""
 
     ids: Tokens
@@ -36,7 +34,7 @@ class TextEncoder:
     def encode(self, text: str, *, plain: bool) -> Encoded:
         """A template writes its own BOS; plain text gets the tokenizer's, unless it already starts with one."""
         special = plain and not text.startswith(self._bos)
-        if len(text) > 2 * _PIECE and (encoded := self._in_pieces(text, special)):
+        if len(text) > 2 * _CHUNK and (encoded := self._in_chunks(text, special)):
             return encoded
         encoding = self._encode(text, special)
         offsets = encoding.offsets
@@ -60,27 +58,25 @@ class TextEncoder:
             raise BadRow("the text holds half of a surrogate pair", ascii(text[error.start])) from None
         return self._backend.encode(text, add_special_tokens=special)
 
-    def _in_pieces(self, text: str, special: bool) -> Encoded | None:
-        """None if two pieces disagree about the tokens where they meet, as they may inside one endless word."""
+    def _in_chunks(self, text: str, special: bool) -> Encoded | None:
+        """None if two chunks disagree about the tokens where they meet, as they may inside one endless word."""
         before, after = self._added_ids() if special else ([], [])
         ids, offsets = [np.array(before, np.int32)], [np.zeros((len(before), 2), np.int32)]
         origin, start, overlap = 0, 0, np.zeros((0, 2), np.int32)
         while True:
-            stop = start + _PIECE + _CONTEXT
+            stop = start + _CHUNK + _CONTEXT
             encoding = self._encode(text[origin:stop], False)
-            piece, places = (
-                np.array(encoding.ids, np.int32),
-                origin + np.array(encoding.offsets, np.int32).reshape(-1, 2),
-            )
+            chunk = np.array(encoding.ids, np.int32)
+            places = origin + np.array(encoding.offsets, np.int32).reshape(-1, 2)
             first, last, context = np.searchsorted(places[:, 0], [start, stop - _CONTEXT, stop - 2 * _CONTEXT])
             if not np.array_equal(places[first : first + len(overlap)], overlap):
                 return None
             if stop >= len(text):
-                ids += [piece[first:], np.array(after, np.int32)]
+                ids += [chunk[first:], np.array(after, np.int32)]
                 return Encoded(np.concatenate(ids), np.concatenate([*offsets, places[first:]]))
-            if not first <= context < last < len(piece):
+            if not first <= context < last < len(chunk):
                 return None
-            ids.append(piece[first:last])
+            ids.append(chunk[first:last])
             offsets.append(places[first:last])
             origin, start, overlap = int(places[context, 0]), int(places[last, 0]), places[last : last + 8]
 

@@ -30,9 +30,9 @@ def first_trained(weights: Floats) -> int:
 
 
 def fit(sample: Sample, max_length: int, strategy: str) -> list[Sample]:
-    """Samples in which the prompt and any one continuation have at most `max_length` tokens."""
-    prompt, answers = sample.prompt, sample.completions
-    excess = len(prompt) + max((len(answer.tokens) for answer in answers), default=0) - max_length
+    """Samples in which the prompt and any one completion have at most `max_length` tokens."""
+    prompt, completions = sample.prompt, sample.completions
+    excess = len(prompt) + max((len(completion.tokens) for completion in completions), default=0) - max_length
     if excess <= 0:
         return [sample]
     if strategy == "delete":
@@ -41,26 +41,28 @@ def fit(sample: Sample, max_length: int, strategy: str) -> list[Sample]:
         return [_cut_end(sample, max_length)]
     if strategy == "left" and excess < len(prompt):
         return [replace(sample, prompt=prompt[excess:])]
-    if len(answers) != 1 or sample.label is not None:
-        raise Dropped(f"the answer alone fills --max_length {max_length}")
-    tokens = np.concatenate([prompt, answers[0].tokens])
-    weights = np.concatenate([np.zeros(len(prompt), np.float32), answers[0].weights])
-    pieces = []
+    if len(completions) != 1 or sample.label is not None:
+        raise Dropped(f"the completion alone fills --max_length {max_length}")
+    tokens = np.concatenate([prompt, completions[0].tokens])
+    weights = np.concatenate([np.zeros(len(prompt), np.float32), completions[0].weights])
+    chunks = []
     for start in [excess] if strategy == "left" else range(0, len(tokens), max_length):
-        piece, piece_weights = tokens[start : start + max_length], weights[start : start + max_length]
-        if piece_weights[1:].any():
-            cut = first_trained(piece_weights)
-            pieces.append(replace(sample, prompt=piece[:cut], completions=(split_at(piece, piece_weights, cut),)))
-    if not pieces:
+        chunk, chunk_weights = tokens[start : start + max_length], weights[start : start + max_length]
+        if chunk_weights[1:].any():
+            cut = first_trained(chunk_weights)
+            chunks.append(replace(sample, prompt=chunk[:cut], completions=(split_at(chunk, chunk_weights, cut),)))
+    if not chunks:
         raise Dropped("no token is left to train on")
-    return pieces
+    return chunks
 
 
 def _cut_end(sample: Sample, max_length: int) -> Sample:
     room = max_length - len(sample.prompt)
     if room <= 0:
         raise Dropped(f"the prompt alone fills --max_length {max_length}")
-    answers = tuple(split_at(answer.tokens[:room], answer.weights[:room], 0) for answer in sample.completions)
-    if len(answers) == 2 and np.array_equal(answers[0].tokens, answers[1].tokens):
+    completions = tuple(
+        split_at(completion.tokens[:room], completion.weights[:room], 0) for completion in sample.completions
+    )
+    if len(completions) == 2 and np.array_equal(completions[0].tokens, completions[1].tokens):
         raise Dropped(f"chosen and rejected are the same after the cut at --max_length {max_length}")
-    return replace(sample, completions=answers)
+    return replace(sample, completions=completions)

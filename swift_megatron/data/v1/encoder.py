@@ -1,16 +1,17 @@
 """Token samples, as format 1 made them."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from copy import copy
+from functools import partial
 from typing import Any
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.data.chat.rendering import Rendered
 from swift_megatron.data.formats.rows import Row
-from swift_megatron.data.formats.turns import BadRow, Turns
+from swift_megatron.data.formats.turns import Turns
 from swift_megatron.data.tokenize.encoder import Outcome, RowEncoder
-from swift_megatron.data.tokenize.samples import AnswerText, SampleBuilder
-from swift_megatron.data.tokenize.truncation import Dropped, fit
+from swift_megatron.data.tokenize.samples import CompletionText, SampleBuilder
+from swift_megatron.data.tokenize.truncation import Dropped
 from swift_megatron.data.v1.rows import RowParserV1
 from swift_megatron.data.v1.template import ChatTemplate, render_plain
 from swift_megatron.types import Sample, SampleKind
@@ -30,17 +31,12 @@ class EncoderV1(RowEncoder):
         self._chat = ChatTemplate(tokenizer, self._arguments)
         self._builder = _BuilderV1(config, tokenizer, max_length, scores_last_token=self.keeps_ending)
 
-    def encode(self, raw: Any) -> Outcome:
-        kept: list[Sample] = []
-        try:
-            for sample in self._whole_samples(self._complete(RowParserV1(raw, self.kind, self.renames).parse())):
-                with suppress(Dropped):
-                    kept += fit(sample, self.max_length, self._config.truncation_strategy)
-        except BadRow as error:
-            return Outcome(reason=error.reason, bad=True)
-        except Dropped:
-            pass
-        return Outcome(tuple(kept), reason="" if kept else "dropped")
+    def _parse(self, raw: Any) -> Row:
+        return RowParserV1(raw, self.kind, self.renames).parse()
+
+    def _samples(self, row: Row, found: Outcome) -> Iterator[Callable[[], Sample]]:
+        """All are built first, so a side with nothing to train drops the whole row."""
+        return (partial(copy, sample) for sample in self._whole_samples(row))
 
     def _whole_samples(self, row: Row) -> list[Sample]:
         if self.kind == "prompt":
@@ -49,21 +45,19 @@ class EncoderV1(RowEncoder):
             columns = {"messages": messages, "prompt": messages, **row.columns}
             return [Sample(0, self._builder.prompt(text, plain=plain), columns=columns)]
         if self.kind == "pair":
-            return [self._builder.pair([self._text(row, answer) for answer in row.answers], row.margin)]
-        if self.kind == "labelled":
-            labels = (True, False) if len(row.answers) == 2 else (row.label,)
-            return [
-                self._builder.single(self._text(row, side), label)
-                for side, label in zip(row.answers, labels, strict=True)
-            ]
-        return [] if row.label is False else [self._builder.single(self._text(row, row.answers[0]), None)]
+            return [self._builder.pair([self._text(row, completion) for completion in row.completions], row.margin)]
+        if self.kind != "labelled" and row.label is False:
+            raise Dropped("labelled undesirable")
+        labels = (None,) if self.kind != "labelled" else (True, False) if len(row.completions) == 2 else (row.label,)
+        sides = zip(row.completions, labels, strict=False)
+        return [self._builder.single(self._text(row, side), label) for side, label in sides]
 
-    def _text(self, row: Row, answer: Turns) -> AnswerText:
-        turns, plain = row.prompt + answer, not (row.prompt and self.formats)
+    def _text(self, row: Row, completion: Turns) -> CompletionText:
+        turns, plain = row.prompt + completion, not (row.prompt and self.formats)
         text, spans = render_plain(turns, row.tools, self._eos()) if plain else self._chat.render(row, turns)
         weights = {
             index: self._loss_scale.weight(turn, in_prompt=index < len(row.prompt), train_history=row.train_history)
             for index, turn in enumerate(turns)
             if turn.role == "assistant"
         }
-        return AnswerText(Rendered(text, dict(zip(weights, spans, strict=True))), weights, plain)
+        return CompletionText(Rendered(text, dict(zip(weights, spans, strict=True))), weights, plain)

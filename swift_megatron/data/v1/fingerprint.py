@@ -22,9 +22,8 @@ def fingerprint_v1(config: TrainConfig, tokenizer: Any, kind: SampleKind, max_le
         config = config.model_copy(update={"split_dataset_ratio": 0.0})
     try:
         if config.streaming:
-            return streamed_fingerprint(
-                sources, LiveSamples(config, encoder, sources, TrainedFormat(None)).preview()[0]
-            ), None
+            first, _ = LiveSamples(config, encoder, sources, TrainedFormat(None)).preview()
+            return streamed_fingerprint(sources, first), None
         key = cache_key(config, tokenizer, encoder, sources, []) + "-v1"
         with cached_folder(key, lambda folder: build_store(folder, config, encoder, sources, []), keep=False) as folder:
             train = open_store(folder)[0]

@@ -1,4 +1,4 @@
-"""Rows, as format 1 divided them into a prompt and answers."""
+"""Rows, as format 1 divided them into a prompt and completions."""
 
 import os
 from typing import Any
@@ -23,10 +23,10 @@ class RowParserV1(RowParser):
 
     def _split_strings(self, chosen: str, rejected: str) -> Split:
         if chosen == rejected:
-            raise BadRow("the chosen and rejected answers are the same")
+            raise BadRow("the chosen and rejected completions are the same")
         shared = os.path.commonprefix([chosen, rejected]).removesuffix(" ")
-        answers = tuple((Turn("assistant", text[len(shared) :]),) for text in (chosen, rejected))
-        return (Turn("user", shared),) if shared else (), answers
+        completions = tuple((Turn("assistant", text[len(shared) :]),) for text in (chosen, rejected))
+        return (Turn("user", shared),) if shared else (), completions
 
     def _split_dialogues(self, prompt: Turns, *sides: Turns) -> Split:
         chosen, rejected = (side if side[0].role in ("system", "user") else prompt + side for side in sides)

@@ -1,4 +1,4 @@
-"""Conversations, as format 1 rendered them: once, with the answers found by marks round the other turns."""
+"""Conversations, as format 1 rendered them: once, with the completions found by marks round the other turns."""
 
 import os
 import re
@@ -38,7 +38,7 @@ class ChatTemplate:
         return text, self._lone_span(turns, text, self._headers.get(key)) or self._spans(messages, text, render, key)
 
     def _lone_span(self, turns: Sequence[Turn], text: str, header: str | None) -> Spans:
-        """Most rows need no second render: one answer, between the only generation prompt and the last end token."""
+        """Most rows need no second render: the completion lies between the one header and the last end token."""
         if not header or [turn.role for turn in turns] not in (["user", "assistant"], ["system", "user", "assistant"]):
             return []
         if not self.end_token or text.count(header) != 1:
@@ -58,11 +58,11 @@ class ChatTemplate:
                 limit = opens.get(index, limit)
                 continue
             if index - 1 not in closes:
-                raise BadRow("the chat template leaves out the turn before an answer")
+                raise BadRow("the chat template leaves out the turn before a completion")
             anchor = closes[index - 1]
             header = self._header(marked_messages[:index], render, key)
             shared = os.path.commonprefix([header, text[anchor : anchor + len(header)]])
-            # The generation prompt may go on with `<think>` where this answer happens to start with `<table>`.
+            # The generation prompt may go on with `<think>` where this completion happens to start with `<table>`.
             start = anchor + len(shared if shared == header else _UNFINISHED_TAG.sub("", shared))
             end = text.rfind(self.end_token, start, limit) if self.end_token else -1
             if end >= 0:
@@ -71,13 +71,13 @@ class ChatTemplate:
                 so_far = render(messages[: index + 1]).rstrip()
                 end = min(limit, len(so_far)) if text.startswith(so_far) else start
             if end <= start:
-                raise BadRow("an answer cannot be found in what the chat template renders")
+                raise BadRow("a completion cannot be found in what the chat template renders")
             spans.append((start, end))
             limit = start
         return spans[::-1]
 
     def _header(self, before: list[Message], render: Render, key: tuple[bool, str]) -> str:
-        """What the template puts between the last turn's text and the answer that it asks for."""
+        """What the template puts between the last turn's text and the completion that it asks for."""
         # It is the same after every user turn, bar trailing white space; after a tool reply it may hold an id.
         usual = before[-1]["role"] == "user" and not before[-1]["content"][-1].isspace()
         if usual and key in self._headers:
@@ -102,7 +102,7 @@ class ChatTemplate:
 
     @cached_property
     def end_token(self) -> str:
-        """The first special token that the template writes after an answer, if any."""
+        """The first special token that the template writes after a completion, if any."""
         after = self._probe([Turn("user", "question"), Turn("assistant", _CLOSE)], []).rpartition(_CLOSE)[2]
         found = [token for token in self._tokenizer.get_added_vocab() if token.strip() and token in after]
         return min(found, key=lambda token: (after.index(token), -len(token)), default="")
@@ -145,7 +145,7 @@ class ChatTemplate:
 
 
 def render_plain(turns: Sequence[Turn], tools: Tools, eos_token: str) -> tuple[str, Spans]:
-    """No template: the turns are joined, and each answer ends with the end-of-text token."""
+    """No template: the turns are joined, and each completion ends with the end-of-text token."""
     text, spans = "", []
     for turn in tools_as_text(turns, tools, calls=True, replies=True, system=True):
         start = len(text)
@@ -162,8 +162,8 @@ def _with_marks(messages: list[Message]) -> list[Message]:
         content = message["content"]
         # Marks go inside the white space, which a template may trim.
         first, last = len(content) - len(content.lstrip()), len(content.rstrip())
-        before_answer = index + 1 < len(messages) and messages[index + 1]["role"] == "assistant"
-        if before_answer:
+        before_assistant = index + 1 < len(messages) and messages[index + 1]["role"] == "assistant"
+        if before_assistant:
             content = f"{content[:last]}{_CLOSE}{index};{content[last:]}"
         if index and message["role"] != "assistant" and messages[index - 1]["role"] == "assistant":
             first = min(first, last)
@@ -174,12 +174,12 @@ def _with_marks(messages: list[Message]) -> list[Message]:
 
 def _find_marks(marked: str, text: str) -> tuple[dict[int, int], dict[int, int]]:
     """Where in `text` each marked turn opens and closes."""
-    pieces = _MARK.split(marked)
-    if "".join(pieces[::3]) != text:
-        raise BadRow("the answers cannot be told from the other turns in what the chat template renders")
+    segments = _MARK.split(marked)
+    if "".join(segments[::3]) != text:
+        raise BadRow("the completions cannot be told from the other turns in what the chat template renders")
     found: dict[str, dict[int, int]] = {_OPEN: {}, _CLOSE: {}}
     position = 0
-    for piece, kind, index in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=False):
-        position += len(piece)
+    for segment, kind, index in zip(segments[::3], segments[1::3], segments[2::3], strict=False):
+        position += len(segment)
         found[kind][int(index)] = position
     return found[_OPEN], found[_CLOSE]

@@ -126,18 +126,18 @@ def _draw(series: Series, x: Axis, y: Axis) -> str:
     buckets = thin(series.curve)
     parts = []
     for is_gap, group in groupby(buckets, key=lambda bucket: math.isnan(bucket.mean)):
-        piece = list(group)
+        segment = list(group)
         if is_gap:
             continue
         if len(buckets) < len(series.curve):
-            outline = [(b.step, b.high) for b in piece] + [(b.step, b.low) for b in reversed(piece)]
+            outline = [(b.step, b.high) for b in segment] + [(b.step, b.low) for b in reversed(segment)]
             parts.append(f'<polygon class="band" points="{_points(outline, x, y)}"/>')
-        parts.append(f'<polyline class="line" points="{_points([(b.step, b.mean) for b in piece], x, y)}"/>')
-        if len(buckets) <= _MAX_MARKERS or len(piece) == 1:
+        parts.append(f'<polyline class="line" points="{_points([(b.step, b.mean) for b in segment], x, y)}"/>')
+        if len(buckets) <= _MAX_MARKERS or len(segment) == 1:
             parts += [
                 f'<circle cx="{x.pixel(b.step)}" cy="{y.pixel(b.mean)}" r="{3 if series.is_eval else 2}">'
                 f"<title>step {b.step:,.0f}: {b.mean:.6g}</title></circle>"
-                for b in piece
+                for b in segment
             ]
     return f'<g class="{_classes(series)}">{"".join(parts)}</g>'
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from swift_megatron.cpu.matmul import fast_products
+from swift_megatron.cpu.matmul import fast_matmuls
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.rollout.engines.built_in.graphs import GraphPool
 from swift_megatron.rollout.engines.built_in.pipeline import Pass, run_pipelined
@@ -69,7 +69,7 @@ class BuiltInSampler:
         limit = enclosing(batch.limit for batch in itertools.chain(*batches))
         own = batches[topology.dp_cp.rank()]
         self._reserve(count, limit.padded(topology.layout.forward_multiple))
-        with fast_products(topology.device, self.model.dtype):
+        with fast_matmuls(topology.device, self.model.dtype):
             self._run([BatchRunner(*pair, limit.prompts) for pair in zip(self._workspaces, own, strict=False)])
         if not self._keeps_cache:
             self.close()

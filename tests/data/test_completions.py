@@ -214,9 +214,9 @@ def test_a_chat_may_open_with_the_assistant(prepare, tokenizer):
 @pytest.mark.parametrize("templated", [True, False])
 def test_an_empty_earlier_answer_is_not_trained_and_is_counted(prepare, tokenizer, empty, templated):
     data = prepare([{"messages": [user("Hm."), assistant(empty), *TWO_ROUNDS[2:]]}], use_chat_template=templated)
-    assert trained(tokenizer, *data.train) == [f"Four.{END}"] and "An empty answer is not trained (1 row)" in summary(
-        data
-    )
+    assert trained(tokenizer, *data.train) == [
+        f"Four.{END}"
+    ] and "An empty assistant turn is not trained (1 row)" in summary(data)
 
 
 PREFILLED = [user("Legs?"), assistant("Counting gives")]
@@ -285,7 +285,7 @@ def test_what_nothing_reads_is_named_in_the_summary(prepare):
 
     assert "Template arguments not used: effort (1 row)" in lines
     assert "Keys of a turn not used: loss of a user turn, rating, cache_control of a content part (1 row)" in lines
-    assert "some `name` keys of a prompt" in lines and "Turns after the last answer are not used" in lines
+    assert "some `name` keys of a prompt" in lines and "Turns after the last assistant turn are not used" in lines
 
 
 def test_many_different_names_crowd_out_no_other_note(prepare):
