@@ -1,4 +1,4 @@
-"""KTO (Ethayarajh et al., 2024): learning from answers that are only marked desirable or not."""
+"""KTO (Ethayarajh et al., 2024): learning from completions that are only marked desirable or not."""
 
 from collections.abc import Hashable, Sequence
 
@@ -10,7 +10,7 @@ def kto_loss(log_ratio: Tensor, desirable: Tensor, baseline: Tensor | float, *, 
     """[rows] unweighted losses between 0 and 1. With a baseline of 0 this is `apo_zero_unpaired`.
 
     Args:
-        log_ratio: [rows] policy minus reference log-prob, summed over the answer.
+        log_ratio: [rows] policy minus reference log-prob, summed over the completion.
         desirable: [rows] bool.
         baseline: The KL estimate, without gradient.
     """
@@ -19,7 +19,7 @@ def kto_loss(log_ratio: Tensor, desirable: Tensor, baseline: Tensor | float, *, 
 
 
 def mismatched_partners(rows: Sequence[Hashable]) -> list[int] | None:
-    """For each place in a step, the place whose answer its prompt takes, or None if all are one row.
+    """For each place in a step, the place whose completion its prompt takes, or None if all are one row.
 
     That is the place before, wrapping round, or the nearest before it that holds no copy of this row.
     """

@@ -1,4 +1,4 @@
-"""Losses over pairs of a chosen and a rejected answer. Each returns one value per pair."""
+"""Losses over pairs of a chosen and a rejected completion. Each returns one value per pair."""
 
 import math
 from dataclasses import dataclass
@@ -37,7 +37,7 @@ class Pairs:
 
 
 def length_discount(sequences: Sequences, alpha: float) -> Tensor:
-    """[n] LD-DPO's token weights: `alpha` past the length of a pair's shorter answer, else 1 (Liu et al., 2024)."""
+    """[n] LD-DPO's token weights: `alpha` past the length of a pair's shorter completion, else 1 (Liu et al., 2024)."""
     shorter = sequences.lengths.view(-1, 2).amin(1).repeat_interleave(2)
     return torch.where(sequences.positions() < sequences.spread(shorter), 1.0, alpha)
 
@@ -127,10 +127,10 @@ def aot_loss(loss_type: str, pairs: Pairs, partners: Tensor, *, beta: float, smo
 
 
 def log_odds_ratio(pairs: Pairs) -> Tensor:
-    """ORPO's log of the chosen answer's odds over the rejected one's, per token (Hong et al., 2024)."""
+    """ORPO's log of the chosen completion's odds over the rejected one's, per token (Hong et al., 2024)."""
 
     def log_odds(mean_logprob: Tensor) -> Tensor:
-        # A certain answer has infinite odds.
+        # A certain completion has infinite odds.
         return mean_logprob - torch.log(-torch.expm1(mean_logprob.clamp(max=-1e-12)))
 
     return log_odds(pairs.chosen / pairs.chosen_length) - log_odds(pairs.rejected / pairs.rejected_length)

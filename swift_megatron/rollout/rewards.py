@@ -32,7 +32,7 @@ class RolloutRewards:
         for sample in [*(rows[0] for rows in (data.train, data.val) if rows is not None), *islice(data.live or (), 1)]:
             self.functions.check_columns(sample)
             for model in self.models:
-                model.sample(sample, "An answer.")
+                model.sample(sample, "A completion.")
         suffixes = [""] if len(self.models) == 1 else [f"_{n + 1}" for n in range(len(self.models))]
         self.names = [*self.functions.names, *(f"reward_model{suffix}" for suffix in suffixes)]
 

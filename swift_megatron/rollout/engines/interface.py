@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-# A prompt stays until its slowest answer ends, so a full batch holds more groups than would fit it whole.
+# A prompt stays until its slowest completion ends, so a full batch holds more groups than would fit it whole.
 PROMPT_SLACK = 3
 # The share of a GPU that a colocated vLLM leaves for what comes later and outside torch, such as NCCL's buffers.
 VLLM_HEADROOM = 0.1
@@ -21,12 +21,12 @@ VLLM_HEADROOM = 0.1
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """How to draw tokens. A temperature of 0 is greedy; a `top_k` of 0 or less is off.
+    """How to sample tokens. A temperature of 0 is greedy; a `top_k` of 0 or less is off.
 
     Attributes:
-        eos_ids: Every id that ends an answer.
-        vocab_size: Ids from this one up are unknown to the tokenizer and are never drawn.
-        stop_length: Given an answer's ids, how many of them it takes to complete a stop word; None if they hold none.
+        eos_ids: Every id that ends a completion.
+        vocab_size: Ids from this one up are unknown to the tokenizer and are never sampled.
+        stop_length: Given a completion's ids, how many it takes to finish a stop word; None if they hold none.
             A sampler may use it to end early. `cut` is applied to whatever it returns.
     """
 

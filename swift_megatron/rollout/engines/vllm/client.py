@@ -45,16 +45,16 @@ class Client:
     def post_once(self, path: str, body: Any = None) -> Any:
         return self._json(path, self._send("POST", path, body, self.timeout))
 
-    def field(self, answer: Any, path: str, *keys: str) -> Any:
-        """`answer[keys[0]][keys[1]]...`, where the answer came from `path`."""
+    def field(self, response: Any, path: str, *keys: str) -> Any:
+        """`response[keys[0]][keys[1]]...`, where the response came from `path`."""
         try:
             for key in keys:
-                answer = answer[key]
+                response = response[key]
         except (KeyError, TypeError):
             raise RunError(
-                f"the answer from {self.url}{path} has no {'.'.join(keys)}. Run a stock `vllm serve`, 0.32 or later."
+                f"the response from {self.url}{path} has no {'.'.join(keys)}. Run a stock `vllm serve`, 0.32 or later."
             ) from None
-        return answer
+        return response
 
     def _repeat(self, method: str, path: str, body: Any, timeout: float) -> Any:
         pauses = list(RETRY_PAUSES)

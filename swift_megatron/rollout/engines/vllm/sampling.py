@@ -38,7 +38,7 @@ class EngineLimits:
     def check(self, prompt_tokens: int, known_ids: int) -> None:
         if prompt_tokens >= self.context:
             raise ConfigError(
-                f"a prompt has {prompt_tokens} tokens, but vLLM holds {self.context} with the answer. "
+                f"a prompt has {prompt_tokens} tokens, but vLLM holds {self.context} with the completion. "
                 "Lower --max_length, or raise --vllm_max_model_len (on a server, --max-model-len)."
             )
         if self.logits - known_ids > MAX_BANNED_IDS:
@@ -50,7 +50,7 @@ class EngineLimits:
     def warn_if_shorter_than(self, needed: int) -> None:
         if self.context < needed and dist.get_rank() == 0:
             logger.warning(
-                "vLLM holds %d tokens a sequence and this run can need %d: answers to long prompts will be cut short.",
+                "vLLM holds %d tokens a sequence and this run can need %d: completions of long prompts will be cut.",
                 self.context,
                 needed,
             )
@@ -63,8 +63,8 @@ def sampling_options(request: Request, params: SamplingParams, limits: EngineLim
     """
     limits.check(len(request.prompt), params.vocab_size)
     return {
-        "n": _draws(request, params),
-        # vLLM draws completion i from seed + i, so requests with neighbouring seeds would share their noise.
+        "n": _distinct_count(request, params),
+        # vLLM samples completion i from seed + i, so requests with neighbouring seeds would share their noise.
         "seed": int(np.random.SeedSequence(request.seed).generate_state(1, np.uint64)[0]) >> 2,
         "max_tokens": min(params.max_tokens, limits.context - len(request.prompt)),
         "temperature": params.temperature,
@@ -74,7 +74,7 @@ def sampling_options(request: Request, params: SamplingParams, limits: EngineLim
         "repetition_penalty": params.repetition_penalty,
         "presence_penalty": 0.0,
         "frequency_penalty": 0.0,
-        # Only the trainer's end tokens stop an answer, whatever the engine's own tokenizer declares.
+        # Only the trainer's end tokens stop a completion, whatever the engine's own tokenizer declares.
         "ignore_eos": True,
         "stop_token_ids": list(params.eos_ids),
         "logit_bias": dict.fromkeys(range(params.vocab_size, limits.logits), BAN) or None,
@@ -83,17 +83,17 @@ def sampling_options(request: Request, params: SamplingParams, limits: EngineLim
 
 
 def read_completions(
-    answers: Sequence[tuple[Sequence[int], Sequence[float]]], request: Request, params: SamplingParams, max_tokens: int
+    outputs: Sequence[tuple[Sequence[int], Sequence[float]]], request: Request, params: SamplingParams, max_tokens: int
 ) -> list[CompletionOutput]:
     """A request's completions from vLLM's (ids, log-probs), refusing any that the options cannot have produced."""
-    draws = _draws(request, params)
-    if len(answers) != draws:
-        raise RunError(f"vLLM returned {len(answers)} completions for a request of {draws}.")
-    completions = [_completion(ids, logprobs, params, max_tokens) for ids, logprobs in answers]
-    return completions * (request.count // draws)
+    count = _distinct_count(request, params)
+    if len(outputs) != count:
+        raise RunError(f"vLLM returned {len(outputs)} completions for a request of {count}.")
+    completions = [_completion(ids, logprobs, params, max_tokens) for ids, logprobs in outputs]
+    return completions * (request.count // count)
 
 
-def _draws(request: Request, params: SamplingParams) -> int:
+def _distinct_count(request: Request, params: SamplingParams) -> int:
     # vLLM refuses several greedy completions, which would all be the same.
     return request.count if params.temperature > 0 else 1
 

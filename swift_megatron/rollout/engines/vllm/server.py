@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 
 # Enough to fill a server's batch, and well below the usual limit of 1,024 open files.
 PROMPTS_IN_FLIGHT = 512
-# An answer comes in one piece, so its time-out grows with its length.
+# A response is not streamed, so its time-out grows with its length.
 SECONDS_PER_TOKEN = 1.0
 CONNECT = "Connecting to vLLM"
 NCCL_BACKEND = '{"backend": "nccl"}'
@@ -116,11 +116,11 @@ class ServerSampler:
         }
         reply = client.post(path, body, extra_seconds=SECONDS_PER_TOKEN * options["max_tokens"])
         choices = sorted(client.field(reply, path, "choices"), key=lambda choice: client.field(choice, path, "index"))
-        answers = [
+        outputs = [
             (client.field(choice, path, "token_ids"), client.field(choice, path, "logprobs", "token_logprobs"))
             for choice in choices
         ]
-        return read_completions(answers, request, params, options["max_tokens"])
+        return read_completions(outputs, request, params, options["max_tokens"])
 
 
 def check_servers(config: TrainConfig) -> int:
@@ -197,8 +197,8 @@ def _inspect(config: TrainConfig, client: Client, deadline: float) -> _Offer:
 
 def _start_command(config: TrainConfig, client: Client) -> str:
     parts = urlsplit(client.url)
-    words = ["vllm", "serve", str(config.model), "--host", str(parts.hostname), "--port", str(parts.port or 80)]
-    words += ["--logprobs-mode", LOGPROBS_MODE, "--generation-config", "vllm"]
+    command = ["vllm", "serve", str(config.model), "--host", str(parts.hostname), "--port", str(parts.port or 80)]
+    command += ["--logprobs-mode", LOGPROBS_MODE, "--generation-config", "vllm"]
     if on_cuda():
-        words += ["--weight-transfer-config", NCCL_BACKEND, "--gpu-memory-utilization", "0.9"]
-    return f"VLLM_SERVER_DEV_MODE=1 {shlex.join(words)}"
+        command += ["--weight-transfer-config", NCCL_BACKEND, "--gpu-memory-utilization", "0.9"]
+    return f"VLLM_SERVER_DEV_MODE=1 {shlex.join(command)}"
