@@ -55,6 +55,8 @@ def calls():
         (logprobs._block_gradient, logits, ids, 0.9, full(3, TOKENS), full(TOKENS), full(TOKENS)),
         (pointwise._norm_forward, half(4096, 1, 1536), half(1536), 1e-6),
         (pointwise._norm_backward, half(4096, 1, 1536), half(4096, 1, 1536), half(1536), full(4096, 1, 1)),
+        (pointwise._gate_forward, half(4096, 1, 8192), False),
+        (pointwise._gate_backward, half(4096, 1, 4096), half(4096, 1, 8192), True),
         (pointwise._turn, half(4096, 2, 6, 128), full(2, 4096, 1, 1, 128), 1),
         (prefix_attention._merge, half(4096, 12, 128), full(4096, 12), ids, half(TOKENS, 12, 128), full(TOKENS, 12)),
         (grouped_matmul._add_for_busy_experts, full(16, 1536, 2048), half(16, 1536, 2048), ends),

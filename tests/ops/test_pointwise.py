@@ -27,6 +27,19 @@ def compare_rms_norm(device):
     )
 
 
+def compare_gating(device):
+    torch.manual_seed(0)
+    for gelu, factor in (
+        (False, torch.sigmoid),
+        (True, lambda x: (1 + torch.tanh((2 / torch.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2),
+    ):
+        assert_matches(
+            lambda inputs, gelu=gelu: pointwise.gate(inputs, gelu),
+            lambda inputs, factor=factor: inputs[..., :8] * factor(inputs[..., :8]) * inputs[..., 8:],
+            [2 * torch.randn(7, 1, 16, device=device)],
+        )
+
+
 def compare_rotation(device):
     torch.manual_seed(0)
     positions, frequencies = torch.arange(7, device=device), torch.rand(8, device=device)
@@ -42,6 +55,11 @@ def compare_rotation(device):
 @pytest.mark.parametrize("device", DEVICES)
 def test_rms_norm_matches_torch(device):
     run_ranks(1, compare_rms_norm, device, cuda=device == "cuda")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_swiglu_and_geglu_follow_their_formulas(device):
+    run_ranks(1, compare_gating, device, cuda=device == "cuda")
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -62,6 +80,7 @@ def test_the_kernels_that_cuda_compiles_trace_whole():
     for kernel, arguments in (
         (pointwise._norm_forward, (hidden, weight, 0.1)),
         (pointwise._norm_backward, (hidden.flip(0), hidden, weight, torch.rand(7, 3, 1))),
+        (pointwise._gate_forward, (hidden, True)),
         (pointwise._turn, (hidden, tables, -1)),
         (logprobs._block_statistics, (logits, columns, 0.5, True)),
         (logprobs._block_gradient, (logits, columns, 0.5, torch.rand(3, 7), *torch.randn(2, 7))),

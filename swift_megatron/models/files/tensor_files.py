@@ -136,7 +136,7 @@ def write_tensors(folder: Path, stem: str, infos: Sequence[TensorInfo], tensors:
         with path.open("wb") as file:
             file.write(len(header).to_bytes(8, "little") + header)
             for _, (name, tensor) in zip(shard, stream, strict=False):
-                file.write(tensor.cpu().contiguous().view(torch.uint8).numpy().data)
+                file.write(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
                 weight_map[name] = path.name
     if len(shards) > 1:
         index = {"metadata": {"total_size": total}, "weight_map": weight_map}
