@@ -68,13 +68,13 @@ class Display:
         scalar = self.plan.memory.models.policy.architecture.head == "scalar"
         legend = "trained tokens are in <<...>>" if row.completions else "the sampled completion is trained"
         self._section(f"First row ({'the score is read at the last token' if scalar else legend})")
-        names = ["chosen", "rejected"] if len(row.completions) == 2 else ["answer"] * len(row.completions)
+        names = ["chosen", "rejected"] if len(row.completions) == 2 else ["completion"] * len(row.completions)
         if row.label is not None:
             names = ["desirable" if row.label else "undesirable"]
         table = Table.grid(Column(style="cyan", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
         table.add_row("prompt", literal(self._decoded(row.prompt)))
-        for name, answer in zip(names, row.completions, strict=True):
-            table.add_row(name, Text().join(self._marked(answer.tokens, (answer.weights != 0) & (not scalar))))
+        for name, completion in zip(names, row.completions, strict=True):
+            table.add_row(name, Text().join(self._marked(completion.tokens, (completion.weights != 0) & (not scalar))))
         self._indented(table)
 
     def steps(self) -> None:

@@ -82,7 +82,7 @@ def _ids(value: Any) -> list[int]:
 
 
 def _with_distinct_padding(tokenizer: Any) -> Any:
-    """transformers scores the last token that is not padding, so padding must differ from the end of an answer."""
+    """transformers scores the last token that is not padding, so padding must differ from a completion's end."""
     if tokenizer.pad_token_id not in (None, tokenizer.eos_token_id):
         return tokenizer
     spare = [token.content for token in tokenizer.added_tokens_decoder.values() if token.content != tokenizer.eos_token]

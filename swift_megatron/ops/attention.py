@@ -122,7 +122,7 @@ class PackedAttention:
 
     @functools.cached_property
     def _tiles(self) -> list[Tile]:
-        return self.layout.parts()
+        return self.layout.tiles()
 
     def _spans_with_keys(self, window: int | None, most_queries: int | None) -> _SpansWithKeys:
         if (window, most_queries) not in self._with_keys:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from swift_megatron.cpu.matmul import input_gradient, linear
-from swift_megatron.ops.sizes import BLOCK_WORDS, CHUNK_ELEMENTS
+from swift_megatron.ops.sizes import CHUNK_ELEMENTS, VOCAB_BLOCK_ROWS
 from swift_megatron.parallel.collectives import gather_rows
 from swift_megatron.parallel.main_grad import add_weight_gradient, main_grad_of, placeholder_gradient
 from swift_megatron.utils.compiled import compiled_on_cuda
@@ -48,24 +48,24 @@ def _locate(columns: Tensor, width: int) -> tuple[Tensor, Tensor]:
 
 @compiled_on_cuda
 def _block_statistics(logits: Tensor, columns: Tensor, temperature: float, entropy: bool) -> Tensor:
-    """[4, n] the peak; and with x = logit - peak, the sum of exp(x), the target's x and the sum of x exp(x)."""
+    """[4, n] the max logit; and with x = logit - max, the sum of exp(x), the target's x and the sum of x exp(x)."""
     logits = _scaled(logits, temperature)
-    peak = logits.amax(-1)
-    centred = logits - peak[:, None]
+    max_logit = logits.amax(-1)
+    centred = logits - max_logit[:, None]
     columns, owned = _locate(columns, logits.shape[1])
     picked = torch.where(owned, centred.gather(1, columns), -torch.inf)[:, 0]
-    moment = centred.exp().mul_(centred).sum(-1) if entropy else torch.zeros_like(peak)
-    return torch.stack([peak, centred.exp_().sum(-1), picked, moment])
+    moment = centred.exp().mul_(centred).sum(-1) if entropy else torch.zeros_like(max_logit)
+    return torch.stack([max_logit, centred.exp_().sum(-1), picked, moment])
 
 
 def _merged(parts: Tensor) -> Tensor:
     """The statistics of several blocks, [blocks, 4, n], as those of one."""
-    peaks, masses, picks, moments = parts.unbind(1)
-    peak = peaks.amax(0)
-    shifts = peaks - peak
+    maxima, sums, picks, moments = parts.unbind(1)
+    max_logit = maxima.amax(0)
+    shifts = maxima - max_logit
     scales = shifts.exp()
-    moment = ((moments + masses * shifts) * scales).sum(0)
-    return torch.stack([peak, (masses * scales).sum(0), (picks + shifts).amax(0), moment])
+    moment = ((moments + sums * shifts) * scales).sum(0)
+    return torch.stack([max_logit, (sums * scales).sum(0), (picks + shifts).amax(0), moment])
 
 
 @compiled_on_cuda
@@ -94,14 +94,14 @@ def _block_gradient(
 
 
 class _Shard:
-    """This rank's words, in blocks."""
+    """This rank's rows of the vocabulary, in blocks."""
 
     def __init__(self, weight: Tensor, projection: Projection) -> None:
         self.group, self.temperature = projection.group, projection.temperature
         start = len(weight) * (self.group.rank() if self.group else 0)
-        self.words = BLOCK_WORDS[weight.device.type] or len(weight)
-        self.blocks = weight[: projection.vocab_size - start].split(self.words)
-        self.starts = [start + index * self.words for index in range(len(self.blocks))]
+        self.block_rows = VOCAB_BLOCK_ROWS[weight.device.type] or len(weight)
+        self.blocks = weight[: projection.vocab_size - start].split(self.block_rows)
+        self.starts = [start + index * self.block_rows for index in range(len(self.blocks))]
         self.chunk_tokens = projection.chunk_tokens or max(1, CHUNK_ELEMENTS[weight.device.type] // len(weight))
 
     def chunks(self, tokens: int) -> list[slice]:
@@ -114,15 +114,15 @@ class _Shard:
         return (linear(hidden, block) for block in self.blocks)
 
     def normalise(self, logits: Iterable[Tensor], targets: Tensor, entropy: bool) -> Tensor:
-        """[4, n] over the whole vocabulary: target log-prob, entropy, peak and log of the sum of exp(logit - peak)."""
+        """[4, n] over the whole vocabulary: target log-prob, entropy, max logit and log-sum-exp less that max."""
         parts = [
             _block_statistics(block, targets - start, self.temperature, entropy)
             for block, start in zip(logits, self.starts, strict=True)
         ]
         own = _merged(torch.stack(parts)) if len(parts) > 1 else parts[0]
-        peak, mass, picked, moment = _merged(gather_rows(own, self.group)) if self.group else own
-        log_mass = mass.log()
-        return torch.stack([picked - log_mass, log_mass - moment / mass, peak, log_mass])
+        max_logit, sum_exp, picked, moment = _merged(gather_rows(own, self.group)) if self.group else own
+        log_sum = sum_exp.log()
+        return torch.stack([picked - log_sum, log_sum - moment / sum_exp, max_logit, log_sum])
 
     def project_back(
         self,
@@ -139,7 +139,7 @@ class _Shard:
             grad = _block_gradient(block, targets - self.starts[index], self.temperature, statistics, *grads)
             grad_hidden.add_(input_gradient(grad, weight))
             if grad_weight is not None:
-                add_weight_gradient(grad_weight.narrow(0, index * self.words, len(weight)), grad, hidden)
+                add_weight_gradient(grad_weight.narrow(0, index * self.block_rows, len(weight)), grad, hidden)
         return grad_hidden
 
 

@@ -1,8 +1,8 @@
 """Where each token of a pack sits and which keys it may see.
 
 A pack is a row of segments. A segment sees itself causally and, if it has one, the whole of its prefix segment and
-all that this one sees: that is how answers share a prompt, and prompts a system prompt. Context parallelism only
-changes which queries a rank holds.
+all that this one sees: that is how completions share a prompt, and prompts a system prompt. Context parallelism
+only changes which queries a rank holds.
 """
 
 import dataclasses
@@ -46,8 +46,8 @@ class PackLayout:
     keys: Indices | None
     longest_sequence: int
 
-    def parts(self) -> list[Tile]:
-        """The same attention without gathering keys. Causal parts come first, and neighbours meet a prefix together."""
+    def tiles(self) -> list[Tile]:
+        """The same attention without gathering keys. Causal tiles come first, and neighbours meet a prefix together."""
         own: list[Tile] = []
         readers: dict[tuple[int, int], list[slice]] = {}
         for start, count, keys in self._spans():
@@ -107,9 +107,9 @@ def first_positions(segments: Sequence[Segment]) -> list[int]:
 def _shares(total: int, ranks: int, rank: int) -> list[tuple[int, int]]:
     if ranks == 1:
         return [(0, total)]
-    # An early and a late piece each, because late queries see more keys.
+    # An early and a late chunk each, because late queries see more keys.
     size = total // (2 * ranks)
-    return [(piece * size, (piece + 1) * size) for piece in (rank, 2 * ranks - 1 - rank)]
+    return [(chunk * size, (chunk + 1) * size) for chunk in (rank, 2 * ranks - 1 - rank)]
 
 
 def _tokens_of(total: int, ranks: int, rank: int) -> Indices:
@@ -134,7 +134,7 @@ def lay_out(segments: Sequence[Segment], cp_size: int = 1, cp_rank: int = 0) -> 
             seen = [np.arange(starts[each], stops[each]) for each in prefixes_of(segments, index)]
             keys = np.concatenate([*seen, np.arange(starts[index], stop)])
             if prefix is not None and prefix == previous:
-                # A prompt and the answer right behind it are one plain causal sequence.
+                # A prompt and the completion right behind it are one plain causal sequence.
                 query_lengths[-1] += int(stop - start)
                 span_keys[-1] = keys
             else:

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from swift_megatron.ops.logprobs import Projection, token_logprobs, weighted_logprob
-from swift_megatron.ops.sizes import BLOCK_WORDS
+from swift_megatron.ops.sizes import VOCAB_BLOCK_ROWS
 
 VOCABULARY, TOKENS, WIDTH = 101, 23, 16
 
@@ -43,7 +43,7 @@ def _assert_gradients(hidden, shard, exact_hidden, exact_weight):
 
 
 def check_entropy(device_type):
-    with mock.patch.dict(BLOCK_WORDS, {device_type: 24}):
+    with mock.patch.dict(VOCAB_BLOCK_ROWS, {device_type: 24}):
         in_blocks = _check_entropy(device_type)
     return in_blocks + _check_entropy(device_type)
 
@@ -73,7 +73,7 @@ def _check_entropy(device_type):
     return checked
 
 
-@mock.patch.dict(BLOCK_WORDS, cpu=24)
+@mock.patch.dict(VOCAB_BLOCK_ROWS, cpu=24)
 def check_single_projection():
     hidden, weight, targets, weights, _ = _operands("cpu")
     shard = _shard(weight).requires_grad_()

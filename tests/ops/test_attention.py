@@ -52,7 +52,7 @@ def test_every_token_is_on_one_rank_and_sees_exactly_its_own_sequence(cp):
             assert seen == [expected[token] for token in layout.tokens]
             assert layout.positions.tolist() == [len(history) - 1 for history in seen]
             in_parts = [[] for _ in seen]
-            for rows, run, causal in layout.parts():
+            for rows, run, causal in layout.tiles():
                 for at, row in enumerate(range(rows.start, rows.stop)):
                     in_parts[row] += gathered[run][: at + 1 if causal else None].tolist()
             assert list(map(sorted, in_parts)) == seen
@@ -68,7 +68,7 @@ def test_every_token_is_on_one_rank_and_sees_exactly_its_own_sequence(cp):
 
 
 def test_a_group_meets_its_prompt_in_one_part():
-    parts = lay_out([Segment(10), *(Segment(5, 0) for _ in range(8))]).parts()
+    parts = lay_out([Segment(10), *(Segment(5, 0) for _ in range(8))]).tiles()
     assert [(part.queries, part.keys) for part in parts if not part.causal] == [(slice(15, 50), slice(0, 10))]
 
 

@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from swift_megatron.ops.logprobs import Projection, token_logprobs
-from swift_megatron.ops.sizes import BLOCK_WORDS, CHUNK_ELEMENTS
+from swift_megatron.ops.sizes import CHUNK_ELEMENTS, VOCAB_BLOCK_ROWS
 from tests.ops.cases import check_entropy, check_single_projection
 from tests.support.ranks import run_ranks
 
@@ -66,7 +66,7 @@ class LargestTensor(TorchDispatchMode):
 def test_no_tensor_grows_with_tokens_times_a_150k_vocabulary(tokens, monkeypatch):
     # Meta tensors have shapes and no data, so the real sizes cost nothing.
     monkeypatch.setitem(CHUNK_ELEMENTS, "meta", CHUNK_ELEMENTS["cpu"])
-    monkeypatch.setitem(BLOCK_WORDS, "meta", None)
+    monkeypatch.setitem(VOCAB_BLOCK_ROWS, "meta", None)
     monkeypatch.setattr(torch, "autocast", lambda *args, **kwargs: contextlib.nullcontext())
     hidden, weight = (torch.empty(rows, 8, device="meta", requires_grad=True) for rows in (tokens, 150_000))
     targets = torch.empty(tokens, dtype=torch.int64, device="meta")

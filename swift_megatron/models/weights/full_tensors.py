@@ -1,4 +1,4 @@
-"""Puts pieces together into whole tensors, a bucket at a time, so that no rank ever holds the model."""
+"""Gathers weight shards into full tensors, a bucket at a time, so that no rank ever holds the model."""
 
 import math
 import re
@@ -26,7 +26,7 @@ _ALIGNMENT = 16
 ShardValues = Callable[[WeightShard], Tensor]
 
 
-class _Whole(NamedTuple):
+class _FullTensor(NamedTuple):
     name: str
     dtype: torch.dtype
     shape: tuple[int, ...]
@@ -58,19 +58,19 @@ class FullTensorGather:
             if not shard.duplicate:
                 self._own[name(shard) if name else shard.name].append(shard)
         declared = [
-            _Whole(key, shard.parameter.dtype, shard.shape, shard.expert)
+            _FullTensor(key, shard.parameter.dtype, shard.shape, shard.expert)
             for key, (shard, *_) in self._own.items()
             if (topology.expert_dp if shard.expert else topology.dp_cp).rank() == 0
         ]
-        found = {whole.name: whole for wholes in gather_objects(declared) for whole in wholes}
-        self._wholes = {key: found[key] for key in sorted(found, key=_layer_order)}
-        self.infos = {key: (whole.dtype, whole.shape) for key, whole in self._wholes.items()}
+        found = {full.name: full for fulls in gather_objects(declared) for full in fulls}
+        self._fulls = {key: found[key] for key in sorted(found, key=_layer_order)}
+        self.infos = {key: (full.dtype, full.shape) for key, full in self._fulls.items()}
 
     def describe(self) -> list[TensorInfo]:
         return [(key, *info) for key, info in self.infos.items()]
 
     def gather(self, name: str) -> Tensor:
-        ((_, tensor),) = self._gather([self._wholes[name]], self._values)
+        ((_, tensor),) = self._gather([self._fulls[name]], self._values)
         return tensor
 
     def stream(self) -> Iterator[tuple[str, Tensor]]:
@@ -79,8 +79,8 @@ class FullTensorGather:
 
     def stream_of(self, values: ShardValues, dtype: torch.dtype | None = None) -> Iterator[tuple[str, Tensor]]:
         """The same for anything that is sharded like the weights, such as their gradients."""
-        wholes = [whole._replace(dtype=dtype or whole.dtype) for whole in self._wholes.values()]
-        for bucket in plan_buckets(wholes, lambda whole: whole.padded_bytes, BUCKET_BYTES):
+        fulls = [full._replace(dtype=dtype or full.dtype) for full in self._fulls.values()]
+        for bucket in plan_buckets(fulls, lambda full: full.padded_bytes, BUCKET_BYTES):
             yield from self._gather(bucket, values)
 
     def save(self, folder: Path, stem: str = "model") -> None:
@@ -95,28 +95,28 @@ class FullTensorGather:
     def _values(self, shard: WeightShard) -> Tensor:
         return shard.local
 
-    def _gather(self, bucket: list[_Whole], values: ShardValues) -> Iterator[tuple[str, Tensor]]:
+    def _gather(self, bucket: list[_FullTensor], values: ShardValues) -> Iterator[tuple[str, Tensor]]:
         received: dict[str, Tensor] = {}
         for expert, group in self._groups.items():
-            wholes = [whole for whole in bucket if whole.expert == expert]
-            if wholes and group.size() > 1:
-                received |= self._exchange(wholes, values, group)
-        for whole in bucket:
-            if whole.name in received:
+            fulls = [full for full in bucket if full.expert == expert]
+            if fulls and group.size() > 1:
+                received |= self._exchange(fulls, values, group)
+        for full in bucket:
+            if full.name in received:
                 # A view that a caller kept would hold on to the whole bucket.
-                tensor = received[whole.name].clone() if len(received) > 1 else received[whole.name]
+                tensor = received[full.name].clone() if len(received) > 1 else received[full.name]
             else:
-                tensor = torch.empty(whole.shape, dtype=whole.dtype, device=self._topology.device)
-                self._fill(tensor, whole.name, values)
-            yield whole.name, tensor
+                tensor = torch.empty(full.shape, dtype=full.dtype, device=self._topology.device)
+                self._fill(tensor, full.name, values)
+            yield full.name, tensor
 
-    def _exchange(self, wholes: list[_Whole], values: ShardValues, group: dist.ProcessGroup) -> dict[str, Tensor]:
+    def _exchange(self, fulls: list[_FullTensor], values: ShardValues, group: dist.ProcessGroup) -> dict[str, Tensor]:
         """Views of one buffer, which one collective completes."""
-        sizes = [whole.padded_bytes for whole in wholes]
+        sizes = [full.padded_bytes for full in fulls]
         buffer = torch.zeros(sum(sizes), dtype=torch.uint8, device=self._topology.device)
         views = {
-            whole.name: part[: whole.nbytes].view(whole.dtype).view(whole.shape)
-            for whole, part in zip(wholes, buffer.split(sizes), strict=True)
+            full.name: part[: full.nbytes].view(full.dtype).view(full.shape)
+            for full, part in zip(fulls, buffer.split(sizes), strict=True)
         }
         for name, view in views.items():
             self._fill(view, name, values)
@@ -132,7 +132,7 @@ class FullTensorGather:
 class MergedWeights(FullTensorGather):
     """A model's tensors as transformers names them, with its adapter added in.
 
-    A rank holds the rows of B and the columns of A that belong to its own pieces, so it merges before it sends.
+    A rank holds the rows of B and the columns of A that belong to its own shards, so it merges before it sends.
     """
 
     def __init__(self, model: ShardedModel) -> None:

@@ -1,4 +1,4 @@
-"""Where each piece of a model starts: in an adapter's file, in the model's files, or at a seeded random value."""
+"""Where each weight shard starts: in an adapter's file, in the model's files, or at a seeded random value."""
 
 import zlib
 

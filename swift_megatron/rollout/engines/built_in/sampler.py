@@ -19,7 +19,7 @@ from swift_megatron.rollout.engines.interface import Request, SamplingParams
 from swift_megatron.types import CompletionOutput
 from swift_megatron.utils.transfer import to_device
 
-# Decode steps for each time that the host waits for a GPU. A completion that ends idles in its row until then.
+# Decode steps for each time that the host waits for a GPU. A completion that ends keeps its row until then.
 STEPS_PER_SYNC = 16
 # The largest part of a card's memory that the KV cache may withhold from training between rollouts.
 KEPT_CACHE_SHARE = 1 / 8
