@@ -24,7 +24,7 @@ SPLIT = {"tp": 2, "sp": True, "pp": 2}
         *(
             pytest.param(dtype, family, {}, True, marks=[gpu, slow])
             for dtype in TOLERANCES
-            for family in ("qwen3", "mistral")
+            for family in ("qwen3", "mistral", "gemma3_text")
         ),
         pytest.param("bfloat16", "qwen2_moe", {}, True, marks=[gpu, slow]),
     ],

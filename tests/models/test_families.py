@@ -1,12 +1,14 @@
 """Every family against transformers: log-probs, gradients, and the saved model."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
+from swift_megatron.models.families import gemma3_text
 from tests.models import oracle
 from tests.models.support import changed, run
 from tests.support.models import FAMILY_OPTIONS
@@ -17,6 +19,12 @@ slow = pytest.mark.slow
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
 YARN = {"factor": 32.0, "original_max_position_embeddings": 16}
 WINDOW = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 2}
+GEMMA_ON_THE_HUB = {
+    "rope_theta": 300.0,
+    "rope_local_base_freq": 20.0,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    "sliding_window_pattern": 3,
+}
 
 
 def assert_matches_transformers(model, dataset, folder, cuda=False, **flags):
@@ -57,6 +65,8 @@ def test_family_matches_transformers_on_cuda(family, tiny_model, dataset, tmp_pa
         pytest.param("mixtral", {"sliding_window": 5}, marks=slow),
         pytest.param("qwen2_moe", {"norm_topk_prob": True, **WINDOW}, marks=slow),
         pytest.param("qwen3_moe", {"norm_topk_prob": False, "num_experts_per_tok": 1, **WINDOW}, marks=slow),
+        pytest.param("gemma3_text", GEMMA_ON_THE_HUB, marks=slow),
+        pytest.param("gemma3_text", {"rope_scaling": {"rope_type": "yarn", **YARN}, "pad_token_id": 2}, marks=slow),
     ],
     ids=lambda value: value if isinstance(value, str) else "-".join(value),
 )
@@ -79,6 +89,10 @@ def test_dense_layers_between_sparse_ones_and_no_qkv_bias(tiny_model, dataset, t
         pytest.param("mistral", {"cp": 2}, marks=slow),
         pytest.param("mixtral", {"ep": 2, "etp": 2}, marks=slow),
         pytest.param("qwen2_moe", {"tp": 2, "sp": True, "ep": 2}, marks=slow),
+        pytest.param("gemma3_text", {"tp": 2, "sp": True}, marks=slow),
+        pytest.param("gemma3_text", {"tp": 2, "recompute_granularity": "full"}, marks=slow),
+        pytest.param("gemma3_text", {"pp": 2, "overlap_grad_reduce": True, "overlap_param_gather": True}, marks=slow),
+        pytest.param("gemma3_text", {"cp": 2, "recompute_granularity": "selective"}, marks=slow),
     ],
     ids=lambda value: value if isinstance(value, str) else "-".join(value),
 )
@@ -88,6 +102,10 @@ def test_a_sharded_model_matches_and_is_saved_whole_without_padding(family, layo
     saved, source = (load_file(folder / "model.safetensors") for folder in (tmp_path / "model", model))
     assert len(source["model.embed_tokens.weight"]) % 2
     assert {name: each.shape for name, each in saved.items()} == {name: each.shape for name, each in source.items()}
+
+
+def test_the_manual_shows_the_file_that_adds_gemma():
+    assert Path(gemma3_text.__file__).read_text() in (Path(__file__).parents[2] / "docs/models.md").read_text()
 
 
 def test_saving_keeps_dtype_context_template_and_generation_config(tiny_model, dataset, tmp_path):

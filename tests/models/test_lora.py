@@ -64,6 +64,7 @@ DENSE = {
         {"target_modules": ["lm_head", "o_proj", "up_proj"], "modules_to_save": ["norm"], "tp": 2, "sp": True},
         {"target_modules": ["lm_head", "o_proj", "up_proj"], "modules_to_save": ["model.norm"]},
     ),
+    "gemma-sp": ("gemma3_text", {"tp": 2, "sp": True}, {"target_modules": "all-linear"}),
     "tied-head-tp": ("llama", {"target_modules": ["lm_head"], "tp": 2}, {"target_modules": ["lm_head"]}),
     "both-ends-pp": (
         "qwen3",

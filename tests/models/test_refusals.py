@@ -25,7 +25,7 @@ def prepare(dataset, monkeypatch):
 @pytest.mark.parametrize(
     ("family", "keys", "message"),
     [
-        ("llama", {"model_type": "gpt2"}, "model_type 'gpt2' is not supported. Use llama"),
+        ("llama", {"model_type": "gpt2"}, "model_type 'gpt2' is not supported. Use .*llama"),
         ("llama", {"attention_bias": True}, "attention_bias = True"),
         ("llama", {"mlp_bias": True}, "mlp_bias = True"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
@@ -43,6 +43,12 @@ def prepare(dataset, monkeypatch):
         ("qwen3", {"layer_types": ["linear_attention"] * 4}, "layer_types"),
         ("mixtral", {"router_jitter_noise": 0.1}, "router_jitter_noise = 0.1"),
         ("mixtral", {"num_experts_per_tok": 1}, "num_experts_per_tok = 1"),
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping = 50.0"),
+        ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping = 30.0"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention = True"),
+        ("gemma3_text", {"attention_bias": True}, "attention_bias = True"),
+        ("gemma3_text", {"hidden_activation": "gelu"}, "hidden_activation = 'gelu'"),
+        ("gemma3_text", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type = 'dynamic'"),
     ],
 )
 def test_a_config_that_we_cannot_obey_is_refused_by_name(family, keys, message, prepare, tiny_model, tmp_path):

@@ -17,6 +17,16 @@ FAMILY_OPTIONS = {
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "qwen2_moe": {**_EXPERTS, "shared_expert_intermediate_size": 24},
     "qwen3_moe": {**_EXPERTS, "norm_topk_prob": True, "mlp_only_layers": [1]},
+    "gemma3_text": {
+        "head_dim": 16,
+        "query_pre_attn_scalar": 7,
+        "sliding_window": 7,
+        "sliding_window_pattern": 2,
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+            "full_attention": {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0},
+        },
+    },
 }
 
 

@@ -122,6 +122,8 @@ CASES = {
     "rm": ("rm", "llama", 1, {"pp": 2}),
     "rm-lora": ("rm", "qwen2_moe", 1, {"tp": 2, "sp": True, **MOE_LOSSES, **LORA}),
     "grpo": ("grpo", "llama", 1, {"tp": 2, "num_iterations": 2, "entropy_coef": 0.01}),
+    "grpo-gemma": ("grpo", "gemma3_text", 1, {"tp": 2, "sp": True}),
+    "rm-gemma": ("rm", "gemma3_text", 1, {"pp": 2}),
     "grpo-lora": ("grpo", "qwen2", 2, LORA),
     "ppo": ("ppo", "llama", 1, {"pp": 2, "num_ppo_epochs": 2}),
     "ppo-lora": ("ppo", "llama", 1, {"tp": 2, "num_ppo_epochs": 1, **LORA}),

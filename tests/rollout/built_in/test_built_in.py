@@ -42,7 +42,7 @@ def transformers_greedy(folder, request, params):
 
 
 @pytest.mark.parametrize(
-    "family", ["mistral", *map(slow, ["llama", "qwen2", "qwen3", "mixtral", "qwen2_moe", "qwen3_moe"])]
+    "family", ["mistral", *map(slow, ["llama", "qwen2", "qwen3", "mixtral", "qwen2_moe", "qwen3_moe", "gemma3_text"])]
 )
 def test_greedy_output_equals_transformers_generate(tiny_model, family):
     folder = tiny_model(family)
@@ -103,6 +103,7 @@ def test_samples_depend_on_the_seed_and_not_on_the_batch(tiny_model):
         slow("qwen3_moe", {"ep": 2, "pp": 2, "vpp": 2}),
         slow("qwen2_moe", {"tp": 2, "sp": True, "ep": 2, "etp": 2}),
         slow("mixtral", {"etp": 2, "cp": 2}),
+        slow("gemma3_text", {"tp": 2, "sp": True, "pp": 2}),
     ],
     ids=str,
 )
@@ -162,6 +163,7 @@ def test_diverged_weights_stop_the_run(tiny_model):
         slow("mistral", {"pp": 2, "recompute_granularity": "full"}),
         slow("llama", {"cp": 2, "overlap_grad_reduce": True, "overlap_param_gather": True}),
         slow("qwen2_moe", {"ep": 2}),
+        slow("gemma3_text", LORA),
     ],
     ids=str,
 )

@@ -65,6 +65,7 @@ def assert_same_samples(counted, expected):
         ("qwen3_moe", {"ep": 2}, "plain"),
         slow("qwen3_moe", {}, "plain"),
         slow("mistral", {}, "plain"),
+        slow("gemma3_text", {}, "plain"),
         slow("llama", {"tp": 2}, "filtered"),
         slow("llama", {"pp": 3}, "plain"),
         slow("qwen3", {"pp": 2, "vpp": 2, **TP_SP}, "filtered"),

@@ -1,0 +1,42 @@
+"""Gemma 3's text model."""
+
+from typing import Any
+
+from swift_megatron.models.blocks.attention import Attention
+from swift_megatron.models.blocks.layer import Layer
+from swift_megatron.models.blocks.mlp import MLP
+from swift_megatron.models.blocks.norm import Norm
+from swift_megatron.models.spec import ModelSpec, UnsupportedOption, refuse_options
+
+
+def describe(config: Any) -> ModelSpec:
+    refuse_options(config, "attention_bias", "use_bidirectional_attention")
+    refuse_options(config, "attn_logit_softcapping", "final_logit_softcapping")
+    if config.hidden_activation != "gelu_pytorch_tanh":
+        raise UnsupportedOption("hidden_activation", config.hidden_activation)
+
+    def norm(name: str, size: int = config.hidden_size) -> Norm:
+        return Norm(name=name, size=size, eps=config.rms_norm_eps, zero_centered=True)
+
+    layers = [
+        Layer(
+            name=f"model.layers.{index}",
+            input_layernorm=norm("input_layernorm"),
+            self_attention=Attention(
+                hidden_size=config.hidden_size,
+                num_attention_heads=config.num_attention_heads,
+                num_query_groups=config.num_key_value_heads,
+                head_dim=config.head_dim,
+                scale=config.query_pre_attn_scalar**-0.5,
+                window=config.sliding_window if layer_type == "sliding_attention" else None,
+                rope=layer_type,
+                qk_norms=(norm("q_norm", config.head_dim), norm("k_norm", config.head_dim)),
+            ),
+            post_self_attn_layernorm=norm("post_attention_layernorm"),
+            pre_mlp_layernorm=norm("pre_feedforward_layernorm"),
+            mlp=MLP(hidden_size=config.hidden_size, ffn_hidden_size=config.intermediate_size, activation="gelu"),
+            post_mlp_layernorm=norm("post_feedforward_layernorm"),
+        )
+        for index, layer_type in enumerate(config.layer_types)
+    ]
+    return ModelSpec.of(config, layers, norm("model.norm"), embedding_scale=config.hidden_size**0.5)
