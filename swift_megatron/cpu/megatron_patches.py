@@ -3,6 +3,7 @@
 None knows what a layer computes, so each holds for any model.
 """
 
+import contextlib
 import logging
 from collections.abc import Callable
 from types import ModuleType
@@ -11,10 +12,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import FunctionCtx
 from torch.overrides import TorchFunctionMode
 
-from swift_megatron.cpu.matmul import input_gradient
+from swift_megatron.cpu.matmul import input_gradient, linear
 from swift_megatron.cpu.stand_ins import CPU_TORCH
 
 
@@ -65,20 +65,13 @@ def _choose_matmuls_in_backward() -> None:
     """All versions: a linear layer's backward multiplies by a tensor's method, which no module name can replace."""
     from megatron.core.tensor_parallel import layers
 
-    class Matmuls(TorchFunctionMode):
+    class Matmuls(TorchFunctionMode, contextlib.ContextDecorator):
         def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             # An unfused weight's gradient comes here too, and is the same matmul with other operands.
             return (input_gradient if func is Tensor.matmul else func)(*args, **(kwargs or {}))
 
-    def within_mode(backward: Callable[..., Any]) -> Any:
-        def run(*args: Any) -> Any:
-            with Matmuls():
-                return backward(*args)
-
-        return staticmethod(run)
-
     for owner in (layers.LinearWithFrozenWeight, layers.LinearWithGradAccumulationAndAsyncCommunication):
-        owner.backward = within_mode(owner.backward)
+        owner.backward = staticmethod(Matmuls()(owner.backward))
 
 
 def _share_groups_of_the_same_ranks() -> None:
@@ -137,19 +130,15 @@ def _use_fused_silu_backward() -> None:
 
 
 def _skip_autograd_without_gradients() -> None:
-    """All versions: autograd functions that record nothing still take a twentieth of a decode step.
+    """All versions: a linear layer prepares for a backward that may never come. A GPU decodes from a graph instead."""
+    from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 
-    A GPU replays a graph instead. Here each function's own `forward` is called, with a context that is thrown away.
-    """
-    from megatron.core.fusions import fused_bias_swiglu
-    from megatron.core.tensor_parallel import layers
+    def bare_where_possible(full: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def multiply(self: Any, input: Tensor, weight: Tensor, **options: Any) -> Tensor:
+            is_bare = not (torch.is_grad_enabled() or options["sequence_parallel"]) and options["bias"] is None
+            return linear(input, weight) if is_bare else full(self, input, weight, **options)
 
-    def apply(cls: Any, *args: Any) -> Any:
-        return super(cls, cls).apply(*args) if torch.is_grad_enabled() else cls.forward(FunctionCtx(), *args)
+        return multiply
 
-    for function in (
-        layers.LinearWithFrozenWeight,
-        layers.LinearWithGradAccumulationAndAsyncCommunication,
-        fused_bias_swiglu.SwiGLUFunction,
-    ):
-        function.apply = classmethod(apply)
+    for owner in (ColumnParallelLinear, RowParallelLinear):
+        owner._forward_impl = bare_where_possible(owner._forward_impl)

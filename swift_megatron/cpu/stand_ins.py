@@ -46,14 +46,8 @@ class _Finished:
     """A stream or an event on a device where all work is already done."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.wait = self.wait_stream = self.wait_event = self.record = self.synchronize = _do_nothing
-
-    def record_event(self, *args: Any) -> "_Finished":
-        return self
-
-
-def _do_nothing(*args: Any, **kwargs: Any) -> None:
-    return None
+        self.wait = self.wait_stream = self.wait_event = self.record = self.synchronize = lambda *args, **kwargs: None
+        self.record_event = _Finished
 
 
 def _on_cpu(factory: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -96,7 +90,7 @@ CPU_TORCH = _StandIn(
         get_rng_state=lambda *args: torch.get_rng_state(),
         set_rng_state=lambda state, *args: torch.set_rng_state(state),
         stream=contextlib.nullcontext,
-        synchronize=_do_nothing,
+        synchronize=lambda *args: None,
         Event=_Finished,
         Stream=_Finished,
     ),

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from swift_megatron.cpu import matmul as cpu_matmul
+from swift_megatron.cpu.embedding import embedding_summed_in_fp32
 
 
 def main_grad_of(weight: Tensor) -> Tensor | None:
@@ -64,6 +65,4 @@ def embedding(ids: Tensor, table: Tensor) -> Tensor:
         return _Embedding.apply(ids, table)
     if table.is_cuda or not (table.requires_grad and torch.is_grad_enabled()):
         return torch.embedding(table, ids)
-    # A CPU would sum in half precision, and round most of a frequent token's gradient away.
-    distinct, places = ids.unique(return_inverse=True)
-    return torch.embedding(torch.embedding(table, distinct, sparse=True).float(), places).to(table.dtype)
+    return embedding_summed_in_fp32(ids, table)

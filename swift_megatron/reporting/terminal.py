@@ -25,7 +25,7 @@ class Terminal:
         self._bar: Progress | None = None
 
     def summary(self, title: str, rows: Mapping[str, str], notes: Sequence[str]) -> None:
-        self._line(title, "bold")
+        self.say(title, "bold")
         if self._console.is_interactive:
             table = Table.grid(Column(style="cyan", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
             for name, value in rows.items():
@@ -34,9 +34,9 @@ class Terminal:
         else:
             width = max(map(len, rows), default=0)
             for name, value in rows.items():
-                self._line(f"  {name:<{width}}  " + value.replace("\n", "\n" + " " * (width + 4)))
+                self.say(f"  {name:<{width}}  " + value.replace("\n", "\n" + " " * (width + 4)))
         for note in notes:
-            self._line(f"  Note: {note}", "dim")
+            self.say(f"  Note: {note}", "dim")
 
     def start(self, total_steps: int, first_step: int) -> None:
         self._clock = RunClock(total_steps, first_step)
@@ -59,39 +59,34 @@ class Terminal:
     def show(self, step: int, values: Mapping[str, float]) -> None:
         """Show the values of a log line."""
         place = f"step {step}/{self._clock.total_steps}"
-        figures = [f"{key} {format_number(values[key])}" for key in self._shown_keys() if key in values]
+        keys = _LINE_KEYS if self._bar is None else _BAR_KEYS
+        figures = [f"{key} {format_number(values[key])}" for key in keys if key in values]
         if "tokens_per_second" in values:
             figures.append(f"{values['tokens_per_second']:,.0f} tokens/s")
         if figures and self._bar is not None:
             self._bar.update(self._task, completed=step, description="  ".join(figures), time=self._time(step))
         elif figures:
-            self._line("  ".join([place, *figures, self._time(step)]))
+            self.say("  ".join([place, *figures, self._time(step)]))
         results = [f"{key} {format_number(value)}" for key, value in values.items() if key.startswith("eval_")]
         if results:
-            self._line("  ".join([place, *results]), "green")
+            self.say("  ".join([place, *results]), "green")
 
-    def say(self, text: str) -> None:
-        self._line(text)
+    def say(self, text: str, style: str = "") -> None:
+        # Never wrapped, so that a path or a command can be copied and searched for.
+        self._console.print(literal(text, style), soft_wrap=True)
 
     def warn(self, text: str) -> None:
-        self._line(f"Warning: {text}", "yellow")
+        self.say(f"Warning: {text}", "yellow")
 
     def close(self) -> None:
         if self._bar is not None:
             self._bar.stop()
             self._bar = None
 
-    def _shown_keys(self) -> tuple[str, ...]:
-        return _LINE_KEYS if self._bar is None else _BAR_KEYS
-
     def _time(self, step: int) -> str:
         if step >= self._clock.total_steps:
             return f"took {format_duration(self._clock.elapsed())}"
         return f"{format_duration(self._clock.remaining(step))} left"
-
-    def _line(self, text: str, style: str = "") -> None:
-        # Never wrapped, so that a path or a command can be copied and searched for.
-        self._console.print(literal(text, style), soft_wrap=True)
 
 
 def report_console() -> Console:

@@ -1,8 +1,13 @@
 """Data that format 1 read or tokenised wrongly, with the digests that its checkpoints hold for it."""
 
+import hashlib
+import itertools
 import json
 
-from tests.data.support import LLAMA_LIKE, MISTRAL_LIKE, QWEN_LIKE, assistant, system, user
+from swift_megatron.data.cache.store import to_record
+from swift_megatron.data.v1.encoder import EncoderV1
+from tests.data.conftest import make_config
+from tests.data.support import LLAMA_LIKE, MISTRAL_LIKE, QWEN_LIKE, assistant, system, tokenizer_with_bos, user
 from tests.support.tokenizer import CHATML
 
 STRIPS_REASONING = CHATML.replace("message['content']", "message['content'].split('</think>')[-1]")
@@ -53,3 +58,40 @@ DIGESTS = {
     "word": "20c6707935384a6c3feb6b8325af09f97c3810cc7a13ecb1fbe709c2b1c9b3c3",
     "table": "aa0034742e1ad56c7b4819d17bc6e30666dffa46ef28db69dc0f29f145a980fb",
 }
+
+
+def digest_of_many_rows():
+    """Each way to give a prompt with each way to give its completions, for each kind of sample."""
+    call, reply = {"role": "tool_call", "content": {"name": "add", "args": {"a": 1}}}, {"role": "tool", "content": 2}
+    prompts = [
+        {},
+        {"prompt": "q "},
+        {"prompt": ROUNDS[:3]},
+        {"messages": ROUNDS},
+        {"query": "q", "history": [["a", "b"]]},
+    ]
+    prompts += [{"prompt": ROUNDS[1:2], "tools": [{"name": "add", "parameters": '{"a": 1}'}]}]
+    sides = [
+        "a",
+        "a b",
+        "<think></think> b",
+        [assistant("a", weight=2)],
+        [assistant("a", loss=False)],
+        ROUNDS,
+        ROUNDS[:3],
+    ]
+    sides += [
+        [assistant("a"), call, reply, assistant("b")],
+        [reply, assistant("c")],
+        [{"role": "ipython", "content": "x"}],
+    ]
+    endings = [{}, {"text": "a"}, *({"completion": side, "label": 1} for side in sides)]
+    endings += [{"chosen": chosen, "rejected": rejected} for chosen, rejected in itertools.pairwise(sides)]
+    digest, tokenizer = hashlib.sha256(), tokenizer_with_bos(LLAMA_LIKE)
+    for kind, templated in itertools.product(("text", "completion", "pair", "labelled", "prompt"), (True, False)):
+        flags = {} if kind == "prompt" else {"loss_scale": "default+ignore_empty_think"}
+        encoder = EncoderV1(make_config(kind, use_chat_template=templated, **flags), tokenizer, kind, 60)
+        for prompt, ending in itertools.product(prompts, endings):
+            outcome = encoder.encode(prompt | ending)
+            digest.update(b"".join(map(to_record, outcome.samples)) + bytes([outcome.bad]))
+    return digest.hexdigest()

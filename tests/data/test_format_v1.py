@@ -16,7 +16,7 @@ from swift_megatron.models.files.manifest import Manifest, list_files
 from swift_megatron.training.retokenised import accept_retokenised
 from tests.checkpoint.support import log, resumable, run
 from tests.data.conftest import make_config
-from tests.data.format_v1 import CASES, DIGESTS, OPENS_REASONING, ROUNDS
+from tests.data.format_v1 import CASES, DIGESTS, OPENS_REASONING, ROUNDS, digest_of_many_rows
 from tests.data.support import summary, tokenizer_with_bos
 from tests.support.models import save_tiny_model
 from tests.support.tokenizer import tiny_tokenizer
@@ -48,6 +48,10 @@ def resume(prepare, write, monkeypatch):
 def test_unchanged_data_resumes_with_a_warning_and_changed_data_does_not(resume, case):
     assert "Warning: The data is the same as when checkpoint-2 was saved" in resume(case)
     assert resume(case, lambda text: text.replace('"q', '"k').replace("x,y", "x,z")) is None
+
+
+def test_a_correction_to_shared_code_leaves_format_1_as_it_was():
+    assert digest_of_many_rows() == "dd36fab2b3ac834007118505d7fde9a3d306ef570fa8bbfbf9e685e186591c15"
 
 
 def test_the_warning_says_when_the_number_of_rows_changed(resume):

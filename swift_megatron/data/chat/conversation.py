@@ -20,9 +20,6 @@ class Conversation:
         self.messages = chat.messages(turns)
         self.head = next((index + 1 for index, turn in enumerate(turns) if turn.role == "user"), len(turns))
 
-    def with_arguments(self, arguments: Mapping[str, Any]) -> "Conversation":
-        return Conversation(self.chat, self.turns, self.tools, arguments)
-
     def render(self, messages: Sequence[Message], *, generation_prompt: bool = False) -> str:
         return self.chat.template.render(messages, self.tools, self.arguments, generation_prompt=generation_prompt)
 
@@ -61,17 +58,16 @@ class Conversation:
         turn = self.turns[index]
         rest = turn.content[turn.prefill :]
         marked = replace(turn, content=f"{turn.content[: turn.prefill]}{MARK} {rest}")
-        text = self._generated(self.history(index), marked, self._message(index, marked), prompt, [])
+        text = self._generated(self.history(index), marked, self._rewritten(self.messages[index], marked), prompt, [])
         before, found, after = text.partition(MARK)
         if not found:
             raise BadRow("the chat template leaves out the assistant turn that the prompt ends in")
         # As transformers does: a template that trims the end of a turn also trims a prefill.
         return before if after.startswith(" ") else before.rstrip()
 
-    def _message(self, index: int, turn: Turn) -> Message:
-        """Turn `index` with another text. Its calls keep their ids."""
-        calls = {key: value for key, value in self.messages[index].items() if key == "tool_calls"}
-        return self.chat.messages([turn])[0] | calls
+    def _rewritten(self, written: Message, turn: Turn) -> Message:
+        """The message with the text of `turn`. Its calls keep their ids."""
+        return self.chat.messages([turn])[0] | {key: value for key, value in written.items() if key == "tool_calls"}
 
     def _generated(self, history: list[Message], turn: Turn, written: Message, prompt: str, notes: list[str]) -> str:
         opening = self.opening(prompt)
@@ -115,12 +111,9 @@ class Conversation:
             text = self._alone(self.chat.trl_template, history, written)
             if REASONING not in missing_parts([turn], text):
                 return text
-        bare = self.chat.messages([turn.with_reasoning("", reasoning.visible_text(turn).lstrip())])[0]
-        text = self._alone(
-            self.chat.template, history, bare | {key: written[key] for key in written.keys() & {"tool_calls"}}
-        )
-        block = reasoning.reasoning_block(turn)
-        return block + reasoning.without_empty_block(text)
+        bare = self._rewritten(written, turn.with_reasoning("", reasoning.visible_text(turn).lstrip()))
+        text = self._alone(self.chat.template, history, bare)
+        return reasoning.reasoning_block(turn) + reasoning.without_empty_block(text)
 
 
 def _with_marked_end(history: list[Message]) -> list[Message]:

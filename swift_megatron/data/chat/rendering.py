@@ -143,7 +143,7 @@ def thinking_if_needed(conversation: Conversation, completions: Sequence[Turn], 
     if not opening.strip() or reasoning.opens_reasoning(opening) or chat.opening(thinking) == opening:
         return conversation
     notes.append("The completion has reasoning, so it is trained behind the prompt of --enable_thinking true")
-    return conversation.with_arguments(thinking)
+    return Conversation(chat, conversation.turns, conversation.tools, thinking)
 
 
 def _note_prompt(conversation: Conversation, index: int, prompt: str, notes: list[str]) -> None:

@@ -23,7 +23,7 @@ def split_strings(chosen: str, rejected: str, *, whole_words: bool) -> Split:
     cut = max(0, len(os.path.commonprefix(sides)))
     if whole_words or cut > last:
         cut = max(0, min(cut, last))
-        while cut and any(_inside_word(side, cut) for side in sides):
+        while cut and any(_in_word(side, cut - 1) and _in_word(side, cut) for side in sides):
             cut -= 1
     prompt = chosen[:cut].removesuffix(" ")
     completions = tuple((Turn("assistant", side[len(prompt) :]),) for side in sides)
@@ -40,10 +40,6 @@ def split_dialogues(chosen: Turns, rejected: Turns) -> Split:
     if not pairs or chosen[shared].role != "assistant" or rejected[shared].role != "assistant":
         raise BadRow("the chosen and rejected dialogues do not share a prompt")
     return chosen[:shared], (chosen[shared:], rejected[shared:])
-
-
-def _inside_word(text: str, position: int) -> bool:
-    return _in_word(text, position - 1) and _in_word(text, position)
 
 
 def _in_word(text: str, position: int) -> bool:

@@ -214,7 +214,7 @@ def join_turns(first: Turn, second: Turn) -> Turn:
 def _parse_message(fields: dict[str, Any]) -> list[Turn]:
     """Each key is taken out of `fields` as it is read, so that what is left can be named."""
     speaker = _take(fields, "role", "from")
-    turns = _parse_exchange(fields) if speaker is None else _parse_turn(speaker, fields)
+    turns = parse_exchange(fields, ROLES) if speaker is None else _parse_turn(speaker, fields)
     last = turns[-1]
     if is_assistant := last.role in ("assistant", "tool_call"):
         last = _with_mask(last, fields)
@@ -234,10 +234,10 @@ def _take_filled(fields: dict[str, Any], *keys: str) -> Any:
     return next((fields.pop(key) for key in keys if fields.get(key)), None)
 
 
-def _parse_exchange(fields: dict[str, Any]) -> list[Turn]:
+def parse_exchange(fields: dict[str, Any], roles: dict[str, str]) -> list[Turn]:
     """`{"human": ..., "assistant": ...}`"""
     keys = list(fields)
-    turns = [Turn(role, parse_text(fields.pop(key), key)) for key, role in ROLES.items() if key in fields]
+    turns = [Turn(role, parse_text(fields.pop(key), key)) for key, role in roles.items() if key in fields]
     if not turns or any(turn.role == "tool_call" for turn in turns):
         raise BadRow("a turn has no `role`", shown(keys))
     return turns

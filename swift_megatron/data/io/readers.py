@@ -4,13 +4,14 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
 from swift_megatron.data.io.records import MAX_NESTING, MAX_ROW_CHARACTERS, NotedRow, Rows, nests_too_deeply
 from swift_megatron.data.io.tables import read_table
 from swift_megatron.errors import DataError
+from swift_megatron.utils.system import os_errors_as
 
 _TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")
 _ARROW_SUFFIXES = (".parquet", ".arrow")
@@ -21,7 +22,7 @@ _SPACE = re.compile(r"[\s\ufeff]+")
 def read_rows(path: Path, renames: Mapping[str, str]) -> Rows:
     """Yield (line, row); for Parquet and Arrow the number counts rows. `renames` helps to find a table's header."""
     suffix = path.suffix.lower()
-    try:
+    with reading(path):
         if suffix in _ARROW_SUFFIXES:
             yield from _read_arrow(path)
             return
@@ -34,8 +35,10 @@ def read_rows(path: Path, renames: Mapping[str, str]) -> Rows:
                 yield from ((number, {"text": line.rstrip()}) for number, line in lines if line.strip())
             else:
                 yield from _json_lines(path, file)
-    except OSError as error:
-        raise DataError(f"{path}: cannot be read: {error.strerror or error}.") from error
+
+
+def reading(path: Path | str) -> AbstractContextManager[None]:
+    return os_errors_as(DataError, f"{path}: cannot be read", "Check the file's permissions.")
 
 
 def place(name: str, number: int) -> str:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from swift_megatron.data.io.readers import SUFFIXES, read_rows, without_added_nulls
+from swift_megatron.data.io.readers import SUFFIXES, read_rows, reading, without_added_nulls
 from swift_megatron.data.io.records import Rows
 from swift_megatron.errors import DataError
 
@@ -30,13 +30,10 @@ class LocalFile:
 
     def version(self, *, quick: bool) -> str:
         """Changes with the contents. A quick one reads only the size and the first MiB."""
-        try:
-            with open(self.name, "rb") as file:
-                if quick:
-                    return f"{Path(self.name).stat().st_size}:{hashlib.sha256(file.read(1 << 20)).hexdigest()}"
-                return hashlib.file_digest(file, "sha256").hexdigest()
-        except OSError as error:
-            raise DataError(f"{self.name}: cannot be read: {error.strerror}.") from error
+        with reading(self.name), open(self.name, "rb") as file:
+            if quick:
+                return f"{Path(self.name).stat().st_size}:{hashlib.sha256(file.read(1 << 20)).hexdigest()}"
+            return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @dataclass(frozen=True)

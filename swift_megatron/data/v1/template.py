@@ -23,7 +23,7 @@ Render = Callable[..., str]
 class ChatTemplate:
     def __init__(self, tokenizer: Any, arguments: dict[str, Any]) -> None:
         self._tokenizer, self._arguments = tokenizer, arguments
-        self._template = cache(partial(Template, tokenizer))
+        self._compiled = cache(partial(Template, tokenizer))
         self._headers: dict[tuple[bool, str], str] = {}
 
     def render_prompt(self, row: Row) -> str:
@@ -87,18 +87,17 @@ class ChatTemplate:
             self._headers[key] = header
         return header
 
-    def _renderer(self, tools: Tools, arguments: dict[str, Any]) -> Render:
+    def _template(self, tools: Tools) -> Template:
         try:
-            template = self._template(self._tokenizer.get_chat_template(tools=tools or None))
+            return self._compiled(self._tokenizer.get_chat_template(tools=tools or None))
         except ValueError:
-            raise BadRow("the model has no chat template for the row") from None
-        return partial(template.render, tools=tools, arguments=self._arguments | arguments)
+            return self._compiled("{{ raise_exception('The model has no template for this row.') }}")
+
+    def _renderer(self, tools: Tools, arguments: dict[str, Any]) -> Render:
+        return partial(self._template(tools).render, tools=tools, arguments=self._arguments | arguments)
 
     def _probe(self, turns: Sequence[Turn], tools: Tools) -> str:
-        try:
-            return self._renderer(tools, {})([turn.as_message() for turn in turns])
-        except BadRow:
-            return ""
+        return self._template(tools).probe([turn.as_message() for turn in turns], tools, self._arguments)
 
     @cached_property
     def end_token(self) -> str:

@@ -1,7 +1,5 @@
 """Chat turns, as format 1 parsed them."""
 
-import json
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -24,13 +22,10 @@ def _join(first: Turn, call: Turn) -> Turn:
     return replace(turns.join_turns(first, call), extras=first.extras)
 
 
-def _parse_message(fields: Mapping[str, Any]) -> list[Turn]:
+def _parse_message(fields: dict[str, Any]) -> list[Turn]:
     speaker = fields.get("role", fields.get("from"))
     if speaker is None:
-        paired = [Turn(role, parse_text(fields[key], key)) for key, role in _ROLES.items() if key in fields]
-        if not paired or any(turn.role == "tool_call" for turn in paired):
-            raise BadRow("a turn has no `role`")
-        return paired
+        return turns.parse_exchange(fields, _ROLES)
     role = _ROLES.get(str(speaker).strip().lower())
     if role is None:
         raise BadRow("a turn has an unknown role; use system, user, assistant, tool_call or tool")
@@ -44,7 +39,7 @@ def _parse_message(fields: Mapping[str, Any]) -> list[Turn]:
     if role == "tool_call":
         content, calls = "", _parse_calls(content) if content is not None else calls
     elif role == "tool" and isinstance(content, dict | list) and not _is_text_blocks(content):
-        content = json.dumps(content, ensure_ascii=False, default=str)
+        content = turns.as_json(content)
     elif isinstance(content, list):
         content, thought, block_calls, results = _parse_blocks(content)
         calls, reasoning = calls + block_calls, reasoning or thought
