@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Your own rewards: a function and a class from rewards.py, weighted with a built-in one. See docs/rewards.md.
-# completions.jsonl in the output folder shows what each reward gave each answer.
+# completions.jsonl in the output folder shows what each reward gave each completion.
 set -euo pipefail
 
 MODEL="${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}"

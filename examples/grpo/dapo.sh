@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # DAPO on a laptop: a token mean, a wider upper clip, no groups of equal rewards and a length penalty. See docs/grpo.md.
-# Add --overlong_filter true to leave cut-off answers out of the loss instead of penalising them.
+# Add --overlong_filter true to leave cut-off completions out of the loss instead of penalising them.
 set -euo pipefail
 
 MODEL="${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}"

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # GRPO on two CPU cores: learn to name a capital and stop, within 12 tokens. See docs/grpo.md.
-# Compare eval_reward (0 to 2, over 80 answers to 20 held-out questions) at step 0 and at step 20.
+# Compare eval_reward (0 to 2, over 80 completions of 20 held-out questions) at step 0 and at step 20.
 set -euo pipefail
 
 MODEL="${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}"

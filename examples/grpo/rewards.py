@@ -11,7 +11,7 @@ def names_solution(completions: list[str], solution: list[str], **_: Any) -> lis
 
 
 class Finished(ORM):
-    """A class, as in ms-swift: 1 if the model ended its answer before the length limit did."""
+    """A class, as in ms-swift: 1 if the model ended its completion before the length limit did."""
 
     def __call__(self, completions: list[str], **kwargs: Any) -> list[float]:
         return [float(reason == "stop") for reason in kwargs["finish_reason"]]

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# KTO from answers marked good or bad, on a CPU or one GPU.
+# KTO from completions marked good or bad, on a CPU or one GPU.
 set -euo pipefail
 
 MODEL="${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}"
