@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from swift_megatron.errors import ConfigError
-from swift_megatron.models.blocks.base import Block, WeightMap
+from swift_megatron.models.blocks.base import Block, Divided, WeightMap
 from swift_megatron.models.blocks.layer import Layer
 from swift_megatron.models.blocks.mlp import MoE
 from swift_megatron.parallel.layout import Layout, divisors, listed
@@ -86,6 +86,10 @@ class ModelSpec:
         per_token, per_pair = zip(*(layer.flops() for layer in self.layers), strict=True)
         return sum(per_token), sum(per_pair)
 
+    @functools.cached_property
+    def _divided(self) -> list[Divided]:
+        return list(dict.fromkeys(each for layer in self.layers + self.cut_layers for each in layer.divided()))
+
     def padded_vocab(self, tp: int) -> int:
         return round_up(self.vocab_size, tp)
 
@@ -108,9 +112,8 @@ class ModelSpec:
         for flag, size in sizes.items():
             if size > 1 and not self.experts:
                 raise ConfigError(f"--{flag} above 1 needs a --model with experts, and this one has none. Use 1.")
-        divided = dict.fromkeys(each for layer in self.layers + self.cut_layers for each in layer.divided())
         for flag, size in (sizes | {"tensor_model_parallel_size": layout.tp}).items():
-            counts = [(count, name) for by, count, name in divided if by == flag]
+            counts = [(count, name) for by, count, name in self._divided if by == flag]
             if uneven := " and ".join(f"{count} {name}" for count, name in counts if count % size):
                 fitting = listed(divisors(math.gcd(*(count for count, _ in counts))))
                 raise ConfigError(f"--{flag} {size} does not divide the model's {uneven}. Use {fitting}.")

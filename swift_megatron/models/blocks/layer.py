@@ -1,5 +1,6 @@
 """A decoder layer: attention and an MLP, each between norms and around a residual connection."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +19,7 @@ class Layer(Block):
     post_self_attn_layernorm: Block | None = None
     post_mlp_layernorm: Block | None = None
 
-    @property
+    @functools.cached_property
     def blocks(self) -> dict[str, Block]:
         return {path: block for path, block in vars(self).items() if isinstance(block, Block)}
 

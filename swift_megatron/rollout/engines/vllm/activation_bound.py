@@ -15,6 +15,9 @@ def activation_bound(source: ModelSource, config: TrainConfig, layout: Layout, i
     tokens = config.micro_batch_size * longest
     if config.max_tokens_per_microbatch:
         tokens = max(longest, min(config.max_tokens_per_microbatch, replica_rows * longest))
+    if config.recompute_method != "uniform":
+        # What the other kinds of recompute free stays spare.
+        config = config.replace(recompute_granularity="none")
     # Enough micro-batches to fill any pipeline.
     load, activations = Load(2 * layout.pp, tokens, tokens), Activations(source, config, layout, itemsize, on_gpu=True)
     return int(_MARGIN * max(activations.peak_bytes(stage, load) for stage in range(layout.pp)))
