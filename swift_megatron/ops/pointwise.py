@@ -10,6 +10,7 @@ from torch import Tensor
 from swift_megatron.utils.compiled import compiled_on_cuda
 
 aten = torch.ops.aten
+_gelu_backward = functools.partial(aten.gelu_backward, approximate="tanh")
 
 
 @compiled_on_cuda
@@ -69,13 +70,17 @@ def _gate_forward(inputs: Tensor, gelu: bool) -> Tensor:
 @compiled_on_cuda
 def _gate_backward(grad: Tensor, inputs: Tensor, gelu: bool) -> Tensor:
     gates, ups = inputs.chunk(2, dim=-1)
-    slope = functools.partial(aten.gelu_backward, approximate="tanh") if gelu else aten.silu_backward
-    if not inputs.is_cpu:
-        return torch.cat([slope(grad * ups, gates), _activate(gates, gelu) * grad], dim=-1)
-    # Without a compiler, writing each half in place saves passes over memory.
+    backward = _gelu_backward if gelu else aten.silu_backward
+    return torch.cat([backward(grad * ups, gates), _activate(gates, gelu) * grad], dim=-1)
+
+
+def _gate_backward_on_cpu(grad: Tensor, inputs: Tensor, gelu: bool) -> Tensor:
+    """Without a compiler, writing each half in place saves passes over memory."""
+    gates, ups = inputs.chunk(2, dim=-1)
     result = torch.empty_like(inputs)
     grad_gates, grad_ups = result.chunk(2, dim=-1)
-    slope(torch.mul(grad, ups, out=grad_gates), gates, grad_input=grad_gates)
+    backward = _gelu_backward if gelu else aten.silu_backward
+    backward(torch.mul(grad, ups, out=grad_gates), gates, grad_input=grad_gates)
     torch.mul(_activate(gates, gelu), grad, out=grad_ups)
     return result
 
@@ -89,7 +94,8 @@ class _Gate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
-        return _gate_backward(grads[0], ctx.saved_tensors[0], ctx.gelu), None
+        backward = _gate_backward_on_cpu if grads[0].is_cpu else _gate_backward
+        return backward(grads[0], ctx.saved_tensors[0], ctx.gelu), None
 
 
 def gate(inputs: Tensor, gelu: bool) -> Tensor:

@@ -81,6 +81,7 @@ def test_the_kernels_that_cuda_compiles_trace_whole():
         (pointwise._norm_forward, (hidden, weight, 0.1)),
         (pointwise._norm_backward, (hidden.flip(0), hidden, weight, torch.rand(7, 3, 1))),
         (pointwise._gate_forward, (hidden, True)),
+        *((pointwise._gate_backward, (hidden[..., :8].flip(0), hidden, gelu)) for gelu in (False, True)),
         (pointwise._turn, (hidden, tables, -1)),
         (logprobs._block_statistics, (logits, columns, 0.5, True)),
         (logprobs._block_gradient, (logits, columns, 0.5, torch.rand(3, 7), *torch.randn(2, 7))),
