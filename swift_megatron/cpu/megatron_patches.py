@@ -29,7 +29,6 @@ def adapt_to_cpu(modules: list[ModuleType]) -> None:
     _choose_matmuls_in_backward()
     _share_groups_of_the_same_ranks()
     _skip_exchanges_with_oneself()
-    _use_fused_silu_backward()
     _skip_autograd_without_gradients()
 
 
@@ -112,21 +111,6 @@ def _skip_exchanges_with_oneself() -> None:
         setattr(buffers, name, among_several(getattr(buffers, name), lambda output, own: None))
     for name in ("copy_to_tensor_model_parallel_region", "reduce_from_tensor_model_parallel_region"):
         setattr(layers, name, among_several(getattr(layers, name), lambda hidden: hidden))
-
-
-def _use_fused_silu_backward() -> None:
-    """All versions: SwiGLU's backward is written for a compiler, and makes ten passes over memory without one."""
-    from megatron.core.fusions import fused_bias_swiglu
-
-    def backward(grad: Tensor, inputs: Tensor) -> Tensor:
-        gate, up = inputs.chunk(2, dim=-1)
-        result = torch.empty_like(inputs)
-        grad_gate, grad_up = result.chunk(2, dim=-1)
-        torch.ops.aten.silu_backward(torch.mul(grad, up, out=grad_gate), gate, grad_input=grad_gate)
-        torch.ops.aten.silu(gate, out=grad_up).mul_(grad)
-        return result
-
-    fused_bias_swiglu.swiglu_back = backward
 
 
 def _skip_autograd_without_gradients() -> None:

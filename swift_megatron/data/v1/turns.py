@@ -33,7 +33,7 @@ def _parse_message(fields: dict[str, Any]) -> list[Turn]:
     calls = _parse_calls(fields.get("tool_calls") or fields.get("function_call") or [])
     if content is None and not calls:
         raise BadRow("a turn has no content")
-    extras = {key: parse_text(fields[key], key) for key in ("name", "tool_call_id") if key in fields}
+    extras: dict[str, str] = {key: parse_text(fields[key], key) for key in ("name", "tool_call_id") if key in fields}
     reasoning = fields.get("reasoning_content") or fields.get("thinking") or fields.get("reasoning")
     results: list[Turn] = []
     if role == "tool_call":
