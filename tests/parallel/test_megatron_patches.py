@@ -1,4 +1,4 @@
-"""Each adaptation is also exercised by the layout tests, which fail without it."""
+"""Each patch is also exercised by the layout tests, which fail without it."""
 
 import pytest
 import torch
