@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
+from swift_megatron.config.tasks import BUILT_IN
 from swift_megatron.config.train_config import TrainConfig
 
 # Whether the rule holds, the flags that it then leaves unused (patterns, separated by spaces), and why.
 Rule = tuple[object, str, str]
 
 _SMOOTHED_LOSSES = {"sigmoid", "robust", "exo_pair", "aot", "aot_unpaired"}
+_BUILT_IN_POLICY_LOSSES = frozenset(BUILT_IN["grpo"].loss_types)
 _LORA = "lora_* use_rslora target_* modules_to_save merge_lora"
 _ADAPTER = "lora_rank lora_alpha lora_dropout lora_bias use_rslora target_* modules_to_save"
 _REFERENCE = "ref_model ref_adapters mcore_ref_* reference_pass"
@@ -71,6 +73,8 @@ def _online(c: TrainConfig) -> Iterator[Rule]:
         return
     yield "reference" not in c.roles, _REFERENCE, "the KL term has weight 0, so no reference is loaded"
     yield not c.beta, "kl_in_reward", "--beta is 0"
+    registered = c.loss_type and c.loss_type[0] not in _BUILT_IN_POLICY_LOSSES
+    yield registered, "epsilon epsilon_high delta tau_*", "unless this --loss_type reads it from inputs.config"
     yield "sapo" not in c.loss_type, "tau_*", "--loss_type is not sapo"
     yield "sapo" in c.loss_type, "epsilon epsilon_high delta", "--loss_type sapo does not clip"
     yield "cispo" in c.loss_type, "delta", "--loss_type cispo is capped by --epsilon_high"

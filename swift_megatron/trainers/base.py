@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from swift_megatron.data.stream import open_stream
@@ -213,10 +214,10 @@ class BaseMegatronTrainer(ABC):
         # The learner divides every gradient by the step's tokens, which this factor cancels.
         return (loss * self.totals.tokens).float(), batch.real_tokens, (metrics or {}) | {"loss": share}
 
-    def log_mean(self, key: str, values: Tensor) -> None:
-        """From a loss: log the mean of `values` over the step's micro-batches, in every layout alike."""
+    def log_mean(self, key: str, values: Tensor | NDArray[Any]) -> None:
+        """From a hook: log the mean of `values` over the step's micro-batches, in every layout alike."""
         if self.topology.is_replica_leader:
-            self.metrics.add({key: mean(values)})
+            self.metrics.add({key: mean(torch.as_tensor(values))})
 
     def record(self, metrics: dict[str, Metric]) -> None:
         """Log what every rank computed alike for the whole step."""

@@ -1,4 +1,5 @@
 import pickle
+from pathlib import Path
 from typing import Literal
 
 import pytest
@@ -80,3 +81,10 @@ def test_a_name_that_is_taken_or_malformed_is_refused(name):
 def test_help_lists_a_plugins_flags(plugin, capsys):
     main(["sft", "--external_plugins", plugin, "--help"])
     assert "--my_bonus FLOAT\n      Added to the reward. Default: 0.5." in capsys.readouterr().out
+
+
+def test_a_registered_loss_is_loaded_on_demand_and_clipping_flags_get_a_note():
+    plugin = str(Path(__file__).parents[2] / "examples/custom_objective/truncated_reinforce.py")
+    words = "--rlhf_type grpo --reward_funcs format --loss_type truncated_reinforce --epsilon 0.3".split()
+    notes = parse_train_args("rlhf", [*ANY, *words, "--external_plugins", plugin]).notes
+    assert notes == ["--epsilon: no effect: unless this --loss_type reads it from inputs.config."]

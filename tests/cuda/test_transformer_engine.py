@@ -44,8 +44,8 @@ def test_asking_for_a_missing_transformer_engine_gives_the_install_command():
         ("tensorwise", (8, 0), "Ada.*Leave out --fp8_format"),
     ],
 )
-def test_a_recipe_is_refused_on_a_card_too_old_for_it(source, capability, remedy):
-    config = make_config("sft", "model", "rows", fp8_format="e4m3", fp8_recipe=source)
+def test_a_recipe_is_refused_on_a_card_too_old_for_it(recipe, capability, remedy):
+    config = make_config("sft", "model", "rows", fp8_format="e4m3", fp8_recipe=recipe)
     with pytest.raises(ConfigError, match=remedy):
         check_card(config, capability)
     check_card(config, (10, 0))
