@@ -85,6 +85,6 @@ def test_help_lists_a_plugins_flags(plugin, capsys):
 
 def test_a_registered_loss_is_loaded_on_demand_and_clipping_flags_get_a_note():
     plugin = str(Path(__file__).parents[2] / "examples/custom_objective/truncated_reinforce.py")
-    words = "--rlhf_type grpo --reward_funcs format --loss_type truncated_reinforce --epsilon 0.3".split()
-    notes = parse_train_args("rlhf", [*ANY, *words, "--external_plugins", plugin]).notes
+    words = "--rlhf_type grpo --reward_funcs format --loss_type truncated_reinforce --epsilon 0.3"
+    notes = parse_train_args("rlhf", [*ANY, *words.split(), "--external_plugins", plugin]).notes
     assert notes == ["--epsilon: no effect: unless this --loss_type reads it from inputs.config."]

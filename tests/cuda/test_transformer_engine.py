@@ -54,12 +54,12 @@ def test_a_recipe_is_refused_on_a_card_too_old_for_it(recipe, capability, remedy
 
 def test_scales_are_tensorwise_by_default_and_always_in_a_frozen_model():
     config = make_config("dpo", "model", "rows", fp8_format="hybrid")
-    sources = [
+    recipes = [
         fp8_options(each, trainable=trainable)["fp8_recipe"]
         for each in (config, config.replace(fp8_recipe="delayed"))
         for trainable in (True, False)
     ]
-    assert sources == ["tensorwise", "tensorwise", "delayed", "tensorwise"]
+    assert recipes == ["tensorwise", "tensorwise", "delayed", "tensorwise"]
 
 
 @pytest.mark.slow
