@@ -20,7 +20,7 @@ class Completion:
 
     Attributes:
         tokens: [n] ids.
-        weights: [n] loss weight of each token; a token of weight 0 is read but never scored.
+        weights: [n] Megatron's loss mask, as weights. A token is *scored* unless its weight is 0.
         token_values: [n] arrays that a trainer attaches, such as reference log-probs.
         values: Scalars that a trainer attaches, such as an advantage.
     """
@@ -47,7 +47,7 @@ class Sample:
 
     Attributes:
         row: Index in the prepared dataset.
-        completions: One completion, (chosen, rejected), a sampled group, or none for a bare prompt.
+        completions: One completion, (chosen, rejected), or none for a bare prompt. Each episode is its own sample.
         label: Whether a labelled row's completion is desirable.
         margin: How much higher a reward model should score the chosen completion.
         columns: For a bare prompt, what rewards receive: `messages`, `prompt` and the row's other columns.

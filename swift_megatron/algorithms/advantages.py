@@ -34,10 +34,10 @@ def group_advantages(rewards: Array, weights: Array, penalty: Array, *, estimato
     totals = total_rewards(rewards, weights) - penalty
     present = ~np.isnan(totals)
     if scale == "gdpo":
-        deviations, spread = centre(rewards, axis=1)
-        summed = (deviations / (spread + 1e-8) * weights).sum(-1) - centre(penalty, axis=1)[0]
-        deviations, spread = centre(np.where(present, summed, np.nan), axis=None)
-        return deviations / (spread + 1e-8)
+        deviations, std = centre(rewards, axis=1)
+        summed = (deviations / (std + 1e-8) * weights).sum(-1) - centre(penalty, axis=1)[0]
+        deviations, std = centre(np.where(present, summed, np.nan), axis=None)
+        return deviations / (std + 1e-8)
     advantages, _ = centre(totals, axis=1)
     if estimator == "rloo":
         size = present.sum(1, keepdims=True)

@@ -47,7 +47,7 @@ def _data(c: Flags) -> Iterator[str]:
             f"--loss_scale {c.loss_scale} is not supported. Choose one of {', '.join(LOSS_SCALES)}, optionally with "
             f"+{', +'.join(LOSS_SCALE_MODIFIERS)}; a message's own loss_scale key weights a single turn."
         )
-    if c.truncation_strategy == "split" and c.task_spec.rows != "text":
+    if c.truncation_strategy == "split" and c.task_spec.sample_kind != "text":
         yield "--truncation_strategy split would part completions from their prompts. Use it with `megatron pt` only."
     if c.packing and c.task_spec.online:
         yield (
@@ -112,7 +112,7 @@ def _layout(c: Flags) -> Iterator[str]:
 
 
 def _objective(c: Flags) -> Iterator[str]:
-    task = c.task_spec.flags
+    task = c.task_spec.base_task
     if known := c.task_spec.loss_types:
         for name in c.loss_type:
             if name not in known:

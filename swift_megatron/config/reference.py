@@ -36,7 +36,7 @@ def help_text(tasks: tuple[str, ...], width: int) -> str:
     for title, entries in _sections(flag_sections()):
         lines = []
         for entry in entries:
-            taken_by = [task for task in tasks if {task, task_spec(task).flags} & {*entry.tasks}]
+            taken_by = [task for task in tasks if {task, task_spec(task).base_task} & {*entry.tasks}]
             if taken_by:
                 only = f" Only for {', '.join(taken_by)}." if len(taken_by) < len(tasks) else ""
                 lines.append(f"  --{entry.name} {entry.values}")

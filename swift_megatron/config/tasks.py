@@ -20,17 +20,18 @@ class TaskSpec:
     """A task that a plugin registers starts as a copy of its base's record.
 
     Attributes:
-        flags: The built-in task whose flags it takes.
+        base_task: The built-in task whose flags it takes.
         trainer: A class, or its place in `trainers/`, since importing one imports Megatron.
+        sample_kind: What it needs of a row.
         online: Whether it samples its own completions.
         scalar_head: Whether the policy gives a score in place of logits.
         loss_types: The values of `--loss_type`. The first is the default.
         eval_metrics: What an evaluation logs, where that is known before any model loads.
     """
 
-    flags: str
+    base_task: str
     trainer: str | type[Any]
-    rows: "SampleKind"
+    sample_kind: "SampleKind"
     roles: tuple[Role, ...] = ()
     online: bool = False
     scalar_head: bool = False
@@ -51,9 +52,9 @@ _PAIR_METRICS = ("loss", *_REWARDS, "rewards/accuracies", *_LOGPS, "nll_loss")
 _SFT = TaskSpec("sft", "sft:MegatronSFTTrainer", "completion", default_loss_scale="default", eval_metrics=("loss",))
 
 BUILT_IN = {
-    spec.flags: spec
+    spec.base_task: spec
     for spec in (
-        dataclasses.replace(_SFT, flags="pt", rows="text", default_loss_scale="all"),
+        dataclasses.replace(_SFT, base_task="pt", sample_kind="text", default_loss_scale="all"),
         _SFT,
         TaskSpec(
             "dpo",

@@ -99,7 +99,7 @@ def with_plugins(config: TrainConfig) -> TrainConfig:
 
 
 def applies(name: str, task: str) -> bool:
-    return not {task, task_spec(task).flags}.isdisjoint(declaration(FLAGS[name]).tasks)
+    return not {task, task_spec(task).base_task}.isdisjoint(declaration(FLAGS[name]).tasks)
 
 
 def foreign_flag_message(name: str, task: str, spelled: str) -> str:

@@ -60,7 +60,7 @@ def _common(c: TrainConfig) -> Iterator[Rule]:
 
 
 def _objective(c: TrainConfig) -> Iterator[Rule]:
-    unsmoothed = c.task_spec.flags == "dpo" and not _SMOOTHED_LOSSES & set(c.loss_type)
+    unsmoothed = c.task_spec.base_task == "dpo" and not _SMOOTHED_LOSSES & set(c.loss_type)
     yield unsmoothed, "label_smoothing", f"--loss_type {' '.join(c.loss_type)} is not smoothed"
     yield "discopop" not in c.loss_type, "discopop_tau", "--loss_type is not discopop"
     yield c.f_divergence_type != "alpha_divergence", "f_alpha_*", "--f_divergence_type is not alpha_divergence"

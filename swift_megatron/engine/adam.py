@@ -40,7 +40,7 @@ class _HostBucket:
 
 
 class StoredAdamW(torch.optim.Optimizer):
-    """Megatron's own versions of both options need Transformer Engine or CUDA.
+    """AdamW with bf16 or offloaded moments. Megatron's own versions need Transformer Engine or CUDA.
 
     `step` only queues the copies of offloaded moments. Reading `state` waits for them.
     """

@@ -31,7 +31,10 @@ class Update:
 
 
 def _finalize_gradients(chunks: list[Any], num_tokens: Tensor, *, pg_collection: Any, **options: Any) -> None:
-    """Megatron 0.16 would read the step's tokens on the host, once for each chunk."""
+    """Megatron's `finalize_model_grads`, then a division by the step's tokens that cancels the factor in `step_loss`.
+
+    We divide here because Megatron 0.16 would read the count on the host, once for each chunk.
+    """
     finalize_model_grads(chunks, None, pg_collection=pg_collection, **options)
     # Only the last stage has counted.
     for group in (pg_collection.pp, pg_collection.dp_cp):
@@ -74,7 +77,7 @@ class Learner:
         if config.overlap_grad_reduce:
             no_sync = [chunk.no_sync for chunk in self.chunks]
             megatron_config.no_sync_func = no_sync if len(no_sync) > 1 else no_sync[0]
-        self.schedule = self._schedule(lr, total_steps)
+        self.lr_scheduler = self._build_lr_scheduler(lr, total_steps)
         # Until a gather is forced, any forward would start one, and a rank with nothing to sample runs none.
         self._weights_complete = not config.overlap_param_gather
 
@@ -90,9 +93,9 @@ class Learner:
 
     @torch.no_grad()
     def update(self, step: int) -> Update:
-        """Apply the gradients at the learning rate that follows `step` finished steps."""
-        self.schedule.step(increment=step - self.schedule.num_steps)
-        learning_rate = self.schedule.get_lr({})
+        """The optimizer step: unscale, clip and apply, at the learning rate that follows `step` finished steps."""
+        self.lr_scheduler.step(increment=step - self.lr_scheduler.num_steps)
+        learning_rate = self.lr_scheduler.get_lr({})
         # Megatron's own `step` looks for a non-finite gradient in fp16 only.
         overflowed = self.optimizer.prepare_grads()
         self._weights_complete = not self.config.overlap_param_gather
@@ -171,7 +174,7 @@ class Learner:
             overlap_param_gather=config.overlap_param_gather,
         )
 
-    def _schedule(self, lr: float, total_steps: int) -> OptimizerParamScheduler:
+    def _build_lr_scheduler(self, lr: float, total_steps: int) -> OptimizerParamScheduler:
         config = self.config
         decay_steps = config.lr_decay_iters or total_steps
         warmup = config.lr_warmup_fraction * decay_steps if config.lr_warmup_fraction else config.lr_warmup_iters

@@ -92,7 +92,7 @@ class Pipeline:
         )
         if not self.topology.is_replica_leader:
             return batch
-        return dataclasses.replace(batch, on_last_chunk=functools.partial(self._count_flops, batch))
+        return dataclasses.replace(batch, count_flops=functools.partial(self._count_flops, batch))
 
     def pack_length(self, samples: Sequence[Sample]) -> int:
         """The tokens of `pack(samples)` on all CP ranks together."""
@@ -124,7 +124,9 @@ class Pipeline:
         score: Callable[[Forward], Tensor],
         joined: int = 1,
     ) -> Batch:
-        """A forward-only pass that attaches the scores as token values `name`: on every rank, if the batch is whole.
+        """A forward-only pass that attaches the result of `score` as the token values `name`.
+
+        A `StepBatch` gets them on every rank, and a `ReplicaBatch` only on its replica's last stage.
 
         Args:
             joined: Micro-batches to run as one, where that is faster and takes less memory than training does.
@@ -134,9 +136,9 @@ class Pipeline:
         planned = self.plan(step_batch)
         plan = [sorted(chain(*planned[start : start + joined])) for start in range(0, len(planned), joined)]
         completions = [StepBatch([pack_group]).completions for pack_group in step_batch]
-        scored = [np.concatenate([np.zeros(0), *(each.weights for each in group)]) for group in completions]
+        weights = [np.concatenate([np.zeros(0), *(each.weights for each in group)]) for group in completions]
         whole = not isinstance(step_batch, ReplicaBatch)
-        starts = np.cumsum([0, *map(len, scored)])
+        starts = np.cumsum([0, *map(len, weights)])
         values = torch.zeros(int(starts[-1]), device=self.topology.device)
 
         def samples_at(indices: list[int]) -> list[Sample]:
@@ -149,9 +151,9 @@ class Pipeline:
             def store(_: Tensor) -> LossOutput:
                 result = score(forward)
                 if indices and (self.topology.is_replica_leader or not whole):
-                    places = np.concatenate([starts[index] + np.flatnonzero(scored[index]) for index in indices])
+                    places = np.concatenate([starts[index] + np.flatnonzero(weights[index]) for index in indices])
                     values[forward.batch.tensor(places, torch.int64)] = result
-                return result.new_zeros(()), forward.batch.real_tokens, {}
+                return result.new_zeros(()), forward.batch.num_tokens, {}
 
             return forward.hidden, store
 

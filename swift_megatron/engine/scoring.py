@@ -42,8 +42,8 @@ class Forward:
         if not isinstance(chunk, PackedGPT):
             # Another implementation, such as transformers under `megatron verify`, scores the batch in its own way.
             return model(batch)
-        if chunk.post_process and batch.on_last_chunk:
-            batch.on_last_chunk(chunk.architecture)
+        if chunk.post_process and batch.count_flops:
+            batch.count_flops(chunk.architecture)
         return cls(chunk, batch, model(batch.tokens, batch.attention, batch.routing))
 
     def logprobs(self, temperature: float = 1.0) -> Tensor:

@@ -22,7 +22,7 @@ class Episode:
         tokens: [n] ids.
         policy_mask: [n] true on the tokens that the policy sampled, at least one. The others are observations.
         logprobs: [n] the sampler's, after temperature; any value on observations.
-        weight_version: The optimizer steps behind the weights that sampled it.
+        weight_version: How many optimizer steps had been taken when it was sampled.
         rewards: [rewards] before weighting; NaN where one is missing.
         truncated: Whether the length limit ended it.
         reported: What the rewards logged about it.

@@ -13,7 +13,7 @@ LOGGED = "logged/"
 _ADDED_LATER = ("step", "iteration", "learning_rate", "mfu", "elapsed_time", "remaining_time", "train_speed(s/it)")
 
 
-def completion_metrics(episodes: Sequence[Mapping[str, float]], sources: Sequence[str]) -> dict[str, Metric]:
+def completion_metrics(episodes: Sequence[Mapping[str, float]], reward_names: Sequence[str]) -> dict[str, Metric]:
     """From the scalars of a step's episodes. A missing reward is left out of every mean."""
 
     def column(name: str) -> tuple[Tensor, Tensor]:
@@ -21,17 +21,17 @@ def completion_metrics(episodes: Sequence[Mapping[str, float]], sources: Sequenc
         return values, ~values.isnan()
 
     lengths = torch.tensor([each["length"] for each in episodes])
-    spread, has_spread = column("group_std")
+    std, has_std = column("group_std")
     metrics = {
         "reward": mean(*column("reward")),
-        "reward_std": mean(spread, has_spread),
-        "frac_reward_zero_std": mean(spread == 0, has_spread),
+        "reward_std": mean(std, has_std),
+        "frac_reward_zero_std": mean(std == 0, has_std),
         "completions/mean_length": mean(lengths),
         "completions/max_length": maximum(lengths),
         "completions/min_length": minimum(lengths),
         "completions/clipped_ratio": mean(*column("truncated")),
     }
-    for name in (f"rewards/{source}" for source in sources):
+    for name in (f"rewards/{reward}" for reward in reward_names):
         values, present = column(name)
         metrics[f"{name}/mean"], metrics[f"{name}/square"] = mean(values, present), mean(values.square(), present)
         metrics[f"{name}/count"] = total(present, present)
@@ -40,10 +40,10 @@ def completion_metrics(episodes: Sequence[Mapping[str, float]], sources: Sequenc
     return metrics
 
 
-def with_reward_deviations(values: dict[str, float], sources: Sequence[str]) -> dict[str, float]:
-    """Each source's `std` over the whole log line, which can be formed only after its moments are reduced."""
+def with_reward_stds(values: dict[str, float], reward_names: Sequence[str]) -> dict[str, float]:
+    """Each reward's `std` over the whole log line, which can be formed only after its moments are reduced."""
     values = dict(values)
-    for name in (f"rewards/{source}" for source in sources):
+    for name in (f"rewards/{reward}" for reward in reward_names):
         if count := values.pop(f"{name}/count", 0):
             variance = values.pop(f"{name}/square") - values[f"{name}/mean"] ** 2
             if count > 1:

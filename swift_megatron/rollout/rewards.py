@@ -22,7 +22,7 @@ Scores = tuple[Array, list[Reported]]
 
 
 class RolloutRewards:
-    """The constructor tries each reward on a row, so that a missing column is refused before any weights load."""
+    """The constructor checks each reward's parameters against a row's columns, before any weights load."""
 
     def __init__(self, setup: Setup, total_steps: int) -> None:
         config, data = setup.config, setup.data

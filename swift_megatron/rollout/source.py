@@ -34,10 +34,10 @@ class RolloutSource(ABC):
     """Every method is collective: all ranks call it alike and get the same groups.
 
     Attributes:
-        names: Each reward's name, in the order of `Episode.rewards`.
+        reward_names: Each reward's name, in the order of `Episode.rewards`.
     """
 
-    names: list[str]
+    reward_names: list[str]
     reward_models: Sequence[RewardModel] = ()
 
     def check(self) -> None:
@@ -57,7 +57,7 @@ class RolloutSource(ABC):
     def evaluation_groups(self, prompts: Sequence[Sample]) -> list[Group]:
         """`--num_generations_eval` episodes of each prompt."""
 
-    def take_scored(self) -> set[str] | None:
+    def take_rewards_with_values(self) -> set[str] | None:
         """The rewards that gave a number since the last call; None if none was asked."""
         return None
 
@@ -75,8 +75,8 @@ class RolloutSource(ABC):
 class ReplayedSource(RolloutSource):
     """Yields given rollouts in order, to training and evaluation alike. It loads no sampler and no reward model."""
 
-    def __init__(self, names: list[str], rollouts: Sequence[list[Group]]) -> None:
-        self.names, self._rollouts, self._position = names, rollouts, 0
+    def __init__(self, reward_names: list[str], rollouts: Sequence[list[Group]]) -> None:
+        self.reward_names, self._rollouts, self._position = reward_names, rollouts, 0
 
     def next_groups(self) -> list[Group]:
         self._position += 1

@@ -27,7 +27,7 @@ class SynchronousSource(RolloutSource):
     def __init__(self, setup: Setup, prompts: SampleStream, total_steps: int) -> None:
         self.setup, self.config, self._prompts = setup, setup.config, prompts
         self.rewards = RolloutRewards(setup, total_steps)
-        self.names, self.reward_models = self.rewards.names, self.rewards.models
+        self.reward_names, self.reward_models = self.rewards.names, self.rewards.models
         self.params = sampling_params(setup)
         stored = [rows for rows in (setup.data.train, setup.data.val) if rows is not None]
         self._longest_stored = max((int(rows.lengths.max()) for rows in stored), default=0)
@@ -79,7 +79,7 @@ class SynchronousSource(RolloutSource):
         groups, version = [[self.params.cut(each) for each in group] for group in groups], self._weight_version
         with self._stopwatch.phase("rewards"):
             rewards, reported = self.rewards.score(prompts, groups, version)
-        self._scored = {*(self._scored or ()), *compress(self.names, map(np.any, ~np.isnan(rewards.T)))}
+        self._scored = {*(self._scored or ()), *compress(self.reward_names, map(np.any, ~np.isnan(rewards.T)))}
         episodes = [
             Episode(each.tokens, np.ones(len(each.tokens), bool), each.logprobs, version, values, each.truncated, log)
             for each, values, log in zip(chain(*groups), rewards, reported, strict=True)
@@ -87,7 +87,7 @@ class SynchronousSource(RolloutSource):
         weights = self.config.reward_weights
         return [Group(prompt, episodes[n * count : (n + 1) * count], weights) for n, prompt in enumerate(prompts)]
 
-    def take_scored(self) -> set[str] | None:
+    def take_rewards_with_values(self) -> set[str] | None:
         scored, self._scored = self._scored, None
         return scored
 

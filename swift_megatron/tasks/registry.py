@@ -31,14 +31,14 @@ def register_trainer(name: str, trainer: type[Any]) -> None:
     spec = BUILT_IN.get(name, base)
     if spec.online != base.online or ("critic" in spec.roles) != ("critic" in base.roles):
         raise ConfigError(
-            f"{trainer.__name__} needs the flags of {base.flags}, so it cannot replace {name}. Give it a new name."
+            f"{trainer.__name__} needs the flags of {base.base_task}, so it cannot replace {name}. Give it a new name."
         )
     roles: tuple[Role, ...] = tuple(role for role in spec.roles if role != "reference")
     if getattr(trainer, "needs_reference", False) and (name not in BUILT_IN or "reference" in spec.roles):
         roles = ("reference", *roles)
-    rows = spec.rows if spec.trainer == base.trainer else base.rows
+    kind = spec.sample_kind if spec.trainer == base.trainer else base.sample_kind
     TASKS[name] = dataclasses.replace(
-        spec, trainer=trainer, rows=rows, roles=roles, scalar_head=base.scalar_head, eval_metrics=None
+        spec, trainer=trainer, sample_kind=kind, roles=roles, scalar_head=base.scalar_head, eval_metrics=None
     )
 
 

@@ -58,7 +58,7 @@ class Setup:
         if config.tuner_type == "lora":
             source = source.with_adapter(adapter or Adapter.from_flags(config))
         source.check_flags(config)
-        data = prepare_data(config, tokenizer, task.rows, config.max_length or source.architecture.max_positions)
+        data = prepare_data(config, tokenizer, task.sample_kind, config.max_length or source.architecture.max_positions)
         data.trained.keep_in(tokenizer)
         return cls(config, layout, source, tokenizer, data)
 

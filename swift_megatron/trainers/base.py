@@ -129,7 +129,10 @@ class BaseMegatronTrainer(ABC):
         return values
 
     def prepare_step(self, step_batch: StepBatch) -> StepBatch:
-        """Whatever must see the whole step before its first backward, such as the reference's pass."""
+        """Whatever must see the whole step before its first backward, such as the reference's pass.
+
+        An online trainer gets only its replica's share, a `ReplicaBatch`, which has every replica's scalars.
+        """
         return step_batch
 
     def next_step_batch(self) -> StepBatch:
@@ -170,6 +173,7 @@ class BaseMegatronTrainer(ABC):
             for metrics in self.pipeline.run(learner.chunks, step_batch, forward_step, pipeline_tokens):
                 if self.topology.is_replica_leader:
                     self.metrics.add({loss_key if key == "loss" else key: value for key, value in metrics.items()})
+        # Each micro-batch has added its share of the loss with a count of 0. This adds the step's count of 1.
         one = torch.ones((), dtype=torch.float64, device=self.topology.device)
         self.record({loss_key: Metric("mean", 0 * one, one)})
 
@@ -212,7 +216,7 @@ class BaseMegatronTrainer(ABC):
         # A share adds to the total; the step adds its count of 1 once.
         share = Metric("mean", loss.detach().double(), torch.zeros_like(loss, dtype=torch.float64))
         # The learner divides every gradient by the step's tokens, which this factor cancels.
-        return (loss * self.totals.tokens).float(), batch.real_tokens, (metrics or {}) | {"loss": share}
+        return (loss * self.totals.tokens).float(), batch.num_tokens, (metrics or {}) | {"loss": share}
 
     def log_mean(self, key: str, values: Tensor | NDArray[Any]) -> None:
         """From a hook: log the mean of `values` over the step's micro-batches, in every layout alike."""

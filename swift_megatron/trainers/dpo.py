@@ -23,7 +23,7 @@ _PARTNERS = ("margin_partner", "chosen_partner", "rejected_partner")
 
 
 @dataclass(frozen=True)
-class PairBatch:
+class PairMicroBatch:
     """Sequences alternate chosen, rejected.
 
     Attributes:
@@ -41,7 +41,7 @@ class MegatronDPOTrainer(MegatronRLHFTrainer):
 
     def prepare_step(self, step_batch: StepBatch) -> StepBatch:
         self.chosen_tokens = sum(int(np.count_nonzero(each.completions[0].weights)) for each in step_batch.samples)
-        if self.reference_source and not self.inline:
+        if self.reference_source and not self.inline_reference:
             step_batch = self.with_reference(step_batch)
         if _SORTED_LOSSES & set(self.config.loss_type):
             # These sort the whole step, so the policy must score it once before training on it.
@@ -49,24 +49,24 @@ class MegatronDPOTrainer(MegatronRLHFTrainer):
             step_batch = step_batch.with_values(dict(zip(_PARTNERS, row, strict=True)) for row in partners)
         return step_batch
 
-    def get_batch(self, data_iterator: Batches, vp_stage: int | None = None) -> PairBatch:
+    def get_batch(self, data_iterator: Batches, vp_stage: int | None = None) -> PairMicroBatch:
         pack = self.pack(next(data_iterator))
         weights = self._discounted(pack.weights, pack.sequences)
-        scored = self.reference_source and not self.inline
-        return PairBatch(pack, weights, pack.token_values("reference") if scored else torch.zeros_like(weights))
+        attached = self.reference_source and not self.inline_reference
+        return PairMicroBatch(pack, weights, pack.token_values("reference") if attached else torch.zeros_like(weights))
 
     def forward_step(self, data_iterator: Batches, model: nn.Module) -> StageOutput:
         batch = self.get_batch(data_iterator, vp_stage_of(model))
-        names = ("reference", "policy") if self.inline else ("policy",)
+        names = ("reference", "policy") if self.inline_reference else ("policy",)
         output, forwards = self.forward_passes(model, dict.fromkeys(names, batch.pack))
         return output, lambda _: self.loss_func(batch, forwards)
 
     def pipeline_tokens(self, samples: list[Sample]) -> int:
-        return (1 + self.inline) * super().pipeline_tokens(samples)
+        return (1 + self.inline_reference) * super().pipeline_tokens(samples)
 
-    def loss_func(self, batch: PairBatch, forwards: dict[str, Forward]) -> LossOutput:
+    def loss_func(self, batch: PairMicroBatch, forwards: dict[str, Forward]) -> LossOutput:
         pack, logprobs = batch.pack, forwards["policy"].logprobs()
-        reference = forwards["reference"].logprobs() if self.inline else batch.reference
+        reference = forwards["reference"].logprobs() if self.inline_reference else batch.reference
         pairs = Pairs.of(logprobs, reference, batch.weights, pack.sequences)
         loss = self.pair_loss(pairs, pack).sum() / self.totals.samples
         with torch.no_grad():

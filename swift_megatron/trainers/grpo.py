@@ -14,7 +14,7 @@ from swift_megatron.engine.scoring import Forward, vp_stage_of
 from swift_megatron.errors import RunError
 from swift_megatron.rollout.episodes import Group
 from swift_megatron.trainers.base import Batches, StageOutput
-from swift_megatron.trainers.online import MegatronOnlineTrainer, RolloutBatch
+from swift_megatron.trainers.online import MegatronOnlineTrainer, RolloutMicroBatch
 from swift_megatron.utils.metrics import Metric, mean
 
 # A group's first tokens have one entropy, which rounding must not put on both sides of the threshold.
@@ -65,36 +65,36 @@ class MegatronGRPOTrainer(MegatronOnlineTrainer):
         self.selected_tokens = self.kept_tokens
         return self._with_uncertain_tokens(step_batch) if self.config.top_entropy_quantile < 1 else step_batch
 
-    def get_batch(self, data_iterator: Batches, vp_stage: int | None = None) -> RolloutBatch:
-        return RolloutBatch(self.pack(next(data_iterator)), reused=self.steps_per_rollout > 1)
+    def get_batch(self, data_iterator: Batches, vp_stage: int | None = None) -> RolloutMicroBatch:
+        return RolloutMicroBatch(self.pack(next(data_iterator)), reused=self.steps_per_rollout > 1)
 
     def forward_step(self, data_iterator: Batches, model: nn.Module) -> StageOutput:
         batch = self.get_batch(data_iterator, vp_stage_of(model))
         policy = Forward.run(model, batch.pack)
         return policy.hidden, lambda _: self.loss_func(batch, policy)
 
-    def loss_func(self, batch: RolloutBatch, policy: Forward) -> LossOutput:
-        logprobs, entropy, entropy_metrics = self.score_policy(batch, policy)
+    def loss_func(self, batch: RolloutMicroBatch, policy: Forward) -> LossOutput:
+        logprobs, entropy, entropy_metrics = self.policy_logprobs(batch, policy)
         old = batch.old_logprobs(logprobs)
         losses, clip_metrics = self.policy_term(batch, logprobs, old)
         kl, kl_metrics = self._kl_term(batch, logprobs)
-        weights, correction_metrics = self.correct_rollout(batch, old)
+        importance, correction_metrics = self.importance_weights(batch, old)
         selected = self._selected(batch)
-        loss = self._reduce((torch.where(selected, losses, 0) + kl) * weights, batch)
+        loss = self._reduce((torch.where(selected, losses, 0) + kl) * importance, batch)
         loss = loss - self._entropy_bonus(entropy, selected)
         return self.step_loss(batch.pack, loss, entropy_metrics | kl_metrics | clip_metrics | correction_metrics)
 
     def custom_log(self, values: dict[str, float]) -> dict[str, float]:
         return super().custom_log(values)
 
-    def _kl_term(self, batch: RolloutBatch, logprobs: Tensor) -> tuple[Tensor | float, dict[str, Metric]]:
+    def _kl_term(self, batch: RolloutMicroBatch, logprobs: Tensor) -> tuple[Tensor | float, dict[str, Metric]]:
         if not self.reference_source:
             return 0.0, {}
         in_loss = self.config.beta and not self.config.kl_in_reward
         kl = kl_estimate(logprobs if in_loss else logprobs.detach(), batch.pack.token_values("reference"))
         return self.config.beta * kl if in_loss else 0.0, {"kl": mean(kl, batch.kept)}
 
-    def _selected(self, batch: RolloutBatch) -> Tensor:
+    def _selected(self, batch: RolloutMicroBatch) -> Tensor:
         """The tokens that get the policy term and the entropy bonus."""
         if self.config.top_entropy_quantile == 1:
             return batch.kept
@@ -105,7 +105,7 @@ class MegatronGRPOTrainer(MegatronOnlineTrainer):
             return 0.0
         return self.config.entropy_coef * torch.where(selected, entropy, 0).sum() / self.selected_tokens
 
-    def _reduce(self, losses: Tensor, batch: RolloutBatch) -> Tensor:
+    def _reduce(self, losses: Tensor, batch: RolloutMicroBatch) -> Tensor:
         """This micro-batch's share of the step's loss."""
         losses = torch.where(batch.kept, losses, 0)
         match POLICY_LOSSES[self.config.loss_type[0]][1]:

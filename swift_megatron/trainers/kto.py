@@ -28,7 +28,7 @@ def _keeping(sample: Sample, completions: slice) -> Sample:
 
 
 @dataclass(frozen=True)
-class KTOBatch:
+class KTOMicroBatch:
     """`mismatched` holds each prompt with another row's completion, when inline passes are to score those."""
 
     pack: MicroBatch
@@ -70,7 +70,7 @@ class MegatronKTOTrainer(MegatronRLHFTrainer):
         step_batch = self.reference_batch(step_batch)
         self.estimates_kl = len(step_batch[0][0].completions) == 2
         self.baseline = 0.0
-        if self.inline:
+        if self.inline_reference:
             return step_batch
         step_batch = self.with_reference(step_batch)
         if self.estimates_kl:
@@ -83,19 +83,19 @@ class MegatronKTOTrainer(MegatronRLHFTrainer):
             self.record({"kl": mean(torch.tensor(self.baseline, dtype=torch.float64))})
         return step_batch.map_samples(lambda sample: _keeping(sample, _OWN))
 
-    def get_batch(self, data_iterator: Batches, vp_stage: int | None = None) -> KTOBatch:
+    def get_batch(self, data_iterator: Batches, vp_stage: int | None = None) -> KTOMicroBatch:
         samples = next(data_iterator)
         pack = self.pack([_keeping(sample, _OWN) for sample in samples])
         mismatched = None
-        if self.inline and self.estimates_kl:
+        if self.inline_reference and self.estimates_kl:
             mismatched = self.pipeline.pack([_keeping(sample, _MISMATCHED) for sample in samples])
-        return KTOBatch(pack, pack.tensor([sample.label for sample in samples], torch.bool), mismatched)
+        return KTOMicroBatch(pack, pack.tensor([sample.label for sample in samples], torch.bool), mismatched)
 
     def forward_step(self, data_iterator: Batches, model: nn.Module) -> StageOutput:
         batch = self.get_batch(data_iterator, vp_stage_of(model))
         packs = {
             "reference_kl": batch.mismatched,
-            "reference": batch.pack if self.inline else None,
+            "reference": batch.pack if self.inline_reference else None,
             "policy_kl": batch.mismatched,
             "policy": batch.pack,
         }
@@ -103,13 +103,13 @@ class MegatronKTOTrainer(MegatronRLHFTrainer):
         return output, lambda _: self.loss_func(batch, forwards)
 
     def pipeline_tokens(self, samples: list[Sample]) -> int:
-        passes = [_OWN, _MISMATCHED] if self.inline and self.estimates_kl else [_OWN]
+        passes = [_OWN, _MISMATCHED] if self.inline_reference and self.estimates_kl else [_OWN]
         lengths = (
             self.pipeline.pack_length([_keeping(sample, completions) for sample in samples]) for completions in passes
         )
-        return (1 + self.inline) * sum(lengths)
+        return (1 + self.inline_reference) * sum(lengths)
 
-    def loss_func(self, batch: KTOBatch, forwards: dict[str, Forward]) -> LossOutput:
+    def loss_func(self, batch: KTOMicroBatch, forwards: dict[str, Forward]) -> LossOutput:
         config, pack, desirable = self.config, batch.pack, batch.desirable
         metrics = {}
         baseline: Tensor | float = self.baseline
@@ -117,7 +117,7 @@ class MegatronKTOTrainer(MegatronRLHFTrainer):
             baseline = self._inline_baseline(forwards["policy_kl"], forwards["reference_kl"])
             metrics["kl"] = mean(baseline.expand(len(desirable)))
         policy = pack.sequences.sum(forwards["policy"].logprobs() * pack.weights)
-        reference = forwards["reference"].logprobs() if self.inline else pack.token_values("reference")
+        reference = forwards["reference"].logprobs() if self.inline_reference else pack.token_values("reference")
         log_ratio = policy - pack.sequences.sum(reference * pack.weights)
         losses = self.completion_loss(log_ratio, desirable, baseline)
         losses = torch.where(desirable, config.desirable_weight * losses, config.undesirable_weight * losses)

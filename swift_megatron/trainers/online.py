@@ -23,7 +23,7 @@ from swift_megatron.errors import ConfigError
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.ops.logprobs import EntropyUse
 from swift_megatron.rollout.episodes import Group, training_sample
-from swift_megatron.rollout.metrics import completion_metrics, with_reward_deviations
+from swift_megatron.rollout.metrics import completion_metrics, with_reward_stds
 from swift_megatron.rollout.source import RolloutSource, TrainerResources
 from swift_megatron.rollout.synchronous import SynchronousSource
 from swift_megatron.tasks.setup import Setup
@@ -34,8 +34,8 @@ from swift_megatron.utils.metrics import Metric, maximum, mean, minimum
 
 
 @dataclass(frozen=True)
-class RolloutBatch:
-    """A micro-batch. Its tensors are [n], one entry for each policy token, and exist on the last stage only.
+class RolloutMicroBatch:
+    """A micro-batch. Its tensors are [n], one entry for each scored token, and exist on the last stage only.
 
     Attributes:
         reused: Whether the rollout feeds several updates, and so has the log-probs from before the first.
@@ -90,14 +90,14 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
             self.topology.seed_step(self.config.seed, self.step)
             self.rollouts.sync(self.step)  # Give the sampler the weights of the last update.
             groups = self.rollouts.next_groups()  # Collect episodes with their rewards.
-            rollout = self.score(self._own_share(groups, self.config.global_batch_size))
+            rollout = self.with_logprobs(self._own_share(groups, self.config.global_batch_size))
             self._rollout, self._steps_taken = self.with_advantages(rollout, groups), 0
             self._log_completions(self._rollout, groups)
             del groups  # From here on, a rank holds only what it trains on.
         return super().train_step()  # Update, on `next_step_batch`.
 
-    def score(self, rollout: ReplicaBatch) -> ReplicaBatch:
-        """Attach the log-probs "policy" and "reference", each only if something will read it."""
+    def with_logprobs(self, rollout: ReplicaBatch) -> ReplicaBatch:
+        """Attach the old log-probs, as "policy", and the reference's, each only if something will read it."""
         if self.steps_per_rollout > 1 or self.kl_in_reward:
             rollout = self.with_policy(rollout, self.config.temperature)
         return self.with_reference(rollout, self.config.temperature) if self.reference_source else rollout
@@ -139,18 +139,21 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
             return StepBatch()
         self.rollouts.sync(self.step)
         groups = self.rollouts.evaluation_groups(prompts)
-        return self.with_advantages(self.score(self._own_share(groups)), groups)
+        return self.with_advantages(self.with_logprobs(self._own_share(groups)), groups)
 
     def prepare_step(self, step_batch: StepBatch) -> StepBatch:
         assert isinstance(step_batch, ReplicaBatch)
         values = step_batch.all_values
         length, read = (int(sum(each[name] for each in values)) for name in ("length", "tokens_read"))
+        # The base class has counted only this replica's samples.
         self.totals = Totals(len(values), length, read)
         self.kept_tokens = max(1, int(sum(each["length"] for each in values if each["kept"])))
-        self.record(completion_metrics(values, self.rollouts.names))
+        self.record(completion_metrics(values, self.rollouts.reward_names))
         return step_batch
 
-    def score_policy(self, batch: RolloutBatch, policy: Forward) -> tuple[Tensor, Tensor | None, dict[str, Metric]]:
+    def policy_logprobs(
+        self, batch: RolloutMicroBatch, policy: Forward
+    ) -> tuple[Tensor, Tensor | None, dict[str, Metric]]:
         """Log-probs at the sampling temperature, and the entropy if the loss or the log wants it."""
         config = self.config
         use: EntropyUse = "loss" if config.entropy_coef else "metric" if config.log_entropy else "none"
@@ -161,7 +164,7 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
         metrics = {f"entropy/entropy_{name}": reduce(entropy, batch.kept) for name, reduce in reductions.items()}
         return logprobs, entropy, metrics
 
-    def policy_term(self, batch: RolloutBatch, logprobs: Tensor, old: Tensor) -> tuple[Tensor, dict[str, Metric]]:
+    def policy_term(self, batch: RolloutMicroBatch, logprobs: Tensor, old: Tensor) -> tuple[Tensor, dict[str, Metric]]:
         """`policy_loss` of each token, or 0 where `--off_policy_sequence_mask_delta` drops it."""
         config, sequences = self.config, batch.pack.sequences
         inputs = PolicyLossInputs(logprobs.double(), old.double(), batch.advantages, config, sequences, batch.kept)
@@ -172,7 +175,7 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
             losses = torch.where(near_sampler(logprobs, batch.sampled, batch.advantages, sequences, delta), losses, 0)
         return losses, metrics
 
-    def correct_rollout(self, batch: RolloutBatch, old: Tensor) -> tuple[Tensor | float, dict[str, Metric]]:
+    def importance_weights(self, batch: RolloutMicroBatch, old: Tensor) -> tuple[Tensor | float, dict[str, Metric]]:
         """Weights that make up for the sampler's log-probs differing from the trainer's, and the diagnostics."""
         config, mode = self.config, self.config.rollout_importance_sampling_mode
         if not mode and not config.log_rollout_offpolicy_metrics:
@@ -184,7 +187,7 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
         return weights, metrics | mismatch.diagnostics()
 
     def custom_log(self, values: dict[str, float]) -> dict[str, float]:
-        return with_reward_deviations(with_effective_sample_size(values), self.rollouts.names)
+        return with_reward_stds(with_effective_sample_size(values), self.rollouts.reward_names)
 
     def summary(self) -> dict[str, str]:
         config = self.config
@@ -193,7 +196,11 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
             f"{prompts_per_rollout(config)} prompts x {config.num_generations}, "
             f"used for {self.steps_per_rollout} step(s)"
         )
-        return super().summary() | {"Sampler": sampler, "Rollout": rollout, "Rewards": ", ".join(self.rollouts.names)}
+        return super().summary() | {
+            "Sampler": sampler,
+            "Rollout": rollout,
+            "Rewards": ", ".join(self.rollouts.reward_names),
+        }
 
     def take_completions(self) -> list[dict[str, Any]]:
         rows, self._completions = self._completions, []
@@ -223,7 +230,7 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
         return not (self.config.overlong_filter and values["truncated"])
 
     def _own_share(self, groups: list[Group], step_size: int | None = None) -> ReplicaBatch:
-        names = self.rollouts.names
+        names = self.rollouts.reward_names
         whole = StepBatch(
             [training_sample(group, index, names, self.step) for index in range(len(group.episodes))]
             for group in groups
@@ -244,7 +251,7 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
                 "completion": self.setup.tokenizer.decode(episode.tokens, skip_special_tokens=True),
                 "reward": rollout.all_values[index]["reward"],
                 "advantage": advantage,
-                "rewards": dict(zip(self.rollouts.names, episode.rewards.tolist(), strict=True)),
+                "rewards": dict(zip(self.rollouts.reward_names, episode.rewards.tolist(), strict=True)),
             }
             extras = episode.reported and episode.reported.extras
             self._completions.append(row | ({"extras": extras} if extras else {}))

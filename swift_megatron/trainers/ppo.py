@@ -19,7 +19,7 @@ from swift_megatron.engine.scoring import Forward, vp_stage_of
 from swift_megatron.rollout.episodes import Group
 from swift_megatron.tasks.setup import Setup
 from swift_megatron.trainers.base import Batches, StageOutput
-from swift_megatron.trainers.online import MegatronOnlineTrainer, RolloutBatch
+from swift_megatron.trainers.online import MegatronOnlineTrainer, RolloutMicroBatch
 from swift_megatron.types import Completion
 from swift_megatron.utils.metrics import MetricWindow, mean
 
@@ -63,8 +63,8 @@ class MegatronPPOTrainer(MegatronOnlineTrainer):
     def kl_in_reward(self) -> bool:
         return self.config.kl_coef > 0
 
-    def score(self, rollout: ReplicaBatch) -> ReplicaBatch:
-        rollout = super().score(rollout)
+    def with_logprobs(self, rollout: ReplicaBatch) -> ReplicaBatch:
+        rollout = super().with_logprobs(rollout)
         with self.stopwatch.phase("scoring"):
             self.critic.sync_params()
             return self.pipeline.compute_token_values(self.critic.chunks, rollout, "value", Forward.values)
@@ -110,21 +110,21 @@ class MegatronPPOTrainer(MegatronOnlineTrainer):
         self.forward_backward(self.critic, step_batch, self.critic_forward_step, "value_loss")
         super().measure(step_batch)
 
-    def get_batch(self, data_iterator: Batches, vp_stage: int | None = None) -> RolloutBatch:
-        return RolloutBatch(self.pack(next(data_iterator)), reused=self.steps_per_rollout > 1)
+    def get_batch(self, data_iterator: Batches, vp_stage: int | None = None) -> RolloutMicroBatch:
+        return RolloutMicroBatch(self.pack(next(data_iterator)), reused=self.steps_per_rollout > 1)
 
     def forward_step(self, data_iterator: Batches, model: nn.Module) -> StageOutput:
         batch = self.get_batch(data_iterator, vp_stage_of(model))
         policy = Forward.run(model, batch.pack)
         return policy.hidden, lambda _: self.loss_func(batch, policy)
 
-    def loss_func(self, batch: RolloutBatch, policy: Forward) -> LossOutput:
+    def loss_func(self, batch: RolloutMicroBatch, policy: Forward) -> LossOutput:
         config, pack = self.config, batch.pack
-        logprobs, entropy, metrics = self.score_policy(batch, policy)
+        logprobs, entropy, metrics = self.policy_logprobs(batch, policy)
         old = batch.old_logprobs(logprobs)
         losses, clipping = self.policy_term(batch, logprobs, old)
-        weights, correction = self.correct_rollout(batch, old)
-        losses = losses * weights
+        importance, correction = self.importance_weights(batch, old)
+        losses = losses * importance
         if config.entropy_coef and entropy is not None:
             losses = losses - config.entropy_coef * entropy
         metrics |= correction | clipping
@@ -141,7 +141,7 @@ class MegatronPPOTrainer(MegatronOnlineTrainer):
         critic = Forward.run(model, dataclasses.replace(batch.pack, routing=routing))
         return critic.hidden, lambda _: self.critic_loss_func(batch, critic.values())
 
-    def critic_loss_func(self, batch: RolloutBatch, values: Tensor) -> LossOutput:
+    def critic_loss_func(self, batch: RolloutMicroBatch, values: Tensor) -> LossOutput:
         old, returns = (batch.pack.token_values(name).double() for name in ("value", "return"))
         losses, clipped = policy_gradient.clipped_value_loss(values, old, returns, clip=self.config.cliprange_value)
         errors = returns - values.detach()

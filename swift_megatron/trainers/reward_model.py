@@ -26,7 +26,7 @@ def reward_metrics(chosen: Tensor, rejected: Tensor) -> dict[str, Metric]:
 
 
 @dataclass(frozen=True)
-class RewardBatch:
+class RewardMicroBatch:
     pack: MicroBatch
     margins: Tensor
 
@@ -40,16 +40,16 @@ class MegatronRewardTrainer(BaseMegatronTrainer):
     def evaluation_batch(self) -> StepBatch:
         return super().evaluation_batch().map_completions(scored_at_end)
 
-    def get_batch(self, data_iterator: Batches, vp_stage: int | None = None) -> RewardBatch:
+    def get_batch(self, data_iterator: Batches, vp_stage: int | None = None) -> RewardMicroBatch:
         pack = self.pack(next(data_iterator))
-        return RewardBatch(pack, pack.tensor([sample.margin for sample in pack.samples]))
+        return RewardMicroBatch(pack, pack.tensor([sample.margin for sample in pack.samples]))
 
     def forward_step(self, data_iterator: Batches, model: nn.Module) -> StageOutput:
         batch = self.get_batch(data_iterator, vp_stage_of(model))
         forward = Forward.run(model, batch.pack)
         return forward.hidden, lambda _: self.loss_func(batch, forward.values())
 
-    def loss_func(self, batch: RewardBatch, scores: Tensor) -> LossOutput:
+    def loss_func(self, batch: RewardMicroBatch, scores: Tensor) -> LossOutput:
         chosen, rejected = scores.double().view(-1, 2).unbind(1)
         losses = self.score_loss(chosen, rejected, batch.margins)
         metrics = reward_metrics(chosen, rejected)

@@ -53,7 +53,7 @@ class MegatronRLHFTrainer(BaseMegatronTrainer):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self.reference_source = setup.reference() if "reference" in self.config.roles else None
-        self.inline = self.reference_source is not None and self.config.reference_pass == "inline"
+        self.inline_reference = self.reference_source is not None and self.config.reference_pass == "inline"
         self.reference: ShardedModel | None = None
         self._cache: ReferenceCache | None = None
 

@@ -32,7 +32,7 @@ class Health:
         self._scales = [scale.clone() for scale in self._loss_scales()]
         if self._rollouts:
             # An evaluation's rewards teach nothing.
-            self._rollouts.take_scored()
+            self._rollouts.take_rewards_with_values()
 
     def after_step(self, update: Update) -> None:
         state, step = self._state, self._trainer.step
@@ -108,19 +108,19 @@ class Health:
 
     def _counted_rewards(self) -> list[str]:
         assert self._rollouts is not None
-        names, weights = self._rollouts.names, self._trainer.config.reward_weights
+        names, weights = self._rollouts.reward_names, self._trainer.config.reward_weights
         return [name for name, weight in zip(names, weights, strict=True) if weight] or names
 
     def _note_rewards(self) -> None:
         if not self._rollouts:
             return
-        state, scored = self._state, self._rollouts.take_scored()
+        state, scored = self._state, self._rollouts.take_rewards_with_values()
         if scored is None:
             # The step went on with the rollout of the one before.
             state.unscored_in_a_row += bool(state.unscored_in_a_row)
             return
         state.unscored_in_a_row = 0 if scored.intersection(self._counted_rewards()) else state.unscored_in_a_row + 1
-        for name in self._rollouts.names:
+        for name in self._rollouts.reward_names:
             if name not in scored and name not in self._warned_of:
                 self._warned_of.add(name)
                 self._warn(f"Step {self._trainer.step}: the reward {name} gave None or NaN for every completion.")

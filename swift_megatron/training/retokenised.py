@@ -15,7 +15,7 @@ def accept_retokenised(setup: Setup, saved: SavedRun) -> bool:
     if any(name in saved.state["flags"] or getattr(config, name) is not None for name in _FORMAT_2_FLAGS):
         return False
     tokenizer = load_tokenizer(config, setup.source.folder)
-    fingerprint, rows = fingerprint_v1(config, tokenizer, config.task_spec.rows, data.max_length)
+    fingerprint, rows = fingerprint_v1(config, tokenizer, config.task_spec.sample_kind, data.max_length)
     if fingerprint != saved.state["origin"]["data"]:
         return False
     warning = (

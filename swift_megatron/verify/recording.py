@@ -52,7 +52,7 @@ class RecordingSource(RolloutSource):
     """Passes on the rollouts of another source, and keeps them for a `ReplayedSource`."""
 
     def __init__(self, source: RolloutSource, recording: Recording, *, compared_in_groups: bool) -> None:
-        self.names, self._source, self._recording = source.names, source, recording
+        self.reward_names, self._source, self._recording = source.reward_names, source, recording
         self._axis = 1 if compared_in_groups else None
 
     def load(self, trainer: TrainerResources) -> None:
@@ -65,7 +65,7 @@ class RecordingSource(RolloutSource):
         groups, rollouts = self._source.next_groups(), self._recording.rollouts
         if not np.ptp(np.nan_to_num([group.totals for group in groups]), axis=self._axis).any():
             self._recording.note("Equal rewards leave no gradient to compare, so random rewards replaced them.")
-            random, count = np.random.default_rng(len(rollouts)).random, len(self.names)
+            random, count = np.random.default_rng(len(rollouts)).random, len(self.reward_names)
             groups = [
                 replace(group, episodes=[replace(each, rewards=random(count)) for each in group.episodes])
                 for group in groups

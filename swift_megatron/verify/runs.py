@@ -120,13 +120,13 @@ class Replay(VerificationRun):
         self.tolerance = tolerance
         self.differences: list[Difference] = []
         if self.config.task_spec.online:
-            self.trainer.rollouts = ReplayedSource(self.trainer.rollouts.names, recording.rollouts)
+            self.trainer.rollouts = ReplayedSource(self.trainer.rollouts.reward_names, recording.rollouts)
 
     def gradients(self, role: str) -> Iterator[tuple[str, Tensor]]:
         raise NotImplementedError
 
     def begin_step(self, step: int) -> None:
-        if self.config.task_spec.flags == "kto" and self.trainer.inline:
+        if self.config.task_spec.base_task == "kto" and self.trainer.inline_reference:
             # The rows that run together share a baseline.
             self.trainer.pipeline.fixed_plan = self.recording.plans[step]
 

@@ -29,7 +29,7 @@ def test_a_subclass_has_its_bases_rows_flags_and_models(base):
     own, built_in = sm.TrainConfig(task=f"own_{base}", **flags), sm.TrainConfig(task=base, **flags)
     assert own.model_dump(exclude={"task", "own_scale"}) == built_in.model_dump(exclude={"task"})
     assert own.roles == built_in.roles
-    for name in ("rows", "online", "scalar_head"):
+    for name in ("sample_kind", "online", "scalar_head"):
         assert getattr(own.task_spec, name) == getattr(built_in.task_spec, name)
     foreign = "simpo_gamma" if base == "kto" else "desirable_weight"
     with pytest.raises(ConfigError, match=f"--{foreign} does not apply to .*own_{base}"):
@@ -48,7 +48,7 @@ def test_under_a_built_in_name_a_trainer_keeps_that_tasks_flags():
     config = sm.TrainConfig(task="simpo", simpo_gamma=0.3, **ANY)
     assert (config.beta, config.roles, config.task_spec.trainer.__name__) == (2.0, (), "Mine")
     sm.register_trainer("pt", type("Mine", (sm.MegatronSFTTrainer,), {}))
-    assert sm.TrainConfig(task="pt", **ANY).task_spec.rows == "text"
+    assert sm.TrainConfig(task="pt", **ANY).task_spec.sample_kind == "text"
     with pytest.raises(ConfigError, match="cannot replace dpo"):
         sm.register_trainer("dpo", sm.MegatronGRPOTrainer)
 

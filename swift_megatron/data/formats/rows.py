@@ -36,7 +36,7 @@ class Row:
     Attributes:
         shape: The detected format, for the report.
         prompt: Empty for plain text, which is then the one completion. A bare prompt may end in a prefill.
-        completions: None for a bare prompt, one completion, or (chosen, rejected).
+        completions: Empty for a bare prompt, one completion, or (chosen, rejected).
         train_history: False where the row itself says which turns are the prompt, as TRL's rows do.
         columns: What rewards receive; filled for bare prompts only.
         unused: Names of the columns that nothing reads.
@@ -57,7 +57,7 @@ class Row:
 
 
 class RowParser(Fields):
-    """Parses one row. Format 1 of the prepared data overrides the rules that have been corrected since."""
+    """Parses one row. `data/v1` subclasses it, to find the tokens that older checkpoints were trained on."""
 
     parse_turns, parse_nested = staticmethod(parse_turns), staticmethod(parse_nested)
 

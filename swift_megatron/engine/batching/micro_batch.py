@@ -44,8 +44,9 @@ class MicroBatch:
         slots: [m] which of the n this CP rank predicts.
         sources: [m] the local token whose hidden state predicts each.
         targets: [m] their ids.
-        real_tokens: The pack's tokens, counting a prompt once for each completion, on CP rank 0; else 0.
-        on_last_chunk: Told of each model that the pack has gone through.
+        num_tokens: The count that `loss_func` returns to Megatron: the pack's part of `Totals.tokens` on CP rank 0,
+            and else 0. It only scales the gradients.
+        count_flops: Called with a model's spec when its last chunk runs this pack.
         segments: The pack's runs of tokens, without padding.
     """
 
@@ -58,8 +59,8 @@ class MicroBatch:
     slots: Tensor
     sources: Tensor
     targets: Tensor
-    real_tokens: Tensor
-    on_last_chunk: Callable[[ModelSpec], None] | None = None
+    num_tokens: Tensor
+    count_flops: Callable[[ModelSpec], None] | None = None
     segments: Sequence[Segment] = ()
 
     @classmethod
@@ -99,7 +100,7 @@ class MicroBatch:
             shards = topology.tp.size() if topology.layout.sequence_parallel else 1
             routed = np.split(layout.segments, shards)[topology.tp.rank() % shards]
             routing = RoutedTokens(moved(routed), moved(membership), router_metrics)
-        real_tokens = packed_length(samples, share_prompts=False) if topology.cp.rank() == 0 else 0
+        num_tokens = packed_length(samples, share_prompts=False) if topology.cp.rank() == 0 else 0
         return cls(
             samples=samples,
             tokens=moved(np.concatenate(runs.tokens, dtype=np.int64)[layout.tokens]),
@@ -110,7 +111,7 @@ class MicroBatch:
             slots=moved(slots),
             sources=moved(local_sources[slots]),
             targets=moved(np.concatenate(targets)[slots]),
-            real_tokens=moved(np.array(real_tokens, np.int32)),
+            num_tokens=moved(np.array(num_tokens, np.int32)),
             segments=segments[:-1],
         )
 

@@ -21,5 +21,5 @@ def test_a_script_gives_a_valid_command_that_later_flags_override(task, size, mo
     parsed = parse_train_args(command, flags)
     assert (parsed.config.task, parsed.config.lr) == (task, 0.5)
     if size == "laptop":
-        report = prepare_data(parsed.config, tiny_tokenizer(), find_task(task).rows, 512).report
+        report = prepare_data(parsed.config, tiny_tokenizer(), find_task(task).sample_kind, 512).report
         assert (report.train_rows, report.val_rows, report.warnings) == (64, 16, [])

@@ -38,7 +38,7 @@ def rollout(seed, version, sampled=None, stale=False):
 
 
 def replay(rollouts, trainer):
-    trainer.rollouts = ReplayedSource(trainer.rollouts.names, rollouts)
+    trainer.rollouts = ReplayedSource(trainer.rollouts.reward_names, rollouts)
 
 
 class UncertainTokens(oracle.GRPO):

@@ -22,13 +22,13 @@ GRPO_LAYOUTS = [
 
 
 def log_the_largest_gap(trainer):
-    correct = trainer.correct_rollout
+    correct = trainer.importance_weights
 
     def measured(batch, old):
         weights, metrics = correct(batch, old)
         return weights, metrics | {"largest_gap": maximum((old - batch.sampled).abs())}
 
-    trainer.correct_rollout = measured
+    trainer.importance_weights = measured
 
 
 def assert_learns_from_fresh_rollouts(trace):

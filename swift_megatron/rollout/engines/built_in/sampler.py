@@ -26,7 +26,7 @@ KEPT_CACHE_SHARE = 1 / 8
 
 
 class BuiltInSampler:
-    """Samples from `model`'s chunks. Each DP and CP rank is a replica of its own.
+    """Samples from `model`'s chunks. For sampling, CP acts as more DP: there are DP x CP replicas.
 
     The chunks must be in eval mode, with no parameter gather pending: a graph runs none of DDP's hooks. Between
     rollouts their weights may change in place only.
@@ -57,18 +57,19 @@ class BuiltInSampler:
     def generate(self, requests: Sequence[Request], params: SamplingParams) -> list[list[CompletionOutput]]:
         topology = self.topology
         replicas = partition(requests, topology.dp_cp.size())
-        count = min(topology.layout.pp, self.max_sequences, max(map(len, replicas)))
-        if not count:
+        # One decode batch for each pipeline stage.
+        num_batches = min(topology.layout.pp, self.max_sequences, max(map(len, replicas)))
+        if not num_batches:
             return [[] for _ in requests]
-        row_limits = [len(range(index, self.max_sequences, count)) for index in range(count)]
+        row_limits = [len(range(index, self.max_sequences, num_batches)) for index in range(num_batches)]
         batches = [
-            [DecodeBatch(shares[index::count], rows, params) for index, rows in enumerate(row_limits)]
-            for shares in replicas
+            [DecodeBatch(parts[index::num_batches], rows, params) for index, rows in enumerate(row_limits)]
+            for parts in replicas
         ]
         # Every rank sizes its cache for the largest batch of any replica, so all capture the same graphs.
         limit = enclosing(batch.limit for batch in itertools.chain(*batches))
         own = batches[topology.dp_cp.rank()]
-        self._reserve(count, limit.padded(topology.layout.forward_multiple))
+        self._reserve(num_batches, limit.padded(topology.layout.forward_multiple))
         with fast_matmuls(topology.device, self.model.dtype):
             self._run([BatchRunner(*pair, limit.prompts) for pair in zip(self._workspaces, own, strict=False)])
         if not self._keeps_cache:

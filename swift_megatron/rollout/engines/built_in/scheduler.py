@@ -26,7 +26,7 @@ class Move(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Share:
+class RequestPart:
     """The completions of request number `index` that one replica samples."""
 
     index: int
@@ -38,7 +38,7 @@ class Share:
 class PartialCompletion:
     """`uniforms` holds the number in (0, 1] that decides each token; `stopped` is set by an end token or stop word."""
 
-    share: Share
+    share: RequestPart
     member: int
     uniforms: NDArray[np.float64]
     tokens: list[int] = field(default_factory=list)
@@ -74,7 +74,7 @@ class Prefill:
     The first of these take `rows` of the batch and the others wait. With no slots the pass is filler.
     """
 
-    slots: dict[Share, int] = field(default_factory=dict)
+    slots: dict[RequestPart, int] = field(default_factory=dict)
     completions: list[PartialCompletion] = field(default_factory=list)
     rows: range = range(0)
 
@@ -111,7 +111,7 @@ class Round:
     prefills: list[Prefill]
     steps: int
     running: list[PartialCompletion]
-    slots: dict[Share, int]
+    slots: dict[RequestPart, int]
 
     def size(self) -> RoundSize:
         owners = [self.slots[completion.share] for completion in self.running] or [0]
@@ -127,7 +127,7 @@ class Round:
         )
 
 
-def partition(requests: Sequence[Request], replicas: int) -> list[list[Share]]:
+def partition(requests: Sequence[Request], replicas: int) -> list[list[RequestPart]]:
     """Each replica's shares, longest prompt first. Groups are split only when some replica would have none."""
     order = [index for index, request in enumerate(requests) if request.count]
     order.sort(key=lambda index: -len(requests[index].prompt))
@@ -136,7 +136,7 @@ def partition(requests: Sequence[Request], replicas: int) -> list[list[Share]]:
         request = requests[index]
         parts = min(request.count, max(1, len(range(place, replicas, len(order)))))
         bounds = [request.count * part // parts for part in range(parts + 1)]
-        shares += [Share(index, request, range(*bounds[part : part + 2])) for part in range(parts)]
+        shares += [RequestPart(index, request, range(*bounds[part : part + 2])) for part in range(parts)]
     return [shares[replica::replicas] for replica in range(replicas)]
 
 
@@ -147,7 +147,7 @@ class DecodeBatch:
         limit: The most that the batch ever holds.
     """
 
-    def __init__(self, shares: Sequence[Share], max_sequences: int, params: SamplingParams) -> None:
+    def __init__(self, shares: Sequence[RequestPart], max_sequences: int, params: SamplingParams) -> None:
         counts = [len(share.members) for share in shares] or [1]
         rows = min(max_sequences, sum(counts))
         self.limit = DecodeShape(
@@ -162,7 +162,7 @@ class DecodeBatch:
         self._unread = deque(shares)
         self._waiting: deque[PartialCompletion] = deque()
         self._running: list[PartialCompletion] = []
-        self._stored: list[Share] = []
+        self._stored: list[RequestPart] = []
 
     def plan(self, max_steps: int) -> Round:
         """The next round. Its prefills count as one step, so with `max_steps` 1 the host reads after every pass."""
@@ -204,7 +204,7 @@ class DecodeBatch:
                 completion.extend(tokens, logprobs, self.params)
 
     def _next_prefill(self) -> Prefill | None:
-        slots: dict[Share, int] = {}
+        slots: dict[RequestPart, int] = {}
         completions: list[PartialCompletion] = []
         first_row, budget = len(self._running), PREFILL_TOKENS
         room = self.limit.rows - first_row
@@ -220,7 +220,7 @@ class DecodeBatch:
         self._waiting += completions[room:]
         return Prefill(slots, completions, range(first_row, len(self._running))) if slots else None
 
-    def _start(self, share: Share, member: int) -> PartialCompletion:
+    def _start(self, share: RequestPart, member: int) -> PartialCompletion:
         generator = np.random.default_rng([share.request.seed, member])
         return PartialCompletion(share, member, 1 - generator.random(self.params.max_tokens))
 

@@ -12,7 +12,7 @@ SHORTEST_LENGTH = 256
 
 
 class DecodeShape(NamedTuple):
-    """Rows meet their prompts in a grid of `prompts` by `width` cells."""
+    """`rows` completions are decoded, in a grid of `prompts` by `width`, the most rows that have one prompt."""
 
     rows: int
     prompts: int
