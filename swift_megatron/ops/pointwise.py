@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from swift_megatron.cpu import pointwise as on_cpu
 from swift_megatron.utils.compiled import compiled_on_cuda
 
 aten = torch.ops.aten
@@ -30,16 +31,6 @@ def _norm_backward(grad: Tensor, hidden: Tensor, weight: Tensor, scale: Tensor) 
     return grad_hidden.to(hidden.dtype), weight_terms.flatten(0, -2).sum(0).to(weight.dtype)
 
 
-def _norm_backward_on_cpu(grad: Tensor, hidden: Tensor, weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
-    """Only a layer norm has a fused kernel here. With a mean of 0 it differs by one term, which is added back."""
-    grad, exact_weight = grad.float(), weight.float()
-    grad_hidden, grad_weight, _ = aten.native_layer_norm_backward(
-        grad, hidden.float(), weight.shape, torch.zeros_like(scale), scale, exact_weight, None, [True, True, False]
-    )
-    grad_hidden.add_((grad @ exact_weight)[..., None].mul_(scale), alpha=1 / len(weight))
-    return grad_hidden.to(hidden.dtype), grad_weight.to(weight.dtype)
-
-
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -49,7 +40,7 @@ class _RmsNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, None]:
-        backward = _norm_backward_on_cpu if grads[0].is_cpu else _norm_backward
+        backward = on_cpu.norm_backward if grads[0].is_cpu else _norm_backward
         return *backward(grads[0], *ctx.saved_tensors), None
 
 
@@ -74,17 +65,6 @@ def _gate_backward(grad: Tensor, inputs: Tensor, gelu: bool) -> Tensor:
     return torch.cat([backward(grad * ups, gates), _activate(gates, gelu) * grad], dim=-1)
 
 
-def _gate_backward_on_cpu(grad: Tensor, inputs: Tensor, gelu: bool) -> Tensor:
-    """Without a compiler, writing each half in place saves passes over memory."""
-    gates, ups = inputs.chunk(2, dim=-1)
-    result = torch.empty_like(inputs)
-    grad_gates, grad_ups = result.chunk(2, dim=-1)
-    backward = _gelu_backward if gelu else aten.silu_backward
-    backward(torch.mul(grad, ups, out=grad_gates), gates, grad_input=grad_gates)
-    torch.mul(_activate(gates, gelu), grad, out=grad_ups)
-    return result
-
-
 class _Gate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, gelu: bool) -> Tensor:
@@ -94,8 +74,11 @@ class _Gate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
-        backward = _gate_backward_on_cpu if grads[0].is_cpu else _gate_backward
-        return backward(grads[0], ctx.saved_tensors[0], ctx.gelu), None
+        grad, inputs, gelu = grads[0], ctx.saved_tensors[0], ctx.gelu
+        if not grad.is_cpu:
+            return _gate_backward(grad, inputs, gelu), None
+        backward = _gelu_backward if gelu else aten.silu_backward
+        return on_cpu.gate_backward(grad, inputs, functools.partial(_activate, gelu=gelu), backward), None
 
 
 def gate(inputs: Tensor, gelu: bool) -> Tensor:

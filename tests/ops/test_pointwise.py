@@ -70,7 +70,7 @@ def test_rotation_is_a_complex_product(device):
 def test_the_norms_backward_for_cuda_equals_that_for_a_cpu():
     torch.manual_seed(0)
     operands = *torch.randn(2, 7, 3, 16), torch.randn(16), torch.rand(7, 3, 1)
-    torch.testing.assert_close(pointwise._norm_backward(*operands), pointwise._norm_backward_on_cpu(*operands))
+    torch.testing.assert_close(pointwise._norm_backward(*operands), pointwise.on_cpu.norm_backward(*operands))
 
 
 @pytest.mark.slow
