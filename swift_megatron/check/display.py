@@ -80,7 +80,7 @@ class Display:
     def steps(self) -> None:
         config, plan = self.config, self.plan
         online, counted = config.task_spec.online, "packs" if config.packing else "rows"
-        lines = [f"{plan.steps:,} steps of {config.global_batch_size:,} {'completions' if online else counted}"]
+        lines = [f"{plan.steps:,} step(s) of {config.global_batch_size:,} {'completions' if online else counted}"]
         used = plan.steps * config.global_batch_size
         if online:
             prompts, reuse = prompts_per_rollout(config), steps_per_rollout(config)

@@ -145,7 +145,7 @@ _NO_FREEZING = (
 _SIZED_STAGES = (
     "stages are set by their sizes. Use --decoder_first_pipeline_num_layers and --decoder_last_pipeline_num_layers"
 )
-_SELECTIVE = "selective recompute covers norms and SwiGLU. --recompute_granularity full saves more"
+_SELECTIVE = "selective recompute covers norms and gated activations. --recompute_granularity full saves more"
 
 UNSUPPORTED = (
     Unsupported(

@@ -55,6 +55,7 @@ def _common(c: TrainConfig) -> Iterator[Rule]:
     yield not c.metric_for_best_model, "greater_is_better", "--metric_for_best_model is not set"
     yield not resumes, "no_load_*", "the run does not resume"
     yield not (c.finetune or c.mcore_model or c.mcore_adapter), "finetune", "no --mcore_model names a run to resume"
+    yield not c.use_vllm or c.vllm_mode == "server", _OFFLOAD, "only a colocated vLLM needs the trainer's memory"
     for dashboard in ("tensorboard", "wandb", "swanlab"):
         yield dashboard not in c.report_to, f"{dashboard}_*", f"--report_to does not list {dashboard}"
 
@@ -89,7 +90,6 @@ def _online(c: TrainConfig) -> Iterator[Rule]:
         # A plugin's reward class receives the whole config and may read these.
         yield reward not in c.reward_funcs and not c.external_plugins, flags, f"--reward_funcs does not list {reward}"
     yield not c.use_vllm, "vllm_* sleep_level", "--use_vllm is off, so the built-in sampler runs"
-    yield not c.use_vllm or c.vllm_mode == "server", _OFFLOAD, "only a colocated vLLM needs the trainer's memory"
     yield c.use_vllm, "sampler_max_sequences", "--use_vllm is on"
     yield c.vllm_mode == "server", _COLOCATED, "--vllm_mode is server; give engine settings to `vllm serve`"
     yield c.vllm_mode == "colocate", "vllm_server_*", "--vllm_mode is colocate"

@@ -3,6 +3,7 @@
 import importlib.util
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -55,6 +56,8 @@ def plugin_functions() -> dict[str, list[tuple[Path, Callable[..., Any]]]]:
 
 def _import(path: Path) -> ModuleType:
     provide_swift_imports()
+    # Importing a trainer imports Megatron, which warns about each optional kernel library that is absent.
+    warnings.filterwarnings("ignore", module=r"megatron\.")
     # A plugin may import the files beside it. Coming last, they hide no installed package.
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))

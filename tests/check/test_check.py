@@ -54,7 +54,7 @@ def test_it_shows_rows_labels_steps_and_the_trained_tokens_as_plain_text(check, 
     assert "[bold]q[/x]\\x1b[2J" in shown and "\x1b" not in shown
     assert re.search(r"undesirable +<<\[red\]yes<\|im_end\|>", shown)
     assert sum(map(int, re.findall(r"\d+-\d+ +(\d+)", shown))) == 21
-    assert "3 steps of 16 rows" in shown
+    assert "3 step(s) of 16 rows" in shown
     assert "70,553,706,496 parameters, all trained" in shown
 
 
@@ -102,7 +102,7 @@ def test_a_layout_that_cannot_work_exits_2_after_listing_those_that_can(check, d
 
 
 def test_a_stream_is_planned_from_its_first_rows(check, dataset):
-    assert "7 steps of 16 rows" in check("sft --streaming true --train_iters 7", dataset("sft"))
+    assert "7 step(s) of 16 rows" in check("sft --streaming true --train_iters 7", dataset("sft"))
 
 
 def test_a_reward_that_lacks_its_column_is_refused(check, dataset):

@@ -81,13 +81,7 @@ def test_every_flag_has_the_same_default(task):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "offload",
-    [False, pytest.param(True, marks=pytest.mark.xfail(strict=True, reason="Only grpo and ppo still accept these."))],
-    ids=["others", "offload"],
-)
-def test_every_flag_and_value_is_accepted_and_sets_the_same(offload):
+def test_every_flag_and_value_is_accepted_and_sets_the_same():
     for line in stored("flags"):
-        if line["arguments"].startswith(("--offload_model", "--offload_optimizer")) == offload:
-            for task in line["tasks"].split():
-                assert_resolves_as_before(task, line["arguments"], line["sets"])
+        for task in line["tasks"].split():
+            assert_resolves_as_before(task, line["arguments"], line["sets"])

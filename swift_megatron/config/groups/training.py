@@ -103,7 +103,7 @@ class LayoutFlags(FlagGroup):
     overlap_grad_reduce: bool = flag(False, "Reduce gradients during the backward pass.")
     overlap_param_gather: bool = flag(False, "Gather updated weights during the forward pass.")
     recompute_granularity: Literal["selective", "full", "none"] = flag(
-        "selective", "Activations to recompute in the backward pass: norms and SwiGLU, whole layers, or none."
+        "selective", "What backward recomputes: norms and gated activations, whole layers, or none."
     )
     recompute_method: Literal["uniform", "block"] | None = derived(
         lambda c: "uniform" if c["recompute_granularity"] == "full" else None,

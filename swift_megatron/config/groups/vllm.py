@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from swift_megatron.config.fields import FlagGroup, derived
+from swift_megatron.config.fields import FlagGroup, derived, flag
 from swift_megatron.config.groups.online import online
 from swift_megatron.config.tasks import ONLINE
 
@@ -33,7 +33,8 @@ class VllmFlags(FlagGroup):
     sleep_level: int = online(
         0, "colocate: during updates, keep the engine (0), offload its weights (1) or drop them (2).", ge=0, le=2
     )
-    offload_model: bool = online(
+    # Every task takes these two, as the first release did.
+    offload_model: bool = flag(
         False, "colocate: while sampling, keep the trainer's weights on the host and free its gradients."
     )
-    offload_optimizer: bool = online(False, "colocate: while sampling, keep master weights and moments on the host.")
+    offload_optimizer: bool = flag(False, "colocate: while sampling, keep master weights and moments on the host.")
