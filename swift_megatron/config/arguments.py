@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from swift_megatron.config.fields import container_of
 from swift_megatron.config.train_config import TrainConfig
 from swift_megatron.config.wording import as_typed
 from swift_megatron.errors import ConfigError
@@ -62,20 +63,21 @@ def read_arguments(argv: list[str]) -> Arguments:
 def to_value(name: str, words: list[str], annotation: Any) -> Any:
     """Give a flag's words the shape of its type. pydantic converts and checks what is inside."""
     options = typing.get_args(annotation)
-    if typing.get_origin(annotation) is list:
+    # Free text stays literal: a system prompt may well be "None".
+    if type(None) in options and str not in options and [word.lower() for word in words] in (["none"], ["null"]):
+        return None
+    if container_of(annotation) is list:
         return words
     if bool in (annotation, *options) and not words:
         return True
     word = one_word(name, words)
-    if typing.get_origin(annotation) is dict:
+    if container_of(annotation) is dict:
         try:
             return json.loads(word)
         except (ValueError, RecursionError) as error:
             raise ConfigError(f"""--{name} takes a JSON object, such as '{{"a": "b"}}': {error}.""") from None
-    # Free text stays literal: a system prompt may well be "None".
-    if type(None) in options and str not in options and word.lower() in ("none", "null"):
-        return None
-    return word
+    # pydantic converts no text for a Literal of numbers.
+    return next((option for option in options if isinstance(option, int) and json.dumps(option) == word), word)
 
 
 def one_word(name: str, words: list[str]) -> str:
@@ -108,6 +110,7 @@ def _read_file(path: Path) -> Arguments:
         # A run's args.json spells out every default; dropping them lets the command line change what they follow.
         earlier = TrainConfig.model_validate(content)
         content = {name: value for name, value in earlier if name == "task" or not earlier.is_default(name)}
+        content |= {name: "none" for name in earlier.model_extra or () if content.get(name, "") is None}
     flags = {
         name.replace("-", "_"): [_word(path, name, item) for item in (value if isinstance(value, list) else [value])]
         for name, value in content.items()

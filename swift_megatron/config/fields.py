@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from types import NoneType, UnionType
+from typing import Any, ClassVar, Union, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic.fields import FieldInfo
@@ -41,6 +42,13 @@ def derived(
     info = Field(default_factory=default, description=help, **limits)
     info.metadata.append(Declaration(tasks, rule))
     return info
+
+
+def container_of(annotation: Any) -> Any:
+    """Such as `list` for `list`, `list[str]` and `list[str] | None`."""
+    if get_origin(annotation) in (Union, UnionType):
+        annotation = next(option for option in get_args(annotation) if option is not NoneType)
+    return get_origin(annotation) or annotation
 
 
 def declaration(info: FieldInfo) -> Declaration:

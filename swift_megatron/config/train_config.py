@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from os import PathLike, fspath
-from typing import Any, Self, get_origin
+from typing import Any, Self
 
 from pydantic import ConfigDict, ValidationError, model_validator
 
 from swift_megatron.config import compat
 from swift_megatron.config.conflicts import conflicts
-from swift_megatron.config.fields import declaration
+from swift_megatron.config.fields import container_of, declaration
 from swift_megatron.config.groups import Flags
 from swift_megatron.config.plugin_flags import FLAGS, PLUGIN_FLAGS, checked_value
 from swift_megatron.config.tasks import TASKS, command_of, task_spec
@@ -111,7 +111,7 @@ def _as_on_the_command_line(name: str, value: Any) -> Any:
     """What the command line accepts, Python may give too: a path, a lone item for a list, and other spellings."""
     if name not in FLAGS:
         return value
-    if get_origin(FLAGS[name].annotation) is list and isinstance(value, str | PathLike):
+    if container_of(FLAGS[name].annotation) is list and isinstance(value, str | PathLike):
         value = [value]
     if isinstance(value, list | tuple):
         items = [fspath(item) if isinstance(item, PathLike) else item for item in value]

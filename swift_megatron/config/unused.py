@@ -19,8 +19,8 @@ _OFFLOAD = "offload_model offload_optimizer"
 
 
 def unused_reason(name: str, config: TrainConfig) -> str | None:
-    """Why a flag changes nothing in this run, or None when it does."""
-    for holds, patterns, reason in rules(config):
+    """Why a flag changes nothing in this run, or None when it does. Only its plugin knows that of a plugin's flag."""
+    for holds, patterns, reason in rules(config) if name in TrainConfig.model_fields else ():
         if holds and any(fnmatchcase(name, pattern) for pattern in patterns.split()):
             return reason
     return None

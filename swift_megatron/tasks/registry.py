@@ -33,6 +33,8 @@ def register_trainer(name: str, trainer: type[Any]) -> None:
         raise ConfigError(
             f"{trainer.__name__} needs the flags of {base.base_task}, so it cannot replace {name}. Give it a new name."
         )
+    if not getattr(trainer, "needs_reference", True) and (base.online or base.base_task == "kto"):
+        raise ConfigError(f"{trainer.__name__} sets `needs_reference`, which only a trainer of pairs may. Remove it.")
     roles: tuple[Role, ...] = tuple(role for role in spec.roles if role != "reference")
     if getattr(trainer, "needs_reference", False) and (name not in BUILT_IN or "reference" in spec.roles):
         roles = ("reference", *roles)

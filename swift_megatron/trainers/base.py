@@ -1,7 +1,7 @@
 """What every trainer shares: one optimizer step, one evaluation, and the state that a checkpoint keeps."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +20,7 @@ from swift_megatron.engine.learner import Learner, Update
 from swift_megatron.engine.pipeline import ForwardStep, LossOutput, Pipeline, evaluating
 from swift_megatron.engine.scoring import Forward, vp_stage_of
 from swift_megatron.engine.stopwatch import Stopwatch
+from swift_megatron.errors import ConfigError
 from swift_megatron.models.layers.fp8 import DELAYED_SCALES_WARNING, check_card
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.models.source import ModelSource
@@ -250,6 +251,14 @@ class BaseMegatronTrainer(ABC):
     def total_pack_groups(self) -> int:
         assert self.stream.pack_groups_per_epoch is not None and self.config.num_train_epochs is not None
         return self.stream.pack_groups_per_epoch * self.config.num_train_epochs
+
+    def _check_shape(self, hook: str, result: Any, shape: Sequence[int]) -> None:
+        """Another shape might broadcast, and train on something else without a word."""
+        if np.shape(result) != tuple(shape):
+            raise ConfigError(
+                f"{type(self).__name__}.{hook} returned the shape {list(np.shape(result))}, but must return the shape "
+                f"{list(shape)}. Leave sums and means to the trainer."
+            )
 
     def _begin(self, step_batch: StepBatch) -> StepBatch:
         self.totals = Totals.of(step_batch.samples)

@@ -51,7 +51,9 @@ class MegatronGRPOTrainer(MegatronOnlineTrainer):
             gaps = (each.scored("policy") - each.scored("reference") for each in rollout.completions)
             sums = rollout.gather(gap.sum(dtype=np.float64) for gap in gaps)
             penalties = self.config.beta * np.reshape(sums, penalties.shape)
-        advantages = self._checked("advantages", self.advantages(rewards, penalties), penalties.shape).ravel()
+        advantages = self.advantages(rewards, penalties)
+        self._check_shape("advantages", advantages, penalties.shape)
+        advantages = np.asarray(advantages, np.float64).ravel()
         if not np.isfinite(advantages).all():
             raise RunError(
                 f"{type(self).__name__}.advantages returned a value that is not finite. It must allow for a group of "

@@ -120,6 +120,7 @@ class MegatronKTOTrainer(MegatronRLHFTrainer):
         reference = forwards["reference"].logprobs() if self.inline_reference else pack.token_values("reference")
         log_ratio = policy - pack.sequences.sum(reference * pack.weights)
         losses = self.completion_loss(log_ratio, desirable, baseline)
+        self._check_shape("completion_loss", losses, log_ratio.shape)
         losses = torch.where(desirable, config.desirable_weight * losses, config.undesirable_weight * losses)
         for side, mask in (("chosen", desirable), ("rejected", ~desirable)):
             metrics[f"logps/{side}"] = mean(policy, mask)

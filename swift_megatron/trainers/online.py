@@ -6,11 +6,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from swift_megatron.algorithms.advantages import Array
 from swift_megatron.algorithms.policy_gradient import near_sampler
 from swift_megatron.algorithms.policy_losses import PolicyLossInputs, token_losses
 from swift_megatron.algorithms.rollout_correction import Mismatch, with_effective_sample_size
@@ -19,7 +17,6 @@ from swift_megatron.engine.batching.replica_batch import ReplicaBatch
 from swift_megatron.engine.batching.step_batch import StepBatch
 from swift_megatron.engine.learner import Learner, Update
 from swift_megatron.engine.scoring import Forward
-from swift_megatron.errors import ConfigError
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.ops.logprobs import EntropyUse
 from swift_megatron.rollout.episodes import Group, training_sample
@@ -255,12 +252,3 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
             }
             extras = episode.reported and episode.reported.extras
             self._completions.append(row | ({"extras": extras} if extras else {}))
-
-    def _checked(self, hook: str, result: Any, shape: tuple[int, ...]) -> Array:
-        """What a hook returned, as an array."""
-        if np.shape(result) != shape:
-            raise ConfigError(
-                f"{type(self).__name__}.{hook} returned the shape {list(np.shape(result))}, but must return an array "
-                f"of the shape {list(shape)}."
-            )
-        return np.asarray(result, np.float64)

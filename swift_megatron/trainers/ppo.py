@@ -87,7 +87,9 @@ class MegatronPPOTrainer(MegatronOnlineTrainer):
         if self.kl_in_reward:
             rewards -= self.config.kl_coef * (scores["policy"] - scores["reference"])
         rewards[-1] += np.nan_to_num(completion.values["reward"])
-        return self._checked("token_advantages", self.token_advantages(rewards, scores["value"]), rewards.shape)
+        advantages = self.token_advantages(rewards, scores["value"])
+        self._check_shape("token_advantages", advantages, rewards.shape)
+        return np.asarray(advantages, np.float64)
 
     def _is_kept(self, values: Mapping[str, float]) -> bool:
         # An episode that nothing could score is not one that scored 0.

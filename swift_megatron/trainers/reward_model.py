@@ -52,6 +52,7 @@ class MegatronRewardTrainer(BaseMegatronTrainer):
     def loss_func(self, batch: RewardMicroBatch, scores: Tensor) -> LossOutput:
         chosen, rejected = scores.double().view(-1, 2).unbind(1)
         losses = self.score_loss(chosen, rejected, batch.margins)
+        self._check_shape("score_loss", losses, chosen.shape)
         metrics = reward_metrics(chosen, rejected)
         if self.config.center_rewards_coefficient:
             centring = self.config.center_rewards_coefficient * (chosen + rejected).square()

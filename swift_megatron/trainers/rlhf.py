@@ -16,6 +16,7 @@ from swift_megatron.engine.pipeline import evaluating
 from swift_megatron.engine.precompute import fill_cache
 from swift_megatron.engine.reference_cache import ReferenceCache
 from swift_megatron.engine.scoring import Forward, vp_stage_of
+from swift_megatron.errors import ConfigError
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.models.source import ModelSource
 from swift_megatron.parallel.collectives import from_main_rank, gather_objects
@@ -76,7 +77,8 @@ class MegatronRLHFTrainer(BaseMegatronTrainer):
     @contextlib.contextmanager
     def null_ref_context(self) -> Iterator[Sequence[nn.Module]]:
         """The reference's chunks, without gradient. Under LoRA they share the policy's frozen weights."""
-        assert self.reference is not None
+        if self.reference is None:
+            raise ConfigError(f"{type(self).__name__} reads a reference. Drop --reference_free and `needs_reference`.")
         with torch.no_grad():
             yield self.reference.chunks
 

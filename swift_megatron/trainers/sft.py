@@ -14,7 +14,9 @@ class MegatronSFTTrainer(BaseMegatronTrainer):
         pack, tokens = policy.batch, self.totals.scored_tokens
         cls = type(self)
         if cls.token_loss is not MegatronSFTTrainer.token_loss or cls.loss_func is not MegatronSFTTrainer.loss_func:
-            return self.step_loss(pack, (self.token_loss(policy.logprobs()) * pack.weights).sum() / tokens)
+            losses = self.token_loss(policy.logprobs())
+            self._check_shape("token_loss", losses, pack.weights.shape)
+            return self.step_loss(pack, (losses * pack.weights).sum() / tokens)
         # The plain loss is linear, so its gradient is known now, which spares computing the logits again in backward.
         # It is this factor, times those of `step_loss` and fp16.
         per_token = -1 / tokens

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from swift_megatron.engine.learner import Update
+from swift_megatron.errors import ConfigError
 from swift_megatron.models.flops import peak_flops
 from swift_megatron.parallel.collectives import reduce_metrics
 from swift_megatron.reporting.run_log import RunLog
@@ -61,18 +62,27 @@ class Progress:
         state |= {_EVAL + key: value for key, value in evaluated.state().items()} if evaluated else {}
         trainer.metrics = MetricWindow()
         reduced = resolve(reduce_metrics(state, trainer.topology.host))
-        values = trainer.custom_log({key: value for key, value in reduced.items() if not key.startswith(_EVAL)})
+        values = {key: value for key, value in reduced.items() if not key.startswith(_EVAL)}
         held_out = {key.removeprefix(_EVAL): value for key, value in reduced.items() if key.startswith(_EVAL)}
         if learning_rate is not None:
-            values["learning_rate"] = learning_rate
+            values = self._custom_log(values) | {"learning_rate": learning_rate}
         peak = peak_flops(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
         if peak and "flops_per_second" in values:
             values["mfu"] = values["flops_per_second"] / (peak * trainer.topology.layout.world)
-        values |= {_EVAL + key: value for key, value in trainer.custom_log(held_out).items()}
+        if held_out:
+            values |= {_EVAL + key: value for key, value in self._custom_log(held_out).items()}
         if self._main:
             self._log.write(trainer.step, values)
             self._terminal.show(trainer.step, values)
         return values
+
+    def _custom_log(self, values: dict[str, float]) -> dict[str, float]:
+        line = self.trainer.custom_log(values)
+        try:
+            return {key: float(value) for key, value in line.items()}
+        except (AttributeError, TypeError, ValueError, RuntimeError) as error:
+            name = type(self.trainer).__name__
+            raise ConfigError(f"{name}.custom_log must return a dict with one number for each key: {error}.") from None
 
     def say(self, text: str) -> None:
         if self._main:

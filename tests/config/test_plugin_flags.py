@@ -32,13 +32,19 @@ def plugin(tmp_path):
         ([], list[int], ["1", "2"], [1, 2]),
         ("a", Literal["a", "b"], ["b"], "b"),
         ({}, dict[str, int], ['{"a": 1}'], {"a": 1}),
+        (None, list[str], ["a", "b"], ["a", "b"]),
+        (None, dict[str, int], ['{"a": 1}'], {"a": 1}),
+        ([], list, ["a"], ["a"]),
+        (1, Literal[1, 2], ["2"], 2),
     ],
 )
-def test_a_flag_reads_as_its_type(default, annotation, words, value):
+def test_a_flag_reads_as_its_type(default, annotation, words, value, tmp_path):
     register_flag("mine", default, type=annotation)
     assert parse_train_args("sft", ANY).config.mine == default
     config = parse_train_args("sft", [*ANY, "--mine", *words]).config
-    for copy in (config, config.replace(lr=0.1), pickle.loads(pickle.dumps(config))):
+    (tmp_path / "args.json").write_text(config.model_dump_json())
+    again = parse_train_args("sft", [str(tmp_path / "args.json")]).config
+    for copy in (config, again, config.replace(lr=0.1), pickle.loads(pickle.dumps(config))):
         assert (copy.mine, type(copy.mine), copy.model_dump()["mine"]) == (value, type(value), value)
 
 
@@ -61,6 +67,11 @@ def test_a_config_takes_a_plugins_flag(plugin):
 def test_mistakes_are_named(plugin, words, message):
     with pytest.raises(ConfigError, match=message):
         parse_train_args("sft", [*ANY, "--external_plugins", plugin, *words.split()])
+
+
+def test_a_flag_that_looks_like_one_of_loras_is_not_called_unused():
+    register_flag("target_gap", 0.1)
+    assert not parse_train_args("sft", [*ANY, "--target_gap", "2"]).resolutions[-1].detail
 
 
 def test_other_tasks_refuse_a_flag_that_names_its_tasks():
