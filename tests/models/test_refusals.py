@@ -26,6 +26,7 @@ def prepare(dataset, monkeypatch):
     ("family", "keys", "message"),
     [
         ("llama", {"model_type": "gpt2"}, "model_type 'gpt2' is not supported. Use .*llama"),
+        ("llama", {"model_type": "gemma3", "vision_config": {}}, "'gemma3' also reads images.*Use .*gemma3_text"),
         ("llama", {"attention_bias": True}, "attention_bias = True"),
         ("llama", {"mlp_bias": True}, "mlp_bias = True"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act = 'gelu'"),

@@ -38,9 +38,10 @@ def read_spec(folder: Path, flag: str, *, trust_remote_code: bool = False) -> Mo
     if not path.exists():
         raise ModelError(f"{flag} {folder} has no config.json. Give a model in Hugging Face format.")
     try:
-        model_type = dict(json.loads(path.read_bytes())).get("model_type")
-        if model_type not in FAMILIES:
-            raise ModelError(f"{path}: model_type {model_type!r} is not supported. Use {', '.join(FAMILIES)}.")
+        keys = dict(json.loads(path.read_bytes()))
+        if (model_type := keys.get("model_type")) not in FAMILIES:
+            problem = "also reads images, which is not supported" if "vision_config" in keys else "is not supported"
+            raise ModelError(f"{path}: model_type {model_type!r} {problem}. Use a model of {', '.join(FAMILIES)}.")
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except (ValueError, TypeError, KeyError, OSError, StrictDataclassError) as error:
         cause = " ".join(str(error).split())
