@@ -16,6 +16,7 @@ from swift_megatron.checkpoint.shards import write_shards
 from swift_megatron.checkpoint.writer import seal
 from swift_megatron.config import TrainConfig
 from swift_megatron.data.tokenize.tokenizer import load_tokenizer
+from swift_megatron.data.tokenize.tokens import text_vocab_size
 from swift_megatron.errors import RunError
 from swift_megatron.models.export import save_adapter, save_model
 from swift_megatron.models.files.manifest import MANIFEST_FILE
@@ -54,7 +55,7 @@ class ExportInput:
         for name in [name for name in adapter.files.shapes if ".lora_A." in name][:1]:
             config = config.replace(lora_dtype=str(adapter.files.read(name).dtype).removeprefix("torch."))
         tokenizer = load_tokenizer(config, source.tokenizer_folder(adapter))
-        source = source.changed(vocab_size=max(source.architecture.vocab_size, len(tokenizer))).with_adapter(adapter)
+        source = source.with_room_for(text_vocab_size(tokenizer)).with_adapter(adapter)
         return cls(config, source, tokenizer, origin)
 
     @property

@@ -63,6 +63,9 @@ class ModelSource:
         """The same files in an architecture with `changes`."""
         return dataclasses.replace(self, architecture=dataclasses.replace(self.architecture, **changes))  # type: ignore[arg-type]
 
+    def with_room_for(self, ids: int) -> "ModelSource":
+        return self.changed(vocab_size=max(self.architecture.vocab_size, ids))
+
     def with_scalar_head(self) -> "ModelSource":
         return self.changed(head="scalar", tied=False)
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from swift_megatron.config import TrainConfig
 from swift_megatron.data.prepare import PreparedData, prepare_data
 from swift_megatron.data.tokenize.tokenizer import load_tokenizer, use_chat_template
+from swift_megatron.data.tokenize.tokens import text_vocab_size
 from swift_megatron.errors import ConfigError, ModelError
 from swift_megatron.models.files.locate import find_adapter, find_model
 from swift_megatron.models.lora.adapter import Adapter
@@ -54,7 +55,7 @@ class Setup:
         adapter = read_adapter(start, "--adapters") if start else None
         tokenizer = load_tokenizer(config, source.tokenizer_folder(adapter))
         use_chat_template(config, tokenizer, lambda name: find_model(name, "--chat_template", weights=False))
-        source = source.changed(vocab_size=max(source.architecture.vocab_size, len(tokenizer)))
+        source = source.with_room_for(text_vocab_size(tokenizer))
         if config.tuner_type == "lora":
             source = source.with_adapter(adapter or Adapter.from_flags(config))
         source.check_flags(config)
@@ -92,7 +93,8 @@ class Setup:
                 f"{flag} {name} has another tokenizer than --model {self.config.model}, but must read the same "
                 "token ids. Give a model with the same tokenizer."
             )
-        return source.changed(vocab_size=max(source.architecture.vocab_size, len(self.tokenizer)))
+        # It reads any id that the policy can sample.
+        return source.with_room_for(min(self.source.architecture.vocab_size, len(self.tokenizer)))
 
     def reference(self) -> ModelSource:
         config = self.config

@@ -8,10 +8,13 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
+from swift_megatron.errors import DataError
 from swift_megatron.models.families import gemma3_text
+from swift_megatron.tasks.setup import Setup
 from tests.models import oracle
 from tests.models.support import changed, run
-from tests.support.models import FAMILY_OPTIONS
+from tests.support.models import FAMILY_OPTIONS, write_rows
+from tests.support.tokenizer import tiny_tokenizer
 from tests.support.training import assert_same_tensors, make_config
 
 slow = pytest.mark.slow
@@ -152,3 +155,24 @@ def test_added_tokens_start_at_the_mean_of_the_known_ones(tiny_model, dataset, t
             expected = torch.cat([known, known.mean(0).expand(size - len(known), -1)])
             torch.testing.assert_close(result.trace.initial[name], expected)
     oracle.assert_gives(oracle.load(tmp_path / "model"), result.steps[0], result.after)
+
+
+@slow
+def test_gemma_does_not_grow_for_the_image_token_that_ends_its_tokenizer(tiny_model, dataset, tmp_path):
+    tokenizer = tiny_tokenizer()
+    size = len(tokenizer)
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<image_soft_token>"]})
+    model, wider = (changed(tiny_model("gemma3_text", vocab_size=n), tmp_path / str(n)) for n in (size, size + 8))
+    for folder in (model, wider):
+        tokenizer.save_pretrained(folder)
+    assert_matches_transformers(model, dataset("sft"), tmp_path)
+    assert oracle.load(tmp_path / "model").config.vocab_size == size
+
+    grown = Setup.prepare(make_config("sft", model, dataset("sft"), new_special_tokens=["<new>"]), 1)
+    assert grown.source.architecture.vocab_size == size + 2
+    for policy, rows in ((model, size), (wider, size + 1)):
+        setup = Setup.prepare(make_config("dpo", policy, dataset("dpo"), ref_model=str(model)), 1)
+        assert setup.reference().architecture.vocab_size == rows
+    image = write_rows(tmp_path / "rows.jsonl", [{"query": "<image_soft_token>", "response": "a"}])
+    with pytest.raises(DataError, match="image's placeholder"):
+        Setup.prepare(make_config("sft", model, image), 1)

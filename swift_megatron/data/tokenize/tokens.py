@@ -13,6 +13,13 @@ from swift_megatron.types import Tokens
 _CHUNK = 1 << 17
 # Tokens at an edge differ, so this many characters are read round a chunk, and this many tokens kept beyond a cut.
 _CONTEXT, _MARGIN = 2048, 256
+_IMAGE_PLACEHOLDER = "<image_soft_token>"
+
+
+def text_vocab_size(tokenizer: Any) -> int:
+    """The ids that text can have. Gemma 3's last id stands for an image, and its text models have no row for it."""
+    size = len(tokenizer)
+    return size - 1 if tokenizer.convert_ids_to_tokens(size - 1) == _IMAGE_PLACEHOLDER else size
 
 
 class Encoded(NamedTuple):
@@ -26,6 +33,7 @@ class TextEncoder:
     def __init__(self, tokenizer: Any, *, private: bool) -> None:
         """A `private` copy is for a thread that encodes while rewards may turn the tokenizer's padding on."""
         self._bos = tokenizer.bos_token or ()
+        self._has_placeholder = text_vocab_size(tokenizer) < len(tokenizer)
         self._backend = copy.deepcopy(tokenizer.backend_tokenizer) if private else tokenizer.backend_tokenizer
         # A tokenizer.json may carry padding or truncation, which transformers too turns off before it encodes.
         self._backend.no_padding()
@@ -56,6 +64,8 @@ class TextEncoder:
             text.encode()
         except UnicodeEncodeError as error:
             raise BadRow("the text holds half of a surrogate pair", ascii(text[error.start])) from None
+        if self._has_placeholder and _IMAGE_PLACEHOLDER in text:
+            raise BadRow("the text holds an image's placeholder, and only text is supported", _IMAGE_PLACEHOLDER)
         return self._backend.encode(text, add_special_tokens=special)
 
     def _in_chunks(self, text: str, special: bool) -> Encoded | None:
