@@ -13,6 +13,11 @@ Floats = NDArray[np.float32]
 # What a trainer needs of a row: a text, a completion, (chosen, rejected), one with a label, or a prompt.
 SampleKind = Literal["text", "completion", "pair", "labelled", "prompt"]
 
+# A column that a prompt's sample gains: the text with which the generation prompt opens the completion, as "<think>\n".
+RESPONSE_PREFIX = "response_prefix"
+# Where a dataset's own column of that name waits until rewards are called.
+OWN_RESPONSE_PREFIX = "response_prefix (the dataset's)"
+
 
 @dataclass(frozen=True, eq=False)
 class Completion:

@@ -12,7 +12,7 @@ from swift_megatron.models.weights.weight_table import WeightShard
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
+class TensorBlock:
     """`data` is a view of live memory, at `offset` in the whole tensor `key`. Of its copies, one is `written`."""
 
     key: str
@@ -22,12 +22,12 @@ class Block:
     written: bool
 
 
-def weight_blocks(role: str, model: ShardedModel) -> Iterator[Block]:
+def weight_blocks(role: str, model: ShardedModel) -> Iterator[TensorBlock]:
     """What training changes: every weight and buffer, or an adapter's weights."""
     for shard in model.trainable_shards if model.source.adapter else model.shards:
         key = f"{role}/weights/{stored_name(model, shard)}"
         if shard.local.numel():
-            yield Block(key, shard.shape, shard.offset, shard.local, writes_copy(model, shard))
+            yield TensorBlock(key, shard.shape, shard.offset, shard.local, writes_copy(model, shard))
 
 
 def stored_name(model: ShardedModel, shard: WeightShard) -> str:
@@ -40,13 +40,13 @@ def writes_copy(model: ShardedModel, shard: WeightShard) -> bool:
     return not shard.duplicate and zlib.crc32(shard.name.encode()) % copies.size() == copies.rank()
 
 
-def flat_blocks(key: str, shard: WeightShard, flat: Tensor, first: int, written: bool) -> Iterable[Block]:
+def flat_blocks(key: str, shard: WeightShard, flat: Tensor, first: int, written: bool) -> Iterable[TensorBlock]:
     """The part of `shard` within `flat`, which has one value for each element of its parameter from `first` on."""
     base = shard.rows.start * math.prod(shard.parameter.shape[1:]) if isinstance(shard.rows, slice) else 0
     at, stop = max(first, base), min(first + flat.numel(), base + shard.local.numel())
     for corner, sizes in boxes(at - base, stop - base, tuple(shard.local.shape)):
         offset = tuple(origin + shift for origin, shift in zip(shard.offset, corner, strict=True))
-        yield Block(key, shard.shape, offset, flat[at - first :][: math.prod(sizes)].view(sizes), written)
+        yield TensorBlock(key, shard.shape, offset, flat[at - first :][: math.prod(sizes)].view(sizes), written)
         at += math.prod(sizes)
 
 

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from swift_megatron.checkpoint.adapter_origin import ORIGIN_FILE, AdapterOrigin
-from swift_megatron.checkpoint.blocks import Block, weight_blocks
+from swift_megatron.checkpoint.blocks import TensorBlock, weight_blocks
 from swift_megatron.checkpoint.shards import write_shards
 from swift_megatron.checkpoint.writer import seal
 from swift_megatron.config import TrainConfig
@@ -92,13 +92,15 @@ def convert(given: ExportInput, topology: Topology, output: Path, *, to_mcore: b
             _move_in(draft, output)
 
 
-def _merged_blocks(model: ShardedModel) -> list[Block]:
+def _merged_blocks(model: ShardedModel) -> list[TensorBlock]:
     merged = MergedWeights(model)
     for name in merged.infos:
         whole = merged.gather(name)
         for shard in (shard for shard in model.shards if shard.name == name):
             shard.local.copy_(whole[shard.block])
-    return [Block(POLICY_WEIGHTS + shard.name, shard.shape, shard.offset, shard.local, True) for shard in model.shards]
+    return [
+        TensorBlock(POLICY_WEIGHTS + shard.name, shard.shape, shard.offset, shard.local, True) for shard in model.shards
+    ]
 
 
 def _move_in(draft: Path, output: Path) -> None:

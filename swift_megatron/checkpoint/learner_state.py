@@ -7,14 +7,14 @@ import torch
 from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
 from torch import Tensor
 
-from swift_megatron.checkpoint.blocks import Block, flat_blocks, stored_name, weight_blocks, writes_copy
+from swift_megatron.checkpoint.blocks import TensorBlock, flat_blocks, stored_name, weight_blocks, writes_copy
 from swift_megatron.engine.learner import Learner
 from swift_megatron.errors import CheckpointError
 from swift_megatron.models.files.shard_files import Shards
 from swift_megatron.parallel.collectives import gather_objects
 
 
-def optimizer_blocks(role: str, learner: Learner) -> Iterator[Block]:
+def optimizer_blocks(role: str, learner: Learner) -> Iterator[TensorBlock]:
     """fp32 master weights, where they are not the weights themselves, and the optimizer's moments."""
     model, config = learner.model, learner.config
     shares = {share[0]: share[1:] for part in _working_parts(learner) for share in _shares(part)}
@@ -61,7 +61,7 @@ def restore_learner(role: str, learner: Learner, shards: Shards, counters: dict[
         scaler._hysteresis_tracker = int(stored["hysteresis_tracker"])
 
 
-def _fill(blocks: Iterable[Block], shards: Shards) -> None:
+def _fill(blocks: Iterable[TensorBlock], shards: Shards) -> None:
     for block in blocks:
         if shards.shapes.get(block.key) != block.shape:
             raise CheckpointError(

@@ -21,12 +21,12 @@ from megatron.core.dist_checkpointing.strategies.torch import MCoreSavePlanner, 
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.storage import WriteResult
 
-from swift_megatron.checkpoint.blocks import Block
+from swift_megatron.checkpoint.blocks import TensorBlock
 from swift_megatron.models.files.manifest import Listing, list_files
 from swift_megatron.models.files.shard_files import INDEX_FILE, SHARDS, StoredBlock
 
 
-def write_shards(blocks: Iterable[Block], folder: Path, group: dist.ProcessGroup) -> Listing:
+def write_shards(blocks: Iterable[TensorBlock], folder: Path, group: dist.ProcessGroup) -> Listing:
     """Collective on `group`; a failure to write is raised on every rank. Gives all ranks' shard files."""
     tensors: dict[str, list[ShardedTensor]] = defaultdict(list)
     for block in blocks:

@@ -13,7 +13,7 @@ from typing import Any
 import torch.distributed as dist
 
 from swift_megatron.checkpoint.adapter_origin import ORIGIN_FILE
-from swift_megatron.checkpoint.blocks import Block, weight_blocks
+from swift_megatron.checkpoint.blocks import TensorBlock, weight_blocks
 from swift_megatron.checkpoint.learner_state import optimizer_blocks, optimizer_counters
 from swift_megatron.checkpoint.run_folder import LOGS, hidden
 from swift_megatron.checkpoint.saved_run import STATE_FILE
@@ -46,7 +46,7 @@ class CheckpointWriter:
         """Call `collect` with `wait` first. Only the main rank's `state` is stored."""
         self._untried = step
         config, folder = self._config, self._run / f"checkpoint-{step}"
-        blocks: list[Block] = []
+        blocks: list[TensorBlock] = []
         counters = {}
         with self._reporting(folder):
             for role, learner in learners.items():

@@ -5,8 +5,8 @@ import re
 from pathlib import PurePath
 
 from swift_megatron.config import ParsedCommand
-from swift_megatron.config.arguments import Arguments, read_arguments
-from swift_megatron.config.parsing import TRAINING_COMMANDS, parse_arguments
+from swift_megatron.config.command_line.arguments import Arguments, read_arguments
+from swift_megatron.config.command_line.parsing import TRAINING_COMMANDS, parse_arguments
 from swift_megatron.errors import ConfigError
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)

@@ -8,9 +8,9 @@ import sys
 from swift_megatron.cli.command import read_training_command
 from swift_megatron.cli.main import COMMANDS, RESTARTED, show
 from swift_megatron.config import ParsedCommand
-from swift_megatron.config.parsing import parse_arguments
+from swift_megatron.config.command_line.help import flag_sections, help_text
+from swift_megatron.config.command_line.parsing import parse_arguments
 from swift_megatron.config.peer_defaults import differing_defaults
-from swift_megatron.config.reference import flag_sections, help_text
 from swift_megatron.config.tasks import SUPERVISED, TASKS
 from swift_megatron.config.train_config import applies
 from swift_megatron.config.wording import as_typed

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from swift_megatron.config.reserved_columns import OWN_RESPONSE_PREFIX, RESPONSE_PREFIX
 from swift_megatron.rewards.registry import Convention
-from swift_megatron.types import CompletionOutput, Sample
+from swift_megatron.types import OWN_RESPONSE_PREFIX, RESPONSE_PREFIX, CompletionOutput, Sample
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -14,14 +14,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from swift_megatron.config import TrainConfig
-from swift_megatron.config.reserved_columns import RESPONSE_PREFIX
 from swift_megatron.errors import ConfigError, DataError, RunError
 from swift_megatron.rewards.keywords import Keywords, RewardInput, TrainerState
 from swift_megatron.rewards.registry import Convention
 from swift_megatron.rewards.reward import BadResult, Reward, read_result
 from swift_megatron.rewards.reward_log import RewardLog
 from swift_megatron.rewards.watchdog import BrokenOff, Watchdog
-from swift_megatron.types import CompletionOutput, Sample
+from swift_megatron.types import RESPONSE_PREFIX, CompletionOutput, Sample
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -6,7 +6,6 @@ from itertools import islice
 import numpy as np
 
 from swift_megatron.algorithms.advantages import Array
-from swift_megatron.config.reserved_columns import RESPONSE_PREFIX
 from swift_megatron.errors import RunError
 from swift_megatron.parallel.collectives import gather_objects
 from swift_megatron.parallel.stop_requests import AbandonedStep, pending_signal
@@ -16,7 +15,7 @@ from swift_megatron.rewards.watchdog import BrokenOff
 from swift_megatron.rollout.reward_models import RewardModel
 from swift_megatron.rollout.source import TrainerResources
 from swift_megatron.tasks.setup import Setup
-from swift_megatron.types import CompletionOutput, Sample
+from swift_megatron.types import RESPONSE_PREFIX, CompletionOutput, Sample
 
 Scores = tuple[Array, list[Reported]]
 

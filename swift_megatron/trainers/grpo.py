@@ -54,7 +54,8 @@ class MegatronGRPOTrainer(MegatronOnlineTrainer):
         advantages = self.advantages(rewards, penalties)
         self._check_shape("advantages", advantages, penalties.shape)
         advantages = np.asarray(advantages, np.float64).ravel()
-        if not np.isfinite(advantages).all():
+        # With a faulty model's infinite score or log-prob, the step is skipped like any that is not finite.
+        if not np.isfinite(advantages).all() and not np.isinf(rewards).any() and np.isfinite(penalties).all():
             raise RunError(
                 f"{type(self).__name__}.advantages returned a value that is not finite. It must allow for a group of "
                 "equal rewards, and for NaN where a reward gave None."

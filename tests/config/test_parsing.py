@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from swift_megatron.config import TrainConfig, compat, parse_train_args
 from swift_megatron.config import unused as idle
-from swift_megatron.config.arguments import read_arguments
+from swift_megatron.config.command_line.arguments import read_arguments
 from swift_megatron.errors import ConfigError
 
 BASE = "--model org/owl --dataset a.jsonl"

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 import swift_megatron
 from swift_megatron.config import TrainConfig
-from swift_megatron.config.reference import markdown
+from swift_megatron.config.command_line.help import markdown
 from swift_megatron.errors import ConfigError
 
 PACKAGE = Path(swift_megatron.__file__).parent
@@ -132,7 +132,7 @@ def test_a_task_that_is_not_registered_yet_needs_a_plugin_and_reads_as_dpo():
 
 def test_the_flag_reference_is_current():
     page = (PACKAGE.parent / "docs/flags.md").read_text(encoding="utf-8")
-    assert page == markdown(), "run: python -m swift_megatron.config.reference > docs/flags.md"
+    assert page == markdown(), "run: python -m swift_megatron.config.command_line.help > docs/flags.md"
 
 
 def test_every_declared_flag_is_read():

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 from transformers import AutoTokenizer, GenerationConfig
 
-from swift_megatron.config.parsing import parse_train_args
+from swift_megatron.config.command_line.parsing import parse_train_args
 from swift_megatron.data.stream import open_stream
 from swift_megatron.data.tokenize.stop_words import StopWords
 from swift_megatron.errors import ConfigError

@@ -8,7 +8,6 @@ from itertools import chain
 from typing import Any
 
 from swift_megatron.config import TrainConfig
-from swift_megatron.config.reserved_columns import OWN_RESPONSE_PREFIX, RESPONSE_PREFIX
 from swift_megatron.data.chat.conversation import Conversation
 from swift_megatron.data.chat.formats import ChatFormats
 from swift_megatron.data.chat.omissions import texts_of
@@ -31,7 +30,7 @@ from swift_megatron.data.tokenize.samples import CompletionText, SampleBuilder
 from swift_megatron.data.tokenize.tokenizer import text_or_file
 from swift_megatron.data.tokenize.truncation import Dropped, fit
 from swift_megatron.errors import ConfigError, ModelError
-from swift_megatron.types import Sample, SampleKind
+from swift_megatron.types import OWN_RESPONSE_PREFIX, RESPONSE_PREFIX, Sample, SampleKind
 
 _TURNS_AS_TEXT = re.compile(r"""\s*+\[?\s*\{\s*["'](role|content|from)["']\s*:""")
 _CHINESE = re.compile("[\u4e00-\u9fff]")

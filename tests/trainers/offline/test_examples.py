@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from swift_megatron.config.parsing import parse_train_args
+from swift_megatron.config.command_line.parsing import parse_train_args
 from swift_megatron.data.prepare import prepare_data
 from swift_megatron.tasks.registry import find_task
 from tests.support.tokenizer import tiny_tokenizer

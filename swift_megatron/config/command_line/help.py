@@ -127,7 +127,7 @@ def _table(header: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> str:
 _INTRODUCTION = """\
 # Flags
 
-<!-- Generated: python -m swift_megatron.config.reference > docs/flags.md -->
+<!-- Generated: python -m swift_megatron.config.command_line.help > docs/flags.md -->
 
 These are the flags of `megatron pt`, `megatron sft` and `megatron rlhf`. Add `--print_config true` to a command to see
 every resolved value and what became of each flag, without touching model, data or network.

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import PositiveInt
 
 from swift_megatron.config import compat
-from swift_megatron.config.arguments import Arguments, Words, one_word, read_arguments, to_value
+from swift_megatron.config.command_line.arguments import Arguments, Words, one_word, read_arguments, to_value
 from swift_megatron.config.peer_defaults import differing_defaults
 from swift_megatron.config.plugin_flags import FLAGS, checked_value
 from swift_megatron.config.tasks import SUPERVISED, TASKS, command_of, task_spec, unknown_task_message
