@@ -68,8 +68,8 @@ class Forward:
 
     def _vocabulary_operands(self, temperature: float) -> tuple[Tensor, Tensor, Projection]:
         hidden, weight = self.chunk.head_operands(self._scored_hidden(sharded_head=True))
-        vocab_size = self.chunk.architecture.vocab_size
-        return hidden, weight, Projection(vocab_size, self.chunk.pg_collection.tp, temperature)
+        spec, group = self.chunk.architecture, self.chunk.pg_collection.tp
+        return hidden, weight, Projection(spec.vocab_size, group, temperature, softcap=spec.logit_softcap)
 
     def _scored_hidden(self, sharded_head: bool) -> Tensor:
         """Behind a sharded head each rank has a part of the gradient, which backward must sum over TP."""

@@ -44,6 +44,7 @@ class ModelSpec:
     vocab_size: int
     max_positions: int
     embedding_scale: float
+    logit_softcap: float | None
     attention_dropout: float
     tied: bool
     head: Literal["vocabulary", "scalar"]
@@ -51,7 +52,15 @@ class ModelSpec:
     cut_layers: tuple[Layer, ...] = ()
 
     @classmethod
-    def of(cls, config: Any, layers: list[Layer], final_norm: Block, embedding_scale: float = 1.0) -> "ModelSpec":
+    def of(
+        cls,
+        config: Any,
+        layers: list[Layer],
+        final_norm: Block,
+        *,
+        embedding_scale: float = 1.0,
+        logit_softcap: float | None = None,
+    ) -> "ModelSpec":
         """Read, or refuse, the keys that mean the same in every family."""
         _refuse_common_options(config)
         scalar = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
@@ -65,6 +74,7 @@ class ModelSpec:
             vocab_size=config.vocab_size,
             max_positions=config.max_position_embeddings,
             embedding_scale=embedding_scale,
+            logit_softcap=logit_softcap,
             attention_dropout=config.attention_dropout or 0.0,
             tied=bool(config.tie_word_embeddings) and not scalar,
             head="scalar" if scalar else "vocabulary",

@@ -28,12 +28,18 @@ class Projection:
     Attributes:
         vocab_size: Real ids over all ranks; rows past it are padding and take no probability.
         group: The tensor-parallel group, or None for a whole weight.
+        softcap: The bound to which a tanh squeezes the logits, before the temperature.
     """
 
     vocab_size: int
     group: dist.ProcessGroup | None = None
     temperature: float = 1.0
     chunk_tokens: int | None = None
+    softcap: float | None = None
+
+
+def soft_capped(logits: Tensor, softcap: float | None) -> Tensor:
+    return logits if softcap is None else torch.tanh(logits.float() / softcap) * softcap
 
 
 def _scaled(logits: Tensor, temperature: float) -> Tensor:
@@ -47,9 +53,11 @@ def _locate(columns: Tensor, width: int) -> tuple[Tensor, Tensor]:
 
 
 @compiled_on_cuda
-def _block_statistics(logits: Tensor, columns: Tensor, temperature: float, entropy: bool) -> Tensor:
+def _block_statistics(
+    logits: Tensor, columns: Tensor, temperature: float, softcap: float | None, entropy: bool
+) -> Tensor:
     """[4, n] the max logit; and with x = logit - max, the sum of exp(x), the target's x and the sum of x exp(x)."""
-    logits = _scaled(logits, temperature)
+    logits = _scaled(soft_capped(logits, softcap), temperature)
     max_logit = logits.amax(-1)
     centred = logits - max_logit[:, None]
     columns, owned = _locate(columns, logits.shape[1])
@@ -73,12 +81,14 @@ def _block_gradient(
     logits: Tensor,
     columns: Tensor,
     temperature: float,
+    softcap: float | None,
     statistics: Tensor,
     grad_logprobs: Tensor,
     grad_entropy: Tensor | None,
 ) -> Tensor:
     """The gradient of the logits, in their dtype. `statistics` ends with `normalise`'s last rows."""
-    log_p = (_scaled(logits, temperature) - statistics[-2, :, None]).sub_(statistics[-1, :, None])
+    capped = soft_capped(logits, softcap)
+    log_p = (_scaled(capped, temperature) - statistics[-2, :, None]).sub_(statistics[-1, :, None])
     grad_logprobs = grad_logprobs[:, None] / temperature
     factor = -grad_logprobs
     if grad_entropy is not None:
@@ -88,16 +98,20 @@ def _block_gradient(
     if logits.is_cuda:
         # A scatter would make the compiled kernel store all of the fp32 gradient before rounding it.
         is_target = torch.arange(logits.shape[1], device=logits.device) == columns[:, None]
-        return torch.where(is_target, gradient + grad_logprobs, gradient).to(logits.dtype)
-    columns, owned = _locate(columns, logits.shape[1])
-    return gradient.scatter_add_(1, columns, grad_logprobs * owned).to(logits.dtype)
+        gradient = torch.where(is_target, gradient + grad_logprobs, gradient)
+    else:
+        columns, owned = _locate(columns, logits.shape[1])
+        gradient.scatter_add_(1, columns, grad_logprobs * owned)
+    if softcap is not None:
+        gradient.mul_(1 - (capped / softcap).square())
+    return gradient.to(logits.dtype)
 
 
 class _Shard:
     """This rank's rows of the vocabulary, in blocks."""
 
     def __init__(self, weight: Tensor, projection: Projection) -> None:
-        self.group, self.temperature = projection.group, projection.temperature
+        self.group, self.temperature, self.softcap = projection.group, projection.temperature, projection.softcap
         start = len(weight) * (self.group.rank() if self.group else 0)
         self.block_rows = VOCAB_BLOCK_ROWS[weight.device.type] or len(weight)
         self.blocks = weight[: projection.vocab_size - start].split(self.block_rows)
@@ -116,7 +130,7 @@ class _Shard:
     def normalise(self, logits: Iterable[Tensor], targets: Tensor, entropy: bool) -> Tensor:
         """[4, n] over the whole vocabulary: target log-prob, entropy, max logit and log-sum-exp less that max."""
         parts = [
-            _block_statistics(block, targets - start, self.temperature, entropy)
+            _block_statistics(block, targets - start, self.temperature, self.softcap, entropy)
             for block, start in zip(logits, self.starts, strict=True)
         ]
         own = _merged(torch.stack(parts)) if len(parts) > 1 else parts[0]
@@ -136,7 +150,8 @@ class _Shard:
         """Add to the weight's gradient, and return that of the hidden states, from those of log-probs and entropy."""
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         for index, (block, weight) in enumerate(zip(logits, self.blocks, strict=True)):
-            grad = _block_gradient(block, targets - self.starts[index], self.temperature, statistics, *grads)
+            columns = targets - self.starts[index]
+            grad = _block_gradient(block, columns, self.temperature, self.softcap, statistics, *grads)
             grad_hidden.add_(input_gradient(grad, weight))
             if grad_weight is not None:
                 add_weight_gradient(grad_weight.narrow(0, index * self.block_rows, len(weight)), grad, hidden)

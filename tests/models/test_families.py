@@ -23,6 +23,7 @@ LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "origi
 YARN = {"factor": 32.0, "original_max_position_embeddings": 16}
 WINDOW = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 2}
 GEMMA_ON_THE_HUB = {
+    "final_logit_softcapping": None,
     "rope_theta": 300.0,
     "rope_local_base_freq": 20.0,
     "rope_scaling": {"rope_type": "linear", "factor": 8.0},

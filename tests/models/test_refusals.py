@@ -45,7 +45,6 @@ def prepare(dataset, monkeypatch):
         ("mixtral", {"router_jitter_noise": 0.1}, "router_jitter_noise = 0.1"),
         ("mixtral", {"num_experts_per_tok": 1}, "num_experts_per_tok = 1"),
         ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping = 50.0"),
-        ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping = 30.0"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention = True"),
         ("gemma3_text", {"attention_bias": True}, "attention_bias = True"),
         ("gemma3_text", {"hidden_activation": "gelu"}, "hidden_activation = 'gelu'"),

@@ -32,6 +32,21 @@ def test_half_precision_weights_round_the_logits_and_nothing_after(dtype):
     torch.testing.assert_close(entropy.double(), -(exact.exp() * exact).sum(-1), rtol=1e-6, atol=1e-5)
 
 
+def test_soft_capped_logits_match_float64_in_values_entropy_and_gradients():
+    torch.manual_seed(0)
+    operands, targets, grads = (torch.randn(9, 16), torch.randn(50, 16)), torch.arange(9), torch.randn(2, 9)
+    ours = [each.clone().requires_grad_() for each in operands]
+    exact = [each.double().requires_grad_() for each in operands]
+    projection = Projection(50, temperature=0.7, chunk_tokens=4, softcap=3.0)
+    actual = torch.stack(token_logprobs(*ours, targets, projection, "loss"))
+    log_p = (3 * torch.tanh(exact[0] @ exact[1].t() / 3) / 0.7).log_softmax(-1)
+    expected = torch.stack([log_p.diagonal(), -(log_p.exp() * log_p).sum(-1)])
+    for result in (actual, expected):
+        (result * grads).sum().backward()
+    pairs = [actual, *(each.grad for each in ours)], [expected, *(each.grad for each in exact)]
+    torch.testing.assert_close(*pairs, rtol=1e-5, atol=1e-5, check_dtype=False)
+
+
 def _saved_bytes(entropy):
     sizes = []
     hidden, weight = torch.randn(40, 8, requires_grad=True), torch.randn(300, 8, requires_grad=True)

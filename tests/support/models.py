@@ -20,6 +20,7 @@ FAMILY_OPTIONS = {
     "gemma3_text": {
         "head_dim": 16,
         "query_pre_attn_scalar": 7,
+        "final_logit_softcapping": 1.5,
         "sliding_window": 7,
         "sliding_window_pattern": 2,
         "rope_parameters": {

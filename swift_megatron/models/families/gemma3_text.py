@@ -10,8 +10,7 @@ from swift_megatron.models.spec import ModelSpec, UnsupportedOption, refuse_opti
 
 
 def describe(config: Any) -> ModelSpec:
-    refuse_options(config, "attention_bias", "use_bidirectional_attention")
-    refuse_options(config, "attn_logit_softcapping", "final_logit_softcapping")
+    refuse_options(config, "attention_bias", "attn_logit_softcapping", "use_bidirectional_attention")
     if config.hidden_activation != "gelu_pytorch_tanh":
         raise UnsupportedOption("hidden_activation", config.hidden_activation)
 
@@ -39,4 +38,5 @@ def describe(config: Any) -> ModelSpec:
         )
         for index, layer_type in enumerate(config.layer_types)
     ]
-    return ModelSpec.of(config, layers, norm("model.norm"), embedding_scale=config.hidden_size**0.5)
+    scale, softcap = config.hidden_size**0.5, config.final_logit_softcapping
+    return ModelSpec.of(config, layers, norm("model.norm"), embedding_scale=scale, logit_softcap=softcap)

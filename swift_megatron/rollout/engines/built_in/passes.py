@@ -10,6 +10,7 @@ from torch import Tensor
 
 from swift_megatron.cpu.matmul import linear
 from swift_megatron.models.model import ShardedModel
+from swift_megatron.ops.logprobs import soft_capped
 from swift_megatron.parallel.collectives import gather_rows
 from swift_megatron.rollout.engines.built_in.attention import DecodeAttention, PrefillAttention
 from swift_megatron.rollout.engines.built_in.graphs import Graph
@@ -144,7 +145,8 @@ def _sample(
 ) -> Tensor:
     group = model.topology.tp
     logits = gather_rows(linear(*model.chunks[-1].head_operands(hidden)), group).transpose(0, 1).flatten(1)
-    samples = sample(logits[:, : model.architecture.vocab_size], uniforms, history, params)
+    logits = soft_capped(logits[:, : model.architecture.vocab_size], model.architecture.logit_softcap)
+    samples = sample(logits, uniforms, history, params)
     if group.size() > 1:
         # A GPU's sums need not round alike on every rank.
         dist.broadcast(samples, group=group, group_src=0)
