@@ -6,47 +6,27 @@ from typing import TYPE_CHECKING, Any
 from swift_megatron.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from swift_megatron.algorithms.policy_losses import PolicyLossInputs, register_policy_loss
-    from swift_megatron.algorithms.preference import Pairs
-    from swift_megatron.api import train
-    from swift_megatron.config import TrainConfig
-    from swift_megatron.config.plugin_flags import register_flag
-    from swift_megatron.models.families import ModelFamily, register_model_family
-    from swift_megatron.rewards.registry import register_reward
-    from swift_megatron.tasks.registry import register_trainer
-    from swift_megatron.trainers.base import BaseMegatronTrainer
-    from swift_megatron.trainers.dpo import MegatronDPOTrainer
-    from swift_megatron.trainers.grpo import MegatronGRPOTrainer
-    from swift_megatron.trainers.kto import MegatronKTOTrainer
-    from swift_megatron.trainers.ppo import MegatronPPOTrainer
-    from swift_megatron.trainers.reference_free import MegatronCPOTrainer, MegatronORPOTrainer, MegatronSimPOTrainer
-    from swift_megatron.trainers.reward_model import MegatronRewardTrainer
-    from swift_megatron.trainers.rlhf import MegatronRLHFTrainer
-    from swift_megatron.trainers.sft import MegatronSFTTrainer
-
-__all__ = [
-    "BaseMegatronTrainer",
-    "MegatronCPOTrainer",
-    "MegatronDPOTrainer",
-    "MegatronGRPOTrainer",
-    "MegatronKTOTrainer",
-    "MegatronORPOTrainer",
-    "MegatronPPOTrainer",
-    "MegatronRLHFTrainer",
-    "MegatronRewardTrainer",
-    "MegatronSFTTrainer",
-    "MegatronSimPOTrainer",
-    "ModelFamily",
-    "Pairs",
-    "PolicyLossInputs",
-    "TrainConfig",
-    "register_flag",
-    "register_model_family",
-    "register_policy_loss",
-    "register_reward",
-    "register_trainer",
-    "train",
-]
+    from swift_megatron.algorithms.policy_losses import PolicyLossInputs as PolicyLossInputs
+    from swift_megatron.algorithms.policy_losses import register_policy_loss as register_policy_loss
+    from swift_megatron.algorithms.preference import Pairs as Pairs
+    from swift_megatron.api import train as train
+    from swift_megatron.config import TrainConfig as TrainConfig
+    from swift_megatron.config.plugin_flags import register_flag as register_flag
+    from swift_megatron.models.families import ModelFamily as ModelFamily
+    from swift_megatron.models.families import register_model_family as register_model_family
+    from swift_megatron.rewards.registry import register_reward as register_reward
+    from swift_megatron.tasks.registry import register_trainer as register_trainer
+    from swift_megatron.trainers.base import BaseMegatronTrainer as BaseMegatronTrainer
+    from swift_megatron.trainers.dpo import MegatronDPOTrainer as MegatronDPOTrainer
+    from swift_megatron.trainers.grpo import MegatronGRPOTrainer as MegatronGRPOTrainer
+    from swift_megatron.trainers.kto import MegatronKTOTrainer as MegatronKTOTrainer
+    from swift_megatron.trainers.ppo import MegatronPPOTrainer as MegatronPPOTrainer
+    from swift_megatron.trainers.reference_free import MegatronCPOTrainer as MegatronCPOTrainer
+    from swift_megatron.trainers.reference_free import MegatronORPOTrainer as MegatronORPOTrainer
+    from swift_megatron.trainers.reference_free import MegatronSimPOTrainer as MegatronSimPOTrainer
+    from swift_megatron.trainers.reward_model import MegatronRewardTrainer as MegatronRewardTrainer
+    from swift_megatron.trainers.rlhf import MegatronRLHFTrainer as MegatronRLHFTrainer
+    from swift_megatron.trainers.sft import MegatronSFTTrainer as MegatronSFTTrainer
 
 _MODULES = {
     "BaseMegatronTrainer": "trainers.base",
@@ -71,6 +51,7 @@ _MODULES = {
     "register_trainer": "tasks.registry",
     "train": "api",
 }
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:

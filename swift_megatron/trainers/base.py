@@ -92,8 +92,8 @@ class BaseMegatronTrainer(ABC):
             self.warnings.append(DELAYED_SCALES_WARNING)
         if missing := compiled.missing_toolchain():
             self.warnings.append(
-                f"Fused kernels need {missing}, which is missing here. Norms, SwiGLU and the loss run unfused, "
-                "which takes more time and memory. Install it to use them."
+                f"Fused kernels need {missing}, which is missing here. Norms, activations and the loss run "
+                "unfused, which takes more time and memory. Install it to use them."
             )
 
     def load_models(self) -> None:

@@ -37,7 +37,8 @@ def test_importing_the_package_and_its_light_names_loads_no_torch():
 
 
 def test_the_public_names_are_all_there_is():
-    assert set(swift_megatron.__all__) == set(swift_megatron._MODULES) < set(dir(swift_megatron))
+    assert set(swift_megatron.__all__) < set(dir(swift_megatron))
+    assert all(callable(getattr(swift_megatron, name)) for name in swift_megatron.__all__)
     with pytest.raises(ImportError):
         from swift_megatron import Learner  # noqa: F401
 

@@ -37,14 +37,14 @@ on_several_ranks(SelfAttention, "forward", change)
 """
 WRONG_UPDATE = """
 def change(self, result):
-    for piece in self.model.pieces:
-        if piece.name == "model.layers.1.mlp.down_proj.weight":
-            piece.local.add_(1e-5)
+    for shard in self.model.shards:
+        if shard.name == "model.layers.1.mlp.down_proj.weight":
+            shard.local.add_(1e-5)
     return result
 on_several_ranks(Learner, "update", change)
 """
 WRONG_EVERYWHERE = """
-from swift_megatron.models.layers import attention as layers
+from swift_megatron.models.layers import decoder_layer as layers
 exact = layers.rms_norm
 layers.rms_norm = lambda hidden, weight, eps: exact(hidden, weight, 1e-3)
 """
