@@ -45,7 +45,7 @@ def syncs_of_the_loop(config):
     with counting() as counts:
         run_training(config)
     assert counts.syncs
-    own = ("trainers.loop:", "trainers.health:", "trainers.stop:", "checkpoint.writer:")
+    own = ("training.loop:", "training.health:", "parallel.stop_requests:", "checkpoint.writer:")
     return sum(count for place, count in counts.syncs.items() if any(name in str(place) for name in own))
 
 

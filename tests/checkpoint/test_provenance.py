@@ -53,7 +53,7 @@ def source(model, tmp_path):
 @pytest.mark.parametrize("flags", [{}, pytest.param({"tuner_type": "lora", "merge_lora": True}, marks=slow)], ids=str)
 def test_the_model_may_be_removed_once_it_has_loaded(source, model, dataset, tmp_path, flags):
     config = resumable("sft", source, dataset("sft"), tmp_path / "run", train_iters=2, **flags)
-    folder = run(config, prepare=functools.partial(replace_after, "optimise", source))
+    folder = run(config, prepare=functools.partial(replace_after, "optimize", source))
     saved = folder / ("checkpoint-2-merged" if flags else "checkpoint-2")
     assert not source.exists() and {path.name for path in model.iterdir()} <= {path.name for path in saved.iterdir()}
     assert state(folder / "checkpoint-2")["origin"]["model"] == str(source)
@@ -62,7 +62,7 @@ def test_the_model_may_be_removed_once_it_has_loaded(source, model, dataset, tmp
 @slow
 def test_a_model_that_is_replaced_during_the_run_is_not_taken_for_its_reference(source, tiny_model, dataset, tmp_path):
     config = resumable("dpo", source, dataset("dpo"), tmp_path / "run")
-    run(config, 2, prepare=functools.partial(replace_after, "optimise", source, tiny_model("llama", 1, **SMALL)))
+    run(config, 2, prepare=functools.partial(replace_after, "optimize", source, tiny_model("llama", 1, **SMALL)))
     assert "exit 2" in (error := errors_of(config)[0]) and "the weights, config or starting adapter differ" in error
 
 
