@@ -1,6 +1,7 @@
 """The data cursor: an endless order of rows that depends only on the data, the seed and the position."""
 
 import itertools
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
@@ -69,9 +70,11 @@ def _read_ahead(batches: Iterator[list[PackGroup]]) -> Iterator[PackGroup]:
     """A fault in the batch ahead is raised only when training reaches that batch."""
     ahead = in_background(batches.__next__)
     while True:
-        batch = ahead.result()
+        batch = deque(ahead.result())
         ahead = in_background(batches.__next__)
-        yield from batch
+        while batch:
+            # A served row is not kept.
+            yield batch.popleft()
 
 
 def _stored_stream(samples: SampleSet, seed: int | None, capacity: int | None, batch_size: int) -> SampleStream:

@@ -44,7 +44,7 @@ def test_each_answer_follows_exactly_its_own_prompt():
         assert [[token for index in chain for token in runs.tokens[index]] for chain in chains] == wanted
         assert all(len(runs.tokens[chain[-2]]) for chain in chains)
         assert packed_length(samples, share_prompts=False) == sum(map(len, wanted))
-        # The planner adds up the sizes of units to keep a pack within its budget.
+        # The planner adds up the sizes of pack groups to keep a pack within its budget.
         assert tokens_read(samples) <= sum(packed_length(pack_group, True) for pack_group in (samples[:2], samples[2:]))
         shared_starts += any(len(chain) == 3 for chain in chains)
     assert shared_starts > 100

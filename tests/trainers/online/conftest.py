@@ -38,8 +38,8 @@ def reward_model(tiny_model, tmp_path_factory):
         tokenizer.save_pretrained(folder)
         if other_tokenizer:
             stored = json.loads((folder / "tokenizer.json").read_text())
-            shards = [shard for shard, index in stored["model"]["vocab"].items() if index > 2]
-            stored["model"]["vocab"] |= {shard: index for index, shard in enumerate(reversed(shards), 3)}
+            tokens = [token for token, index in stored["model"]["vocab"].items() if index > 2]
+            stored["model"]["vocab"] |= {token: index for index, token in enumerate(reversed(tokens), 3)}
             (folder / "tokenizer.json").write_text(json.dumps(stored))
         return folder
 

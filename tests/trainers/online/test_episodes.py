@@ -136,8 +136,10 @@ def _owner(array):
 
 
 @slow
-def test_a_rank_holds_its_replicas_tokens_and_only_the_last_stage_their_values(configure):
+def test_a_rank_holds_its_replicas_tokens_and_only_the_last_stage_their_values(configure, dataset):
     flags = {"global_batch_size": 16, "steps_per_generation": 2, "micro_batch_size": 4, "log_completions": True}
+    # Enough rows that reading ahead does not come round to the first ones.
+    flags["rows"] = dataset("grpo", 96)
     [(_, [whole, _])] = run_ranks(1, held_during_each_update, configure("ppo", **flags))
     names = {"tokens", "sampled", "policy", "reference", "value", "advantage", "return"}
     assert whole == dict.fromkeys(names, whole["tokens"]) | {"episodes": 0, "rows with columns": 0}

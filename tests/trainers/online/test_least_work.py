@@ -62,21 +62,21 @@ def test_the_loss_path_has_no_collective_and_no_item_and_a_log_line_has_one_coll
 
 
 def count_work(trainer):
-    """Adds `saved_bytes`, `sweeps` and `has_reference` to every log line."""
+    """Adds `saved_bytes`, `passes` and `has_reference` to every log line."""
     use_fixed_completions(trainer)
-    saved, sweeps = [], []
+    saved, passes = [], []
     step, compute_token_values, log = trainer.train_step, trainer.pipeline.compute_token_values, trainer.custom_log
 
     def counted_step():
         saved.clear()
-        sweeps.clear()
+        passes.clear()
         with torch.autograd.graph.saved_tensors_hooks(
             lambda each: saved.append(each.nbytes) or each, lambda each: each
         ):
             return step()
 
     def counted_sweep(chunks, step_batch, name, *rest):
-        sweeps.append(name)
+        passes.append(name)
         return compute_token_values(chunks, step_batch, name, *rest)
 
     trainer.train_step, trainer.pipeline.compute_token_values = counted_step, counted_sweep
@@ -84,7 +84,7 @@ def count_work(trainer):
         log(values)
         | {
             "saved_bytes": sum(saved),
-            "sweeps": list(sweeps),
+            "passes": list(passes),
             "has_reference": trainer.reference is not None,
         }
     )
@@ -108,7 +108,7 @@ def test_logged_only_terms_save_no_byte_and_change_no_gradient_bit(task, kl_weig
 
 
 @pytest.mark.parametrize(
-    ("task", "flags", "sweeps"),
+    ("task", "flags", "passes"),
     [
         ("grpo", {"beta": 0.0, "rollout_importance_sampling_mode": "token_mask"}, [[], []]),
         ("grpo", {"beta": 0.1}, [["reference"], ["reference"]]),
@@ -116,7 +116,7 @@ def test_logged_only_terms_save_no_byte_and_change_no_gradient_bit(task, kl_weig
         ("ppo", {"kl_coef": 0.0, "num_ppo_epochs": 1}, [["value"], ["value"]]),
     ],
 )
-def test_only_the_passes_and_models_that_something_reads_exist(task, flags, sweeps, configure):
+def test_only_the_passes_and_models_that_something_reads_exist(task, flags, passes, configure):
     lines = run(configure(task, train_iters=2, **flags), prepare=count_work).trace.lines
-    assert [line["sweeps"] for line in lines] == sweeps
-    assert lines[0]["has_reference"] == ("reference" in sweeps[0])
+    assert [line["passes"] for line in lines] == passes
+    assert lines[0]["has_reference"] == ("reference" in passes[0])
