@@ -5,7 +5,7 @@ import pytest
 from tests.curves.cases import CASES, MODELS, curves, stored_curves
 from tests.support.training import TOLERANCE
 
-QUICK = {"dense": ["sft", "kto", "grpo-bnpo-reused"], "moe": ["dpo", "ppo"]}
+QUICK = {"dense": ["sft", "grpo-bnpo-reused"]}
 
 
 def assert_unchanged(kind, cases, folder):
@@ -18,7 +18,7 @@ def assert_unchanged(kind, cases, folder):
             assert kept == pytest.approx(expected, rel=TOLERANCE, abs=1e-5), f"{case}, step {expected['step']}"
 
 
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("kind", QUICK)
 def test_a_few_curves_are_unchanged(kind, tmp_path):
     assert_unchanged(kind, QUICK[kind], tmp_path)
 
@@ -26,4 +26,4 @@ def test_a_few_curves_are_unchanged(kind, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", MODELS)
 def test_the_other_curves_are_unchanged(kind, tmp_path):
-    assert_unchanged(kind, [case for case in CASES if case not in QUICK[kind]], tmp_path)
+    assert_unchanged(kind, [case for case in CASES if case not in QUICK.get(kind, ())], tmp_path)

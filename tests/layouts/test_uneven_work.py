@@ -26,10 +26,10 @@ def count_rows_beside_filler(trainer):
     force_filler(trainer)
     step_loss = trainer.step_loss
 
-    def counting(batch, loss, metrics):
+    def counting(batch, loss, metrics=None):
         ones = batch.tensor([1.0] * len(batch.samples))
         return step_loss(
-            batch, loss, metrics | {"one": mean(ones), "rows": total(ones), "passes": total(batch.tensor(1))}
+            batch, loss, (metrics or {}) | {"one": mean(ones), "rows": total(ones), "passes": total(batch.tensor(1))}
         )
 
     trainer.step_loss = counting

@@ -42,6 +42,7 @@ def assert_resumes(case, folder, **layout):
     assert_same_tensors(hf_tensors(checkpoint), hf_tensors(STORED / case))
 
 
+@pytest.mark.slow
 def test_a_program_that_uses_every_public_name_gives_the_same_numbers(tmp_path):
     for case, lines in logs_of(PROGRAM, tmp_path).items():
         assert_logged_as_before(case, lines)
