@@ -9,7 +9,7 @@ from typing import Any, Literal
 from swift_megatron.errors import ConfigError
 from swift_megatron.models.blocks.base import Block, Divided, WeightMap
 from swift_megatron.models.blocks.layer import Layer
-from swift_megatron.models.blocks.mlp import MoE
+from swift_megatron.models.blocks.moe import MoE
 from swift_megatron.parallel.layout import Layout, divisors, listed
 from swift_megatron.utils.buckets import round_up
 

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from swift_megatron.models.blocks.base import TP, ActivationSettings, Block, Divided, KVSpec, Shape, WeightMap
+from swift_megatron.models.blocks.base import TP, ActivationSettings, Block, Divided, Shape, WeightMap
+from swift_megatron.models.blocks.cache import KVSpec
 from swift_megatron.models.blocks.norm import Norm
 
 

@@ -4,7 +4,9 @@ import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
+
+from swift_megatron.models.blocks.cache import KVSpec
 
 Shape = tuple[int, ...]
 Kind = Literal["embedding", "head", "norm", "linear", "router", "expert", "gate"]
@@ -36,13 +38,6 @@ class WeightMap:
 
     def shapes_of(self, expert: int) -> dict[str, Shape]:
         return {name.format(expert=expert): shape for name, shape in self.shapes.items()}
-
-
-class KVSpec(NamedTuple):
-    """The keys, and likewise the values, that a sampler stores for each token, over all TP ranks."""
-
-    heads: int
-    head_dim: int
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from swift_megatron.models.blocks.base import ActivationSettings, Block, Divided, KVSpec, WeightMap
+from swift_megatron.models.blocks.base import ActivationSettings, Block, Divided, WeightMap
+from swift_megatron.models.blocks.cache import KVSpec
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,8 @@ from typing import Any
 
 from swift_megatron.models.blocks.attention import Attention
 from swift_megatron.models.blocks.layer import Layer
-from swift_megatron.models.blocks.mlp import MLP, MoE
+from swift_megatron.models.blocks.mlp import MLP
+from swift_megatron.models.blocks.moe import MoE
 from swift_megatron.models.blocks.norm import Norm
 from swift_megatron.models.spec import ModelSpec, UnsupportedOption, refuse_options
 

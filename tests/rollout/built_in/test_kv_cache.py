@@ -10,7 +10,7 @@ SHORT_COMPLETIONS_IN_A_LONG_CACHE = """
 from types import SimpleNamespace as Has
 import psutil, torch
 from swift_megatron.cpu.allocator import claim_process; claim_process()
-from swift_megatron.models.blocks.base import KVSpec
+from swift_megatron.models.blocks.cache import KVSpec
 from swift_megatron.rollout.engines.built_in.kv_cache import KVCache
 
 model = Has(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from swift_megatron.cpu.allocator import use_small_pages
-from swift_megatron.models.blocks.base import KVSpec
+from swift_megatron.models.blocks.cache import KVSpec
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.rollout.engines.built_in.scheduler import Move
 
