@@ -1,7 +1,9 @@
 """Small random models of each family, and seeded rows of uneven length."""
 
+import copy
 import json
 import random
+from pathlib import Path
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -29,6 +31,10 @@ FAMILY_OPTIONS = {
         },
     },
 }
+# A file is named after a `model_type`, with "-variant" where one config cannot hold every option.
+FAMILY_FILES = {
+    path.stem: json.loads(path.read_text()) for path in sorted(Path(__file__).with_name("families").glob("*.json"))
+}
 
 
 def save_tiny_model(folder, family="llama", seed=0, **options):
@@ -48,15 +54,28 @@ def save_tiny_model(folder, family="llama", seed=0, **options):
         "pad_token_id": None,
     }
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | FAMILY_OPTIONS[family] | options))
+    keys = copy.deepcopy(sizes | (FAMILY_OPTIONS | FAMILY_FILES).get(family, {}) | options)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family.partition("-")[0], **keys))
     with torch.no_grad():
         # Norms of all ones and biases of all zeros would hide a mixed-up tensor.
         for parameter in model.parameters():
             if parameter.dim() == 1:
                 parameter.add_(0.1 * torch.randn_like(parameter))
+        if family not in FAMILY_OPTIONS:
+            _move_off_neutral(model)
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+def _move_off_neutral(model):
+    buffers = dict(model.named_buffers())
+    for name, tensor in model.state_dict().items():
+        if name.endswith(("A_log", "dt_bias")):
+            # A slow decay, so that state which leaks between sequences shows.
+            tensor.uniform_(-2.0, 0.0)
+        elif tensor.is_floating_point() and (name in buffers or (tensor.dim() > 1 and tensor.std() == 0)):
+            tensor.add_(0.1 * torch.randn_like(tensor))
 
 
 def make_rows(task, count=24, seed=0):
