@@ -26,6 +26,8 @@ class WeightMap:
         groups: Above 0, the tensors take turns, with one run of rows for each of this many groups.
         experts: Above 0, a rank stacks its share of this many, and each name has an `{expert}` field.
         buffer: Whether it is no parameter, and so never gets a gradient.
+        sections: The row counts of the projections that the first tensor joins, such as q, k and v. Each is sharded,
+            and takes its turns, as a tensor of its own would.
     """
 
     path: str
@@ -35,6 +37,7 @@ class WeightMap:
     groups: int = 0
     experts: int = 0
     buffer: bool = False
+    sections: tuple[int, ...] = ()
 
     def shapes_of(self, expert: int) -> dict[str, Shape]:
         return {name.format(expert=expert): shape for name, shape in self.shapes.items()}

@@ -45,10 +45,13 @@ class LoraFactors(nn.Module):
         duplicate_a = later_rank and placement.split != "columns"
         duplicate_b = later_rank and placement.split in ("columns", "whole")
         for place, part in enumerate(self.parts):
-            a_rows, b_rows = (slice(place * count, (place + 1) * count) for count in (rank, _rows_held(part)))
+            a_rows, held = slice(place * rank, (place + 1) * rank), place * _rows_held(part)
             a, b = (factor_name(part.module, factor) for factor in "AB")
             yield WeightShard(a, (rank, columns), (0, column), self.a, a_rows, duplicate_a, placement.expert)
-            yield WeightShard(b, (rows, rank), (part.runs[0][1], 0), self.b, b_rows, duplicate_b, placement.expert)
+            for first, count in _row_ranges(part):
+                b_rows = slice(held, held + count)
+                yield WeightShard(b, (rows, rank), (first, 0), self.b, b_rows, duplicate_b, placement.expert)
+                held += count
 
     def forward(self, inputs: Tensor, linear: Linear = F.linear) -> tuple[Tensor, Tensor]:
         """The scaled low-rank activations, and B."""
@@ -85,6 +88,17 @@ def _rows_held(part: FusedPart) -> int:
     return sum(count for _, _, count in part.runs)
 
 
+def _row_ranges(part: FusedPart) -> list[tuple[int, int]]:
+    """The first row in the full tensor and the count of each run, joining those that follow one another there."""
+    ranges: list[tuple[int, int]] = []
+    for _, first, count in part.runs:
+        if ranges and sum(ranges[-1]) == first:
+            ranges[-1] = ranges[-1][0], ranges[-1][1] + count
+        else:
+            ranges.append((first, count))
+    return ranges
+
+
 def attach_lora(
     placement: Placement, adapted: list[Projection], adapter: Adapter, dtype: torch.dtype, sequence_parallel: bool
 ) -> list[LoraFactors]:
@@ -100,7 +114,7 @@ def attach_lora(
         updates = []
         for part, own in projections:
             # Query, key and value rows alternate, one run for each key-value group.
-            shape = (*output.shape[:-1], len(part.runs), part.runs[0][2])
+            shape = (*output.shape[:-1], part.groups, _rows_held(part) // part.groups)
             updates.append(output.new_zeros(shape) if own is None else linear(*own(inputs, linear)).view(shape))
         update = updates[0] if len(updates) == 1 else torch.cat(updates, dim=-1)
         return output + update.flatten(-2).to(output.dtype)

@@ -53,12 +53,14 @@ class FusedPart:
     """One Hugging Face tensor's rows in a Megatron tensor, which may fuse several.
 
     Attributes:
-        runs: (first local row, first row in the full tensor, count) of each run that this rank holds.
+        runs: (first local row, first row in the full tensor, count) of each run that this rank holds, in local order.
+        groups: How many turns it takes with the other parts on this rank.
     """
 
     name: str
     shape: Shape
     runs: tuple[tuple[int, int, int], ...]
+    groups: int
 
     @property
     def module(self) -> str:
@@ -132,17 +134,22 @@ def placements(chunk: PackedGPT, topology: Topology) -> list[Placement]:
 def _parts(mapped: WeightMap, experts: range, group: dist.ProcessGroup) -> tuple[FusedPart, ...]:
     rank, ranks = (group.rank(), group.size()) if mapped.split in ("rows", "vocabulary") else (0, 1)
     groups = mapped.groups // ranks or 1
-    shapes = {name: shape for expert in experts for name, shape in mapped.shapes_of(expert).items()}
-    totals = [shape[0] if shape else 1 for shape in shapes.values()]
-    sizes = [-(-total // (groups * ranks)) for total in totals]
-    parts, stride, local = [], sum(sizes), 0
-    for (name, shape), total, size in zip(shapes.items(), totals, sizes, strict=True):
-        firsts = range(rank * groups * size, (rank + 1) * groups * size, size)
-        # The rows that pad the vocabulary to a multiple of TP belong to no tensor.
-        runs = tuple((local + at * stride, first, min(size, total - first)) for at, first in enumerate(firsts))
-        parts.append(FusedPart(name, shape, runs))
-        local += size
-    return tuple(parts)
+    shapes: dict[str, Shape] = {}
+    sections: list[tuple[str, int, int]] = []
+    for expert in experts:
+        for place, (name, shape) in enumerate(mapped.shapes_of(expert).items()):
+            shapes[name] = shape
+            totals = mapped.sections if mapped.sections and place == 0 else shape[:1] or (1,)
+            sections += [(name, sum(totals[:at]), total) for at, total in enumerate(totals)]
+    runs: dict[str, list[tuple[int, int, int]]] = {name: [] for name in shapes}
+    local = 0
+    for turn in range(rank * groups, (rank + 1) * groups):
+        for name, start, total in sections:
+            size = -(-total // (groups * ranks))
+            # The rows that pad the vocabulary to a multiple of TP belong to no tensor.
+            runs[name].append((local, start + turn * size, min(size, total - turn * size)))
+            local += size
+    return tuple(FusedPart(name, shape, tuple(runs[name]), groups) for name, shape in shapes.items())
 
 
 def mark_sharding(shard: WeightShard) -> None:
