@@ -36,8 +36,16 @@ class TokenGroups:
 
     @functools.cached_property
     def ends(self) -> Tensor:
+        if self._counts.is_cpu and len(set(self.sizes)) == 1:
+            # So it is in a decode step, whose CUDA graph can hold no copy from the host.
+            return torch.arange(1, len(self) + 1, dtype=torch.int32, device=self._device) * self.sizes[0]
         ends = self._counts.cumsum(0, dtype=torch.int32)
         return ends if ends.is_cuda else to_device(ends, self._device)
+
+    def membership(self, rows: int) -> Tensor:
+        """[rows, experts], true where a row is an expert's."""
+        started = torch.arange(rows, device=self._device)[:, None] >= F.pad(self.ends, (1, 0))
+        return started[:, :-1] & ~started[:, 1:]
 
     def split(self, tokens: Tensor) -> tuple[Tensor, ...]:
         return tokens[: sum(self.sizes)].split(self.sizes)

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from torch import Tensor, nn
 
+from swift_megatron.models.layers.router import SigmoidRouter, best_of
 from swift_megatron.utils.metrics import Metric, MetricWindow
 
 
@@ -38,7 +39,7 @@ class RouterLosses:
         self.balance_coefficient, self.z_coefficient = balance_coefficient, z_coefficient
         self.tokens: RoutedTokens | None = None
         layer.register_forward_pre_hook(self._note_tokens, with_kwargs=True)
-        self.group = router.tp_cp_group
+        self.group, self.sigmoid, self.top_k = router.tp_cp_group, isinstance(router, SigmoidRouter), router.topk
         router.routing = functools.partial(self._route, router.routing)
 
     def _note_tokens(self, layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
@@ -53,13 +54,18 @@ class RouterLosses:
         copies = tokens.membership.sum(0)[tokens.segments]
         terms = {}
         if self.balance_coefficient:
+            if self.sigmoid:
+                # DeepSeek-V3's sequence-wise loss: the scores sum to 1, and neither bias nor groups take part.
+                scores, best = nn.functional.logsigmoid(logits).softmax(-1), best_of(logits.detach(), self.top_k)
+            else:
+                scores, best = logits.softmax(-1), chosen
             counts = logits.new_zeros(tokens.membership.shape[1], logits.shape[1])
-            counts.index_add_(0, tokens.segments, chosen.float())
+            counts.index_add_(0, tokens.segments, best.float())
             if self.group.size() > 1:
                 dist.all_reduce(counts, group=self.group)
             shares = nn.functional.normalize(tokens.membership @ counts, p=1, dim=1)
             pressure = (tokens.membership.t() @ shares)[tokens.segments]
-            balance = logits.shape[1] * (logits.softmax(-1) * pressure).sum()
+            balance = logits.shape[1] * (scores * pressure).sum()
             terms["load_balancing_loss"] = self.balance_coefficient, balance
         if self.z_coefficient:
             terms["z_loss"] = self.z_coefficient, (logits.logsumexp(-1).square() * copies).sum()
