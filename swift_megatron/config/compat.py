@@ -26,6 +26,7 @@ RESPELLED = {
     "torch_dtype": {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "auto": "none"},
     "tuner_type": {"lora_llm": "lora"},
     "scale_rewards": {"true": "group", "false": "none"},
+    "cp_comm_type": {"p2p": "all_gather", "a2a+p2p": "all_gather", "allgather": "all_gather"},
 }
 
 
@@ -65,12 +66,12 @@ ACCEPTED = (
         ),
     ),
     Accepted(
-        "the exchanges between ranks have a fixed schedule, and CP always gathers keys and values",
+        "the exchanges between ranks have a fixed schedule",
         _switches(
             *("overlap_p2p_comm", "batch_p2p_comm", "align_param_gather", "align_grad_reduce", "nccl_comm_warmup"),
             "overlap_param_gather_with_optimizer_step",
         )
-        | {"cp_comm_type": str, "cp_partition_mode": str, "microbatch_group_size_per_vp_stage": int},
+        | {"cp_partition_mode": str, "microbatch_group_size_per_vp_stage": int},
     ),
     Accepted(
         "checkpoints have one format, which loads in any layout",
@@ -204,7 +205,7 @@ UNSUPPORTED = (
     ),
     Unsupported(
         "the model's own config decides. Edit config.json in a copy of the model's folder",
-        {"rope_scaling": _UNSET, "max_position_embeddings": _UNSET},
+        {"max_position_embeddings": _UNSET},
     ),
     Unsupported(
         "ms-swift's exported caches cannot be read. Use --dataset with --load_from_cache_file true",

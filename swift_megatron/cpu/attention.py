@@ -4,7 +4,9 @@ Each span attends to its own tokens, and to each earlier run of keys apart. Part
 Backward needs no merging: given the whole output and log-sum-exp, the kernel's gradients for the tiles add up.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,44 +36,40 @@ def _operands(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
     return query, *(_by_group(each, groups).expand(-1, query.shape[1], -1, -1) for each in (key, value))
 
 
-class _TiledAttention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, tiles: list[Tile], scale: float) -> Tensor:
+@dataclass(frozen=True)
+class TiledAttention:
+    """Takes [t, heads, d] queries, and the whole pack's [keys, groups, d] keys and values."""
+
+    tiles: list[Tile]
+    scale: float
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         output, logsumexp = query.new_empty(query.shape), query.new_empty(query.shape[:2], dtype=torch.float32)
-        ctx.save_for_backward(query, key, value, output, logsumexp)
-        ctx.tiles, ctx.scale = tiles, scale
         outputs, merged_lse = (_by_group(each, key.shape[1]) for each in (output, logsumexp))
         query, key, value = _operands(query, key, value)
-        for rows, keys, causal in tiles:
-            result, lse = _FORWARD(query[:, :, rows], key[:, :, keys], value[:, :, keys], 0.0, causal, scale=scale)
+        for rows, keys, causal in self.tiles:
+            result, lse = _FORWARD(query[:, :, rows], key[:, :, keys], value[:, :, keys], 0.0, causal, scale=self.scale)
             if not causal:
                 # Causal tiles come first, so these rows have a result already.
                 share = (merged_lse[:, :, rows] - lse).sigmoid_()[..., None]
                 result = result.float().lerp_(outputs[:, :, rows].float(), share)
                 lse = torch.logaddexp(lse, merged_lse[:, :, rows])
             outputs[:, :, rows], merged_lse[:, :, rows] = result, lse
-        return output
+        return output, logsumexp
 
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(self, grad: Tensor, saved: Sequence[Tensor]) -> list[Tensor]:
         # In half precision this kernel takes up to four times as long.
-        grad, *inputs, output, logsumexp = (each.float() for each in (grads[0].contiguous(), *ctx.saved_tensors))
+        grad, *inputs, output, logsumexp = (each.float() for each in (grad, *saved))
         groups = inputs[1].shape[1]
         totals = [each.new_zeros(each.shape) for each in inputs]
         grad, output, logsumexp, grad_query, grad_key, grad_value = (
             _by_group(each, groups) for each in (grad, output, logsumexp, *totals)
         )
         query, key, value = _operands(*inputs)
-        for rows, keys, causal in ctx.tiles:
+        for rows, keys, causal in self.tiles:
             operands = query[:, :, rows], key[:, :, keys], value[:, :, keys], output[:, :, rows]
-            own = _BACKWARD(grad[:, :, rows], *operands, logsumexp[:, :, rows], 0.0, causal, scale=ctx.scale)
+            own = _BACKWARD(grad[:, :, rows], *operands, logsumexp[:, :, rows], 0.0, causal, scale=self.scale)
             grad_query[:, :, rows].add_(own[0])
             grad_key[:, :, keys].add_(own[1].sum(1, keepdim=True))
             grad_value[:, :, keys].add_(own[2].sum(1, keepdim=True))
-        return *(total.to(grads[0].dtype) for total in totals), None, None
-
-
-def attend_in_tiles(query: Tensor, key: Tensor, value: Tensor, tiles: list[Tile], scale: float) -> Tensor:
-    """[t, heads, d] outputs for [t, heads, d] queries and the whole pack's [keys, groups, d] keys and values."""
-    # The kernels take a head's channels to be adjacent without checking, and a matmul of few rows comes transposed.
-    return _TiledAttention.apply(query.contiguous(), key.contiguous(), value.contiguous(), tiles, scale)
+        return [total.to(saved[0].dtype) for total in totals]

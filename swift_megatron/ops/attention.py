@@ -1,6 +1,7 @@
 """Causal attention over a pack, at the cost of each sequence's own squared length."""
 
 import functools
+import math
 from typing import Any, Literal, Protocol
 
 import torch
@@ -9,26 +10,56 @@ import torch.nn.functional as F
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from torch import Tensor
 
-from swift_megatron.cpu.attention import Tile, attend_in_tiles
-from swift_megatron.ops.attention_kernels import Flash, MemoryEfficient, Spans, as_batch, for_each_head
-from swift_megatron.ops.packing import PackLayout
-from swift_megatron.ops.prefix_attention import PrefixAttention
+from swift_megatron.cpu.attention import Tile, TiledAttention
+from swift_megatron.ops.attention_function import attend_with
+from swift_megatron.ops.attention_kernels import Flash, FlashInWindow, MemoryEfficient, Spans, as_batch, for_each_head
+from swift_megatron.ops.packing import PackLayout, lay_out
+from swift_megatron.ops.plain_attention import PlainAttention, visible_keys
+from swift_megatron.ops.prefix_attention import PrefixAttention, PrefixSpans
+from swift_megatron.parallel.head_exchange import heads_to_tokens, tokens_to_heads
 from swift_megatron.utils.buckets import round_up
 from swift_megatron.utils.transfer import to_device
 
 # A masked span is cut into at least this many queries at a time, so that a narrow window does not mean many calls.
 _FEWEST_MASKED_QUERIES = 256
 
+Phase = Literal["prefill", "decode"] | None
+
 
 class AttentionContext(Protocol):
-    """What a forward pass needs to know about its tokens: a training pack, or a sampler's cache."""
+    """What a forward pass needs to know about its tokens: a training pack, or a sampler's cache.
+
+    Attributes:
+        phase: Which pass of sampling this is; None in training.
+    """
 
     positions: Tensor
+    phase: Phase
+
+    def store(self, layer: int, key: Tensor, value: Tensor) -> None:
+        """Keep the new tokens' keys and values for later steps of sampling, as `attend` does unless told `stored`."""
 
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, layer: int, scale: float, window: int | None, dropout: float
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        layer: int,
+        scale: float,
+        window: int | None,
+        dropout: float,
+        *,
+        sinks: Tensor | None = None,
+        softcap: float | None = None,
+        stored: bool = False,
     ) -> Tensor:
-        """[t, heads, d] outputs for [t, heads, d] queries and [t, groups, d] new keys and values of one layer."""
+        """[t, heads, v] outputs for one layer's [t, heads, d] queries, [t, groups, d] keys and [t, groups, v] values.
+
+        Args:
+            sinks: [heads] logits that take a share of each query's softmax and add nothing to its output.
+            softcap: Scaled scores are squashed by tanh to within this bound.
+            stored: The cache of `layer` has these tokens already, as when a later layer shares its keys.
+        """
 
 
 def fused_kernel(query: Tensor, dropout: float) -> Literal["flash", "memory_efficient"] | None:
@@ -56,6 +87,23 @@ def _engine_attention(heads: int, groups: int, depth: int, scale: float) -> Any:
     )
 
 
+def _with_own_heads(
+    query: Tensor, key: Tensor, value: Tensor, group: dist.ProcessGroup
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The whole pack's operands for this rank's heads, in one exchange. Ranks that share a key head each get a copy."""
+    ranks, groups = group.size(), key.shape[1]
+    if groups % ranks:
+        key, value = (for_each_head(each, math.lcm(groups, ranks)) for each in (key, value))
+    by_rank = [each.unflatten(1, (ranks, -1)).flatten(2) for each in (query, key, value)]
+    parts = tokens_to_heads(torch.cat(by_rank, dim=2), group)[:, 0].split([each.shape[2] for each in by_rank], dim=1)
+    # Copies, or backward would keep the joined tensor as well.
+    query, key, value = (
+        part.unflatten(1, (-1, like.shape[2])).contiguous()
+        for part, like in zip(parts, (query, key, value), strict=True)
+    )
+    return query, key, value
+
+
 class _SpansWithKeys:
     """A layout in which each span gets a copy of all the keys that it sees."""
 
@@ -70,17 +118,26 @@ class _SpansWithKeys:
 
 
 class PackedAttention:
+    """Attributes:
+    cp_group: None without CP.
+    cp_comm_type: With `all_gather` each rank fetches the others' keys; with `a2a` ranks trade tokens for heads.
+    """
+
+    phase: Phase = None
+
     def __init__(
         self,
         layout: PackLayout,
         device: torch.device,
         cp_group: dist.ProcessGroup | None = None,
         *,
+        cp_comm_type: str = "all_gather",
         transformer_engine: bool = False,
     ) -> None:
-        self.layout, self._device = layout, device
+        self.layout, self.device, self.cp_comm_type = layout, device, cp_comm_type
         self.positions = to_device(layout.positions, device)
-        self._cp_group = cp_group if cp_group is not None and cp_group.size() > 1 else None
+        self.cp_group = cp_group if cp_group is not None and cp_group.size() > 1 else None
+        self._transformer_engine = transformer_engine
         # Transformer Engine gives no log-sum-exp to merge by. Off these two generations it may store all scores.
         self._uses_engine = (
             transformer_engine and layout.keys is None and torch.cuda.get_device_capability(device)[0] in (9, 10)
@@ -88,37 +145,84 @@ class PackedAttention:
         self._with_keys: dict[tuple[int | None, int | None], _SpansWithKeys] = {}
         self._masks: dict[tuple[int, int, int | None], Tensor] = {}
 
+    def store(self, layer: int, key: Tensor, value: Tensor) -> None:
+        """Training keeps nothing."""
+
     def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, layer: int, scale: float, window: int | None, dropout: float
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        layer: int,
+        scale: float,
+        window: int | None,
+        dropout: float,
+        *,
+        sinks: Tensor | None = None,
+        softcap: float | None = None,
+        stored: bool = False,
     ) -> Tensor:
-        kernel = fused_kernel(query, dropout)
+        if self.cp_group is not None and self.cp_comm_type == "a2a":
+            own_heads = _with_own_heads(query, key, value, self.cp_group)
+            sinks = None if sinks is None else sinks.chunk(self.cp_group.size())[self.cp_group.rank()]
+            output = self._whole.attend(*own_heads, layer, scale, window, dropout, sinks=sinks, softcap=softcap)
+            return heads_to_tokens(output, self.cp_group)
         if window is not None and self.layout.longest_sequence <= window:
             window = None
-        if kernel == "flash" and window is None and self._uses_engine:
-            return self._engine(query, key, value, scale)
+        depth, width = query.shape[2], value.shape[2]
+        if depth == width:
+            plain = window is None and sinks is None and softcap is None
+            if plain and self._uses_engine and fused_kernel(query, dropout) == "flash":
+                return self._engine(query, key, value, scale)
+        elif depth > width:
+            # Fused kernels take one head size, and zeros change neither the scores nor the other channels.
+            value = F.pad(value, (0, depth - width))
+        else:
+            query, key = (F.pad(each, (0, width - depth)) for each in (query, key))
+        output = self._attend(query, key, value, scale, window, dropout, sinks, softcap)
+        return output[..., :width] if depth > width else output
+
+    def _attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None,
+        dropout: float,
+        sinks: Tensor | None,
+        softcap: float | None,
+    ) -> Tensor:
+        kernel = fused_kernel(query, dropout) if softcap is None else None
         if kernel and window is None:
-            return self._prefixes.attend(
-                query, key, value, Flash(scale) if kernel == "flash" else MemoryEfficient(scale)
-            )
-        if self._cp_group is not None:
+            prefixes = PrefixAttention(self._prefixes, Flash(scale) if kernel == "flash" else MemoryEfficient(scale))
+            return attend_with(prefixes, query, key, value, sinks)
+        if self.cp_group is not None:
             # The backward pass sums each key's gradient over the ranks that read it.
             key, value = gather_from_sequence_parallel_region(
-                torch.stack([key, value], dim=1), tensor_parallel_output_grad=True, group=self._cp_group
+                torch.stack([key, value], dim=1), tensor_parallel_output_grad=True, group=self.cp_group
             ).unbind(1)
         if kernel == "flash" and window is not None:
             spans = self._spans_with_keys(window, None)
-            return Flash(scale).in_window(query, *spans.select(key, value), spans.spans, window)
-        if query.is_cpu and window is None and not dropout:
-            return attend_in_tiles(query, key, value, self._tiles, scale)
+            return attend_with(FlashInWindow(spans.spans, scale, window), query, *spans.select(key, value), sinks)
+        if query.is_cpu and window is None and not dropout and softcap is None:
+            return attend_with(TiledAttention(self._tiles, scale), query, key, value, sinks)
         spans = self._spans_with_keys(window, window and max(window // 2, _FEWEST_MASKED_QUERIES))
         keys, values = (each.split(spans.layout.key_lengths) for each in spans.select(key, value))
         operands = zip(query.split(spans.layout.query_lengths), keys, values, strict=True)
-        outputs = [self._masked(*each, scale, window, dropout) for each in operands]
+        if sinks is None and softcap is None:
+            outputs = [self._masked(*each, scale, window, dropout) for each in operands]
+        else:
+            outputs = [PlainAttention(scale, window, dropout, softcap).attend(*each, sinks) for each in operands]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
     @functools.cached_property
-    def _prefixes(self) -> PrefixAttention:
-        return PrefixAttention(self.layout, self._device, self._cp_group)
+    def _whole(self) -> "PackedAttention":
+        return PackedAttention(lay_out(self.layout.pack), self.device, transformer_engine=self._transformer_engine)
+
+    @functools.cached_property
+    def _prefixes(self) -> PrefixSpans:
+        return PrefixSpans(self.layout, self.device, self.cp_group)
 
     @functools.cached_property
     def _tiles(self) -> list[Tile]:
@@ -127,7 +231,7 @@ class PackedAttention:
     def _spans_with_keys(self, window: int | None, most_queries: int | None) -> _SpansWithKeys:
         if (window, most_queries) not in self._with_keys:
             layout = self.layout if window is None else self.layout.in_window(window, most_queries)
-            self._with_keys[window, most_queries] = _SpansWithKeys(layout, self._device)
+            self._with_keys[window, most_queries] = _SpansWithKeys(layout, self.device)
         return self._with_keys[window, most_queries]
 
     def _engine(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
@@ -171,9 +275,7 @@ class PackedAttention:
         """An additive mask, built once so that every layer saves the same tensor for backward."""
         name = (len(query), keys, window)
         if name not in self._masks:
-            visible = torch.ones(len(query), keys, dtype=torch.bool, device=query.device).tril(keys - len(query))
-            if window is not None:
-                visible = visible.triu(keys - len(query) - window + 1)
+            visible = visible_keys(len(query), keys, window, query.device)
             # CUDA's kernel would copy a mask whose rows are not aligned.
             rows = (
                 query.new_zeros(len(query), round_up(keys, 16))[:, :keys]

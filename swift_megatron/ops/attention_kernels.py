@@ -49,26 +49,44 @@ class Flash:
 
     scale: float
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, causal: bool) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, causal: bool, **sides: int
+    ) -> tuple[Tensor, Tensor]:
         # `varlen_attn` calls this too, but its arguments differ between versions of torch.
         output, logsumexp, *_ = aten._flash_attention_forward(
-            query, key, value, *spans.bounds, *spans.longest, 0.0, causal, False, scale=self.scale
+            query, key, value, *spans.bounds, *spans.longest, 0.0, causal, False, scale=self.scale, **sides
         )
         return output, logsumexp.t()
 
-    def backward(self, grad: Tensor, saved: Sequence[Tensor], spans: Spans, causal: bool) -> Sequence[Tensor]:
+    def backward(
+        self, grad: Tensor, saved: Sequence[Tensor], spans: Spans, causal: bool, **sides: int
+    ) -> Sequence[Tensor]:
         *operands, logsumexp = saved
         # Only dropout would read the generator's state.
         rng_state = [grad.new_empty(2, dtype=torch.uint64)] * 2
         settings = *spans.bounds, *spans.longest, 0.0, causal, *rng_state
-        return aten._flash_attention_backward(grad, *operands, logsumexp.t().contiguous(), *settings, scale=self.scale)
+        return aten._flash_attention_backward(
+            grad, *operands, logsumexp.t().contiguous(), *settings, scale=self.scale, **sides
+        )
 
-    def in_window(self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, window: int) -> Tensor:
-        """Differentiable. A span's last query is aligned with its last key."""
-        sides = {"window_size_left": window - 1, "window_size_right": 0}
-        return aten._flash_attention_forward(
-            query, key, value, *spans.bounds, *spans.longest, 0.0, False, False, scale=self.scale, **sides
-        )[0]
+
+@dataclass
+class FlashInWindow:
+    """Each span has its own copy of the keys that it sees, and its last query is aligned with the last of them."""
+
+    spans: Spans
+    scale: float
+    window: int
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        return Flash(self.scale).forward(query, key, value, self.spans, False, **self._sides)
+
+    def backward(self, grad: Tensor, saved: Sequence[Tensor]) -> Sequence[Tensor]:
+        return Flash(self.scale).backward(grad, saved, self.spans, False, **self._sides)
+
+    @property
+    def _sides(self) -> dict[str, int]:
+        return {"window_size_left": self.window - 1, "window_size_right": 0}
 
 
 @dataclass

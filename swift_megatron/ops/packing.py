@@ -36,6 +36,7 @@ class PackLayout:
         key_lengths: Keys in each span.
         keys: Row of each span's keys among all ranks' tokens, rank after rank. None when they are the queries.
         longest_sequence: Of the whole pack, so that all ranks choose their collectives alike.
+        pack: The whole pack's segments, padding included.
     """
 
     tokens: Indices
@@ -45,6 +46,7 @@ class PackLayout:
     key_lengths: list[int]
     keys: Indices | None
     longest_sequence: int
+    pack: Sequence[Segment]
 
     def tiles(self) -> list[Tile]:
         """The same attention without gathering keys. Causal tiles come first, and neighbours meet a prefix together."""
@@ -154,4 +156,5 @@ def lay_out(segments: Sequence[Segment], cp_size: int = 1, cp_rank: int = 0) -> 
         key_lengths=key_lengths,
         keys=None if plain else gathered_row[np.concatenate(span_keys)],
         longest_sequence=int((offsets + lengths).max()),
+        pack=segments,
     )

@@ -5,8 +5,8 @@ together, so a prompt's keys are read once for its whole group. Under CP only th
 their exchange overlaps the first.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -29,7 +29,9 @@ class _Prefixes:
     keys: Tensor
 
 
-class PrefixAttention:
+class PrefixSpans:
+    """The spans of both calls."""
+
     def __init__(self, layout: PackLayout, device: torch.device, cp_group: dist.ProcessGroup | None) -> None:
         """`cp_group` is None without CP."""
         self.cp_group = cp_group
@@ -41,9 +43,6 @@ class PrefixAttention:
             rows = (to_device(np.concatenate(each), device) for each in (queries, keys))
             self.prefixes = _Prefixes(spans, *rows)
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, kernel: AttentionKernel) -> Tensor:
-        return _PrefixAttentionFunction.apply(query.contiguous(), key.contiguous(), value.contiguous(), self, kernel)
-
 
 @compiled_on_cuda
 def _merge(output: Tensor, logsumexp: Tensor, rows: Tensor, other: Tensor, other_logsumexp: Tensor) -> None:
@@ -53,11 +52,13 @@ def _merge(output: Tensor, logsumexp: Tensor, rows: Tensor, other: Tensor, other
     logsumexp.index_copy_(0, rows, torch.logaddexp(own_logsumexp, other_logsumexp))
 
 
-class _PrefixAttentionFunction(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, pack: PrefixAttention, kernel: AttentionKernel
-    ) -> Tensor:
+@dataclass(frozen=True)
+class PrefixAttention:
+    pack: PrefixSpans
+    kernel: AttentionKernel
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
+        pack, kernel = self.pack, self.kernel
         all_keys, all_values, gathering = key, value, None
         if group := pack.cp_group:
             gathered = key.new_empty(group.size() * len(key), 2, *key.shape[1:])
@@ -70,14 +71,11 @@ class _PrefixAttentionFunction(torch.autograd.Function):
             keys, values = (each.index_select(0, prefixes.keys) for each in (all_keys, all_values))
             result = kernel.forward(query.index_select(0, prefixes.queries), keys, values, prefixes.spans, False)
             _merge(output, logsumexp, prefixes.queries, *result)
-        ctx.save_for_backward(query, key, value, output, logsumexp, all_keys, all_values)
-        ctx.pack, ctx.kernel = pack, kernel
-        return output
+        return output, logsumexp, all_keys, all_values
 
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, output, logsumexp, all_keys, all_values = ctx.saved_tensors
-        grad, pack, prefixes, group = grads[0].contiguous(), ctx.pack, ctx.pack.prefixes, ctx.pack.cp_group
+    def backward(self, grad: Tensor, saved: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        query, key, value, output, logsumexp, all_keys, all_values = saved
+        pack, kernel, prefixes, group = self.pack, self.kernel, self.pack.prefixes, self.pack.cp_group
         shared = summing = None
         if prefixes or group:
             # In fp32, because a system prompt's keys get a share from every prompt behind it.
@@ -87,17 +85,17 @@ class _PrefixAttentionFunction(torch.autograd.Function):
                 each.index_select(0, prefixes.queries) for each in (grad, query, output, logsumexp)
             )
             keys = (each.index_select(0, prefixes.keys) for each in (all_keys, all_values))
-            from_prefixes, *of_keys = ctx.kernel.backward(its_grad, (its_query, *keys, *results), prefixes.spans, False)
+            from_prefixes, *of_keys = kernel.backward(its_grad, (its_query, *keys, *results), prefixes.spans, False)
             shared.index_add_(0, prefixes.keys, torch.stack(of_keys, dim=1).float())
         if group and shared is not None:
             everyones, shared = shared.to(key.dtype), key.new_empty(len(key), *shared.shape[1:])
             summing = reduce_scatter_single(shared, everyones, group=group, async_op=True)
         own = query, key, value, output, logsumexp
-        grad_query, grad_key, grad_value = ctx.kernel.backward(grad, own, pack.own, True)
+        grad_query, grad_key, grad_value = kernel.backward(grad, own, pack.own, True)
         if prefixes:
             grad_query.index_add_(0, prefixes.queries, from_prefixes)
         if summing:
             summing.wait()
         if shared is not None:
             grad_key, grad_value = grad_key.add_(shared[:, 0]), grad_value.add_(shared[:, 1])
-        return grad_query, grad_key, grad_value, None, None
+        return grad_query, grad_key, grad_value

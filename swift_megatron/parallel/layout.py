@@ -28,6 +28,7 @@ class Layout:
     first_stage_layers: int | None = None
     last_stage_layers: int | None = None
     fp8_rows: int = 1
+    cp_comm_type: str = "all_gather"
 
     @classmethod
     def of(cls, config: TrainConfig, world: int) -> "Layout":
@@ -44,6 +45,7 @@ class Layout:
             first_stage_layers=config.decoder_first_pipeline_num_layers,
             last_stage_layers=config.decoder_last_pipeline_num_layers,
             fp8_rows={"mxfp8": 32, "blockwise": 128}.get(config.fp8_recipe, 16) if config.fp8_format else 1,
+            cp_comm_type="a2a" if config.cp_comm_type == "a2a" and config.context_parallel_size > 1 else "all_gather",
         )
         layout._check_ranks(tensor_model=layout.tp, pipeline_model=layout.pp, context=layout.cp)
         layout._check_ranks(expert_tensor=layout.etp, expert_model=layout.ep, pipeline_model=layout.pp)
@@ -94,6 +96,15 @@ class Layout:
                 f"{self.vpp} in each. Use at most {max(1, layers // self.vpp)} stages, or let them share the layers."
             )
         return [_spread(stages[stage], self.vpp)[chunk] for chunk in range(self.vpp) for stage in range(self.pp)]
+
+    def check_heads(self, count: int, name: str) -> None:
+        """Refuse heads that TP, and then an all-to-all over CP, cannot share out."""
+        if self.cp_comm_type == "a2a" and count % (self.tp * self.cp):
+            raise ConfigError(
+                f"--cp_comm_type a2a shares the model's {count} {name} among {self.tp} TP x {self.cp} CP ranks, which "
+                f"do not divide them. Use --cp_comm_type all_gather, or sizes whose product is one of "
+                f"{listed(divisors(count))}."
+            )
 
     def __str__(self) -> str:
         sizes = {"TP": self.tp, "PP": self.pp, "VPP": self.vpp, "CP": self.cp, "EP": self.ep, "ETP": self.etp}

@@ -119,7 +119,7 @@ def test_honoured_flags_leave_no_note(line, field, value):
         ("sft --mtp_num_layers 0", {}, "--mtp_num_layers: no effect"),
         ("sft --moe_router_dtype fp32", {}, "--moe_router_dtype: no effect"),
         ("sft --moe_router_dtype fp64 --ignore_args_error", {}, "--moe_router_dtype: ignored"),
-        ("sft --cp_comm_type a2a", {}, "CP always gathers keys and values"),
+        ("sft --cp_comm_type a2a", {}, "--context_parallel_size is 1"),
         ("sft --owl 1 --ignore_args_error", {}, "--owl: ignored"),
         ("rlhf --loss_type hinge --label_smoothing 0.1", {}, "--label_smoothing: no effect: --loss_type hinge"),
         (f"rlhf {GRPO} --sleep_level 1", {}, "--use_vllm is off"),

@@ -1,4 +1,4 @@
-"""The fused log-prob op against float64, on whatever ranks and device the caller has."""
+"""The ops against float64, on whatever ranks and device the caller has."""
 
 import itertools
 from unittest import mock
@@ -10,6 +10,14 @@ from swift_megatron.ops.logprobs import Projection, token_logprobs, weighted_log
 from swift_megatron.ops.sizes import VOCAB_BLOCK_ROWS
 
 VOCABULARY, TOKENS, WIDTH = 101, 23, 16
+
+
+def dense_attention(query, key, value, visible, scale, sinks=None, softcap=None):
+    key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], 1) for each in (key, value))
+    scores = torch.einsum("qhd,khd->hqk", query, key) * scale
+    weights = (softcap * (scores / softcap).tanh() if softcap else scores).exp() * visible
+    total = weights.sum(-1, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])
+    return torch.einsum("hqk,khd->qhd", weights / total, value)
 
 
 def _operands(device, offset=0.0):

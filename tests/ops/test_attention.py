@@ -1,15 +1,19 @@
 import itertools
 import random
 from types import SimpleNamespace
+from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 
+from swift_megatron.ops import plain_attention
 from swift_megatron.ops.attention import PackedAttention, fused_kernel
 from swift_megatron.ops.packing import Segment, lay_out
 from swift_megatron.parallel.megatron_patches import adapt_megatron
+from tests.ops.cases import dense_attention
 from tests.support.cards import require_card
 from tests.support.ranks import run_ranks
 
@@ -91,37 +95,82 @@ def test_the_work_of_a_sliding_window_grows_with_the_tokens_and_not_their_square
     assert len(set(zip(layout.query_lengths, layout.key_lengths, strict=True))) <= 4
 
 
+class Case(NamedTuple):
+    window: int | None = None
+    sinks: bool = False
+    softcap: float | None = None
+    depth: int = 32
+    width: int = 32
+    heads: int = 4
+    groups: int = 2
+    cp_comm_type: str = "all_gather"
+
+
+def compare_case(segments, case, device, dtype, tolerance, engine=False):
+    group = dist.group.WORLD
+    visible = torch.zeros(2 * [len(histories(segments))], dtype=torch.bool)
+    for token, history in enumerate(histories(segments)):
+        visible[token, history[-(case.window or 0) :]] = True
+    sizes = (case.heads, case.depth), (case.groups, case.depth), (case.groups, case.width)
+    whole = [torch.randn(len(visible), *size).to(dtype) for size in sizes] + [torch.randn(case.heads).to(dtype) + 1]
+    exact = [tensor.double().requires_grad_() for tensor in whole[: 3 + case.sinks]]
+    # Not the kernels' default of 1 / sqrt(depth).
+    scale = 0.85 * case.depth**-0.5
+    expected = dense_attention(*exact[:3], visible, scale, exact[3] if case.sinks else None, case.softcap)
+    layout, direction = lay_out(segments, group.size(), group.rank()), torch.randn_like(expected)
+    inputs = [tensor[layout.tokens] for tensor in whole[:3]] + whole[3:] * case.sinks
+    inputs = [tensor.to(device).requires_grad_() for tensor in inputs]
+    attention = PackedAttention(layout, device, group, cp_comm_type=case.cp_comm_type, transformer_engine=engine)
+    sinks = inputs[3] if case.sinks else None
+    actual = attention.attend(*inputs[:3], 0, scale, case.window, 0.0, sinks=sinks, softcap=case.softcap)
+    results = [actual, *torch.autograd.grad(actual, inputs, direction[layout.tokens].to(device, dtype))]
+    wanted = [expected, *torch.autograd.grad(expected, exact, direction)]
+    if case.sinks:
+        dist.all_reduce(results[4])
+        # A sum over all tokens, so its error is measured against the largest.
+        size = wanted[4].abs().max().clamp(min=1)
+        torch.testing.assert_close(results[4].cpu().double() / size, wanted[4] / size, rtol=0, atol=tolerance)
+    for result, whole_pack in zip(results[:4], wanted[:4], strict=True):
+        torch.testing.assert_close(result.cpu().double(), whole_pack[layout.tokens], rtol=tolerance, atol=tolerance)
+
+
 def compare_with_a_dense_mask(device, dtype, tolerance, engine):
     """On each CP rank. Returns how many cases it has compared."""
     adapt_megatron(device)
-    group = dist.group.WORLD
-    cp, device = group.size(), torch.device(device)
+    cp = dist.get_world_size()
     behind_a_short_prefix = [Segment(20), Segment(3, 0), Segment(601, 0)]
     packs = [*(random_pack(random.Random(n), 2 * cp) for n in range(5)), behind_a_short_prefix, [Segment(1)] * 4]
     cases = list(itertools.product(packs, [None, 4, 300]))
     for seed, (segments, window) in enumerate(cases):
         torch.manual_seed(seed)
-        visible = torch.zeros(2 * [len(histories(segments))], dtype=torch.bool)
-        for token, history in enumerate(histories(segments)):
-            visible[token, history[-(window or 0) :]] = True
-        whole = [torch.randn(len(visible), heads, 32).to(dtype) for heads in (4, 2, 2)]
-        query, key, value = exact = [tensor.double().requires_grad_() for tensor in whole]
-        # Not the kernels' default of 1 / sqrt(32).
-        scores = torch.einsum("qhd,khd->hqk", query, key.repeat_interleave(2, 1)) * 0.15
-        expected = torch.einsum(
-            "hqk,khd->qhd", scores.where(visible, -torch.inf).softmax(-1), value.repeat_interleave(2, 1)
-        )
-        layout, direction = lay_out(segments, cp, group.rank()), torch.randn_like(expected)
-        inputs = [tensor[layout.tokens].to(device).requires_grad_() for tensor in whole]
-        actual = PackedAttention(layout, device, group, transformer_engine=engine).attend(*inputs, 0, 0.15, window, 0.0)
-        results = [actual, *torch.autograd.grad(actual, inputs, direction[layout.tokens].to(device, dtype))]
-        for result, wanted in zip(results, [expected, *torch.autograd.grad(expected, exact, direction)], strict=True):
-            torch.testing.assert_close(result.cpu().double(), wanted[layout.tokens], rtol=tolerance, atol=tolerance)
+        compare_case(segments, Case(window), torch.device(device), dtype, tolerance, engine)
     return len(cases)
 
 
-@pytest.mark.parametrize("cp", [1, 2])
-@pytest.mark.parametrize(
+def compare_variants(device, dtype, tolerance):
+    adapt_megatron(device)
+    cp = dist.get_world_size()
+    variants = [
+        Case(sinks=True),
+        Case(softcap=1.5),
+        Case(sinks=True, softcap=1.5, width=16),
+        Case(depth=192, width=128, groups=4),
+        Case(depth=16, sinks=True),
+        Case(depth=512, width=512, groups=1),
+        Case(depth=20, width=20, sinks=True),
+        Case(heads=6, groups=3),
+    ]
+    cases = list(itertools.product(variants, [None, 4], ["all_gather", "a2a"][:cp]))
+    for seed, (variant, window, exchange) in enumerate(cases):
+        torch.manual_seed(seed)
+        case = variant._replace(window=window, cp_comm_type=exchange)
+        # So few that a span has several chunks.
+        with mock.patch.object(plain_attention, "_MOST_SCORES", 200):
+            compare_case(random_pack(random.Random(seed), 2 * cp), case, torch.device(device), dtype, tolerance)
+    return len(cases)
+
+
+ON_EVERY_KERNEL = pytest.mark.parametrize(
     ("device", "dtype", "tolerance"),
     [
         ("cpu", torch.float32, 1e-5),
@@ -131,8 +180,19 @@ def compare_with_a_dense_mask(device, dtype, tolerance, engine):
     ],
     ids=str,
 )
+
+
+@pytest.mark.parametrize("cp", [1, 2])
+@ON_EVERY_KERNEL
 def test_outputs_and_gradients_match_a_dense_mask_in_float64(device, dtype, tolerance, cp):
     assert run_ranks(cp, compare_with_a_dense_mask, device, dtype, tolerance, False, cuda=device == "cuda") == [21] * cp
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cp", [1, 2])
+@ON_EVERY_KERNEL
+def test_sinks_softcaps_head_sizes_and_the_all_to_all_match_float64(device, dtype, tolerance, cp):
+    assert run_ranks(cp, compare_variants, device, dtype, tolerance, cuda=device == "cuda") == [16 * cp] * cp
 
 
 @pytest.mark.gpu

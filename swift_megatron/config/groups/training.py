@@ -98,6 +98,9 @@ class LayoutFlags(FlagGroup):
     decoder_first_pipeline_num_layers: int | None = flag(None, "Layers on the first stage.", ge=1)
     decoder_last_pipeline_num_layers: int | None = flag(None, "Layers on the last stage.", ge=1)
     context_parallel_size: int = flag(1, "Ranks that split each sequence (CP).", ge=1)
+    cp_comm_type: str = flag(
+        "all_gather", "How CP ranks attend: all_gather fetches the others' keys, and a2a trades tokens for heads."
+    )
     expert_model_parallel_size: int = flag(1, "Ranks that share out the experts (EP).", ge=1)
     expert_tensor_parallel_size: int = flag(1, "Ranks that split each expert.", ge=1)
     overlap_grad_reduce: bool = flag(False, "Reduce gradients during the backward pass.")

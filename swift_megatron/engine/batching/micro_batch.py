@@ -104,7 +104,13 @@ class MicroBatch:
         return cls(
             samples=samples,
             tokens=moved(np.concatenate(runs.tokens, dtype=np.int64)[layout.tokens]),
-            attention=PackedAttention(layout, topology.device, topology.cp, transformer_engine=transformer_engine),
+            attention=PackedAttention(
+                layout,
+                topology.device,
+                topology.cp,
+                cp_comm_type=topology.layout.cp_comm_type,
+                transformer_engine=transformer_engine,
+            ),
             routing=routing,
             sequences=Sequences.of([len(scored) for scored in targets[1:]], topology.device),
             weights=moved(np.concatenate(weights)),

@@ -3,6 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,32 +15,43 @@ from swift_megatron.rollout.engines.built_in.scheduler import Move
 
 # Huge pages are faster, but make all of a cache resident.
 _LARGEST_IN_HUGE_PAGES = 128 << 20
+_ROLES = "keys", "values"
+
+
+class SlotShape(NamedTuple):
+    """The heads that a layer has on this rank, and the tokens that it keeps of a text."""
+
+    heads: int
+    length: int
 
 
 class KVCache:
     """This rank's keys and values for `slots` texts of up to `length` tokens. A track is one head of one slot.
 
+    Under a shorter sliding window a track is a ring: a token overwrites the one that has just left the window.
+
     Attributes:
-        heads: The key-value heads that each layer has on this rank.
+        shapes: Of each layer that stores keys.
     """
 
     def __init__(self, model: ShardedModel, slots: int, length: int) -> None:
-        # Layers of one shape share a tensor, so that a move is one copy for all of them.
-        alike: dict[KVSpec, list[int]] = defaultdict(list)
-        for index in (layer.layer_number - 1 for chunk in model.chunks for layer in chunk.decoder.layers):
-            if spec := model.architecture.layers[index].cache():
-                alike[spec._replace(heads=spec.heads // model.topology.layout.tp)].append(index)
         self.length, self._reached = length, 0
-        self.heads = {layer: spec.heads for spec, layers in alike.items() for layer in layers}
+        self.shapes: dict[int, SlotShape] = {}
+        # Keys and values of one shape share a tensor, so that a move is one copy for all of them.
+        alike: dict[tuple[int, int, int], list[tuple[int, str]]] = defaultdict(list)
+        for index in (layer.layer_number - 1 for chunk in model.chunks for layer in chunk.decoder.layers):
+            if isinstance(spec := model.architecture.layers[index].cache(), KVSpec):
+                shape = self.shapes[index] = SlotShape(spec.local_heads(model.topology.layout.tp), spec.kept(length))
+                for role, width in zip(_ROLES, spec.widths, strict=True):
+                    alike[shape.heads, shape.length, width].append((index, role))
         self._tensors: list[Tensor] = []
-        self._layers: dict[int, tuple[Tensor, ...]] = {}
-        for spec, layers in alike.items():
-            shape = (len(layers), 2, slots, spec.heads, length, spec.head_dim)
-            tensor = torch.empty(shape, dtype=model.dtype, device=model.topology.device)
+        self._tracks: dict[tuple[int, str], Tensor] = {}
+        for sizes, names in alike.items():
+            tensor = torch.empty(len(names), slots, *sizes, dtype=model.dtype, device=model.topology.device)
             if tensor.is_cpu and tensor.nbytes > _LARGEST_IN_HUGE_PAGES:
                 use_small_pages(tensor.data_ptr(), tensor.nbytes)
             self._tensors.append(tensor)
-            self._layers |= {layer: pair.flatten(1, 2).unbind() for layer, pair in zip(layers, tensor, strict=True)}
+            self._tracks |= zip(names, tensor.flatten(1, 2).unbind(), strict=True)
         self.nbytes = sum(tensor.nbytes for tensor in self._tensors)
 
     def clear(self) -> None:
@@ -52,23 +64,33 @@ class KVCache:
                 tensor[..., self._reached : length, :].zero_()
             self._reached = length
 
-    def places(self, slots: Tensor, positions: Tensor) -> dict[int, Tensor]:
-        """Where `write` puts [n] tokens, for each number of heads that a layer has."""
-        counts = set(self.heads.values())
-        return {heads: (tracks(slots, heads) * self.length + positions[:, None]).flatten() for heads in counts}
+    def places(self, shape: SlotShape, slots: Tensor, positions: Tensor) -> Tensor:
+        """Where `write` puts [n] tokens in the layers of one shape."""
+        if shape.length < self.length:
+            positions = positions % shape.length
+        return (tracks(slots, shape.heads) * shape.length + positions[:, None]).flatten()
 
-    def write(self, layer: int, places: dict[int, Tensor], key: Tensor, value: Tensor) -> None:
-        for stored, new in zip(self._layers[layer], (key, value), strict=True):
-            stored.flatten(0, 1).index_copy_(0, places[self.heads[layer]], new.flatten(0, 1))
+    def write(self, layer: int, places: Tensor, key: Tensor, value: Tensor) -> None:
+        for role, new in zip(_ROLES, (key, value), strict=True):
+            self._tracks[layer, role].flatten(0, 1).index_copy_(0, places, new.flatten(0, 1))
 
     def read(self, layer: int, slots: int, length: int) -> tuple[Tensor, Tensor]:
-        """[tracks, length, d] keys and values of the first `slots` slots."""
-        (keys, values), count = self._layers[layer], slots * self.heads[layer]
-        return keys[:count, :length], values[:count, :length]
+        """[tracks, up to length, d] keys and values of the first `slots` slots."""
+        count = slots * self.shapes[layer].heads
+        keys, values = (self._tracks[layer, role][:count, :length] for role in _ROLES)
+        return keys, values
+
+    def ages(self, layer: int, newest: Tensor, length: int) -> Tensor:
+        """How far each token that `read` gives lies behind the [..., 1] position written last.
+
+        Where the text has no token yet, that is further than its start.
+        """
+        kept = self.shapes[layer].length
+        return (newest - torch.arange(min(length, kept), device=newest.device)) % kept
 
     def move(self, moves: Iterable[Move]) -> None:
         for (source, target, length), tensor in itertools.product(moves, self._tensors):
-            tensor[:, :, target, :, :length] = tensor[:, :, source, :, :length]
+            tensor[:, target, :, :length] = tensor[:, source, :, :length]
 
 
 def tracks(slots: Tensor, heads: int) -> Tensor:
