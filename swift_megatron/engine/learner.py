@@ -15,6 +15,7 @@ from torch import Tensor
 from swift_megatron.config import TrainConfig
 from swift_megatron.cpu.stand_ins import cuda_tensor_methods
 from swift_megatron.engine.adam import StoredAdamW
+from swift_megatron.models.gpt import PackedGPT
 from swift_megatron.models.layers.selective_recompute import recompute_selectively
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.parallel.main_grad import await_gradient
@@ -70,8 +71,9 @@ class Learner:
         for chunk in model.chunks:
             for parameter in chunk.parameters() if config.overlap_grad_reduce else ():
                 await_gradient(parameter)
-            for layer in chunk.decoder.layers if config.recompute_granularity == "selective" else ():
-                recompute_selectively(layer)
+            if config.recompute_granularity == "selective" and isinstance(chunk, PackedGPT):
+                for layer in chunk.decoder.layers:
+                    recompute_selectively(layer)
         megatron_config.finalize_model_grads_func = _finalize_gradients
         megatron_config.grad_scale_func = self.optimizer.scale_loss
         if config.overlap_grad_reduce:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from swift_megatron.engine.batching.micro_batch import MicroBatch
 from swift_megatron.models.gpt import PackedGPT
+from swift_megatron.models.hosted.chunk import HostedChunk
 from swift_megatron.ops.logprobs import EntropyUse, Projection, token_logprobs, weighted_logprob
 from swift_megatron.types import Completion
 
@@ -32,14 +33,14 @@ def vp_stage_of(model: nn.Module) -> int | None:
 class Forward:
     """One chunk's pass over one micro-batch. `hidden` goes to the next stage; the methods are for the last one."""
 
-    chunk: PackedGPT
+    chunk: PackedGPT | HostedChunk
     batch: MicroBatch
     hidden: Tensor
 
     @classmethod
     def run(cls, model: nn.Module, batch: MicroBatch) -> "Forward":
         chunk = unwrap_model(model)
-        if not isinstance(chunk, PackedGPT):
+        if not isinstance(chunk, PackedGPT | HostedChunk):
             # Another implementation, such as transformers under `megatron verify`, scores the batch in its own way.
             return model(batch)
         if chunk.post_process and batch.count_flops:

@@ -11,6 +11,8 @@ from swift_megatron.config import TrainConfig
 from swift_megatron.cpu.allocator import keep_few_kernels
 from swift_megatron.cpu.stand_ins import cuda_tensor_methods
 from swift_megatron.models.gpt import PackedGPT
+from swift_megatron.models.hosted.chunk import HostedChunk
+from swift_megatron.models.hosted.spec import HostedSpec
 from swift_megatron.models.layers.decoder_layer import GatedActivation
 from swift_megatron.models.layers.fp8 import fp8_options
 from swift_megatron.models.layers.grouped_experts import GroupedExperts
@@ -30,10 +32,15 @@ def build_chunks(
     megatron_config = transformer_config(architecture, config, topology, dtype, trainable=trainable)
     backend = _backend(config.transformer_impl)
     counts = layout.chunk_layers(architecture.num_layers)
-    chunks = []
+    chunks: list[Any] = []
     for vp_stage in range(layout.vpp):
         index = vp_stage * layout.pp + topology.pp.rank()
-        layers = architecture.layers[sum(counts[:index]) : sum(counts[: index + 1])]
+        own = range(sum(counts[:index]), sum(counts[: index + 1]))
+        if isinstance(architecture, HostedSpec):
+            stage = vp_stage if layout.vpp > 1 else None
+            chunks.append(HostedChunk(architecture, own, config, topology, megatron_config, stage))
+            continue
+        layers = architecture.layers[own.start : own.stop]
         specs = TransformerBlockSubmodules(
             [layer.module_spec(backend) for layer in layers], architecture.final_norm.module_spec(backend)
         )
@@ -65,7 +72,8 @@ def transformer_config(
     architecture: ModelSpec, config: TrainConfig, topology: Topology, dtype: torch.dtype, *, trainable: bool
 ) -> TransformerConfig:
     layout = topology.layout
-    options = fp8_options(config, trainable=trainable)
+    # A hosted model sets no head count, and Megatron wants one that TP divides.
+    options = {"num_attention_heads": layout.tp} | fp8_options(config, trainable=trainable)
     for layer in architecture.layers + architecture.cut_layers:
         options |= layer.config_options()
     if layout.pp > 1:

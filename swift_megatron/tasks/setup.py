@@ -10,6 +10,7 @@ from swift_megatron.data.tokenize.tokenizer import load_tokenizer, use_chat_temp
 from swift_megatron.data.tokenize.tokens import text_vocab_size
 from swift_megatron.errors import ConfigError, ModelError
 from swift_megatron.models.files.locate import find_adapter, find_model
+from swift_megatron.models.hosted.spec import HostedSpec
 from swift_megatron.models.lora.adapter import Adapter
 from swift_megatron.models.source import ModelSource
 from swift_megatron.parallel.layout import Layout
@@ -51,6 +52,9 @@ class Setup:
         elif source.architecture.head == "scalar":
             raise ModelError(f"{flag} {source.name} is a reward model. Give a language model, or --rlhf_type rm.")
         source.architecture.check_layout(layout)
+        if isinstance(source.architecture, HostedSpec) and source.architecture.hosting.mode != "shared":
+            # The model reads each prompt again, so the planner must count it again.
+            config = config.model_copy(update={"share_prompts": False})
         start = config.adapters[0] if config.adapters else config.mcore_adapter
         adapter = read_adapter(start, "--adapters") if start else None
         tokenizer = load_tokenizer(config, source.tokenizer_folder(adapter))
@@ -58,7 +62,7 @@ class Setup:
         source = source.with_room_for(text_vocab_size(tokenizer))
         if config.tuner_type == "lora":
             source = source.with_adapter(adapter or Adapter.from_flags(config))
-        source.check_flags(config)
+        _check_hosted(source, config).check_flags(config)
         data = prepare_data(config, tokenizer, task.sample_kind, config.max_length or source.architecture.max_positions)
         data.trained.keep_in(tokenizer)
         return cls(config, layout, source, tokenizer, data)
@@ -85,7 +89,7 @@ class Setup:
         except ConfigError as error:
             raise ConfigError(f"{flag} {name} runs in the policy's layout, where {error}") from None
         if not reads_policy_tokens:
-            return source
+            return _check_hosted(source, self.config)
         vocab = load_tokenizer(self.config, source.folder).get_vocab()
         # The policy's adapter may have added tokens to those of its base.
         if vocab != self.tokenizer.get_vocab() and vocab != load_tokenizer(self.config, self.source.folder).get_vocab():
@@ -94,7 +98,8 @@ class Setup:
                 "token ids. Give a model with the same tokenizer."
             )
         # It reads any id that the policy can sample.
-        return source.with_room_for(min(self.source.architecture.vocab_size, len(self.tokenizer)))
+        source = source.with_room_for(min(self.source.architecture.vocab_size, len(self.tokenizer)))
+        return _check_hosted(source, self.config)
 
     def reference(self) -> ModelSource:
         config = self.config
@@ -112,7 +117,13 @@ class Setup:
         if config.critic_model:
             adapter = Adapter.from_flags(config) if config.tuner_type == "lora" else None
             source = self.companion(config.critic_model, "--critic_model").with_adapter(adapter)
-        return source.with_scalar_head()
+        return _check_hosted(source.with_scalar_head(), config)
+
+
+def _check_hosted(source: ModelSource, config: TrainConfig) -> ModelSource:
+    if isinstance(source.architecture, HostedSpec):
+        source.architecture.check_flags(config)
+    return source
 
 
 def read_adapter(name: str, flag: str) -> Adapter:

@@ -1,0 +1,1 @@
+"""transformers' own layers inside Megatron, for the model types that have no family."""

@@ -1,0 +1,75 @@
+"""Describes a model that has no family, or refuses it with the cause."""
+
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from swift_megatron.errors import ModelError
+from swift_megatron.models.hosted.skeleton import CannotHost, Skeleton, pattern
+from swift_megatron.models.hosted.spec import MODES, HostedSpec, Hosting
+from swift_megatron.models.hosted.tensor_maps import hosted_spec, is_classifier
+from swift_megatron.models.shrunken import CannotShrink
+from swift_megatron.models.spec import UnsupportedOption
+
+# For each config's text, since a run reads one config for its policy and again for its reference.
+_DECIDED: dict[str, Hosting] = {}
+
+
+def describe(config: Any, because: str | None = None) -> HostedSpec:
+    """`because` says why the model's own family cannot run it."""
+    if is_classifier(config) and config.num_labels != 1:
+        raise UnsupportedOption("num_labels", config.num_labels)
+    try:
+        with _undisturbed():
+            skeleton, key = Skeleton(config), config.to_json_string(use_diff=False)
+            if key not in _DECIDED:
+                _DECIDED[key] = _decide(config, skeleton)
+            return hosted_spec(config, skeleton, dataclasses.replace(_DECIDED[key], because=because))
+    except (CannotHost, CannotShrink) as error:
+        cause = str(error)
+    except Exception as error:  # transformers' code for a type can fail in any way.
+        cause = f"transformers fails on it with {type(error).__name__}: {error}"
+    cause = " ".join(cause.split()).rstrip(".")
+    raise ModelError(
+        f"model_type {config.model_type!r} cannot be trained: {f'{because}, and ' if because else ''}{cause}. "
+        "Use a type that `megatron models` lists as trained."
+    )
+
+
+def _decide(config: Any, skeleton: Skeleton) -> Hosting:
+    from swift_megatron.models.hosted.comparison import Comparison
+    from swift_megatron.models.hosted.observation import logit_function
+    from swift_megatron.models.hosted.stage import NO_LAYERS, Stage
+
+    comparison = Comparison(config)
+    if unseen := sorted(set(map(pattern, skeleton.tensors)) - comparison.patterns):
+        raise CannotHost(f"a shrunken copy has no {unseen[0]}, so the comparison with transformers would miss it")
+    keys = skeleton.text_config.to_dict()
+    # These take their frequencies from the longest position in the input, which in a pack is another row's.
+    by_length = any(f"'rope_type': '{kind}'" in str(keys.get("rope_parameters")) for kind in ("dynamic", "longrope"))
+    hosting = comparison.decide(["rows"] if by_length else list(MODES))
+    drops_layers = any("layerdrop" in key and value for key, value in keys.items() if not key.startswith("encoder"))
+    # The factor on the logits may follow from a size, so it is measured again on the real model without its weights.
+    hollow = Stage(hosted_spec(config, skeleton, hosting), NO_LAYERS, torch.float32, torch.device("cpu")).eval()
+    hollow.bind_aliases()
+    scale, softcap = logit_function(hollow.hf_model, hollow.skeleton.head, comparison.tokens[:2])
+    cuts = hosting.cuts and not drops_layers
+    return dataclasses.replace(hosting, cuts=cuts, logit_scale=scale, logit_softcap=softcap)
+
+
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    """The comparison needs gradients, and must leave no trace in the run's random numbers or its output."""
+    from transformers.utils import logging
+
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        with torch.random.fork_rng(devices=[]), torch.enable_grad(), warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.set_verbosity(verbosity)

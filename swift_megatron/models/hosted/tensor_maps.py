@@ -1,0 +1,101 @@
+"""Lists a transformers model's tensors as a spec, split as its own tensor-parallel plan says."""
+
+import fnmatch
+from typing import Any
+
+from torch import nn
+
+from swift_megatron.models.blocks.base import TP, Kind, Split, WeightMap
+from swift_megatron.models.blocks.cache import KVSpec
+from swift_megatron.models.hosted.skeleton import Skeleton, pattern
+from swift_megatron.models.hosted.spec import HostedBlock, HostedSpec, Hosting
+
+# For models whose positions have no limit.
+_UNLIMITED_POSITIONS = 1 << 17
+_SPLITS: dict[str | None, Split] = {"colwise": "rows", "rowwise": "columns"}
+
+
+def planned_style(skeleton: Skeleton, module: str) -> str | None:
+    plan = getattr(skeleton.text_config, "base_model_tp_plan", None) or {}
+    return next((style for key, style in plan.items() if fnmatch.fnmatchcase(f".{module}", f"*.{key}")), None)
+
+
+def expected_keys(config: Any) -> KVSpec | None:
+    """What each layer caches if the config's usual keys tell."""
+    if not isinstance(heads := getattr(config, "num_attention_heads", None), int):
+        return None
+    groups = getattr(config, "num_key_value_heads", None) or heads
+    return KVSpec(groups, getattr(config, "head_dim", None) or config.hidden_size // heads)
+
+
+def hosted_spec(config: Any, skeleton: Skeleton, hosting: Hosting) -> HostedSpec:
+    text, scalar = skeleton.text_config, is_classifier(config)
+    rows, width = skeleton.head.weight.shape
+    embedding = f"{skeleton.embedding_name}.weight"
+    outside = [name for name in skeleton.tensors if skeleton.layer_of(name) is None and name != embedding]
+    ends = (
+        WeightMap(
+            skeleton.path(embedding), {embedding: (*skeleton.embedding.weight.shape,)}, "embedding", "vocabulary"
+        ),
+        *(_weight_map(skeleton, hosting, name, skeleton.path(name), name) for name in outside),
+        WeightMap("output_layer.weight", {f"{skeleton.head_name}.weight": (rows, width)}, "head", "vocabulary"),
+    )
+    layers: Any = tuple(_layer(skeleton, hosting, index) for index in range(len(skeleton.layers)))
+    positions = getattr(text, "max_position_embeddings", None) or 0
+    return HostedSpec(
+        hf_config=text,
+        layers=layers,
+        final_norm=HostedBlock(name=""),
+        hidden_size=getattr(text, "hidden_size", None) or width,
+        vocab_size=rows,
+        max_positions=positions if positions > 0 else _UNLIMITED_POSITIONS,
+        embedding_scale=1.0,
+        logit_softcap=hosting.logit_softcap,
+        attention_dropout=0.0,
+        tied=skeleton.tied and not scalar,
+        head="scalar" if scalar else "vocabulary",
+        dtype=str(config.dtype or text.dtype or "float32").removeprefix("torch."),
+        hosting=hosting,
+        model_config=config,
+        ends=ends,
+        built_vocab_size=rows,
+    )
+
+
+def is_classifier(config: Any) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+
+
+def _layer(skeleton: Skeleton, hosting: Hosting, index: int) -> HostedBlock:
+    text, prefix = skeleton.text_config, f"{skeleton.layers_name}.{index}"
+    inner = {name: name.removeprefix(f"{prefix}.") for name in skeleton.tensors if name.startswith(f"{prefix}.")}
+    maps = tuple(_weight_map(skeleton, hosting, name, own, own) for name, own in inner.items())
+    counts = {
+        (TP, shape[each.split == "columns"], "channels")
+        for each in maps
+        for shape in each.shapes.values()
+        if each.split != "whole"
+    }
+    if counts and (keys := expected_keys(text)) and isinstance(keys.heads, int):
+        counts |= {(TP, text.num_attention_heads, "attention heads"), (TP, keys.heads, "key-value groups")}
+    experts = next(filter(None, (getattr(text, key, None) for key in ("num_experts", "num_local_experts"))), None)
+    chosen = getattr(text, "num_experts_per_tok", None)
+    return HostedBlock(
+        name=prefix,
+        maps=maps,
+        counts=tuple(sorted(counts)),
+        keys=expected_keys(text) if hosting.caches_keys else None,
+        hidden_size=skeleton.embedding.weight.shape[1],
+        active_experts=chosen / experts if isinstance(chosen, int) and isinstance(experts, int) else 1.0,
+    )
+
+
+def _weight_map(skeleton: Skeleton, hosting: Hosting, name: str, path: str, listed_as: str) -> WeightMap:
+    tensor, (module, attribute), parent = skeleton.tensors[name], skeleton.owner(name), name.rpartition(".")[0]
+    frozen = not (isinstance(tensor, nn.Parameter) and tensor.requires_grad) or pattern(name) in hosting.unused
+    linear = isinstance(module, nn.Linear) and pattern(parent) in hosting.linears
+    kind: Kind = "linear" if linear else "norm" if tensor.dim() < 2 else "gate"
+    split = _SPLITS.get(planned_style(skeleton, parent), "whole") if linear else "whole"
+    if (split, attribute) == ("columns", "bias"):
+        split = "whole"
+    return WeightMap(path, {listed_as: tuple(tensor.shape)}, kind, split, buffer=frozen)
