@@ -1,15 +1,16 @@
-"""What a block says about itself: how Megatron builds it, its tensors, its KV cache and its cost."""
+"""What a block says about itself: how Megatron builds it, its tensors, its cache and its cost."""
 
 import dataclasses
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from swift_megatron.models.blocks.cache import KVSpec
 
 Shape = tuple[int, ...]
-Kind = Literal["embedding", "head", "norm", "linear", "router", "expert", "gate"]
+Kind = Literal["embedding", "head", "norm", "linear", "router", "expert", "gate", "convolution"]
 Split = Literal["whole", "rows", "columns", "vocabulary"]
 # The flag of a parallel size, a count that it must divide, and what is counted.
 Divided = tuple[str, int, str]
@@ -43,6 +44,33 @@ class WeightMap:
         return {name.format(expert=expert): shape for name, shape in self.shapes.items()}
 
 
+class StateSpec(NamedTuple):
+    """What a sampler stores of a text for a recurrent layer, whatever its length, over all TP ranks.
+
+    Attributes:
+        history: How many of its last inputs the convolution needs, each with `channels` for every key head.
+    """
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    history: int
+    channels: int
+
+    def shapes(self, tp: int) -> tuple[Shape, Shape]:
+        """On one rank: of those inputs, which have the model's dtype, and of the fp32 state."""
+        return (self.history, self.key_heads // tp, self.channels), (
+            self.value_heads // tp,
+            self.key_dim,
+            self.value_dim,
+        )
+
+    def nbytes(self, tp: int, itemsize: int) -> int:
+        inputs, state = map(math.prod, self.shapes(tp))
+        return inputs * itemsize + state * 4
+
+
 @dataclass(frozen=True)
 class ActivationSettings:
     """What decides, beside a block's sizes, how much autograd saves on one rank.
@@ -52,6 +80,7 @@ class ActivationSettings:
         lora_copies: What each adapter saves for its dropout, in copies of its input.
         selective: Whether selective recompute is on.
         masks_windows: Whether attention within a window lacks a fused kernel.
+        itemsize: The bytes of an element.
     """
 
     tp: int
@@ -62,6 +91,7 @@ class ActivationSettings:
     selective: bool
     attention_dropout: bool
     masks_windows: bool
+    itemsize: int = 2
 
     def linear_input(self, width: float, readers: int, *, recomputable: bool = False) -> float:
         """The saved elements of an input that `readers` Hugging Face modules multiply."""
@@ -100,6 +130,9 @@ class Block(ABC):
         return ()
 
     def cache(self) -> KVSpec | None:
+        return None
+
+    def state(self) -> StateSpec | None:
         return None
 
     def weights_at(self, path: str) -> Iterator[WeightMap]:

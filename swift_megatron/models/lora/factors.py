@@ -130,6 +130,8 @@ def attach_lora(
     elif placement.path.endswith("router"):
         gating = module.gating
         module.gating = lambda inputs: updated(gating(inputs), inputs)
+    elif isinstance(module, nn.Linear):
+        module.register_forward_hook(lambda _, args, output: updated(output, *args))
     else:
         module.register_forward_hook(lambda _, args, output: (updated(output[0], *args), output[1]))
     return list(factors.values())

@@ -13,12 +13,13 @@ from swift_megatron.models.model import ShardedModel
 from swift_megatron.ops.logprobs import soft_capped
 from swift_megatron.parallel.collectives import gather_rows
 from swift_megatron.rollout.engines.built_in.attention import DecodeAttention, PrefillAttention
+from swift_megatron.rollout.engines.built_in.cache import Cache
 from swift_megatron.rollout.engines.built_in.graphs import Graph
-from swift_megatron.rollout.engines.built_in.kv_cache import KVCache
 from swift_megatron.rollout.engines.built_in.moe_dispatch import static_dispatch
 from swift_megatron.rollout.engines.built_in.sampling import sample
 from swift_megatron.rollout.engines.built_in.scheduler import Prefill
 from swift_megatron.rollout.engines.built_in.state import DecodeState, hidden_buffer, token_history
+from swift_megatron.rollout.engines.built_in.state_cache import PrefillRecurrence
 from swift_megatron.rollout.engines.interface import SamplingParams
 from swift_megatron.utils.buckets import round_up
 from swift_megatron.utils.transfer import to_device
@@ -35,7 +36,7 @@ class PrefillPass:
     """
 
     model: ShardedModel
-    prompts: KVCache
+    prompts: Cache
     prefill: Prefill
     params: SamplingParams
     most_tokens: int
@@ -49,7 +50,11 @@ class PrefillPass:
         prefill, lengths, device = self.prefill, self.prefill.lengths, self.model.topology.device
         padding = self._padded(sum(lengths)) - sum(lengths)
         tokens = np.concatenate([*(share.request.prompt for share in prefill.slots), np.zeros(padding, np.int64)])
-        attention = PrefillAttention(self.prompts, list(prefill.slots.values()), lengths, padding, device)
+        slots = list(prefill.slots.values())
+        attention = PrefillAttention(self.prompts.kv, slots, lengths, padding, device)
+        attention.recurrence = PrefillRecurrence(
+            self.prompts.states, min(slots, default=0), len(slots), attention.layout.pack
+        )
         most_tokens = self._padded(self.most_tokens)
         hidden = _run_chunk(self.model, vp_stage, to_device(tokens, device), attention, received, most_tokens)
         if self.model.chunks[vp_stage].post_process and prefill.completions:
@@ -79,14 +84,16 @@ class DecodePass:
 
     Attributes:
         graphs: One for each of this rank's chunks, once captured.
+        starts: The rows that take their prompts' recurrent states before the round's first step, after its prefills.
     """
 
     model: ShardedModel
-    prompts: KVCache
-    completions: KVCache
+    prompts: Cache
+    completions: Cache
     state: DecodeState
     params: SamplingParams
     graphs: list[Graph] = field(default_factory=list)
+    starts: list[tuple[slice, int]] = field(default_factory=list)
 
     @property
     def next_tokens(self) -> Tensor | None:
@@ -97,6 +104,9 @@ class DecodePass:
         return self.state.received
 
     def forward(self, vp_stage: int, received: Tensor | None) -> Tensor:
+        if self.starts:
+            self.completions.states.copy_from(self.prompts.states, self.starts)
+            self.starts = []
         return self.graphs[vp_stage].replay() if self.graphs else self.run_eagerly(vp_stage)
 
     def run_eagerly(self, vp_stage: int) -> Tensor:
@@ -104,7 +114,8 @@ class DecodePass:
         # Inference mode spares a CPU some dispatch. Other passes keep buffers, which training could then not use.
         is_lean = state.tokens.is_cpu and model.topology.layout.tp == 1 and not model.architecture.experts
         with torch.inference_mode() if is_lean else contextlib.nullcontext():
-            attention = DecodeAttention(self.prompts, self.completions, state)
+            attention = DecodeAttention(self.prompts.kv, self.completions.kv, state)
+            attention.recurrence = self.completions.states
             received = None if chunk.pre_process else state.received
             hidden = _run_chunk(model, vp_stage, state.tokens, attention, received, state.shape.rows)
         if chunk.post_process:

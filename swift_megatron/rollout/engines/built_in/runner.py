@@ -1,4 +1,4 @@
-"""Turns a decode batch's rounds into passes over a KV cache, which on a GPU may serve many rollouts."""
+"""Turns a decode batch's rounds into passes over a cache, which on a GPU may serve many rollouts."""
 
 import dataclasses
 import functools
@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from swift_megatron.models.model import ShardedModel
+from swift_megatron.rollout.engines.built_in.cache import Cache
 from swift_megatron.rollout.engines.built_in.graphs import GraphPool
-from swift_megatron.rollout.engines.built_in.kv_cache import KVCache
 from swift_megatron.rollout.engines.built_in.passes import DecodePass, PrefillPass
 from swift_megatron.rollout.engines.built_in.pipeline import Pass
 from swift_megatron.rollout.engines.built_in.scheduler import DecodeBatch, Prefill, Round, RoundSize
@@ -19,18 +19,18 @@ from swift_megatron.rollout.engines.interface import SamplingParams
 
 
 class Workspace:
-    """The KV caches of one decode batch, and the graphs that point into them."""
+    """The caches of one decode batch, and the graphs that point into them."""
 
     def __init__(self, model: ShardedModel, capacity: DecodeShape, max_steps: int, pool: GraphPool | None) -> None:
         self.model, self.capacity, self.max_steps, self.pool = model, capacity, max_steps, pool
-        self.prompts = KVCache(model, capacity.prompts, capacity.prompt_length)
-        self.completions = KVCache(model, capacity.rows, capacity.completion_length)
+        self.prompts = Cache(model, capacity.prompts, capacity.prompt_length)
+        self.completions = Cache(model, capacity.rows, capacity.completion_length)
         self._captured: dict[tuple[DecodeShape, SamplingParams], DecodePass] = {}
 
     def decode_pass(self, planned: Round, shape: DecodeShape, params: SamplingParams) -> DecodePass:
         """The pass that runs a round's steps. With graphs, the first use of a shape is collective."""
-        self.prompts.reach(shape.prompt_length)
-        self.completions.reach(shape.completion_length)
+        self.prompts.kv.reach(shape.prompt_length)
+        self.completions.kv.reach(shape.completion_length)
         if self.pool is None:
             return self._new_pass(planned, shape, params)
         self.capture(planned, shape, params)
@@ -39,14 +39,15 @@ class Workspace:
         return decode
 
     def capture(self, planned: Round, shape: DecodeShape, params: SamplingParams) -> None:
-        """The warm-up writes only the positions of the cache that the round's first step writes again."""
+        """The warm-up writes only the positions of the KV cache that the round's first step writes again."""
         key = _graph_key(shape, params)
         if self.pool is not None and key not in self._captured:
-            self.prompts.reach(shape.prompt_length)
-            self.completions.reach(shape.completion_length)
+            self.prompts.kv.reach(shape.prompt_length)
+            self.completions.kv.reach(shape.completion_length)
             decode = self._new_pass(planned, shape, params)
             steps = [functools.partial(decode.run_eagerly, vp_stage) for vp_stage in range(len(self.model.chunks))]
-            decode.graphs = [self.pool.capture(step) for step in steps]
+            with self.completions.states.frozen():
+                decode.graphs = [self.pool.capture(step) for step in steps]
             self._captured[key] = decode
 
     def _new_pass(self, planned: Round, shape: DecodeShape, params: SamplingParams) -> DecodePass:
@@ -67,8 +68,8 @@ class BatchRunner:
         self.workspace, self.batch = workspace, batch
         self._multiple = workspace.model.topology.layout.forward_multiple
         self._buckets = buckets(workspace.capacity, prompts, self._multiple) if workspace.pool else []
-        workspace.prompts.clear()
-        workspace.completions.clear()
+        workspace.prompts.kv.clear()
+        workspace.completions.kv.clear()
 
     def capture_all(self) -> None:
         """Capture every graph that this rollout or a later one like it can need, however its completions end."""
@@ -87,6 +88,7 @@ class BatchRunner:
             shape = size.decode_shape(params.max_tokens).padded(self._multiple)
             shape = smallest_bucket(shape, self._buckets) if self._buckets else shape
             self._decode = workspace.decode_pass(self._round, shape, params)
+            self._decode.starts = self._round.starts() if workspace.completions.states.layers else []
         filler = [Prefill()] * (size.prefills - len(self._round.prefills))
         self._prefills = [
             PrefillPass(workspace.model, workspace.prompts, each, params, size.prefill_tokens, self._tokens_of(each))

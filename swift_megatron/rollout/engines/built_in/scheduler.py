@@ -1,5 +1,6 @@
 """Decides which sequences each forward pass holds. All ranks of a replica keep the same batches and decide alike."""
 
+import itertools
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -112,6 +113,12 @@ class Round:
     steps: int
     running: list[PartialCompletion]
     slots: dict[RequestPart, int]
+
+    def starts(self) -> list[tuple[slice, int]]:
+        """Each run of rows that has yet to read a token after one prompt, and that prompt's slot."""
+        owners = [self.slots[each.share] if each.length_before_decode == 1 else None for each in self.running]
+        runs = ((slot, list(rows)) for slot, rows in itertools.groupby(range(len(owners)), owners.__getitem__))
+        return [(slice(rows[0], rows[-1] + 1), slot) for slot, rows in runs if slot is not None]
 
     def size(self) -> RoundSize:
         owners = [self.slots[completion.share] for completion in self.running] or [0]
