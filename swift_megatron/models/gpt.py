@@ -7,24 +7,11 @@ import torch
 from megatron.core.models.gpt import GPTModel
 from torch import Tensor, nn
 
-from swift_megatron.models.layers.attention import ForwardPass, Rope, SelfAttention
+from swift_megatron.models.layers.attention import ForwardPass
 from swift_megatron.models.layers.router_losses import RoutedTokens
 from swift_megatron.models.spec import ModelSpec
 from swift_megatron.ops.attention import AttentionContext
 from swift_megatron.ops.pointwise import rotary_tables
-
-
-def _rotary_frequencies(config: Any, rope: Rope, device: torch.device) -> tuple[Tensor, float]:
-    """[d/2] fp32 frequencies, and the factor on their sines and cosines."""
-    layer_type, head_dim = rope
-    settings = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
-    if settings.get("rope_type", "default") == "default":
-        exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
-        return (1.0 / settings["rope_theta"] ** exponents).to(device), 1.0
-    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
-    frequencies, scale = ROPE_INIT_FUNCTIONS[settings["rope_type"]](config, layer_type=layer_type)
-    return frequencies.float().to(device), float(scale)
 
 
 class OutputLayer(nn.Module):
@@ -47,9 +34,9 @@ class PackedGPT(GPTModel):
     def __init__(self, architecture: ModelSpec, device: torch.device, **arguments: Any) -> None:
         super().__init__(position_embedding_type="none", **arguments)
         self.architecture = architecture
-        ropes = dict.fromkeys(module.rope for module in self.modules() if isinstance(module, SelfAttention))
+        ropes = dict.fromkeys(getattr(module, "rope", None) for module in self.modules())
         # Not buffers, so that no cast of the model can round them.
-        self.rotary = {rope: _rotary_frequencies(architecture.hf_config, rope, device) for rope in ropes}
+        self.rotary = {rope: rope.frequencies(architecture.hf_config, device) for rope in ropes if rope}
         # transformers rounds the scale to the weights' dtype.
         self.embedding_scale = torch.tensor(architecture.embedding_scale).to(self.config.params_dtype).item()
         if self.post_process:
@@ -85,4 +72,6 @@ class PackedGPT(GPTModel):
     def head_operands(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """[n, k] inputs and this rank's [rows, k] weight, whose matmul is its shard of the head's output."""
         head: Callable[..., tuple[Tensor, Tensor]] = self.output_layer
+        if self.architecture.logit_scale != 1 and self.architecture.head == "vocabulary":
+            hidden = hidden * self.architecture.logit_scale
         return head(hidden, self.shared_embedding_or_output_weight())

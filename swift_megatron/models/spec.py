@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from swift_megatron.errors import ConfigError
+from swift_megatron.models.blocks.attention import Attention
 from swift_megatron.models.blocks.base import Block, Divided, WeightMap
 from swift_megatron.models.blocks.layer import Layer
 from swift_megatron.models.blocks.moe import MoE
@@ -14,7 +15,7 @@ from swift_megatron.parallel.layout import Layout, divisors, listed
 from swift_megatron.utils.buckets import round_up
 
 EMBEDDING, HEAD, SCORE = "model.embed_tokens.weight", "lm_head.weight", "score.weight"
-ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+ROPE_TYPES = ("default", "linear", "llama3", "yarn", "dynamic", "longrope", "proportional")
 
 
 class UnsupportedOption(Exception):
@@ -28,6 +29,28 @@ def refuse_options(config: Any, *keys: str) -> None:
             raise UnsupportedOption(key, value)
 
 
+def rope_settings(config: Any) -> list[dict[str, Any]]:
+    """The config's `rope_parameters`: one for each type of layer, or one for all."""
+    parameters = getattr(config, "rope_parameters", None) or {}
+    return [each for each in parameters.values() if isinstance(each, dict)] or [parameters]
+
+
+def layer_windows(config: Any) -> list[int | None]:
+    """Each layer's sliding window. Without `layer_types`, all layers have the config's."""
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    if set(kinds) - {"full_attention", "sliding_attention"}:
+        raise UnsupportedOption("layer_types", sorted(set(kinds)))
+    window = getattr(config, "sliding_window", None) or None
+    return [window if kind == "sliding_attention" else None for kind in kinds[: config.num_hidden_layers]]
+
+
+def refuse_partial_rope(config: Any) -> None:
+    """For a family whose code in transformers turns whole heads, and so ignores the factor or fails on it."""
+    for rope in rope_settings(config):
+        if rope.get("partial_rotary_factor", 1) != 1 and rope.get("rope_type") != "proportional":
+            raise UnsupportedOption("partial_rotary_factor", rope["partial_rotary_factor"])
+
+
 @dataclass(frozen=True)
 class ModelSpec:
     """An embedding, layers, a last norm and a head.
@@ -35,6 +58,8 @@ class ModelSpec:
     Attributes:
         dtype: The name of the dtype that the config declares.
         cut_layers: The last layers, if `megatron verify` leaves them out. They still decide which flags apply.
+        logit_scale: The factor on the logits. A scalar head has none.
+        length_limit: The longest sequence, if the rope of a longer one depends on its length.
     """
 
     hf_config: Any = field(repr=False)
@@ -50,6 +75,8 @@ class ModelSpec:
     head: Literal["vocabulary", "scalar"]
     dtype: str
     cut_layers: tuple[Layer, ...] = ()
+    logit_scale: float = 1.0
+    length_limit: int | None = None
 
     @classmethod
     def of(
@@ -59,10 +86,12 @@ class ModelSpec:
         final_norm: Block,
         *,
         embedding_scale: float = 1.0,
+        logit_scale: float = 1.0,
         logit_softcap: float | None = None,
     ) -> "ModelSpec":
         """Read, or refuse, the keys that mean the same in every family."""
-        _refuse_common_options(config)
+        _refuse_common_options(config, layers)
+        limit = min(filter(None, (_length_limit(config, rope) for rope in rope_settings(config))), default=None)
         scalar = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
         if scalar and config.num_labels != 1:
             raise UnsupportedOption("num_labels", config.num_labels)
@@ -72,13 +101,15 @@ class ModelSpec:
             final_norm=final_norm,
             hidden_size=config.hidden_size,
             vocab_size=config.vocab_size,
-            max_positions=config.max_position_embeddings,
+            max_positions=min(config.max_position_embeddings, limit or config.max_position_embeddings),
             embedding_scale=embedding_scale,
             logit_softcap=logit_softcap,
             attention_dropout=config.attention_dropout or 0.0,
             tied=bool(config.tie_word_embeddings) and not scalar,
             head="scalar" if scalar else "vocabulary",
             dtype=str(config.dtype or "float32").removeprefix("torch."),
+            logit_scale=logit_scale,
+            length_limit=limit,
         )
 
     @property
@@ -133,15 +164,18 @@ class ModelSpec:
             )
 
 
-def _refuse_common_options(config: Any) -> None:
-    refuse_options(config, "quantization_config")
-    kinds = set(getattr(config, "layer_types", None) or ())
-    if kinds - {"full_attention", "sliding_attention"}:
-        raise UnsupportedOption("layer_types", sorted(kinds))
-    for rope in [config.rope_parameters.get(kind, config.rope_parameters) for kind in kinds or [""]]:
+def _refuse_common_options(config: Any, layers: list[Layer]) -> None:
+    for rope in rope_settings(config):
         if rope.get("rope_type", "default") not in ROPE_TYPES:
             raise UnsupportedOption("rope_type", rope["rope_type"])
-        if rope.get("partial_rotary_factor", 1) != 1:
-            raise UnsupportedOption("partial_rotary_factor", rope["partial_rotary_factor"])
-    if config.num_attention_heads % (config.num_key_value_heads or 1):
-        raise UnsupportedOption("num_key_value_heads", config.num_key_value_heads)
+    for attention in (layer.self_attention for layer in layers):
+        if isinstance(attention, Attention) and attention.num_attention_heads % attention.num_query_groups:
+            raise UnsupportedOption("num_key_value_heads", attention.num_query_groups)
+
+
+def _length_limit(config: Any, rope: dict[str, Any]) -> int | None:
+    if rope.get("rope_type") == "dynamic":
+        return int(config.max_position_embeddings)
+    if rope.get("rope_type") == "longrope" and rope["short_factor"] != rope["long_factor"]:
+        return int(rope["original_max_position_embeddings"])
+    return None

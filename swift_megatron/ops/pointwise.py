@@ -96,7 +96,11 @@ def rotary_tables(positions: Tensor, frequencies: Tensor, scale: float) -> Tenso
 @compiled_on_cuda
 def _turn(heads: Tensor, tables: Tensor, direction: int) -> Tensor:
     cos, sin = tables.unbind()
-    return (heads * cos).addcmul_(heads.roll(heads.shape[-1] // 2, -1), sin, value=direction).to(heads.dtype)
+    width = tables.shape[-1]
+    whole = width == heads.shape[-1]
+    part = heads if whole else heads[..., :width]
+    turned = (part * cos).addcmul_(part.roll(width // 2, -1), sin, value=direction).to(heads.dtype)
+    return turned if whole else torch.cat([turned, heads[..., width:]], dim=-1)
 
 
 class _Rotate(torch.autograd.Function):
@@ -111,5 +115,5 @@ class _Rotate(torch.autograd.Function):
 
 
 def rotate(heads: Tensor, tables: Tensor) -> Tensor:
-    """Rotary embedding of [t, heads, d], pairing each channel with the one half a head away."""
+    """Turn as many first channels of [t, heads, d] as the tables have, each with the one half that number away."""
     return _Rotate.apply(heads, tables) if torch.is_grad_enabled() else _turn(heads, tables, 1)

@@ -8,6 +8,7 @@ import torch
 
 from swift_megatron.engine.batching.step_batch import StepBatch
 from swift_megatron.engine.scoring import Forward
+from swift_megatron.models.layers.rope import Rope
 from swift_megatron.types import Completion, Sample
 from tests.models.support import score
 from tests.support.ranks import run_ranks
@@ -30,7 +31,7 @@ def rotary_tables_of_a_long_row(config):
     """The positions on this rank, and the tables that reach its layers: plainly, then cast and under autocast."""
     trainer = start_trainer(config)
     chunk, batch = trainer.policy.model.chunks[0], trainer.pack([sample(32_000, 2)])
-    chunk.decoder.forward = lambda packed_seq_params, **_: packed_seq_params.rotary_tables[None, 8]
+    chunk.decoder.forward = lambda packed_seq_params, **_: packed_seq_params.rotary_tables[Rope(None, 8)]
     plain = Forward.run(chunk, batch).hidden
     with torch.autocast("cpu", torch.bfloat16):
         return batch.attention.positions, plain, Forward.run(chunk.bfloat16(), batch).hidden

@@ -27,11 +27,11 @@ def prepare(dataset, monkeypatch):
     [
         ("llama", {"model_type": "gpt2"}, "model_type 'gpt2' is not supported. Use .*llama"),
         ("llama", {"model_type": "gemma3", "vision_config": {}}, "'gemma3' also reads images.*Use .*gemma3_text"),
-        ("llama", {"attention_bias": True}, "attention_bias = True"),
-        ("llama", {"mlp_bias": True}, "mlp_bias = True"),
+        ("mistral", {"attention_bias": True}, "attention_bias = True"),
+        ("qwen3", {"mlp_bias": True}, "mlp_bias = True"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
-        ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type = 'dynamic'"),
+        ("llama", {"quantization_config": {"quant_method": "awq"}}, "quant"),
+        ("llama", {"rope_parameters": {"rope_type": "axial"}}, "rope_type = 'axial'"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "num_labels = 2"),
         ("llama", {"hidden_size": "wide"}, "config.json cannot be read.*hidden_size"),
@@ -44,11 +44,9 @@ def prepare(dataset, monkeypatch):
         ("qwen3", {"layer_types": ["linear_attention"] * 4}, "layer_types"),
         ("mixtral", {"router_jitter_noise": 0.1}, "router_jitter_noise = 0.1"),
         ("mixtral", {"num_experts_per_tok": 1}, "num_experts_per_tok = 1"),
-        ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping = 50.0"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention = True"),
-        ("gemma3_text", {"attention_bias": True}, "attention_bias = True"),
+        ("gemma3_text", {"attention_bias": True}, "lacks the tensor .*k_proj.bias"),
         ("gemma3_text", {"hidden_activation": "gelu"}, "hidden_activation = 'gelu'"),
-        ("gemma3_text", {"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type = 'dynamic'"),
     ],
 )
 def test_a_config_that_we_cannot_obey_is_refused_by_name(family, keys, message, prepare, tiny_model, tmp_path):

@@ -1,22 +1,28 @@
 """The gated MLP."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from swift_megatron.models.blocks.base import TP, ActivationSettings, Block, Divided, Kind, WeightMap
+from swift_megatron.models.blocks.base import TP, ActivationSettings, Block, Divided, Kind, Split, WeightMap
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
 
 @dataclass(frozen=True, kw_only=True)
 class MLP(Block):
-    """The `activation` "gelu" is the tanh approximation, as in Megatron's fused kernels."""
+    """Attributes:
+    activation: "gelu" is the tanh approximation, as in Megatron's fused kernels.
+    fused_gate_up: Whether the files hold one `gate_up_proj`.
+    """
 
     name: str = "mlp"
     hidden_size: int
     ffn_hidden_size: int
     activation: Literal["silu", "gelu"] = "silu"
+    bias: bool = False
+    fused_gate_up: bool = False
 
     def module_spec(self, backend: Any) -> Any:
         from megatron.core.models.gpt.gpt_layer_specs import get_mlp_module_spec_for_backend
@@ -26,10 +32,19 @@ class MLP(Block):
     def config_options(self) -> dict[str, Any]:
         import torch.nn.functional as F
 
-        return {"ffn_hidden_size": self.ffn_hidden_size, "activation_func": getattr(F, self.activation)}
+        options = {"ffn_hidden_size": self.ffn_hidden_size, "activation_func": getattr(F, self.activation)}
+        return options | ({"add_bias_linear": True} if self.bias else {})
 
     def weights(self) -> Iterator[WeightMap]:
-        return mlp_weights("", PROJECTIONS, self.hidden_size, self.ffn_hidden_size)
+        width = self.ffn_hidden_size
+        first, second = mlp_weights("", PROJECTIONS, self.hidden_size, width)
+        if self.fused_gate_up:
+            shapes = {"gate_up_proj.weight": (2 * width, self.hidden_size)}
+            first = dataclasses.replace(first, shapes=shapes, sections=(width, width))
+        for weight in (first, second):
+            yield weight
+            if self.bias:
+                yield bias_of(weight)
 
     def divided(self) -> list[Divided]:
         return [(TP, self.ffn_hidden_size, "MLP channels")]
@@ -47,6 +62,13 @@ def mlp_weights(path: str, names: Sequence[str], hidden: int, width: int, expert
     kind: Kind = "expert" if experts else "linear"
     yield WeightMap(f"{path}linear_fc1.weight", dict.fromkeys((gate, up), (width, hidden)), kind, "rows", 0, experts)
     yield WeightMap(f"{path}linear_fc2.weight", {down: (hidden, width)}, kind, "columns", 0, experts)
+
+
+def bias_of(weight: WeightMap) -> WeightMap:
+    """The bias that goes with a linear layer's weight."""
+    shapes = {name.removesuffix("weight") + "bias": shape[:1] for name, shape in weight.shapes.items()}
+    split: Split = "whole" if weight.split == "columns" else weight.split
+    return dataclasses.replace(weight, path=weight.path.removesuffix("weight") + "bias", shapes=shapes, split=split)
 
 
 def saved_by_mlp(

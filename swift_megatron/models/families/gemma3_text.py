@@ -6,11 +6,13 @@ from swift_megatron.models.blocks.attention import Attention
 from swift_megatron.models.blocks.layer import Layer
 from swift_megatron.models.blocks.mlp import MLP
 from swift_megatron.models.blocks.norm import Norm
-from swift_megatron.models.spec import ModelSpec, UnsupportedOption, refuse_options
+from swift_megatron.models.spec import ModelSpec, UnsupportedOption, layer_windows, refuse_options, refuse_partial_rope
 
 
 def describe(config: Any) -> ModelSpec:
-    refuse_options(config, "attention_bias", "attn_logit_softcapping", "use_bidirectional_attention")
+    # transformers reads `attn_logit_softcapping` and never applies it, so it has no effect here either.
+    refuse_options(config, "use_bidirectional_attention")
+    refuse_partial_rope(config)
     if config.hidden_activation != "gelu_pytorch_tanh":
         raise UnsupportedOption("hidden_activation", config.hidden_activation)
 
@@ -27,8 +29,10 @@ def describe(config: Any) -> ModelSpec:
                 num_query_groups=config.num_key_value_heads,
                 head_dim=config.head_dim,
                 scale=config.query_pre_attn_scalar**-0.5,
-                window=config.sliding_window if layer_type == "sliding_attention" else None,
-                rope=layer_type,
+                window=window,
+                rope=config.layer_types[index],
+                qkv_bias=config.attention_bias,
+                output_bias=config.attention_bias,
                 qk_norms=(norm("q_norm", config.head_dim), norm("k_norm", config.head_dim)),
             ),
             post_self_attn_layernorm=norm("post_attention_layernorm"),
@@ -36,7 +40,7 @@ def describe(config: Any) -> ModelSpec:
             mlp=MLP(hidden_size=config.hidden_size, ffn_hidden_size=config.intermediate_size, activation="gelu"),
             post_mlp_layernorm=norm("post_feedforward_layernorm"),
         )
-        for index, layer_type in enumerate(config.layer_types)
+        for index, window in enumerate(layer_windows(config))
     ]
     scale, softcap = config.hidden_size**0.5, config.final_logit_softcapping
     return ModelSpec.of(config, layers, norm("model.norm"), embedding_scale=scale, logit_softcap=softcap)

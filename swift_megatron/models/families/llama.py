@@ -9,7 +9,7 @@ from swift_megatron.models.blocks.layer import Layer
 from swift_megatron.models.blocks.mlp import MLP
 from swift_megatron.models.blocks.moe import MoE
 from swift_megatron.models.blocks.norm import Norm
-from swift_megatron.models.spec import ModelSpec, UnsupportedOption, refuse_options
+from swift_megatron.models.spec import ModelSpec, UnsupportedOption, layer_windows, refuse_options, refuse_partial_rope
 
 
 @dataclass(frozen=True)
@@ -31,40 +31,47 @@ class ModelFamily:
     expert_projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
 
     def describe(self, config: Any) -> ModelSpec:
-        refuse_options(config, "attention_bias", "mlp_bias", "router_jitter_noise")
+        refuse_partial_rope(config)
+        return ModelSpec.of(config, self.layers(config), rms_norm(config, "model.norm"))
+
+    def layers(self, config: Any) -> list[Layer]:
+        """A family that differs in more ways starts from these."""
+        # transformers ignores a key that the family's config class does not declare.
+        undeclared = [key for key in ("attention_bias", "mlp_bias") if not hasattr(type(config), key)]
+        refuse_options(config, "router_jitter_noise", *undeclared)
         if config.hidden_act not in ("silu", "swish"):
             raise UnsupportedOption("hidden_act", config.hidden_act)
-        layers = [
+        return [
             Layer(
                 name=f"model.layers.{index}",
-                input_layernorm=_norm(config, "input_layernorm"),
-                self_attention=self._attention(config, index),
-                pre_mlp_layernorm=_norm(config, "post_attention_layernorm"),
+                input_layernorm=rms_norm(config, "input_layernorm"),
+                self_attention=self._attention(config, window if self.sliding_window else None),
+                pre_mlp_layernorm=rms_norm(config, "post_attention_layernorm"),
                 mlp=self._mlp(config, index),
             )
-            for index in range(config.num_hidden_layers)
+            for index, window in enumerate(layer_windows(config))
         ]
-        return ModelSpec.of(config, layers, _norm(config, "model.norm"))
 
-    def _attention(self, config: Any, index: int) -> Attention:
+    def _attention(self, config: Any, window: int | None) -> Attention:
         head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        kinds = getattr(config, "layer_types", None)
-        slides = self.sliding_window and (not kinds or kinds[index] == "sliding_attention")
+        bias = bool(getattr(config, "attention_bias", False))
         return Attention(
             hidden_size=config.hidden_size,
             num_attention_heads=config.num_attention_heads,
             num_query_groups=config.num_key_value_heads or config.num_attention_heads,
             head_dim=head_dim,
-            window=(config.sliding_window or None) if slides else None,
-            qkv_bias=self.qkv_bias(config),
-            qk_norms=(_norm(config, "q_norm", head_dim), _norm(config, "k_norm", head_dim)) if self.qk_norm else (),
+            window=window,
+            qkv_bias=bias or self.qkv_bias(config),
+            output_bias=bias,
+            qk_norms=tuple(rms_norm(config, name, head_dim) for name in ("q_norm", "k_norm") if self.qk_norm),
         )
 
     def _mlp(self, config: Any, index: int) -> MLP | MoE:
         count = getattr(config, "num_experts", None) or getattr(config, "num_local_experts", None)
         dense, every = getattr(config, "mlp_only_layers", None) or (), getattr(config, "decoder_sparse_step", 1)
         if not count or index in dense or (index + 1) % every:
-            return MLP(hidden_size=config.hidden_size, ffn_hidden_size=config.intermediate_size)
+            bias = bool(getattr(config, "mlp_bias", False))
+            return MLP(hidden_size=config.hidden_size, ffn_hidden_size=config.intermediate_size, bias=bias)
         normalise = getattr(config, "norm_topk_prob", True)
         if config.num_experts_per_tok == 1 and normalise:
             # One expert of weight 1 gives the router no gradient, and Megatron refuses it.
@@ -81,7 +88,7 @@ class ModelFamily:
         )
 
 
-def _norm(config: Any, name: str, size: int | None = None) -> Norm:
+def rms_norm(config: Any, name: str, size: int | None = None) -> Norm:
     return Norm(name=name, size=size or config.hidden_size, eps=config.rms_norm_eps)
 
 

@@ -4,30 +4,29 @@ Both are cheap functions of tensors that backward keeps anyway, and together abo
 Attention scores, which Megatron recomputes in this mode, are never stored here in any mode.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
+from megatron.core.transformer.identity_op import IdentityOp
 from torch import Tensor, nn
 
 
 def recompute_selectively(layer: Any) -> None:
     """Call it after adapters are attached, so that these hooks see the outputs that theirs have changed."""
     for norm, reader in ((layer.input_layernorm, layer.self_attention), (layer.pre_mlp_layernorm, layer.mlp)):
-        _free_between(norm, reader, lambda inputs, _: inputs[0], norm.forward)
+        # Without a norm, the reader's input is the residual itself.
+        if not isinstance(norm, IdentityOp):
+            _free_between(norm, reader)
     if hasattr(layer.mlp, "linear_fc1"):
-        mlp = layer.mlp
-        _free_between(mlp.linear_fc1, mlp.linear_fc2, lambda _, output: output[0], mlp.activation_func.forward)
+        _free_between(layer.mlp.activation_func, layer.mlp.linear_fc2)
 
 
-def _free_between(
-    producer: nn.Module, reader: nn.Module, source_of: Callable[[Any, Any], Tensor], remake: Callable[[Tensor], Tensor]
-) -> None:
-    """Free `reader`'s input, which is `remake` of a tensor seen at `producer`, until `reader`'s backward begins."""
+def _free_between(producer: nn.Module, reader: nn.Module) -> None:
+    """Free `reader`'s input, which is `producer`'s output, until `reader`'s backward begins."""
     sources: list[Tensor] = []
 
     def note(_: nn.Module, inputs: Any, output: Any) -> None:
-        sources[:] = [source_of(inputs, output).detach()]
+        sources[:] = [inputs[0].detach()]
 
     def free(_: nn.Module, inputs: Any, output: Any) -> None:
         # `.data` has its own version counter, so autograd does not take the refill for a change.
@@ -42,7 +41,7 @@ def _free_between(
             # The graph outlives this layer's backward; it must not keep the two tensors.
             pending.clear()
             freed.untyped_storage().resize_(size)
-            freed.copy_(remake(source).view_as(freed))
+            freed.copy_(producer.forward(source).view_as(freed))
 
         output[0].register_hook(refill)
         inputs[0].untyped_storage().resize_(0)
