@@ -35,13 +35,11 @@ class Carried:
 
     def joined(self, hidden: Tensor, widths: Mapping[str, int]) -> Tensor:
         """One tensor for the next chunk, with zeros for what a later layer writes."""
-        parts = [
-            self[name].reshape(len(hidden), 1, width)
-            if name in self._tensors
-            else hidden.new_zeros(len(hidden), 1, width)
-            for name, width in widths.items()
-        ]
-        return torch.cat([hidden, *parts], dim=-1)
+        parts = [hidden]
+        for name, width in widths.items():
+            shape = len(hidden), 1, width
+            parts.append(self[name].reshape(shape) if name in self._tensors else hidden.new_zeros(shape))
+        return torch.cat(parts, dim=-1)
 
     def parted(self, joined: Tensor, widths: Mapping[str, int], written: set[str]) -> Tensor:
         """The hidden states in the tensor of the chunk before, which has `written` some of the others."""
