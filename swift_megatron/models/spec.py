@@ -11,6 +11,7 @@ from swift_megatron.models.blocks.attention import Attention
 from swift_megatron.models.blocks.base import Block, Divided, WeightMap
 from swift_megatron.models.blocks.layer import Layer
 from swift_megatron.models.blocks.moe import MoE
+from swift_megatron.models.blocks.per_layer_inputs import PerLayerEmbedding
 from swift_megatron.parallel.layout import Layout, divisors, listed
 from swift_megatron.utils.buckets import round_up
 
@@ -77,6 +78,15 @@ class ModelSpec:
     cut_layers: tuple[Layer, ...] = ()
     logit_scale: float = 1.0
     length_limit: int | None = None
+    per_layer_embedding: PerLayerEmbedding | None = None
+
+    def __post_init__(self) -> None:
+        if self.per_layer_embedding and self.vocab_size > self.per_layer_embedding.vocab_size:
+            raise ConfigError(
+                f"The model needs {self.vocab_size} token ids, but its per-layer embeddings have "
+                f"{self.per_layer_embedding.vocab_size} and cannot grow. In place of --new_special_tokens, use "
+                "tokens that the tokenizer already has."
+            )
 
     @classmethod
     def of(
@@ -88,6 +98,7 @@ class ModelSpec:
         embedding_scale: float = 1.0,
         logit_scale: float = 1.0,
         logit_softcap: float | None = None,
+        per_layer_embedding: PerLayerEmbedding | None = None,
     ) -> "ModelSpec":
         """Read, or refuse, the keys that mean the same in every family."""
         _refuse_common_options(config, layers)
@@ -110,6 +121,7 @@ class ModelSpec:
             dtype=str(config.dtype or "float32").removeprefix("torch."),
             logit_scale=logit_scale,
             length_limit=limit,
+            per_layer_embedding=per_layer_embedding,
         )
 
     @property
@@ -124,7 +136,8 @@ class ModelSpec:
     @functools.cached_property
     def layer_flops(self) -> tuple[int, int]:
         """Of all layers' forward matmuls: for each token, and for each pair of a query and a key."""
-        per_token, per_pair = zip(*(layer.flops() for layer in self.layers), strict=True)
+        blocks = (block for block in (self.per_layer_embedding, *self.layers) if block)
+        per_token, per_pair = zip(*(block.flops() for block in blocks), strict=True)
         return sum(per_token), sum(per_pair)
 
     @functools.cached_property
@@ -134,17 +147,46 @@ class ModelSpec:
     def padded_vocab(self, tp: int) -> int:
         return round_up(self.vocab_size, tp)
 
-    def weights(self) -> Iterator[WeightMap]:
-        """With the layers numbered as on one rank. A tied head is listed like any other."""
+    def carried(self, layout: Layout, layers: int | None = None) -> dict[str, int]:
+        """The widths of the tensors that travel beside the hidden states once this many layers, or all, have run."""
+        # Under SP a rank's heads of all tokens are as many elements as all heads of its tokens.
+        shards = 1 if layout.sequence_parallel else layout.tp
+        widths = self.per_layer_embedding.carried() if self.per_layer_embedding else {}
+        return widths | {name: width for layer in self.layers[:layers] for name, width in layer.carried(shards).items()}
+
+    def pipeline_width(self, layout: Layout) -> int:
+        """Of the tensor that one chunk hands to the next."""
+        return self.hidden_size + sum(self.carried(layout).values())
+
+    def check_length(self, tokens: int, source: str) -> None:
+        """Refuse sequences whose rope would depend on their length. `source` names the flags that allow `tokens`."""
+        if self.length_limit is None or tokens <= self.length_limit:
+            return
+        longrope = any(rope.get("rope_type") == "longrope" for rope in rope_settings(self.hf_config))
+        fixed = "its long_factor as its short_factor too" if longrope else "the rope_type linear or yarn"
+        raise ConfigError(
+            f"{source} allows sequences of {tokens} tokens, but above {self.length_limit} the model's rope depends on "
+            f"a sequence's final length, which a shared prompt and a KV cache cannot follow. Stay within "
+            f"{self.length_limit} tokens, or give the model {fixed} with --rope_scaling."
+        )
+
+    def first_weights(self) -> Iterator[WeightMap]:
+        """Those before the first layer."""
         matrix = self.vocab_size, self.hidden_size
         yield WeightMap("embedding.word_embeddings.weight", {EMBEDDING: matrix}, "embedding", "vocabulary")
+        if self.per_layer_embedding:
+            yield from self.per_layer_embedding.weights_at("embedding.per_layer")
+
+    def weights(self) -> Iterator[WeightMap]:
+        """With the layers numbered as on one rank. A tied head is listed like any other."""
+        yield from self.first_weights()
         for index, layer in enumerate(self.layers):
             yield from layer.weights_at(f"decoder.layers.{index}")
         yield from self.final_norm.weights_at("decoder.final_layernorm")
         if self.head == "scalar":
             yield WeightMap("output_layer.weight", {SCORE: (1, self.hidden_size)}, "head")
         else:
-            yield WeightMap("output_layer.weight", {HEAD: matrix}, "head", "vocabulary")
+            yield WeightMap("output_layer.weight", {HEAD: (self.vocab_size, self.hidden_size)}, "head", "vocabulary")
 
     def check_layout(self, layout: Layout) -> None:
         """Refuse a layout that does not divide this model, naming sizes that would."""

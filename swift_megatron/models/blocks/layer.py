@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
+from swift_megatron.models.blocks.attention import Attention
 from swift_megatron.models.blocks.base import ActivationSettings, Block, Divided, WeightMap
 from swift_megatron.models.blocks.cache import KVSpec
 
@@ -55,6 +56,13 @@ class Layer(Block):
 
     def cache(self) -> KVSpec | None:
         return self.self_attention.cache()
+
+    def carried(self, head_shards: int) -> dict[str, int]:
+        """The width of each tensor that it writes for later layers, where a rank has a share of the heads."""
+        attention = self.self_attention
+        if not isinstance(attention, Attention) or attention.kv_sharing != "store":
+            return {}
+        return dict.fromkeys(attention.shared_names, attention.num_query_groups * attention.head_dim // head_shards)
 
     def flops(self) -> tuple[int, int]:
         per_token, per_pair = zip(*(block.flops() for block in self.blocks.values()), strict=True)

@@ -1,6 +1,5 @@
 """A decoder layer, with its norms and its MLP's activation. Training, scoring and sampling all run this forward."""
 
-import contextlib
 import copy
 from typing import Any
 
@@ -118,8 +117,6 @@ class DecoderLayer(TransformerLayer):
     def added(self, residual: Tensor, update: Tensor, norm: nn.Module | None) -> Tensor:
         update = norm(update) if norm else update
         if self.residual_dropout and self.training:
-            # TP ranks that hold the same tokens must drop the same channels, and under SP they must not.
-            own_tokens = self.config.sequence_parallel
-            with tensor_parallel.get_cuda_rng_tracker().fork() if own_tokens else contextlib.nullcontext():
-                update = nn.functional.dropout(update, self.residual_dropout)
+            # Under SP Megatron's block has already given each TP rank its own random numbers.
+            update = nn.functional.dropout(update, self.residual_dropout)
         return residual + update if self.residual_scale == 1 else residual.add(update, alpha=self.residual_scale)
