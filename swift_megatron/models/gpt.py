@@ -1,5 +1,6 @@
 """One pipeline chunk of a model: Megatron's GPTModel, ending at the hidden states instead of the logits."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,10 +9,12 @@ from megatron.core.models.gpt import GPTModel
 from torch import Tensor, nn
 
 from swift_megatron.models.layers.attention import ForwardPass
+from swift_megatron.models.layers.carried import Carried
 from swift_megatron.models.layers.router_losses import RoutedTokens
 from swift_megatron.models.spec import ModelSpec
-from swift_megatron.ops.attention import AttentionContext
+from swift_megatron.ops.attention import AttentionContext, PackedAttention
 from swift_megatron.ops.pointwise import rotary_tables
+from swift_megatron.parallel.layout import Layout
 
 
 class OutputLayer(nn.Module):
@@ -34,6 +37,11 @@ class PackedGPT(GPTModel):
     def __init__(self, architecture: ModelSpec, device: torch.device, **arguments: Any) -> None:
         super().__init__(position_embedding_type="none", **arguments)
         self.architecture = architecture
+        if self.pre_process and architecture.per_layer_embedding:
+            self.embedding.per_layer = architecture.per_layer_embedding.module_spec(None)(config=self.config)
+        layout = Layout(tp=self.config.tensor_model_parallel_size, sequence_parallel=self.config.sequence_parallel)
+        self.carried_widths = architecture.carried(layout)
+        self.carried_in = architecture.carried(layout, self.decoder.layers[0].layer_number - 1)
         ropes = dict.fromkeys(getattr(module, "rope", None) for module in self.modules())
         # Not buffers, so that no cast of the model can round them.
         self.rotary = {rope: rope.frequencies(architecture.hf_config, device) for rope in ropes if rope}
@@ -46,22 +54,38 @@ class PackedGPT(GPTModel):
             self.output_layer: Any = OutputLayer(weight)
 
     def forward(self, tokens: Tensor, attention: AttentionContext, routing: RoutedTokens | None = None) -> Tensor:
-        """[t, 1, hidden] states for [t] ids; under SP, this rank's t / tp of them."""
-        hidden = None
+        """[t, 1, hidden] states for [t] ids; under SP, this rank's t / tp of them.
+
+        Between chunks the last axis has the architecture's `pipeline_width`.
+        """
+        if self.architecture.length_limit and isinstance(attention, PackedAttention):
+            # No flag bounds what a reward model reads through its own tokenizer.
+            self.architecture.check_length(attention.layout.longest_sequence, "A model was given")
+        hidden, carried = None, Carried()
         if self.pre_process:
-            hidden = self._embed(tokens)
+            hidden = self._embed(tokens, carried)
             if torch.is_grad_enabled() and not hidden.requires_grad and self.config.recompute_granularity == "full":
                 # Recompute runs backward only for an input that needs a gradient; a frozen embedding's does not.
                 hidden = hidden.detach().requires_grad_()
+        elif self.carried_widths:
+            self.set_input_tensor(carried.parted(self.decoder.input_tensor, self.carried_widths, self.carried_in))
         tables = {rope: rotary_tables(attention.positions, *settings) for rope, settings in self.rotary.items()}
-        forward_pass = ForwardPass(attention, tables, routing)
-        return self.decoder(hidden_states=hidden, attention_mask=None, packed_seq_params=forward_pass)
+        forward_pass = ForwardPass(attention, tables, routing, carried)
+        output = self.decoder(hidden_states=hidden, attention_mask=None, packed_seq_params=forward_pass)
+        return carried.joined(output, self.carried_widths) if self.carried_widths and not self.post_process else output
 
-    def _embed(self, tokens: Tensor) -> Tensor:
+    def _embed(self, tokens: Tensor, carried: Carried) -> Tensor:
         # Megatron leaves a transpose's strides, with which torch multiplies by a frozen weight one row at a time.
         hidden = self.embedding(input_ids=tokens[None], position_ids=None).squeeze(1).unsqueeze(1)
         if self.embedding_scale != 1:
             hidden = hidden * self.embedding_scale
+        hidden = self._spare_padding(tokens, hidden)
+        if not self.architecture.per_layer_embedding:
+            return hidden
+        inputs = self.embedding.per_layer(tokens, hidden, functools.partial(self._spare_padding, tokens))
+        return carried.write(inputs, hidden)
+
+    def _spare_padding(self, tokens: Tensor, hidden: Tensor) -> Tensor:
         padding = self.architecture.hf_config.pad_token_id
         if padding is None or not hidden.requires_grad:
             return hidden

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -92,7 +92,7 @@ class ModelSpec:
     def of(
         cls,
         config: Any,
-        layers: list[Layer],
+        layers: Sequence[Layer],
         final_norm: Block,
         *,
         embedding_scale: float = 1.0,
@@ -158,14 +158,21 @@ class ModelSpec:
         """Of the tensor that one chunk hands to the next."""
         return self.hidden_size + sum(self.carried(layout).values())
 
+    def max_length(self, given: int | None, completion: int = 0) -> int:
+        """The most tokens of a row, from `--max_length`, where a sampled `completion` may follow them."""
+        tokens = given or (max(2, self.length_limit - completion) if self.length_limit else self.max_positions)
+        also = f" with --max_completion_length {completion}" if completion else ""
+        self.check_length(tokens + completion, f"--max_length {tokens}{also} allows")
+        return tokens
+
     def check_length(self, tokens: int, source: str) -> None:
-        """Refuse sequences whose rope would depend on their length. `source` names the flags that allow `tokens`."""
+        """Refuse a sequence whose rope would depend on its length. `source` starts the message."""
         if self.length_limit is None or tokens <= self.length_limit:
             return
         longrope = any(rope.get("rope_type") == "longrope" for rope in rope_settings(self.hf_config))
         fixed = "its long_factor as its short_factor too" if longrope else "the rope_type linear or yarn"
         raise ConfigError(
-            f"{source} allows sequences of {tokens} tokens, but above {self.length_limit} the model's rope depends on "
+            f"{source} a sequence of {tokens} tokens, but above {self.length_limit} the model's rope depends on "
             f"a sequence's final length, which a shared prompt and a KV cache cannot follow. Stay within "
             f"{self.length_limit} tokens, or give the model {fixed} with --rope_scaling."
         )
@@ -206,7 +213,7 @@ class ModelSpec:
             )
 
 
-def _refuse_common_options(config: Any, layers: list[Layer]) -> None:
+def _refuse_common_options(config: Any, layers: Sequence[Layer]) -> None:
     for rope in rope_settings(config):
         if rope.get("rope_type", "default") not in ROPE_TYPES:
             raise UnsupportedOption("rope_type", rope["rope_type"])

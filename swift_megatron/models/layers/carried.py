@@ -1,6 +1,6 @@
 """Tensors that later layers read beside the hidden states, such as keys that several layers share."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import torch
@@ -41,10 +41,10 @@ class Carried:
             parts.append(self[name].reshape(shape) if name in self._tensors else hidden.new_zeros(shape))
         return torch.cat(parts, dim=-1)
 
-    def parted(self, joined: Tensor, widths: Mapping[str, int], written: set[str]) -> Tensor:
+    def parted(self, joined: Tensor, widths: Mapping[str, int], written: Container[str]) -> Tensor:
         """The hidden states in the tensor of the chunk before, which has `written` some of the others."""
         hidden, *parts = joined.split([joined.shape[-1] - sum(widths.values()), *widths.values()], dim=-1)
-        tensors = {name: part for name, part in zip(widths, parts, strict=True) if name in written}
+        tensors = {name: part.contiguous() for name, part in zip(widths, parts, strict=True) if name in written}
         return self.write(tensors, hidden.contiguous())
 
 

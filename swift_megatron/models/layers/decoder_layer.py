@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from megatron.core import tensor_parallel
-from megatron.core.transformer.spec_utils import ModuleSpec, build_module
+from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_config import TransformerConfig
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 from torch import Tensor, nn
@@ -103,7 +103,7 @@ class DecoderLayer(TransformerLayer):
         self.residual_scale, self.residual_dropout = residual_scale, residual_dropout
         self.post_self_attn_layernorm = self.post_mlp_layernorm = None
         for path in (path for path in modules if path not in _SUBMODULES):
-            setattr(self, path, build_module(modules[path], config=config))
+            setattr(self, path, modules[path](config=config))
 
     def forward(self, hidden_states: Tensor, *, packed_seq_params: Any, **_: Any) -> tuple[Tensor, None]:
         update = self.self_attention(self.input_layernorm(hidden_states), packed_seq_params)[0]
