@@ -30,6 +30,13 @@ def refuse_options(config: Any, *keys: str) -> None:
             raise UnsupportedOption(key, value)
 
 
+def require_options(config: Any, **values: Any) -> None:
+    """Raise if the config gives any of these keys another value."""
+    for key, value in values.items():
+        if getattr(config, key, value) != value:
+            raise UnsupportedOption(key, getattr(config, key))
+
+
 def rope_settings(config: Any) -> list[dict[str, Any]]:
     """The config's `rope_parameters`: one for each type of layer, or one for all."""
     parameters = getattr(config, "rope_parameters", None) or {}

@@ -6,15 +6,14 @@ from swift_megatron.models.blocks.attention import Attention
 from swift_megatron.models.blocks.layer import Layer
 from swift_megatron.models.blocks.mlp import MLP
 from swift_megatron.models.blocks.norm import Norm
-from swift_megatron.models.spec import ModelSpec, UnsupportedOption, layer_windows, refuse_options, refuse_partial_rope
+from swift_megatron.models.spec import ModelSpec, UnsupportedOption, layer_windows, refuse_options, refuse_partial_rope, require_options
 
 
 def describe(config: Any) -> ModelSpec:
     # transformers reads `attn_logit_softcapping` and never applies it, so it has no effect here either.
     refuse_options(config, "use_bidirectional_attention")
     refuse_partial_rope(config)
-    if config.hidden_activation != "gelu_pytorch_tanh":
-        raise UnsupportedOption("hidden_activation", config.hidden_activation)
+    require_options(config, hidden_activation="gelu_pytorch_tanh")
 
     def norm(name: str, size: int = config.hidden_size) -> Norm:
         return Norm(name=name, size=size, eps=config.rms_norm_eps, zero_centered=True)

@@ -9,7 +9,7 @@ from swift_megatron.models.blocks.norm import Norm
 from swift_megatron.models.blocks.per_layer_inputs import PerLayerEmbedding, PerLayerGate, input_name
 from swift_megatron.models.blocks.scaled_layer import ResidualRoutedMoE, ScaledLayer
 from swift_megatron.models.families.llama import rms_norm
-from swift_megatron.models.spec import ModelSpec, UnsupportedOption, layer_windows, refuse_partial_rope
+from swift_megatron.models.spec import ModelSpec, UnsupportedOption, layer_windows, refuse_partial_rope, require_options
 
 
 def describe(config: Any) -> ModelSpec:
@@ -17,8 +17,7 @@ def describe(config: Any) -> ModelSpec:
     # "vision" lets only an image's tokens see each other both ways.
     if config.use_bidirectional_attention == "all":
         raise UnsupportedOption("use_bidirectional_attention", "all")
-    if config.hidden_activation != "gelu_pytorch_tanh":
-        raise UnsupportedOption("hidden_activation", config.hidden_activation)
+    require_options(config, hidden_activation="gelu_pytorch_tanh")
     per_layer = None
     if config.hidden_size_per_layer_input:
         if config.vocab_size_per_layer_input < config.vocab_size:
