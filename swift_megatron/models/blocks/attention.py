@@ -102,7 +102,7 @@ class Attention(Block):
         return [(TP, self.num_attention_heads, "attention heads"), (TP, self.num_query_groups, "key-value groups")]
 
     def cache(self) -> KVSpec:
-        return KVSpec(self.num_query_groups, self.head_dim, window=self.window)
+        return KVSpec(self.num_query_groups, self.head_dim)
 
     def flops(self) -> tuple[int, int]:
         queries = self._widths[0]

@@ -7,6 +7,7 @@ from typing import Any
 
 from swift_megatron.models.blocks.base import ActivationSettings, Block, WeightMap
 from swift_megatron.models.blocks.layer import Layer
+from swift_megatron.models.blocks.mlp import MLP
 from swift_megatron.models.blocks.moe import MoE
 
 
@@ -19,7 +20,7 @@ class ScaledLayer(Layer):
     """
 
     pre_dense_mlp_layernorm: Block | None = None
-    dense_mlp: Block | None = None
+    dense_mlp: "SecondMLP | None" = None
     post_dense_mlp_layernorm: Block | None = None
     post_experts_layernorm: Block | None = None
     input_name: str | None = None
@@ -38,6 +39,21 @@ class ScaledLayer(Layer):
         for each in super().weights():
             # The tensors of a block without a name lie directly in the layer.
             yield dataclasses.replace(each, shapes={name.lstrip("."): shape for name, shape in each.shapes.items()})
+
+
+class SecondMLP(MLP):
+    """Megatron's layer builds only one MLP, so this one is built from its parts."""
+
+    def module_spec(self, backend: Any) -> Any:
+        from megatron.core.transformer import mlp
+        from megatron.core.transformer.spec_utils import ModuleSpec
+
+        parts = mlp.MLPSubmodules(
+            linear_fc1=backend.column_parallel_linear(),
+            activation_func=backend.activation_func(),
+            linear_fc2=backend.row_parallel_linear(),
+        )
+        return ModuleSpec(mlp.MLP, {"ffn_hidden_size": self.ffn_hidden_size}, parts)
 
 
 @dataclass(frozen=True, kw_only=True)

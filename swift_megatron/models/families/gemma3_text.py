@@ -6,7 +6,13 @@ from swift_megatron.models.blocks.attention import Attention
 from swift_megatron.models.blocks.layer import Layer
 from swift_megatron.models.blocks.mlp import MLP
 from swift_megatron.models.blocks.norm import Norm
-from swift_megatron.models.spec import ModelSpec, UnsupportedOption, layer_windows, refuse_options, refuse_partial_rope, require_options
+from swift_megatron.models.spec import (
+    ModelSpec,
+    layer_windows,
+    refuse_options,
+    refuse_partial_rope,
+    require_options,
+)
 
 
 def describe(config: Any) -> ModelSpec:

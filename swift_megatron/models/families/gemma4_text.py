@@ -7,7 +7,7 @@ from swift_megatron.models.blocks.attention import Attention
 from swift_megatron.models.blocks.mlp import MLP
 from swift_megatron.models.blocks.norm import Norm
 from swift_megatron.models.blocks.per_layer_inputs import PerLayerEmbedding, PerLayerGate, input_name
-from swift_megatron.models.blocks.scaled_layer import ResidualRoutedMoE, ScaledLayer
+from swift_megatron.models.blocks.scaled_layer import ResidualRoutedMoE, ScaledLayer, SecondMLP
 from swift_megatron.models.families.llama import rms_norm
 from swift_megatron.models.spec import ModelSpec, UnsupportedOption, layer_windows, refuse_partial_rope, require_options
 
@@ -106,7 +106,7 @@ def _with_experts(config: Any, layer: ScaledLayer) -> ScaledLayer:
     return dataclasses.replace(
         layer,
         pre_dense_mlp_layernorm=layer.pre_mlp_layernorm,
-        dense_mlp=layer.mlp,
+        dense_mlp=SecondMLP(**vars(layer.mlp)),
         post_dense_mlp_layernorm=rms_norm(config, "post_feedforward_layernorm_1"),
         pre_mlp_layernorm=rms_norm(config, "pre_feedforward_layernorm_2"),
         mlp=experts,

@@ -90,9 +90,10 @@ class SelfAttention(nn.Module):
             value = (self.v_layernorm(value) if self.v_layernorm else value).flatten(1, 2).contiguous()
         else:
             key, value = (forward_pass.carried[name].reshape(tokens, self.groups, -1) for name in block.shared_names)
+        options = {"sinks": self.sinks, "softcap": block.softcap} if block.sinks or block.softcap else {}
         dropout = self.dropout if self.training else 0.0
         attended = forward_pass.attention.attend(
-            query, key, value, self.layer, self.scale, block.window, dropout, sinks=self.sinks, softcap=block.softcap
+            query, key, value, self.layer, self.scale, block.window, dropout, **options
         )
         if block.kv_sharing == "store":
             attended = forward_pass.carried.write(dict(zip(block.shared_names, (key, value), strict=True)), attended)
