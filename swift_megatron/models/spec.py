@@ -68,6 +68,7 @@ class ModelSpec:
         cut_layers: The last layers, if `megatron verify` leaves them out. They still decide which flags apply.
         logit_scale: The factor on the logits. A scalar head has none.
         length_limit: The longest sequence, if the rope of a longer one depends on its length.
+        hosting: How transformers' layers run it, if it has no family.
     """
 
     hf_config: Any = field(repr=False)
@@ -86,6 +87,7 @@ class ModelSpec:
     logit_scale: float = 1.0
     length_limit: int | None = None
     per_layer_embedding: PerLayerEmbedding | None = None
+    hosting: Any = None
 
     def __post_init__(self) -> None:
         if self.per_layer_embedding and self.vocab_size > self.per_layer_embedding.vocab_size:
