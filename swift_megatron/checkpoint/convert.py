@@ -31,6 +31,7 @@ from swift_megatron.utils.system import DISK_REMEDY, os_errors_as
 # An earlier export's weights would shadow the new ones, or be mixed with them.
 _WEIGHT_FILES = [
     *("model*.safetensors*", "adapter_model.safetensors", "adapter_config.json"),
+    *("pytorch_model*.bin*", "adapter_model.bin"),
     *(MANIFEST_FILE, ORIGIN_FILE, SHARDS),
 ]
 

@@ -23,6 +23,7 @@ from swift_megatron.engine.learner import Learner
 from swift_megatron.errors import CheckpointError, RunError
 from swift_megatron.models.export import save_adapter, save_model
 from swift_megatron.models.files.manifest import Listing, Manifest, list_files
+from swift_megatron.models.files.published import FORM_FILE
 from swift_megatron.models.files.shard_files import INDEX_FILE
 from swift_megatron.utils.background import in_background
 from swift_megatron.utils.run_names import MERGED, checkpoints_in
@@ -146,7 +147,7 @@ class CheckpointWriter:
 
 def seal(folder: Path, shards: Listing) -> None:
     """Put a written folder on the disk and add its manifest. Configs and tokenizers stay free to be edited."""
-    own = [*folder.glob(INDEX_FILE), *folder.glob(STATE_FILE), *folder.glob(ORIGIN_FILE)]
+    own = [*folder.glob(INDEX_FILE), *folder.glob(STATE_FILE), *folder.glob(ORIGIN_FILE), *folder.glob(FORM_FILE)]
     own += folder.rglob("*.safetensors")
     manifest = Manifest(folder, shards | list_files(folder, own))
     manifest.check_sizes(shards)

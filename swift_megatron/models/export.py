@@ -6,37 +6,49 @@ from typing import Any
 
 import numpy as np
 
-from swift_megatron.models.files.description import GENERATION_CONFIG, write_json
+from swift_megatron.models.files.description import GENERATION_CONFIG, PROCESSOR_FILES, write_json
+from swift_megatron.models.files.model_config import classifier_name, text_keys, without_quantisation
 from swift_megatron.models.files.tokenizer_files import save_tokenizer
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.models.weights.full_tensors import FullTensorGather, MergedWeights
 
+_DTYPE_KEYS = ("dtype", "torch_dtype")
 _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def save_model(model: ShardedModel, tokenizer: Any, folder: Path, *, weights: bool = True) -> None:
     """Any adapter is merged in. Without `weights`, only what describes the model is written."""
     if weights:
-        MergedWeights(model).save(folder)
+        MergedWeights(model).save_with_untrained(folder)
     if model.topology.is_main:
         folder.mkdir(parents=True, exist_ok=True)
+        if model.source.form and not weights:
+            model.source.form.write(folder, model.dtype)
         save_description(model, tokenizer, folder)
 
 
 def save_description(model: ShardedModel, tokenizer: Any, folder: Path) -> None:
     """Everything but the weights. The config keeps its source's keys, so that the source's readers read it alike."""
     architecture, description = model.architecture, model.source.description
-    config = description.json("config.json")
-    dtype_keys = [key for key in ("dtype", "torch_dtype") if key in config] or ["dtype", "torch_dtype"]
-    config |= dict.fromkeys(dtype_keys, str(model.dtype).removeprefix("torch."))
-    config |= {"tie_word_embeddings": architecture.tied, "vocab_size": architecture.vocab_size}
+    config = without_quantisation(description.json("config.json"))
+    text, dtype = text_keys(config), str(model.dtype).removeprefix("torch.")
+    config |= dict.fromkeys([key for key in _DTYPE_KEYS if key in config] or _DTYPE_KEYS, dtype)
+    text |= {key: dtype for key in _DTYPE_KEYS if key in text}
+    config["tie_word_embeddings"] = text["tie_word_embeddings"] = architecture.tied
+    vocab_key = architecture.hf_config.attribute_map.get("vocab_size", "vocab_size")
+    if architecture.vocab_size != architecture.hf_config.get_text_config().vocab_size:
+        text[vocab_key] = architecture.vocab_size
+        config |= {vocab_key: architecture.vocab_size} if vocab_key in config else {}
     if architecture.head == "scalar":
-        name = type(architecture.hf_config).__name__.removesuffix("Config") + "ForSequenceClassification"
+        source_config = model.source.config
+        name = classifier_name(source_config)
+        name = name or type(source_config).__name__.removesuffix("Config") + "ForSequenceClassification"
         if config.get("architectures") != [name]:
             config.pop("num_labels", None)
             config |= {"architectures": [name], "id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
-        config["pad_token_id"] = _with_distinct_padding(tokenizer).pad_token_id
+        config["pad_token_id"] = text["pad_token_id"] = _with_distinct_padding(tokenizer).pad_token_id
     write_json(folder / "config.json", config)
+    description.copy_to(folder, *PROCESSOR_FILES)
     if "auto_map" in config:
         description.copy_to(folder, "*.py")
     _save_text_settings(model, tokenizer, folder)

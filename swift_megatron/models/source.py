@@ -3,22 +3,26 @@
 import dataclasses
 import functools
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.errors import ConfigError
-from swift_megatron.models.families import read_spec
+from swift_megatron.models.families import FAMILIES, describe_or_refuse
 from swift_megatron.models.files.description import Description
 from swift_megatron.models.files.locate import find_model, lasting_name
-from swift_megatron.models.files.shard_files import open_tensors
-from swift_megatron.models.files.tensor_files import TensorFiles
+from swift_megatron.models.files.model_config import classifier_name, is_wrapper, quantization_config, read_config
+from swift_megatron.models.files.published import FORM_FILE, STALE, PublishedForm
+from swift_megatron.models.files.quantised import DequantisedFiles
+from swift_megatron.models.files.shard_files import ShardFiles, open_tensors
+from swift_megatron.models.files.skeleton import Skeleton
+from swift_megatron.models.files.tensor_files import TensorFiles, UnreadFiles
 from swift_megatron.models.lora.adapter import Adapter
 from swift_megatron.models.lora.peft_format import peft_config
 from swift_megatron.models.lora.targets import LoraTargets, check_adapter
-from swift_megatron.models.spec import EMBEDDING, HEAD, ModelSpec
-from swift_megatron.models.weights.mapping import check_tensors
+from swift_megatron.models.spec import HEAD, ModelSpec
+from swift_megatron.models.weights.mapping import MISMATCH, check_tensors, end_names, tensor_shapes
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,10 @@ class ModelSource:
     """A model's files, and the architecture to build, which may differ from theirs in head, tying and vocabulary.
 
     Attributes:
+        files: Its tensors, under the names and in the forms that `architecture` gives them.
         lasting_name: Finds the same files from any directory.
+        config: That of config.json. In a vision-language model, `architecture.hf_config` is only a part of it.
+        form: How the source stores its tensors, unless it has just those of `architecture`.
     """
 
     name: str
@@ -35,18 +42,58 @@ class ModelSource:
     adapter: Adapter | None = None
     description: Description = Description()
     lasting_name: str = ""
+    config: Any = field(default=None, repr=False)
+    form: PublishedForm | None = None
 
     @classmethod
     def find(cls, name: str, flag: str, *, trust_remote_code: bool = False) -> "ModelSource":
         # The config comes first, so that an unsupported model is refused before its weights download.
-        architecture = read_spec(find_model(name, flag, weights=False), flag, trust_remote_code=trust_remote_code)
-        files = open_tensors(find_model(name, flag))
-        source = cls(name, files, architecture, None, Description.read(files.folder), lasting_name(name, files.folder))
-        source.check_tensors()
-        both_stored = {EMBEDDING, HEAD} <= files.shapes.keys()
-        if architecture.tied and both_stored and not files.read(EMBEDDING).equal(files.read(HEAD)):
+        source = cls.outline(name, flag, trust_remote_code=trust_remote_code).with_files(find_model(name, flag))
+        if source.form:
+            source.form.hold()
+        files, ends = source.files, end_names(source.architecture)
+        both_stored = {*ends} <= files.shapes.keys()
+        if source.architecture.tied and both_stored and not files.read(ends[0]).equal(files.read(ends[1])):
             return source.changed(tied=False)
         return source
+
+    @classmethod
+    def outline(cls, name: str, flag: str, *, trust_remote_code: bool = False) -> "ModelSource":
+        """From the small files alone."""
+        folder = find_model(name, flag, weights=False)
+        config = read_config(folder, flag, FAMILIES, trust_remote_code=trust_remote_code)
+        architecture, description = describe_or_refuse(config, folder), Description.read(folder)
+        return cls(name, UnreadFiles(folder), architecture, None, description, lasting_name(name, folder), config)
+
+    def with_files(self, folder: Path) -> "ModelSource":
+        """Reads the headers of the weights in `folder`, and checks that they fit."""
+        files, form = open_tensors(folder), None
+        if isinstance(files, ShardFiles):
+            if FORM_FILE in files.manifest.files:
+                form = PublishedForm.beside(files, self.skeleton, self.architecture)
+        else:
+            if quantisation := quantization_config(self.description.json("config.json")):
+                files = DequantisedFiles(files, quantisation)
+            if not self._has_own_form(files):
+                form = PublishedForm(files.shapes, files, self.skeleton, self.architecture)
+                files = form.files()
+        source = dataclasses.replace(self, files=files, form=form)
+        source.check_tensors()
+        return source
+
+    def _has_own_form(self, files: TensorFiles) -> bool:
+        """Saves importing transformers' model. A hosted type may have a converter that keeps a tensor's name."""
+        names = {name for name in files.shapes if not name.endswith(STALE)} - {HEAD}
+        return self.config.model_type in FAMILIES and names <= tensor_shapes(self.architecture).keys()
+
+    @functools.cached_property
+    def skeleton(self) -> Skeleton:
+        return self.form.skeleton if self.form else Skeleton(self.config, self.architecture)
+
+    @property
+    def is_wrapper(self) -> bool:
+        """Whether the text model is a part of a vision-language model."""
+        return self.config is not None and is_wrapper(self.config)
 
     @property
     def folder(self) -> Path:
@@ -75,7 +122,8 @@ class ModelSource:
             return source
         check_adapter(adapter, self.architecture)
         # As in PEFT, training one end of a tied model leaves the other end as it was.
-        parted = source.lora_targets.trained & {EMBEDDING, HEAD} or "lm_head" in source.lora_targets.adapted
+        ends, targets = end_names(self.architecture), source.lora_targets
+        parted = targets.trained & {*ends} or ends[1].removesuffix(".weight") in targets.adapted
         return source.changed(tied=False) if parted else source
 
     @functools.cached_property
@@ -90,9 +138,14 @@ class ModelSource:
 
     def stored_name(self, tensor: str) -> str:
         """A tied model's files may hold its one matrix under either end's name."""
-        if tensor in self.files.shapes or not self.architecture.hf_config.tie_word_embeddings:
+        if tensor in self.files.shapes or not getattr(self.architecture.hf_config, "tie_word_embeddings", False):
             return tensor
-        return {EMBEDDING: HEAD, HEAD: EMBEDDING}.get(tensor, tensor)
+        embedding, head = self._ends
+        return {embedding: head, head: embedding}.get(tensor, tensor)
+
+    @functools.cached_property
+    def _ends(self) -> tuple[str, str]:
+        return end_names(self.architecture)
 
     def peft_config(self) -> dict[str, Any]:
         assert self.adapter is not None
@@ -106,6 +159,11 @@ class ModelSource:
         for flag in ("moe_aux_loss_coeff", "moe_z_loss_coeff"):
             if getattr(config, flag) and self.architecture.experts is None:
                 raise ConfigError(f"--{flag} needs a --model with experts, and {self.name} has none. Remove it.")
+        if self.architecture.head == "scalar" and self.is_wrapper and not classifier_name(self.config):
+            raise ConfigError(
+                f"{self.name} cannot become a reward model, since transformers has no sequence classifier of "
+                f"model_type {self.config.model_type!r} to load it in. Use a text-only model."
+            )
         dtype = config.torch_dtype or self.architecture.dtype
         if config.main_grads_dtype == "bf16" and dtype != "bfloat16":
             raise ConfigError(f"--main_grads_dtype bf16 needs --torch_dtype bfloat16, not {dtype}. Use fp32.")
@@ -129,9 +187,8 @@ class ModelSource:
         return [self.files, *([self.adapter.files] if self.adapter and self.adapter.folder else [])]
 
     def check_tensors(self) -> None:
-        listed = (each.shapes_of(expert) for each in self.architecture.weights() for expert in range(each.experts or 1))
-        wanted = {self.stored_name(name): shape for shapes in listed for name, shape in shapes.items()}
-        # Old checkpoints hold rotary buffers, and some reward models the head of the model that they came from.
-        unused = [name for name in self.files.shapes if name.endswith(("rotary_emb.inv_freq", HEAD))]
-        stored = {name: shape for name, shape in self.files.shapes.items() if name in wanted or name not in unused}
-        check_tensors(self.folder, stored, wanted, "Check that the weights and their config belong together.")
+        wanted = {self.stored_name(name): shape for name, shape in tensor_shapes(self.architecture).items()}
+        # Some reward models hold the head of the model that they came from.
+        unused = {name for name in self.files.shapes if name.endswith((*STALE, HEAD))} - wanted.keys()
+        stored = {name: shape for name, shape in self.files.shapes.items() if name not in unused}
+        check_tensors(self.folder, stored, wanted, MISMATCH)

@@ -9,7 +9,10 @@ from swift_megatron.errors import ModelError
 
 GENERATION_CONFIG = "generation_config.json"
 VOCABULARY_FILES = ("vocab.*", "merges.txt", "*.model", "*.tiktoken")
+# What a vision-language model's processor is loaded from.
+PROCESSOR_FILES = ("*processor_config.json", "chat_template.json", "*processing_*.py")
 _FILES = (
+    *PROCESSOR_FILES,
     *("config.json", "adapter_config.json", GENERATION_CONFIG, "configuration_*.py", "modeling_*.py"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", *VOCABULARY_FILES),
 )

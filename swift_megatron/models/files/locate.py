@@ -12,6 +12,8 @@ from swift_megatron.errors import ModelError
 from swift_megatron.utils.run_names import MERGED, newest_checkpoints
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
+# The second is downloaded only in place of the first.
+_MODEL_FILES = ["model*.safetensors", "pytorch_model*.bin"]
 _WEIGHT_FILES = ["*.safetensors", "*model*.bin", "*.pt", "*.pth", "*.gguf", "*.h5", "*.msgpack", "megatron/*.distcp"]
 
 
@@ -24,7 +26,9 @@ class _LateBar(tqdm):
 
 def find_model(name: str, flag: str, *, weights: bool = True) -> Path:
     """The local folder of `name`, which the user gave as `flag`. A run's folder stands for its newest checkpoint."""
-    folder = _find(name, flag, _SMALL_FILES + ["model*.safetensors"] * weights)
+    folder = _find(name, flag, _SMALL_FILES + _MODEL_FILES[:1] * weights)
+    if weights and not any(folder.glob(_MODEL_FILES[0])):
+        folder = _find(name, flag, _SMALL_FILES + _MODEL_FILES)
     if (folder / "config.json").exists() or not (folder / "adapter_config.json").exists():
         return folder
     if (merged := folder.with_name(folder.name + MERGED)).is_dir():
@@ -36,7 +40,9 @@ def find_model(name: str, flag: str, *, weights: bool = True) -> Path:
 
 
 def find_adapter(name: str, flag: str) -> Path:
-    return _find(name, flag, [*_SMALL_FILES, "adapter_model.safetensors"])
+    folder = _find(name, flag, [*_SMALL_FILES, "adapter_model.safetensors"])
+    found = (folder / "adapter_model.safetensors").exists()
+    return folder if found else _find(name, flag, [*_SMALL_FILES, "adapter_model.bin"])
 
 
 def holds_weights(folder: Path) -> bool:
@@ -46,16 +52,16 @@ def holds_weights(folder: Path) -> bool:
 
 def refuse_hub_model_without_safetensors(name: str, flag: str, downloaded: Path) -> None:
     """Asks for the names of the files only. A hub that does not answer refuses nothing."""
-    if any(downloaded.glob("model*.safetensors*")):
+    if any(any(downloaded.glob(f"{pattern}*")) for pattern in _MODEL_FILES):
         return
     try:
         files = list_repo_files(name)
     except Exception:  # Each HTTP client that the library may use has errors of its own.
         return
-    if not fnmatch.filter(files, "model*.safetensors"):
+    if not any(fnmatch.filter(files, pattern) for pattern in _MODEL_FILES):
         raise ModelError(
-            f"{flag} {name} has no model.safetensors on the hub. Weights load from safetensors files only: load the "
-            "model in transformers and call save_pretrained."
+            f"{flag} {name} has no model.safetensors on the hub, and no pytorch_model.bin. Load the model in "
+            "transformers and call save_pretrained."
         )
 
 

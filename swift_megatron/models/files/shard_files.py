@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING
 
 from swift_megatron.errors import CheckpointError
 from swift_megatron.models.files.manifest import Manifest
-from swift_megatron.models.files.tensor_files import TensorFiles
+from swift_megatron.models.files.pickle_files import PICKLES, PickleFiles
+from swift_megatron.models.files.tensor_files import Index, TensorFiles, spans
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -78,10 +79,10 @@ class Shards:
 
 
 class ShardFiles(TensorFiles):
-    """The policy's weights in a checkpoint that has no safetensors, under the names that those would have."""
+    """The policy's weights in a checkpoint that has no safetensors, under the names that its spec gives them."""
 
     def __init__(self, manifest: Manifest) -> None:
-        self._shards, self.folder = Shards(manifest), manifest.folder
+        self._shards, self.folder, self.manifest = Shards(manifest), manifest.folder, manifest
         self._track(self._shards.paths, manifest)
         self.shapes = {
             key.removeprefix(POLICY_WEIGHTS): shape
@@ -89,22 +90,24 @@ class ShardFiles(TensorFiles):
             if key.startswith(POLICY_WEIGHTS)
         }
 
-    def read(self, name: str, block: tuple[slice, ...] = ()) -> Tensor:
+    def read(self, name: str, block: Index = ()) -> Tensor:
         import torch
 
         for path in sorted(self.unchecked):
             self.check(path)
-        key, shape = POLICY_WEIGHTS + name, self.shapes[name]
-        spans = [range(size)[cut] for size, cut in zip(shape, (*block, *[slice(None)] * len(shape)), strict=False)]
-        tensor = torch.empty([len(span) for span in spans], dtype=self._shards.dtypes[key])
-        self._shards.read_into(tensor, key, tuple(span.start for span in spans))
+        key, wanted = POLICY_WEIGHTS + name, spans(self.shapes[name], block)
+        tensor = torch.empty([len(span) for span in wanted], dtype=self._shards.dtypes[key])
+        self._shards.read_into(tensor, key, tuple(span.start for span in wanted))
         return tensor
 
 
 def open_tensors(folder: Path, stem: str = "model") -> TensorFiles:
     manifest = Manifest.find(folder)
-    if manifest and INDEX_FILE in manifest.files and not any(folder.glob(f"{stem}*.safetensors*")):
-        return ShardFiles(manifest)
+    if not any(folder.glob(f"{stem}*.safetensors*")):
+        if manifest and INDEX_FILE in manifest.files:
+            return ShardFiles(manifest)
+        if any(folder.glob(f"{PICKLES[stem]}*")):
+            return PickleFiles(folder, stem)
     return TensorFiles(folder, stem, manifest)
 
 

@@ -21,43 +21,60 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 TensorInfo = tuple[str, "torch.dtype", tuple[int, ...]]
+# Of a block: a slice without a step for each of the first axes.
+Index = tuple[slice, ...]
 
 SHARD_BYTES = 5 * 10**9
 _HASHING_THREADS = 8
-_DTYPE_NAMES = {"torch.float32": "F32", "torch.bfloat16": "BF16", "torch.float16": "F16"}
+_DTYPES = {"F64": "float64", "F32": "float32", "BF16": "bfloat16", "F16": "float16", "BOOL": "bool"}
+_DTYPES |= {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"}
+_DTYPES |= {
+    f"{code}{bits}": f"{kind}{bits}" for code, kind in (("I", "int"), ("U", "uint")) for bits in (8, 16, 32, 64)
+}
+_DTYPE_NAMES = {f"torch.{name}": code for code, name in _DTYPES.items()}
 
 
 class TensorFiles:
     """The tensors of `<stem>.safetensors`, or of the shards that its index lists. Only headers are read here.
 
     Attributes:
+        dtypes: Each tensor's, as torch names it.
         unchecked: The files that `manifest` has a checksum for. Each is compared with it before it is first read.
     """
 
     def __init__(self, folder: Path, stem: str = "model", manifest: Manifest | None = None) -> None:
         self.folder = folder
-        index = folder / f"{stem}.safetensors.index.json"
-        names = [f"{stem}.safetensors"]
-        if index.exists():
-            try:
-                names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-            except (ValueError, KeyError) as error:
-                raise ModelError(f"{index} is damaged ({error}). Download or save it again.") from None
-        self._track([folder / name for name in names], manifest)
+        self._track(listed_files(folder, f"{stem}.safetensors"), manifest)
+        self.dtypes: dict[str, str] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._path_of: dict[str, Path] = {}
         for path in self.paths:
             # With numpy's name, the library leaves torch unimported.
             with _open(path, "np") as file:
                 for name in file.keys():  # noqa: SIM118 (not a dict)
-                    self.shapes[name] = tuple(file.get_slice(name).get_shape())
-                    self._path_of[name] = path
+                    header = file.get_slice(name)
+                    self.shapes[name], self._path_of[name] = tuple(header.get_shape()), path
+                    self.dtypes[name] = _DTYPES.get(header.get_dtype(), header.get_dtype())
 
-    def read(self, name: str, block: tuple[slice, ...] = ()) -> Tensor:
+    def read(self, name: str, block: Index = ()) -> Tensor:
+        if name in self._held:
+            self._refuse_rewritten(self._path_of[name])
+            return self._held[name].get_tensor(name)[block]
         self.check(self._path_of[name])
         # Opened for each read, so that the mapped pages do not stay in the process's memory.
         with _open(self._path_of[name]) as file:
             return file.get_slice(name)[block] if block else file.get_tensor(name)
+
+    def hold(self, names: list[str]) -> None:
+        """Map the files of these tensors now, so that they can still be read after their folder is removed."""
+        for path in {self._path_of[name] for name in names}:
+            self._held |= dict.fromkeys((name for name in names if self._path_of[name] == path), _open(path))
+
+    def _refuse_rewritten(self, path: Path) -> None:
+        """A mapping outlives a file that is removed or replaced, but shows what is written over it."""
+        before, now = self._stamps[path], _stamp(path)
+        if before and now and now != before and now[2] == before[2]:
+            raise ModelError(f"{path} was overwritten, and with it tensors that a saved model must carry over")
 
     def check(self, path: Path) -> None:
         if self._manifest and path in self.unchecked:
@@ -67,7 +84,7 @@ class TensorFiles:
     def require_unchanged(self) -> None:
         """Call it after loading: what was read, and hashed, must all have come from the same files."""
         for path, stamp in self._stamps.items():
-            if _stamp(path) != stamp:
+            if (_stamp(path) or ())[:2] != (stamp or ())[:2]:
                 raise ModelError(f"{path} was changed or removed while it was being loaded. Start the command again.")
 
     @functools.cached_property
@@ -78,16 +95,57 @@ class TensorFiles:
 
     def _track(self, paths: list[Path], manifest: Manifest | None) -> None:
         self.paths, self._manifest = paths, manifest
+        self._held: dict[str, Any] = {}
         self._stamps = {path: _stamp(path) for path in paths}
         self.unchecked = {self.folder / name for name in manifest.files} & set(paths) if manifest else set()
 
 
-def _stamp(path: Path) -> tuple[int, int] | None:
+class UnreadFiles(TensorFiles):
+    """Stands for weights that need not be there."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+
+class DerivedFiles(TensorFiles):
+    """Other tensors, which are computed from those of the same files."""
+
+    def __init__(self, files: TensorFiles) -> None:
+        self._files, self.folder, self.paths, self.unchecked = files, files.folder, files.paths, files.unchecked
+
+    def check(self, path: Path) -> None:
+        self._files.check(path)
+
+    def require_unchanged(self) -> None:
+        self._files.require_unchanged()
+
+    @functools.cached_property
+    def digests(self) -> list[bytes]:
+        return self._files.digests
+
+
+def listed_files(folder: Path, name: str) -> list[Path]:
+    """The file of this name, or the shards that its index lists."""
+    index = folder / f"{name}.index.json"
+    if not index.exists():
+        return [folder / name]
+    try:
+        return [folder / each for each in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))]
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ModelError(f"{index} is damaged ({error}). Download or save it again.") from None
+
+
+def spans(shape: tuple[int, ...], block: Index) -> list[range]:
+    """The positions of a block along every axis."""
+    return [range(size)[cut] for size, cut in zip(shape, (*block, *[slice(None)] * len(shape)), strict=False)]
+
+
+def _stamp(path: Path) -> tuple[int, int, int] | None:
     try:
         status = path.stat()
     except OSError:
         return None
-    return status.st_size, status.st_mtime_ns
+    return status.st_size, status.st_mtime_ns, status.st_ino
 
 
 def _sha256(path: Path) -> bytes:
@@ -100,12 +158,7 @@ def _sha256(path: Path) -> bytes:
 
 def _open(path: Path, framework: str = "pt") -> Any:
     if not path.exists():
-        if pickled := next(path.parent.glob("*model*.bin"), None):
-            raise ModelError(
-                f"{path} is missing, and {pickled.name} is a pickle, which is never read. Weights load from "
-                "safetensors files only: load the model in transformers or PEFT and call save_pretrained."
-            )
-        raise ModelError(f"{path} is missing. Weights load from safetensors files only; download or save them again.")
+        raise ModelError(f"{path} is missing. Download the weights, or save them with save_pretrained.")
     try:
         return safe_open(path, framework=framework)
     except (SafetensorError, OSError) as error:

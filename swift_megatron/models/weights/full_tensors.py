@@ -1,5 +1,6 @@
 """Gathers weight shards into full tensors, a bucket at a time, so that no rank ever holds the model."""
 
+import itertools
 import math
 import re
 from collections import defaultdict
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from swift_megatron.models.files.conversions import Conversion, Renamed
 from swift_megatron.models.files.tensor_files import TensorInfo, write_tensors
 from swift_megatron.models.lora.adapter import factor_name
 from swift_megatron.models.model import ShardedModel
@@ -84,10 +86,12 @@ class FullTensorGather:
             yield from self._gather(bucket, values)
 
     def save(self, folder: Path, stem: str = "model") -> None:
-        tensors = self.stream()
+        self._write(folder, stem, self.describe(), self.stream())
+
+    def _write(self, folder: Path, stem: str, infos: list[TensorInfo], tensors: Iterator[tuple[str, Tensor]]) -> None:
         if self._topology.is_main:
             folder.mkdir(parents=True, exist_ok=True)
-            write_tensors(folder, stem, self.describe(), tensors)
+            write_tensors(folder, stem, infos, tensors)
         for _ in tensors:
             pass
         dist.barrier()
@@ -129,22 +133,68 @@ class FullTensorGather:
             tensor[shard.block] = values(shard)
 
 
-class MergedWeights(FullTensorGather):
-    """A model's tensors as transformers names them, with its adapter added in.
+class ConvertedGather(FullTensorGather):
+    """`describe`, `stream` and `save` give the tensors as a file holds them. `conversion` says how it holds each."""
+
+    def __init__(
+        self,
+        shards: Sequence[WeightShard],
+        topology: Topology,
+        conversion: Callable[[str], Conversion],
+        name: Callable[[WeightShard], str] | None = None,
+    ) -> None:
+        super().__init__(shards, topology, name)
+        self._conversions = list({id(each): each for each in map(conversion, self._fulls)}.values())
+        self._fulls = {key: self._fulls[key] for each in self._conversions for key in each.names}
+
+    def describe(self) -> list[TensorInfo]:
+        return [info for each in self._conversions for info in each.describe(self.infos)]
+
+    def stream(self) -> Iterator[tuple[str, Tensor]]:
+        return self._converted(tensor for _, tensor in super().stream())
+
+    def save(self, folder: Path, stem: str = "model") -> None:
+        self._write(folder, stem, self.describe(), self._to_write())
+
+    def _to_write(self) -> Iterator[tuple[str, Tensor]]:
+        """Only the rank that writes stacks a layer's experts, and it does so off the device."""
+        gathered = super().stream()
+        return self._converted(tensor.cpu() for _, tensor in gathered) if self._topology.is_main else gathered
+
+    def _converted(self, tensors: Iterator[Tensor]) -> Iterator[tuple[str, Tensor]]:
+        for each in self._conversions:
+            yield from each.write(itertools.islice(tensors, len(each.names)))
+
+
+class MergedWeights(ConvertedGather):
+    """A model's tensors as its source stores them, with its adapter added in.
 
     A rank holds the rows of B and the columns of A that belong to its own shards, so it merges before it sends.
     """
 
     def __init__(self, model: ShardedModel) -> None:
-        super().__init__(model.shards, model.topology)
-        self._factors = {shard.name: shard for shard in model.lora_shards}
+        self._form, self._dtype = model.source.form, model.dtype
+        conversion = self._form.conversion if self._form else lambda name: Renamed(name, name)
+        super().__init__(model.shards, model.topology, conversion)
+        self._factors: dict[str, list[WeightShard]] = defaultdict(list)
+        for shard in model.lora_shards:
+            self._factors[shard.name].append(shard)
         self._scale = model.source.adapter.scale if model.source.adapter else 0.0
+
+    def save_with_untrained(self, folder: Path) -> None:
+        """All that the source holds, and not only what a sampler needs."""
+        infos, tensors = self.describe(), self._to_write()
+        if self._form and self._topology.is_main:
+            infos += self._form.untrained_infos(self._dtype)
+            tensors = itertools.chain(tensors, self._form.untrained_tensors(self._dtype))
+        self._write(folder, "model", infos, tensors)
 
     def _values(self, shard: WeightShard) -> Tensor:
         module, weight = shard.name.removesuffix(".weight"), shard.local
         if factor_name(module, "A") not in self._factors:
             return weight
-        a, b = (self._factors[factor_name(module, factor)] for factor in "AB")
+        (a,), runs = (self._factors[factor_name(module, factor)] for factor in "AB")
+        b = max((run for run in runs if run.offset[0] <= shard.offset[0]), key=lambda run: run.offset)
         rows = b.local.narrow(0, shard.offset[0] - b.offset[0], len(weight))
         return weight.to(torch.float32, copy=True).addmm_(rows.float(), a.local.float(), alpha=self._scale)
 

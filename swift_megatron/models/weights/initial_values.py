@@ -39,4 +39,6 @@ class InitialValues:
         if shard.name.endswith("lora_A.weight"):
             bound = shard.shape[1] ** -0.5
             return whole.uniform_(-bound, bound, generator=generator)
-        return whole.normal_(std=self._source.architecture.hf_config.initializer_range, generator=generator)
+        return whole.normal_(
+            std=getattr(self._source.architecture.hf_config, "initializer_range", 0.02), generator=generator
+        )

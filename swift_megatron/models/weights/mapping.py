@@ -6,7 +6,9 @@ from pathlib import Path
 
 from swift_megatron.errors import ModelError
 from swift_megatron.models.blocks.base import Kind, Shape
-from swift_megatron.models.spec import ModelSpec
+from swift_megatron.models.spec import HEAD, ModelSpec
+
+MISMATCH = "Check that the weights and their config belong together."
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,19 @@ def modules(architecture: ModelSpec) -> Iterator[Module]:
                 name = tensor.rpartition(".")[0]
                 found.setdefault(name, Module(name, path, each.kind, {})).tensors[tensor] = shape
     return iter(found.values())
+
+
+def tensor_shapes(architecture: ModelSpec) -> dict[str, Shape]:
+    listed = (each.shapes_of(expert) for each in architecture.weights() for expert in range(each.experts or 1))
+    return {name: shape for shapes in listed for name, shape in shapes.items()}
+
+
+def end_names(architecture: ModelSpec) -> tuple[str, str]:
+    """Of the embedding's matrix, and of a language model's head, which a tied model may hold in its place."""
+    ends: dict[str, str] = {}
+    for each in architecture.weights():
+        ends.setdefault(each.kind, next(iter(each.shapes)))
+    return ends["embedding"], ends.get("head", HEAD) if architecture.head == "vocabulary" else HEAD
 
 
 def check_tensors(folder: Path, stored: Mapping[str, Shape], wanted: Mapping[str, Shape], remedy: str) -> None:
