@@ -41,7 +41,7 @@ class Activations:
             rounded = round_up(load.count, layout.pp)
             waiting = min(2 * later + (layout.vpp - 1) * layout.pp + 1, rounded * layout.vpp)
         largest, usual = load.largest / layout.cp, load.usual / layout.cp
-        kept = sum(map(self._saved_by_chunk, chunks)) / len(chunks)
+        kept = (sum(map(self._saved_by_chunk, chunks)) + self._saved_beside_layers(stage)) / len(chunks)
         saved = kept * (waiting * usual + min(waiting, layout.vpp) * (largest - usual))
         # Backward holds one layer's gradients, beside whatever it is recomputing.
         group = (self.config.recompute_num_layers or 0) if self.config.recompute_method == "uniform" else 0
@@ -55,6 +55,15 @@ class Activations:
         if config.recompute_method == "uniform":
             return checkpoint * -(-len(layers) // number)
         return checkpoint * len(layers[:number]) + sum(map(self._saved_by_layer, layers[number:]))
+
+    def _saved_beside_layers(self, stage: int) -> float:
+        """Elements for each token that no recompute drops: the tensors that travel with the hidden states."""
+        shape, settings = self.source.architecture, self._settings
+        carried = sum(shape.carried(self.layout).values()) / settings.sequence_shards
+        embedding = shape.per_layer_embedding if stage == 0 else None
+        # With a pipeline, a chunk also holds them as it got them and as it sends them.
+        copies = (1 + 2 * (self.layout.pp > 1)) * self.layout.vpp
+        return carried * copies + (embedding.saved_activations(settings) if embedding else 0)
 
     def _vocabulary(self, stage: int, tokens: float) -> float:
         """Bytes of a chunk of logits, and of the placeholder gradient that an overlapped reduction waits for."""
@@ -83,4 +92,5 @@ class Activations:
             selective=self.config.recompute_granularity == "selective",
             attention_dropout=bool(self.source.architecture.attention_dropout),
             masks_windows=self.itemsize == 4 or not self.on_gpu,
+            itemsize=self.itemsize,
         )

@@ -31,6 +31,16 @@ def forward_flops(architecture: ModelSpec, segments: Sequence[tuple[int, int]], 
     """
     per_token, per_pair = architecture.layer_flops
     tokens = sum(length for length, _ in segments)
-    key_pairs = sum(length * (prefix + (length + 1) / 2) for length, prefix in segments)
+    attention = sum(
+        flops * (_key_pairs(prefix + length, window) - _key_pairs(prefix, window))
+        for window, flops in per_pair.items()
+        for length, prefix in segments
+    )
     head = architecture.hidden_size * (architecture.vocab_size if architecture.head == "vocabulary" else 1)
-    return per_token * tokens + per_pair * key_pairs + 2 * head * scored
+    return per_token * tokens + attention + 2 * head * scored
+
+
+def _key_pairs(tokens: int, window: int | None) -> int:
+    """Of a query and a key that it sees, in a sequence's first tokens."""
+    seen = min(tokens, window or tokens)
+    return seen * (seen + 1) // 2 + (tokens - seen) * seen

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -143,11 +144,15 @@ class ModelSpec:
         return next((layer.mlp for layer in self.layers + self.cut_layers if isinstance(layer.mlp, MoE)), None)
 
     @functools.cached_property
-    def layer_flops(self) -> tuple[int, int]:
-        """Of all layers' forward matmuls: for each token, and for each pair of a query and a key."""
-        blocks = (block for block in (self.per_layer_embedding, *self.layers) if block)
-        per_token, per_pair = zip(*(block.flops() for block in blocks), strict=True)
-        return sum(per_token), sum(per_pair)
+    def layer_flops(self) -> tuple[int, dict[int | None, int]]:
+        """Of all layers' forward matmuls: for each token and, by sliding window, for each pair of a query and a key."""
+        per_token = self.per_layer_embedding.flops()[0] if self.per_layer_embedding else 0
+        per_pair: dict[int | None, int] = defaultdict(int)
+        for layer in self.layers:
+            of_token, of_pair = layer.flops()
+            per_token += of_token
+            per_pair[getattr(layer.cache(), "window", None)] += of_pair
+        return per_token, dict(per_pair)
 
     @functools.cached_property
     def _divided(self) -> list[Divided]:
@@ -162,6 +167,15 @@ class ModelSpec:
         shards = 1 if layout.sequence_parallel else layout.tp
         widths = self.per_layer_embedding.carried() if self.per_layer_embedding else {}
         return widths | {name: width for layer in self.layers[:layers] for name, width in layer.carried(shards).items()}
+
+    def caches(self, layers: Iterable[int]) -> dict[int, Any]:
+        """What a sampler stores for these layers, under the index of the layer that makes it."""
+        found = {}
+        for index in layers:
+            source = getattr(self.layers[index].self_attention, "kv_source", None)
+            if spec := self.layers[index].cache():
+                found[index if source is None else source] = spec
+        return found
 
     def pipeline_width(self, layout: Layout) -> int:
         """Of the tensor that one chunk hands to the next."""
@@ -216,6 +230,9 @@ class ModelSpec:
             if uneven := " and ".join(f"{count} {name}" for count, name in counts if count % size):
                 fitting = listed(divisors(math.gcd(*(count for count, _ in counts))))
                 raise ConfigError(f"--{flag} {size} does not divide the model's {uneven}. Use {fitting}.")
+        for _, count, name in self._divided:
+            if name.endswith("attention heads"):
+                layout.check_heads(count, name)
         if self.experts and layout.tp > 1 and not layout.sequence_parallel:
             raise ConfigError(
                 f"--tensor_model_parallel_size {layout.tp} on a model with experts needs --sequence_parallel true."

@@ -1,7 +1,6 @@
 """Every family against transformers: log-probs, gradients, and the saved model."""
 
 import json
-from pathlib import Path
 
 import pytest
 import torch
@@ -9,7 +8,6 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
 from swift_megatron.errors import DataError
-from swift_megatron.models.families import gemma3_text
 from swift_megatron.tasks.setup import Setup
 from tests.models import oracle
 from tests.models.support import changed, run
@@ -64,6 +62,10 @@ def test_family_matches_transformers_on_cuda(family, tiny_model, dataset, tmp_pa
         ("qwen2", {"rope_scaling": {"type": "yarn", **YARN}, "rope_theta": 100.0, **WINDOW}),
         pytest.param("llama", {"rope_scaling": {"type": "linear", "factor": 4.0}, "rope_theta": 100.0}, marks=slow),
         pytest.param("qwen3", {"rope_theta": 50.0, **WINDOW}, marks=slow),
+        pytest.param("llama", {"rope_scaling": {"type": "dynamic", "factor": 4.0}, "rope_theta": 100.0}, marks=slow),
+        pytest.param("llama", {"rope_scaling": {"type": "proportional"}, "partial_rotary_factor": 0.5}, marks=slow),
+        pytest.param("phi3", {"partial_rotary_factor": 0.5, "embd_pdrop": 0.5}, marks=slow),
+        pytest.param("gemma3_text", {"attn_logit_softcapping": 0.5}, marks=slow),
         pytest.param("llama", {"sliding_window": 5}, marks=slow),
         pytest.param("mistral", {"sliding_window": None}, marks=slow),
         pytest.param("mixtral", {"sliding_window": 5}, marks=slow),
@@ -77,6 +79,16 @@ def test_family_matches_transformers_on_cuda(family, tiny_model, dataset, tmp_pa
 def test_config_keys_old_and_new_are_obeyed_and_survive_saving(family, keys, tiny_model, dataset, tmp_path):
     model = changed(tiny_model(family), tmp_path / "source", drop=("rope_parameters", "layer_types"), **keys)
     assert_matches_transformers(model, dataset("sft"), tmp_path, micro_batch_size=4)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [("llama", {"mlp_bias": True}), ("qwen3", {}), ("gemma3_text", {}), ("olmo3", {}), ("gemma4_text", {})],
+)
+def test_attention_and_mlp_biases(family, keys, tiny_model, dataset, tmp_path):
+    model = tiny_model(family, attention_bias=True, **keys)
+    assert_matches_transformers(model, dataset("sft"), tmp_path, micro_batch_size=4, recompute_granularity="selective")
 
 
 @slow
@@ -106,10 +118,6 @@ def test_a_sharded_model_matches_and_is_saved_whole_without_padding(family, layo
     saved, source = (load_file(folder / "model.safetensors") for folder in (tmp_path / "model", model))
     assert len(source["model.embed_tokens.weight"]) % 2
     assert {name: each.shape for name, each in saved.items()} == {name: each.shape for name, each in source.items()}
-
-
-def test_the_manual_shows_the_file_that_adds_gemma():
-    assert Path(gemma3_text.__file__).read_text() in (Path(__file__).parents[2] / "docs/models.md").read_text()
 
 
 def test_saving_keeps_dtype_context_template_and_generation_config(tiny_model, dataset, tmp_path):

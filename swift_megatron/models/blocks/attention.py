@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from swift_megatron.models.blocks.base import TP, ActivationSettings, Block, Divided, Shape, WeightMap
 from swift_megatron.models.blocks.cache import KVSpec
@@ -23,7 +23,8 @@ class Attention(Block):
     query_scaling: A beta and a period, with which a query grows by 1 + beta log(1 + position // period).
     fused_qkv: Whether the files hold one `qkv_proj`.
     k_eq_v: Whether the keys, before their norm and rope, also serve as the values.
-    kv_sharing: Whether later layers with the same `rope` read this one's keys and values, or it reads another's.
+    shares_kv: Whether later layers with the same `rope` read this one's keys and values.
+    kv_source: The index of the layer whose keys and values it reads in place of its own.
     """
 
     name: str = "self_attn"
@@ -45,13 +46,14 @@ class Attention(Block):
     query_scaling: tuple[float, int] | None = None
     fused_qkv: bool = False
     k_eq_v: bool = False
-    kv_sharing: Literal["store", "reuse"] | None = None
+    shares_kv: bool = False
+    kv_source: int | None = None
 
     @functools.cached_property
     def projected(self) -> dict[str, int]:
         """The rows of each projection of the input."""
         queries, keys = self._widths
-        others = [] if self.kv_sharing == "reuse" else ["k_proj"] if self.k_eq_v else ["k_proj", "v_proj"]
+        others = [] if self.kv_source is not None else ["k_proj"] if self.k_eq_v else ["k_proj", "v_proj"]
         return {"q_proj": queries * (1 + self.output_gate)} | dict.fromkeys(others, keys)
 
     @property
@@ -59,7 +61,7 @@ class Attention(Block):
         """Those of the projections that this layer makes, by the names of their Megatron modules."""
         norms = dict(zip(("q_layernorm", "k_layernorm"), self.qk_norms, strict=False))
         norms |= {"v_layernorm": self.value_norm} if self.value_norm else {}
-        return {path: norm for path, norm in norms.items() if self.kv_sharing != "reuse" or path == "q_layernorm"}
+        return {path: norm for path, norm in norms.items() if self.kv_source is None or path == "q_layernorm"}
 
     @property
     def shared_names(self) -> tuple[str, str]:
@@ -102,7 +104,7 @@ class Attention(Block):
         return [(TP, self.num_attention_heads, "attention heads"), (TP, self.num_query_groups, "key-value groups")]
 
     def cache(self) -> KVSpec:
-        return KVSpec(self.num_query_groups, self.head_dim)
+        return KVSpec(self.num_query_groups, self.head_dim, window=self.window)
 
     def flops(self) -> tuple[int, int]:
         queries = self._widths[0]
@@ -111,13 +113,13 @@ class Attention(Block):
     def saved_activations(self, settings: ActivationSettings) -> float:
         queries, keys = (width / settings.tp for width in self._widths)
         # Rotated queries, the output, and keys and values from every CP rank.
-        saved = 2 * queries + 2 * keys * settings.cp * (self.kv_sharing != "reuse" or settings.cp > 1)
+        saved = 2 * queries + 2 * keys * settings.cp * (self.kv_source is None or settings.cp > 1)
         # Norms keep the fused projection alive.
         saved += sum(self.projected.values()) / settings.tp * bool(self.qk_norms) + queries * self.output_gate
         readers = 1 if self.fused_qkv else len(self.projected)
         saved += settings.linear_input(self.hidden_size / settings.sequence_shards, readers, recomputable=True)
         # Masked attention runs span by span, and the output projection reads a joined copy, as it does a gated one.
-        masked = settings.attention_dropout or (self.window is not None and settings.masks_windows)
+        masked = settings.attention_dropout or bool(self.softcap or (self.window and settings.masks_windows))
         return saved + settings.linear_input(queries * (masked or self.output_gate), 1)
 
     @property

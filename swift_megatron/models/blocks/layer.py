@@ -60,7 +60,7 @@ class Layer(Block):
     def carried(self, head_shards: int) -> dict[str, int]:
         """The width of each tensor that it writes for later layers, where a rank has a share of the heads."""
         attention = self.self_attention
-        if not isinstance(attention, Attention) or attention.kv_sharing != "store":
+        if not isinstance(attention, Attention) or not attention.shares_kv:
             return {}
         return dict.fromkeys(attention.shared_names, attention.num_query_groups * attention.head_dim // head_shards)
 

@@ -43,8 +43,7 @@ class PerLayerEmbedding(Block):
         return 2 * self.hidden_size * self.num_layers * self.norm.size, 0
 
     def saved_activations(self, settings: ActivationSettings) -> float:
-        """What the norm reads and what the layers read."""
-        return 2 * self.num_layers * self.norm.size / settings.sequence_shards
+        return self.num_layers * self.norm.size / settings.sequence_shards
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,7 @@
 """Gemma 4's text model, dense or with experts."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Any
 
 from swift_megatron.models.blocks.attention import Attention
 from swift_megatron.models.blocks.mlp import MLP
@@ -40,7 +40,7 @@ def describe(config: Any) -> ModelSpec:
 
 def _layer(config: Any, index: int) -> ScaledLayer:
     attention = _attention(config, index)
-    width = config.intermediate_size * (2 if config.use_double_wide_mlp and attention.kv_sharing == "reuse" else 1)
+    width = config.intermediate_size * (2 if config.use_double_wide_mlp and attention.kv_source is not None else 1)
     layer = ScaledLayer(
         name=f"model.layers.{index}",
         input_layernorm=rms_norm(config, "input_layernorm"),
@@ -64,6 +64,7 @@ def _layer(config: Any, index: int) -> ScaledLayer:
 
 def _attention(config: Any, index: int) -> Attention:
     sizes, kind = config.per_layer_config[index], config.layer_types[index]
+    sources = [_kv_source(config, layer) for layer in range(config.num_hidden_layers)]
     return Attention(
         hidden_size=config.hidden_size,
         num_attention_heads=config.num_attention_heads,
@@ -77,18 +78,19 @@ def _attention(config: Any, index: int) -> Attention:
         qk_norms=tuple(rms_norm(config, name, sizes.head_dim) for name in ("q_norm", "k_norm")),
         value_norm=Norm(name="v_norm", size=sizes.head_dim, eps=config.rms_norm_eps, with_scale=False),
         k_eq_v=config.attention_k_eq_v and kind == "full_attention",
-        kv_sharing=_kv_sharing(config, index),
+        shares_kv=index in sources,
+        kv_source=sources[index],
     )
 
 
-def _kv_sharing(config: Any, index: int) -> Literal["store", "reuse"] | None:
+def _kv_source(config: Any, index: int) -> int | None:
     """The last layers read the keys and values of the last layer of their type that makes its own."""
-    kinds, first = config.layer_types, max(config.num_hidden_layers - config.num_kv_shared_layers, 0)
-    if index < first:
-        return "store" if kinds[index] in kinds[first:] and kinds[index] not in kinds[index + 1 : first] else None
-    if kinds[index] not in kinds[:first]:
+    kinds, first_reader = config.layer_types, config.num_hidden_layers - config.num_kv_shared_layers
+    if index < first_reader:
+        return None
+    if not (alike := [layer for layer in range(first_reader) if kinds[layer] == kinds[index]]):
         raise UnsupportedOption("num_kv_shared_layers", config.num_kv_shared_layers)
-    return "reuse"
+    return alike[-1]
 
 
 def _with_experts(config: Any, layer: ScaledLayer) -> ScaledLayer:

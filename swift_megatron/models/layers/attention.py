@@ -39,7 +39,9 @@ class SelfAttention(nn.Module):
 
     def __init__(self, config: TransformerConfig, layer_number: int, *, backend: Any, block: Any, **built: Any) -> None:
         super().__init__()
-        self.block, self.layer, self.dropout = block, layer_number - 1, config.attention_dropout
+        self.block, self.dropout = block, config.attention_dropout
+        # The layer under whose number a sampler stores the keys.
+        self.layer = layer_number - 1 if block.kv_source is None else block.kv_source
         self.scale = block.head_dim**-0.5 if block.scale is None else block.scale
         self.rope = Rope(block.rope, block.head_dim) if block.use_rope else None
         tp = config.tensor_model_parallel_size
@@ -90,12 +92,12 @@ class SelfAttention(nn.Module):
             value = (self.v_layernorm(value) if self.v_layernorm else value).flatten(1, 2).contiguous()
         else:
             key, value = (forward_pass.carried[name].reshape(tokens, self.groups, -1) for name in block.shared_names)
-        options = {"sinks": self.sinks, "softcap": block.softcap} if block.sinks or block.softcap else {}
         dropout = self.dropout if self.training else 0.0
-        attended = forward_pass.attention.attend(
-            query, key, value, self.layer, self.scale, block.window, dropout, **options
-        )
-        if block.kv_sharing == "store":
+        stored = not projected and block.shared_names[0] not in forward_pass.carried.received
+        options: dict[str, Any] = {"sinks": self.sinks, "softcap": block.softcap, "stored": stored}
+        attend = forward_pass.attention.attend
+        attended = attend(query, key, value, self.layer, self.scale, block.window, dropout, **options)
+        if block.shares_kv:
             attended = forward_pass.carried.write(dict(zip(block.shared_names, (key, value), strict=True)), attended)
         if gate is not None:
             attended = attended * gate.sigmoid().flatten(1, 2)

@@ -12,11 +12,15 @@ class Carried:
 
     Megatron's full recompute follows only the hidden states from layer to layer. So readers get a leaf, whose gradient
     rejoins the writer's graph when backward, which runs later operations first, has come back to the writer.
+
+    Attributes:
+        received: The names of those that an earlier chunk wrote.
     """
 
     def __init__(self) -> None:
         self._tensors: dict[str, Tensor] = {}
         self._has_backward = torch.is_grad_enabled()
+        self.received: Container[str] = ()
 
     def __getitem__(self, name: str) -> Tensor:
         return self._tensors[name]
@@ -43,6 +47,7 @@ class Carried:
 
     def parted(self, joined: Tensor, widths: Mapping[str, int], written: Container[str]) -> Tensor:
         """The hidden states in the tensor of the chunk before, which has `written` some of the others."""
+        self.received = written
         hidden, *parts = joined.split([joined.shape[-1] - sum(widths.values()), *widths.values()], dim=-1)
         tensors = {name: part.contiguous() for name, part in zip(widths, parts, strict=True) if name in written}
         return self.write(tensors, hidden.contiguous())
