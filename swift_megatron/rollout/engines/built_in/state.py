@@ -71,7 +71,7 @@ def hidden_buffer(model: ShardedModel, tokens: int) -> Tensor | None:
     layout = model.topology.layout
     if layout.pp == 1:
         return None
-    shape = (tokens // layout.tp if layout.sequence_parallel else tokens, 1, model.architecture.hidden_size)
+    shape = (tokens // layout.tp if layout.sequence_parallel else tokens, 1, model.architecture.pipeline_width(layout))
     return torch.zeros(shape, dtype=model.dtype, device=model.topology.device)
 
 
