@@ -17,11 +17,13 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class AdapterOrigin:
-    """`base` is the fingerprint of `model` without any adapter, where it is known."""
+    """`base` is the fingerprint of `model` without any adapter and under the run's rope, where it is known."""
 
     model: str
     dtype: str
     base: str | None
+    rope_scaling: str | None = None
+    max_model_len: int | None = None
 
     @classmethod
     def read(cls, folder: Path) -> "AdapterOrigin | None":
@@ -38,7 +40,8 @@ class AdapterOrigin:
         origin = stored["origin"]
         # The first release took one fingerprint, of the base together with any starting adapter.
         base = origin["base"] if "base" in origin else None if origin["adapter"] else origin["models"]["base"]
-        return cls(origin["model"], origin["dtype"], base)
+        flags = stored.get("flags", origin)
+        return cls(origin["model"], origin["dtype"], base, flags.get("rope_scaling"), flags.get("max_model_len"))
 
     def write(self, folder: Path) -> None:
         write_json(folder / ORIGIN_FILE, {"version": FORMAT_VERSION, "origin": asdict(self)})

@@ -20,6 +20,7 @@ from swift_megatron.data.tokenize.tokens import text_vocab_size
 from swift_megatron.errors import RunError
 from swift_megatron.models.export import save_adapter, save_model
 from swift_megatron.models.files.manifest import MANIFEST_FILE
+from swift_megatron.models.files.rope_scaling import RopeScaling
 from swift_megatron.models.files.shard_files import POLICY_WEIGHTS, SHARDS
 from swift_megatron.models.lora.adapter import Adapter
 from swift_megatron.models.model import ShardedModel
@@ -47,10 +48,15 @@ class ExportInput:
 
     @classmethod
     def find(cls, config: TrainConfig, adapter_folder: Path | None) -> "ExportInput":
-        source = ModelSource.find(config.model, "--model", trust_remote_code=config.trust_remote_code)
+        origin = AdapterOrigin.read(adapter_folder) if adapter_folder else None
+        if origin and not config.rope_scaling:
+            # PEFT's config has no place for it, but the adapter was trained with it.
+            config = config.replace(rope_scaling=origin.rope_scaling, max_model_len=origin.max_model_len)
+        trusted, scaling = config.trust_remote_code, RopeScaling.of(config)
+        source = ModelSource.find(config.model, "--model", trust_remote_code=trusted, scaling=scaling)
         if adapter_folder is None:
             return cls(config, source, load_tokenizer(config, source.folder))
-        adapter, origin = Adapter.read(adapter_folder, "--adapters"), AdapterOrigin.read(adapter_folder)
+        adapter = Adapter.read(adapter_folder, "--adapters")
         if adapter.description.json("adapter_config.json").get("task_type") == "SEQ_CLS":
             source = source.with_scalar_head()
         for name in [name for name in adapter.files.shapes if ".lora_A." in name][:1]:

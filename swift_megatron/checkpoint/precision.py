@@ -1,5 +1,8 @@
 """`--test_convert_precision`: the same tokens through Megatron and through transformers, both in float32."""
 
+import copy
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -28,12 +31,15 @@ def _through_megatron(given: ExportInput, topology: Topology, tokens: np.ndarray
 
 
 def _through_transformers(given: ExportInput, tokens: np.ndarray) -> Tensor:
-    from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSequenceClassification
 
     source, ids = given.source, torch.from_numpy(tokens).long()[None]
-    scalar = source.architecture.head == "scalar"
-    loader, options = (AutoModelForSequenceClassification, {"num_labels": 1}) if scalar else (AutoModelForCausalLM, {})
-    model = loader.from_pretrained(source.folder, dtype=torch.float32, use_safetensors=True, **options)
+    scalar, config = source.architecture.head == "scalar", copy.deepcopy(source.config)
+    loader: Any = AutoModelForImageTextToText if source.is_wrapper else AutoModelForCausalLM
+    if scalar:
+        loader, config.num_labels = AutoModelForSequenceClassification, 1
+    options = {"config": config, "dtype": torch.float32, "trust_remote_code": given.config.trust_remote_code}
+    model = loader.from_pretrained(source.folder, **options)
     if source.adapter:
         from peft import PeftModel
 
@@ -41,5 +47,5 @@ def _through_transformers(given: ExportInput, tokens: np.ndarray) -> Tensor:
         model = PeftModel.from_pretrained(model, str(source.adapter.folder)).get_base_model()
     model.eval()
     if scalar:
-        return model.score(model.model(ids).last_hidden_state)[0, :-1, 0]
+        return model.score(model.base_model(ids).last_hidden_state)[0, :-1, 0]
     return model(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]

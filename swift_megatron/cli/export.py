@@ -48,12 +48,14 @@ def build_parser() -> argparse.ArgumentParser:
         choices=["float32", "bfloat16", "float16"],
         help="default: the model's own, or that of an adapter's run",
     )
+    parser.add_argument("--rope_scaling", help="as in training; default: that of an adapter's run")
+    parser.add_argument("--max_model_len", type=int, help="context length from which --rope_scaling takes its factor")
     switch("to_hf", "write safetensors that transformers or PEFT loads; default for --adapters and --mcore_model")
     switch("to_mcore", "write Megatron shards for --mcore_model or --mcore_adapter")
     switch("merge_lora", "add the adapter into the weights; default: true unless --to_mcore")
     switch("test_convert_precision", "compare Megatron's and transformers' outputs afterwards")
     switch("exist_ok", "replace the model in an --output_dir that is not empty")
-    switch("trust_remote_code", "allow code that ships with the tokenizer to run")
+    switch("trust_remote_code", "allow code that ships with the model or tokenizer to run")
     for name in (*_LAYOUT, "use_hf"):
         parser.add_argument(f"--{name}", nargs="?", const="true", help=argparse.SUPPRESS)
     return parser
@@ -103,6 +105,7 @@ def _export(args: argparse.Namespace) -> None:
     if args.test_convert_precision:
         _check_comparable(folder, adapter, to_mcore=bool(args.to_mcore), merge=merge)
     flags = {"torch_dtype": args.torch_dtype, "trust_remote_code": bool(args.trust_remote_code)}
+    flags |= {"rope_scaling": args.rope_scaling, "max_model_len": args.max_model_len}
     config = TrainConfig(task="sft", model=model, **flags)
 
     waiting_for("Importing PyTorch and Megatron-Core")
@@ -152,9 +155,14 @@ def _output_folder(args: argparse.Namespace, name: str, sources: list[Path]) -> 
 
 def _check_comparable(model: Path, adapter: Path | None, *, to_mcore: bool, merge: bool) -> None:
     """transformers reads the source of --to_mcore, or the output of --to_hf with the base of an unmerged adapter."""
+    from swift_megatron.models.files.description import Description
+    from swift_megatron.models.files.model_config import quantization_config
+
     read = [model, adapter] if to_mcore else [model] if adapter and not merge else []
     for folder in filter(None, read):
         if (folder / "manifest.json").exists() and not any(folder.glob("*.safetensors")):
             raise ConfigError(f"--test_convert_precision needs {folder} in Hugging Face format. Export it first.")
+    if model in read and quantization_config(Description.read(model).json("config.json")):
+        raise ConfigError(f"--test_convert_precision needs {model} dequantised. Export it with --to_hf true first.")
     if adapter and read and importlib.util.find_spec("peft") is None:
         raise ConfigError("--test_convert_precision needs PEFT to run an adapter. Run `pip install peft`.")

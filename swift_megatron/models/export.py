@@ -10,7 +10,7 @@ from swift_megatron.models.files.description import GENERATION_CONFIG, PROCESSOR
 from swift_megatron.models.files.model_config import classifier_name, text_keys, without_quantisation
 from swift_megatron.models.files.tokenizer_files import save_tokenizer
 from swift_megatron.models.model import ShardedModel
-from swift_megatron.models.weights.full_tensors import FullTensorGather, MergedWeights
+from swift_megatron.models.weights.full_tensors import ConvertedGather, MergedWeights
 
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 _TOKEN_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
@@ -55,7 +55,9 @@ def save_description(model: ShardedModel, tokenizer: Any, folder: Path) -> None:
 
 
 def save_adapter(model: ShardedModel, tokenizer: Any, folder: Path, *, weights: bool = True) -> None:
-    tensors = FullTensorGather(model.trainable_shards, model.topology, model.peft_name)
+    tensors = ConvertedGather(
+        model.trainable_shards, model.topology, model.source.adapter_conversions(), model.peft_name
+    )
     if weights:
         tensors.save(folder, "adapter_model")
     if model.topology.is_main:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,16 +11,19 @@ from typing import Any
 from swift_megatron.config import TrainConfig
 from swift_megatron.errors import ConfigError
 from swift_megatron.models.families import FAMILIES, describe_or_refuse
+from swift_megatron.models.files.conversions import Conversion, Renamed
 from swift_megatron.models.files.description import Description
 from swift_megatron.models.files.locate import find_model, lasting_name
 from swift_megatron.models.files.model_config import classifier_name, is_wrapper, quantization_config, read_config
 from swift_megatron.models.files.published import FORM_FILE, STALE, PublishedForm
 from swift_megatron.models.files.quantised import DequantisedFiles
+from swift_megatron.models.files.rope_scaling import RopeScaling
 from swift_megatron.models.files.shard_files import ShardFiles, open_tensors
 from swift_megatron.models.files.skeleton import Skeleton
 from swift_megatron.models.files.tensor_files import TensorFiles, UnreadFiles
-from swift_megatron.models.lora.adapter import Adapter
+from swift_megatron.models.lora.adapter import PEFT_PREFIX, Adapter
 from swift_megatron.models.lora.peft_format import peft_config
+from swift_megatron.models.lora.stacked_experts import factor_stacks, peft_converts_experts
 from swift_megatron.models.lora.targets import LoraTargets, check_adapter
 from swift_megatron.models.spec import HEAD, ModelSpec
 from swift_megatron.models.weights.mapping import MISMATCH, check_tensors, end_names, tensor_shapes
@@ -46,9 +50,12 @@ class ModelSource:
     form: PublishedForm | None = None
 
     @classmethod
-    def find(cls, name: str, flag: str, *, trust_remote_code: bool = False) -> "ModelSource":
+    def find(
+        cls, name: str, flag: str, *, trust_remote_code: bool = False, scaling: RopeScaling | None = None
+    ) -> "ModelSource":
         # The config comes first, so that an unsupported model is refused before its weights download.
-        source = cls.outline(name, flag, trust_remote_code=trust_remote_code).with_files(find_model(name, flag))
+        source = cls.outline(name, flag, trust_remote_code=trust_remote_code, scaling=scaling)
+        source = source.with_files(find_model(name, flag))
         if source.form:
             source.form.hold()
         files, ends = source.files, end_names(source.architecture)
@@ -58,11 +65,17 @@ class ModelSource:
         return source
 
     @classmethod
-    def outline(cls, name: str, flag: str, *, trust_remote_code: bool = False) -> "ModelSource":
+    def outline(
+        cls, name: str, flag: str, *, trust_remote_code: bool = False, scaling: RopeScaling | None = None
+    ) -> "ModelSource":
         """From the small files alone."""
         folder = find_model(name, flag, weights=False)
         config = read_config(folder, flag, FAMILIES, trust_remote_code=trust_remote_code)
-        architecture, description = describe_or_refuse(config, folder), Description.read(folder)
+        description = Description.read(folder)
+        if scaling:
+            keys, config = scaling.applied(description.json("config.json"), config)
+            description = description.with_json("config.json", keys)
+        architecture = describe_or_refuse(config, folder)
         return cls(name, UnreadFiles(folder), architecture, None, description, lasting_name(name, folder), config)
 
     def with_files(self, folder: Path) -> "ModelSource":
@@ -117,6 +130,9 @@ class ModelSource:
         return self.changed(head="scalar", tied=False)
 
     def with_adapter(self, adapter: Adapter | None) -> "ModelSource":
+        if adapter and adapter.folder and adapter.stacks_experts and not adapter.stacks:
+            stacks = factor_stacks(self.skeleton, adapter.rank, shared_a=not adapter.doubles_rank)
+            adapter = dataclasses.replace(adapter, stacks=tuple(stacks))
         source = dataclasses.replace(self, adapter=adapter)
         if adapter is None:
             return source
@@ -149,10 +165,30 @@ class ModelSource:
 
     def peft_config(self) -> dict[str, Any]:
         assert self.adapter is not None
-        lora_targets = self.lora_targets
+        targets = self.lora_targets
+        skeleton = self.skeleton if self.is_wrapper or self._stacks_experts else None
         return peft_config(
-            self.adapter, self.architecture, self.lasting_name, lora_targets.adapted, lora_targets.trained
+            self.adapter,
+            self.architecture,
+            self.lasting_name,
+            targets.adapted,
+            targets.trained,
+            skeleton,
+            stacked=self._stacks_experts,
         )
+
+    def adapter_conversions(self) -> Callable[[str], Conversion]:
+        """How PEFT's file holds each tensor of the adapter, for the class that the config names."""
+        assert self.adapter is not None
+        stacks = factor_stacks(self.skeleton, self.adapter.rank) if self._stacks_experts else ()
+        stacked: dict[str, Conversion] = {name: stack for stack in stacks for name in stack.names}
+        wrapped = self.skeleton.wrapped if self.is_wrapper else str
+        return lambda name: stacked.get(name) or Renamed(name, PEFT_PREFIX + wrapped(name.removeprefix(PEFT_PREFIX)))
+
+    @functools.cached_property
+    def _stacks_experts(self) -> bool:
+        """Whether PEFT reaches experts and routers only as `target_parameters`."""
+        return self.architecture.experts is not None and not peft_converts_experts(self.config)
 
     def check_flags(self, config: TrainConfig) -> None:
         """Refuse the flags that cannot apply to this model."""

@@ -1,6 +1,9 @@
 """Flags for the run as a whole, the model and LoRA."""
 
-from typing import Literal
+import json
+from typing import Any, Literal
+
+from pydantic import field_validator
 
 from swift_megatron.config.fields import FlagGroup, derived, flag
 
@@ -30,6 +33,8 @@ class ModelFlags(FlagGroup):
     )
     torch_dtype: Dtype | None = flag(None, "Precision of the weights; unset means the model's own.")
     trust_remote_code: bool = flag(False, "Allow code that ships with the model or tokenizer to run.")
+    rope_scaling: str | None = flag(None, "Stretch the context: yarn, linear, dynamic, or JSON with rope parameters.")
+    max_model_len: int | None = flag(None, "Context length from which --rope_scaling takes its factor.", ge=1)
     new_special_tokens: list[str] = flag([], "Tokens to add to the vocabulary, or a .txt file of them.")
     moe_aux_loss_coeff: float = flag(0.0, "Weight of the MoE load-balancing loss.", ge=0)
     moe_z_loss_coeff: float = flag(0.0, "Weight of the MoE router's z-loss.", ge=0)
@@ -44,6 +49,24 @@ class ModelFlags(FlagGroup):
         "local; transformer_engine with --fp8_format",
         "Whose layers to build: plain PyTorch, or NVIDIA's Transformer Engine.",
     )
+
+    @field_validator("rope_scaling", mode="before")
+    @classmethod
+    def _rope_type_or_object(cls, value: Any) -> str | None:
+        if value is None or str(value).lower() in ("none", "null"):
+            return None
+        if value in ("yarn", "linear", "dynamic"):
+            return value
+        try:
+            keys = json.loads(value) if isinstance(value, str) else value
+        except (ValueError, RecursionError):
+            keys = None
+        if not isinstance(keys, dict) or not keys:
+            raise ValueError("""give yarn, linear, dynamic or a JSON object such as '{"type": "yarn", "factor": 4}'""")
+        for key in keys.keys() & {"factor", "original_max_position_embeddings"}:
+            if not isinstance(keys[key], int | float) or not 1 <= keys[key] < float("inf"):
+                raise ValueError(f"its {key} must be a number of at least 1")
+        return json.dumps(keys, sort_keys=True)
 
 
 class LoraFlags(FlagGroup):

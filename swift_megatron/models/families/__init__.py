@@ -20,20 +20,23 @@ FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {
 REGISTERED: set[str] = set()
 
 
-def register_model_family(model_type: str, family: ModelFamily) -> None:
-    """Load models whose `config.json` has this `model_type`."""
-    FAMILIES[model_type] = family.describe
+def register_model_family(model_type: str, family: ModelFamily | Callable[[Any], ModelSpec]) -> None:
+    """Load models whose `config.json` has this `model_type`. `family` may be a family's `describe` function."""
+    FAMILIES[model_type] = family if callable(family) else family.describe
     REGISTERED.add(model_type)
 
 
 def describe(config: Any) -> ModelSpec:
     """By the family's own blocks if they obey the config, and otherwise by transformers' layers."""
-    config = text_model_config(config)
+    config, because = text_model_config(config), None
     if config.model_type in FAMILIES:
-        return FAMILIES[config.model_type](config)
+        try:
+            return FAMILIES[config.model_type](config)
+        except UnsupportedOption as error:
+            because = "its family does not support {} = {!r}".format(*error.args)
     from swift_megatron.models.hosted.describe import describe as host
 
-    return host(config)
+    return host(config, because)
 
 
 def read_spec(folder: Path, flag: str, *, trust_remote_code: bool = False) -> ModelSpec:

@@ -52,6 +52,9 @@ class Description:
         except (ValueError, TypeError) as error:
             raise ModelError(f"{self.folder / name} cannot be read: {error}. Restore it or remove it.") from None
 
+    def with_json(self, name: str, content: dict[str, Any]) -> "Description":
+        return Description(self.folder, self.files | {name: json.dumps(content, indent=2).encode()})
+
     def copy_to(self, folder: Path, *patterns: str) -> None:
         for name, content in self.files.items():
             if any(Path(name).match(pattern) for pattern in patterns):

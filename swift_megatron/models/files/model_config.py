@@ -60,6 +60,12 @@ def read_config(folder: Path, flag: str, families: Collection[str], *, trust_rem
     return config
 
 
+def reread(config: Any, keys: Keys) -> Any:
+    """A config of the same class from other keys of its config.json."""
+    keys = without_quantisation(keys) | {"model_type": config.model_type}
+    return type(config).from_dict(keys, name_or_path=config.name_or_path)
+
+
 def is_wrapper(config: Any) -> bool:
     if getattr(config, "text_config", None) is None:
         return False

@@ -52,7 +52,7 @@ def check_adapter(adapter: Adapter, architecture: ModelSpec) -> None:
     else:
         _check_names(adapter, listed, lora_targets)
     problems = {
-        "--modules_to_save": _trained_problem(listed, lora_targets),
+        "--modules_to_save" if adapter.modules_to_save else "--lora_bias all": _trained_problem(listed, lora_targets),
         _target_flag(adapter): _expert_problem(architecture, listed, lora_targets),
     }
     for flag, problem in problems.items():
