@@ -120,6 +120,8 @@ def test_honoured_flags_leave_no_note(line, field, value):
         ("sft --moe_router_dtype fp32", {}, "--moe_router_dtype: no effect"),
         ("sft --moe_router_dtype fp64 --ignore_args_error", {}, "--moe_router_dtype: ignored"),
         ("sft --cp_comm_type a2a", {}, "--context_parallel_size is 1"),
+        ("sft --context_parallel_size 2 --cp_comm_type p2p", {"cp_comm_type": "all_gather"}, "translated"),
+        ("sft --context_parallel_size 2 --cp_comm_type ring", {}, "any value but a2a means all_gather"),
         ("sft --owl 1 --ignore_args_error", {}, "--owl: ignored"),
         ("rlhf --loss_type hinge --label_smoothing 0.1", {}, "--label_smoothing: no effect: --loss_type hinge"),
         (f"rlhf {GRPO} --sleep_level 1", {}, "--use_vllm is off"),

@@ -15,7 +15,7 @@ import sympy
 import torch
 from torch._subclasses import FakeTensorMode
 
-from swift_megatron.ops import grouped_matmul, logprobs, pointwise, prefix_attention
+from swift_megatron.ops import attention_function, grouped_matmul, logprobs, pointwise, prefix_attention
 from swift_megatron.utils import compiled
 
 TOKENS, VOCABULARY = 880, 151_936
@@ -59,6 +59,8 @@ def calls():
         (pointwise._gate_backward, half(4096, 1, 4096), half(4096, 1, 8192), True),
         (pointwise._turn, half(4096, 2, 6, 128), full(2, 4096, 1, 1, 128), 1),
         (prefix_attention._merge, half(4096, 12, 128), full(4096, 12), ids, half(TOKENS, 12, 128), full(TOKENS, 12)),
+        (attention_function._merge_sinks, half(4096, 12, 128), full(12, 4096).t(), half(12)),
+        (attention_function._sink_gradient, half(4096, 12, 128), half(4096, 12, 128), full(4096, 12), half(12)),
         (grouped_matmul._add_for_busy_experts, full(16, 1536, 2048), half(16, 1536, 2048), ends),
     ]
 

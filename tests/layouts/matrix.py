@@ -74,7 +74,7 @@ ROWS = [
     Row("tp sp dp recompute", "qwen3", OVERLAP),
     Row("pp vpp dp lora budget", "llama", OVERLAP, tasks=EVERY_TASK),
     Row("cp ep dp lora recompute", "qwen2_moe", shared=ROUTED),
-    Row("tp cp lora budget recompute", "qwen3", {"use_distributed_optimizer": False}),
+    Row("tp cp lora budget recompute", "qwen3", {"use_distributed_optimizer": False, "cp_comm_type": "a2a"}),
     Row("ep dp", "qwen3_moe", OVERLAP, shared=ROUTED),
     Row("pp dp", "llama", {"decoder_first_pipeline_num_layers": 1, "use_distributed_optimizer": False}, layers=5),
     Row("pp vpp", "llama", {"pp": 3, "micro_batch_size": 1}, layers=7),

@@ -1,3 +1,4 @@
+import contextlib
 import itertools
 import random
 from types import SimpleNamespace
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils.flop_counter import FlopCounterMode
 
 from swift_megatron.ops import plain_attention
 from swift_megatron.ops.attention import PackedAttention, fused_kernel
@@ -218,6 +220,50 @@ def saved_elements(dtype, completions):
 def test_cuda_keeps_neither_scores_nor_copies_of_a_prompt(dtype):
     # Queries, outputs, keys and values, and a log-sum-exp for each head.
     assert run_ranks(1, saved_elements, dtype, 16, cuda=True) == [(4 + 4 + 2 + 2) * 8 + 4]
+
+
+def costs_of_a_window(device, dtype):
+    """For each token: the elements that backward keeps, and the FLOPs of plain matmuls, at two lengths."""
+    costs = []
+    for tokens, options in itertools.product((1024, 2048), ("plain", "sinks", "softcap")):
+        inputs = [torch.randn(tokens, heads, 8, dtype=dtype, device=device, requires_grad=True) for heads in (2, 1, 1)]
+        sinks = torch.zeros(2, device=device, requires_grad=True) if options == "sinks" else None
+        attention, saved = PackedAttention(lay_out([Segment(tokens)]), inputs[0].device), {}
+        keep = torch.autograd.graph.saved_tensors_hooks(lambda x, saved=saved: saved.update({x.data_ptr(): x.numel()}), id)
+        with keep, FlopCounterMode(display=False) if device == "cpu" else contextlib.nullcontext() as counter:
+            attention.attend(*inputs, 0, 1.0, 16, 0.0, sinks=sinks, softcap=5.0 if options == "softcap" else None)
+        costs.append([sum(saved.values()) / tokens, counter.get_total_flops() / tokens if counter else 0])
+    return np.reshape(costs, (2, 3, 2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("device", "dtype"),
+    [("cpu", torch.float32), pytest.param("cuda", torch.bfloat16, marks=pytest.mark.gpu)], ids=str
+)
+def test_under_a_window_a_token_costs_no_more_in_a_longer_sequence(device, dtype):
+    [(short, long)] = run_ranks(1, costs_of_a_window, device, dtype, cuda=device == "cuda")
+    assert short[:, 0].all() and (long <= 1.02 * short).all()
+    # No scores are kept: a token's would be 2 heads x 271 keys.
+    assert long[1:, 0].max() < 60
+
+
+def dropout_products(device):
+    """The output is linear in the values, so these two agree only if backward drops the weights that forward did."""
+    torch.manual_seed(0)
+    query, key, value = (torch.randn(40, heads, 8, device=device, requires_grad=True) for heads in (4, 2, 2))
+    attention = PackedAttention(lay_out([Segment(20), Segment(10, 0), Segment(10, 0)]), query.device)
+    dropped, whole = (
+        attention.attend(query, key, value, 0, 0.3, None, dropout, sinks=query.new_zeros(4)) for dropout in (0.5, 0.0)
+    )
+    (grad,) = torch.autograd.grad(dropped.sum(), value)
+    return [each.sum().item() for each in (dropped, grad * value, whole)]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.slow])])
+def test_dropout_with_sinks_is_replayed_in_backward(device):
+    [(forward, backward, without)] = run_ranks(1, dropout_products, device, cuda=device == "cuda")
+    assert backward == pytest.approx(forward, abs=1e-3) and abs(forward - without) > 0.1
 
 
 @pytest.mark.parametrize(

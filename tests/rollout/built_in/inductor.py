@@ -15,8 +15,8 @@ def calls():
     half, full, ids, bits = map(of, (torch.bfloat16, torch.float32, torch.int64, torch.int32))
     probs, weights = full(ROWS, VOCABULARY), full(ROWS, 8)
     return [
-        (attention._softmax, full(256, 8, 512), full(256, 1, 512), 128**-0.5, torch.bfloat16),
-        (attention._merge, half(256, 8, 128), full(256, 8), half(768, 8, 128), full(768, 8), ids(256)),
+        (attention._softmax, full(256, 8, 512), full(256, 1, 512), 128**-0.5, 50.0, torch.bfloat16),
+        (attention._merge, half(256, 8, 128), full(256, 8), half(768, 8, 128), full(768, 8), ids(256), half(32)),
         (sampling._with_log_probs, probs, ids(ROWS, 1)),
         (sampling._raise_cutoff, probs, full(ROWS, 1), bits(ROWS, 1), bits(1)),
         (sampling._in_blocks, probs, full(ROWS, 1)),
