@@ -16,6 +16,7 @@ from swift_megatron.ops.attention_kernels import Flash, FlashInWindow, MemoryEff
 from swift_megatron.ops.packing import PackLayout, lay_out
 from swift_megatron.ops.plain_attention import PlainAttention, visible_keys
 from swift_megatron.ops.prefix_attention import PrefixAttention, PrefixSpans
+from swift_megatron.ops.recurrent.recurrence import PackedRecurrence, Recurrence
 from swift_megatron.parallel.head_exchange import heads_to_tokens, tokens_to_heads
 from swift_megatron.utils.buckets import round_up
 from swift_megatron.utils.transfer import to_device
@@ -34,6 +35,7 @@ class AttentionContext(Protocol):
     """
 
     positions: Tensor
+    recurrence: Recurrence
     phase: Phase
 
     def store(self, layer: int, key: Tensor, value: Tensor) -> None:
@@ -137,6 +139,7 @@ class PackedAttention:
         self.layout, self.device, self.cp_comm_type = layout, device, cp_comm_type
         self.positions = to_device(layout.positions, device)
         self.cp_group = cp_group if cp_group is not None and cp_group.size() > 1 else None
+        self.recurrence: Recurrence = PackedRecurrence(layout.pack, self.cp_group)
         self._transformer_engine = transformer_engine
         # Transformer Engine gives no log-sum-exp to merge by. Off these two generations it may store all scores.
         self._uses_engine = (

@@ -229,7 +229,9 @@ def costs_of_a_window(device, dtype):
         inputs = [torch.randn(tokens, heads, 8, dtype=dtype, device=device, requires_grad=True) for heads in (2, 1, 1)]
         sinks = torch.zeros(2, device=device, requires_grad=True) if options == "sinks" else None
         attention, saved = PackedAttention(lay_out([Segment(tokens)]), inputs[0].device), {}
-        keep = torch.autograd.graph.saved_tensors_hooks(lambda x, saved=saved: saved.update({x.data_ptr(): x.numel()}), id)
+        keep = torch.autograd.graph.saved_tensors_hooks(
+            lambda x, saved=saved: saved.update({x.data_ptr(): x.numel()}), id
+        )
         with keep, FlopCounterMode(display=False) if device == "cpu" else contextlib.nullcontext() as counter:
             attention.attend(*inputs, 0, 1.0, 16, 0.0, sinks=sinks, softcap=5.0 if options == "softcap" else None)
         costs.append([sum(saved.values()) / tokens, counter.get_total_flops() / tokens if counter else 0])
@@ -238,8 +240,7 @@ def costs_of_a_window(device, dtype):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("device", "dtype"),
-    [("cpu", torch.float32), pytest.param("cuda", torch.bfloat16, marks=pytest.mark.gpu)], ids=str
+    ("device", "dtype"), [("cpu", torch.float32), pytest.param("cuda", torch.bfloat16, marks=pytest.mark.gpu)], ids=str
 )
 def test_under_a_window_a_token_costs_no_more_in_a_longer_sequence(device, dtype):
     [(short, long)] = run_ranks(1, costs_of_a_window, device, dtype, cuda=device == "cuda")

@@ -20,7 +20,7 @@ PROMPTS, STEPS, HEADS, SCALE = [9, 2], 9, 4, 0.3
 def model_with(specs, device, dtype=torch.float32, tp=1):
     return Has(
         chunks=[Has(decoder=Has(layers=[Has(layer_number=1 + each) for each in range(len(specs))]))],
-        architecture=Has(layers=[Has(cache=lambda spec=spec: spec) for spec in specs]),
+        architecture=Has(caches=lambda layers: {layer: specs[layer] for layer in layers}),
         topology=Has(layout=Has(tp=tp), device=device),
         dtype=dtype,
     )

@@ -15,7 +15,7 @@ from swift_megatron.rollout.engines.built_in.kv_cache import KVCache
 
 model = Has(
     chunks=[Has(decoder=Has(layers=[Has(layer_number=1 + each) for each in range(8)]))],
-    architecture=Has(layers=[Has(cache=lambda: KVSpec(4, 64))] * 8),
+    architecture=Has(caches=lambda layers: dict.fromkeys(layers, KVSpec(4, 64))),
     topology=Has(layout=Has(tp=1), device=torch.device("cpu")),
     dtype=torch.float32,
 )

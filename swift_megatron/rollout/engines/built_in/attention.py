@@ -13,6 +13,7 @@ from torch import Tensor
 from swift_megatron.ops.attention import PackedAttention, Phase
 from swift_megatron.ops.logprobs import soft_capped
 from swift_megatron.ops.packing import Segment, lay_out
+from swift_megatron.ops.recurrent.recurrence import Recurrence
 from swift_megatron.rollout.engines.built_in.kv_cache import KVCache, SlotShape, tracks
 from swift_megatron.rollout.engines.built_in.state import DecodeState
 from swift_megatron.utils.compiled import compiled_on_cuda
@@ -68,6 +69,7 @@ class DecodeAttention:
     """One new token for each row. Nothing here reads a value on the host, so a CUDA graph can hold all of it."""
 
     phase: Phase = "decode"
+    recurrence: Recurrence
 
     def __init__(self, prompts: KVCache, completions: KVCache, state: DecodeState) -> None:
         self._prompts, self._completions, self._state = prompts, completions, state

@@ -39,8 +39,9 @@ class KVCache:
         self.shapes: dict[int, SlotShape] = {}
         # Keys and values of one shape share a tensor, so that a move is one copy for all of them.
         alike: dict[tuple[int, int, int], list[tuple[int, str]]] = defaultdict(list)
-        for index in (layer.layer_number - 1 for chunk in model.chunks for layer in chunk.decoder.layers):
-            if isinstance(spec := model.architecture.layers[index].cache(), KVSpec):
+        layers = (layer.layer_number - 1 for chunk in model.chunks for layer in chunk.decoder.layers)
+        for index, spec in model.architecture.caches(layers).items():
+            if isinstance(spec, KVSpec):
                 shape = self.shapes[index] = SlotShape(spec.local_heads(model.topology.layout.tp), spec.kept(length))
                 for role, width in zip(_ROLES, spec.widths, strict=True):
                     alike[shape.heads, shape.length, width].append((index, role))
