@@ -182,7 +182,8 @@ class Pipeline:
         layout, megatron_config, plan = self.topology.layout, unwrap_model(chunks[0]).config, None
         if layout.pp > 1 and pipeline_tokens:
             shards = layout.cp * (layout.tp if layout.sequence_parallel else 1)
-            shapes = [(pipeline_tokens(batch) // shards, 1, megatron_config.hidden_size) for batch in batches]
+            width = unwrap_model(chunks[0]).architecture.pipeline_width(layout)
+            shapes = [(pipeline_tokens(batch) // shards, 1, width) for batch in batches]
             plan = PlannedShapes(shapes, layout, self.topology.pp.rank())
         with fast_matmuls(self.topology.device, megatron_config.params_dtype), following(plan):
             return get_forward_backward_func()(

@@ -15,7 +15,6 @@ from swift_megatron.models.hosted.chunk import HostedChunk
 from swift_megatron.models.hosted.spec import HostedSpec
 from swift_megatron.models.layers.decoder_layer import GatedActivation
 from swift_megatron.models.layers.fp8 import fp8_options
-from swift_megatron.models.layers.grouped_experts import GroupedExperts
 from swift_megatron.models.layers.router_losses import RouterLosses
 from swift_megatron.models.spec import ModelSpec
 from swift_megatron.parallel.topology import Topology
@@ -73,7 +72,8 @@ def transformer_config(
 ) -> TransformerConfig:
     layout = topology.layout
     # A hosted model sets no head count, and Megatron wants one that TP divides.
-    options = {"num_attention_heads": layout.tp} | fp8_options(config, trainable=trainable)
+    options = {"num_attention_heads": layout.tp, "add_bias_linear": False}
+    options |= fp8_options(config, trainable=trainable)
     for layer in architecture.layers + architecture.cut_layers:
         options |= layer.config_options()
     if layout.pp > 1:
@@ -94,7 +94,6 @@ def transformer_config(
         gated_linear_unit=True,
         # Despite its name, this makes an MLP use whichever activation module the backend provides.
         use_te_activation_func=True,
-        add_bias_linear=False,
         hidden_dropout=0.0,
         attention_dropout=architecture.attention_dropout,
         params_dtype=dtype,
@@ -145,9 +144,5 @@ def _backend(transformer_impl: str) -> Any:
 
         def activation_func(self) -> Any:
             return GatedActivation
-
-        def grouped_mlp_modules(self, *flags: bool) -> Any:
-            """Megatron 0.16 wants a class and its submodules, and 0.21 something to call."""
-            return (GroupedExperts, None) if isinstance(super().grouped_mlp_modules(*flags), tuple) else GroupedExperts
 
     return Backend()

@@ -10,6 +10,7 @@ from swift_megatron.data.tokenize.tokenizer import load_tokenizer, use_chat_temp
 from swift_megatron.data.tokenize.tokens import text_vocab_size
 from swift_megatron.errors import ConfigError, ModelError
 from swift_megatron.models.files.locate import find_adapter, find_model
+from swift_megatron.models.files.rope_scaling import RopeScaling
 from swift_megatron.models.hosted.spec import HostedSpec
 from swift_megatron.models.lora.adapter import Adapter
 from swift_megatron.models.source import ModelSource
@@ -63,7 +64,8 @@ class Setup:
         if config.tuner_type == "lora":
             source = source.with_adapter(adapter or Adapter.from_flags(config))
         _check_hosted(source, config).check_flags(config)
-        data = prepare_data(config, tokenizer, task.sample_kind, config.max_length or source.architecture.max_positions)
+        max_length = source.architecture.max_length(config.max_length, _sampled_tokens(config))
+        data = prepare_data(config, tokenizer, task.sample_kind, max_length)
         data.trained.keep_in(tokenizer)
         return cls(config, layout, source, tokenizer, data)
 
@@ -79,7 +81,8 @@ class Setup:
 
     @staticmethod
     def find_source(config: TrainConfig, name: str, flag: str) -> ModelSource:
-        return ModelSource.find(name, flag, trust_remote_code=config.trust_remote_code)
+        scaling = RopeScaling.of(config, flag)
+        return ModelSource.find(name, flag, trust_remote_code=config.trust_remote_code, scaling=scaling)
 
     def companion(self, name: str, flag: str, *, reads_policy_tokens: bool = True) -> ModelSource:
         """Another model that runs in this layout: a reference, a critic or a reward model."""
@@ -90,6 +93,8 @@ class Setup:
             raise ConfigError(f"{flag} {name} runs in the policy's layout, where {error}") from None
         if not reads_policy_tokens:
             return _check_hosted(source, self.config)
+        longest = self.data.max_length + _sampled_tokens(self.config)
+        source.architecture.check_length(longest, f"--max_length gives {flag} {name}")
         vocab = load_tokenizer(self.config, source.folder).get_vocab()
         # The policy's adapter may have added tokens to those of its base.
         if vocab != self.tokenizer.get_vocab() and vocab != load_tokenizer(self.config, self.source.folder).get_vocab():
@@ -128,6 +133,10 @@ def _check_hosted(source: ModelSource, config: TrainConfig) -> ModelSource:
 
 def read_adapter(name: str, flag: str) -> Adapter:
     return Adapter.read(find_adapter(name, flag), flag)
+
+
+def _sampled_tokens(config: TrainConfig) -> int:
+    return config.max_completion_length if config.task_spec.online else 0
 
 
 def _check_extras(config: TrainConfig) -> None:
