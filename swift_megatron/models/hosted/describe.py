@@ -54,7 +54,8 @@ def _decide(config: Any, skeleton: Skeleton) -> Hosting:
     hosting = comparison.decide(["rows"] if by_length else list(MODES))
     drops_layers = any("layerdrop" in key and value for key, value in keys.items() if not key.startswith("encoder"))
     # The factor on the logits may follow from a size, so it is measured again on the real model without its weights.
-    hollow = Stage(hosted_spec(config, skeleton, hosting), NO_LAYERS, torch.float32, torch.device("cpu")).eval()
+    in_rows = hosted_spec(config, skeleton, dataclasses.replace(hosting, mode="rows"))
+    hollow = Stage(in_rows, NO_LAYERS, torch.float32, torch.device("cpu")).eval()
     hollow.bind_aliases()
     scale, softcap = logit_function(hollow.hf_model, hollow.skeleton.head, comparison.tokens[:2])
     cuts = hosting.cuts and not drops_layers

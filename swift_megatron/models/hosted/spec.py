@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -103,22 +103,33 @@ class HostedBlock(Block):
 class HostedSpec(ModelSpec):
     """Attributes:
     model_config: What transformers builds the model from. `hf_config` is its text part.
-    ends: The embedding, the other tensors outside the layers, and the head.
+    before_layers, after_layers: The tensors of the first and of the last stage, from the embedding to the head.
     built_vocab_size: `vocab_size` before any token was added.
     """
 
     hosting: Hosting
     model_config: Any = dataclasses.field(repr=False)
-    ends: tuple[WeightMap, ...]
+    before_layers: tuple[WeightMap, ...]
+    after_layers: tuple[WeightMap, ...]
     built_vocab_size: int
 
     @property
     def experts(self) -> None:  # type: ignore[override]
         """Megatron's MoE layer does not run them."""
 
+    def carried(self, layout: Layout, layers: int | None = None) -> dict[str, int]:
+        return {}
+
+    def caches(self, layers: Iterable[int]) -> dict[int, Any]:
+        return {index: keys for index in layers if (keys := self.layers[index].cache())}
+
+    def first_weights(self) -> Iterator[WeightMap]:
+        yield self._grown(self.before_layers[0])
+        yield from self.before_layers[1:]
+
     def weights(self) -> Iterator[WeightMap]:
-        embedding, *others, head = self.ends
-        yield self._grown(embedding)
+        *others, head = self.after_layers
+        yield from self.first_weights()
         for index, layer in enumerate(self.layers):
             yield from layer.weights_at(f"decoder.layers.{index}")
         yield from others

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from swift_megatron.models.blocks.base import WeightMap
 from swift_megatron.models.gpt import OutputLayer
 from swift_megatron.models.hosted.mixing import Running, Tokens, keep_apart
-from swift_megatron.models.hosted.skeleton import Skeleton, own_tensors, pattern
+from swift_megatron.models.hosted.skeleton import Skeleton, own_tensors
 from swift_megatron.models.hosted.spec import HostedSpec
 from swift_megatron.ops.attention import AttentionContext
 from swift_megatron.utils.transfer import to_device
@@ -60,6 +60,7 @@ class Stage(nn.Module):
         self._received: Tensor | None = None
         _fill_derived_buffers(skeleton.model, device)
         self.tensor_names: dict[str, tuple[Any, str]] = {}
+        self._early = {name for each in spec.first_weights() for name in each.shapes}
         self._allocate(tp)
         if self.pre_process:
             self.embedding = nn.ModuleDict({"word_embeddings": skeleton.embedding})
@@ -144,9 +145,7 @@ class Stage(nn.Module):
     def _holds(self, name: str) -> bool:
         if (layer := self.skeleton.layer_of(name)) is not None:
             return layer in self.own
-        hosting, is_parameter = self.architecture.hosting, isinstance(self.skeleton.tensors[name], nn.Parameter)
-        early = pattern(name) in hosting.before_layers | hosting.unused or not is_parameter
-        return self.pre_process if early or name.startswith(f"{self.skeleton.embedding_name}.") else self.post_process
+        return self.pre_process if name in self._early else self.post_process
 
     def _allocate(self, tp: int) -> None:
         skeleton, spec = self.skeleton, self.architecture

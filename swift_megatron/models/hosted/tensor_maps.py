@@ -22,22 +22,36 @@ def planned_style(skeleton: Skeleton, module: str) -> str | None:
 
 def expected_keys(config: Any) -> KVSpec | None:
     """What each layer caches if the config's usual keys tell."""
-    if not isinstance(heads := getattr(config, "num_attention_heads", None), int):
+    heads, hidden = _size(config, "num_attention_heads"), _size(config, "hidden_size")
+    if not (heads and hidden):
         return None
-    groups = getattr(config, "num_key_value_heads", None) or heads
-    return KVSpec(groups, getattr(config, "head_dim", None) or config.hidden_size // heads)
+    return KVSpec(_size(config, "num_key_value_heads") or heads, _size(config, "head_dim") or hidden // heads)
+
+
+def _size(config: Any, *keys: str) -> int | None:
+    """The first of `keys` that is one number for all layers."""
+    stored = (vars(config).get(config.attribute_map.get(key, key)) for key in keys)
+    return next((size for size in stored if isinstance(size, int) and size > 0), None)
 
 
 def hosted_spec(config: Any, skeleton: Skeleton, hosting: Hosting) -> HostedSpec:
     text, scalar = skeleton.text_config, is_classifier(config)
     rows, width = skeleton.head.weight.shape
     embedding = f"{skeleton.embedding_name}.weight"
-    outside = [name for name in skeleton.tensors if skeleton.layer_of(name) is None and name != embedding]
-    ends = (
+    outside = {
+        name: _weight_map(skeleton, hosting, name, skeleton.path(name), name)
+        for name in skeleton.tensors
+        if skeleton.layer_of(name) is None and name != embedding
+    }
+    early = {name for name, each in outside.items() if each.buffer or pattern(name) in hosting.before_layers}
+    before = (
         WeightMap(
             skeleton.path(embedding), {embedding: (*skeleton.embedding.weight.shape,)}, "embedding", "vocabulary"
         ),
-        *(_weight_map(skeleton, hosting, name, skeleton.path(name), name) for name in outside),
+        *(outside[name] for name in outside if name in early),
+    )
+    after = (
+        *(outside[name] for name in outside if name not in early),
         WeightMap("output_layer.weight", {f"{skeleton.head_name}.weight": (rows, width)}, "head", "vocabulary"),
     )
     layers: Any = tuple(_layer(skeleton, hosting, index) for index in range(len(skeleton.layers)))
@@ -57,7 +71,8 @@ def hosted_spec(config: Any, skeleton: Skeleton, hosting: Hosting) -> HostedSpec
         dtype=str(config.dtype or text.dtype or "float32").removeprefix("torch."),
         hosting=hosting,
         model_config=config,
-        ends=ends,
+        before_layers=before,
+        after_layers=after,
         built_vocab_size=rows,
     )
 
@@ -76,17 +91,18 @@ def _layer(skeleton: Skeleton, hosting: Hosting, index: int) -> HostedBlock:
         for shape in each.shapes.values()
         if each.split != "whole"
     }
-    if counts and (keys := expected_keys(text)) and isinstance(keys.heads, int):
-        counts |= {(TP, text.num_attention_heads, "attention heads"), (TP, keys.heads, "key-value groups")}
-    experts = next(filter(None, (getattr(text, key, None) for key in ("num_experts", "num_local_experts"))), None)
-    chosen = getattr(text, "num_experts_per_tok", None)
+    if counts and (keys := expected_keys(text)):
+        heads = _size(text, "num_attention_heads") or keys.heads
+        counts |= {(TP, heads, "attention heads"), (TP, keys.heads, "key-value groups")}
+    experts = _size(text, "num_experts", "num_local_experts", "n_routed_experts")
+    chosen = _size(text, "num_experts_per_tok")
     return HostedBlock(
         name=prefix,
         maps=maps,
         counts=tuple(sorted(counts)),
         keys=expected_keys(text) if hosting.caches_keys else None,
         hidden_size=skeleton.embedding.weight.shape[1],
-        active_experts=chosen / experts if isinstance(chosen, int) and isinstance(experts, int) else 1.0,
+        active_experts=chosen / experts if chosen and experts else 1.0,
     )
 
 
