@@ -1,6 +1,7 @@
 """Keeps the sequences of a pack apart wherever a transformers layer mixes tokens."""
 
 import functools
+import inspect
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -105,6 +106,8 @@ def _attend(
         raise CannotHost("its attention picks keys or adds to the scores")
     running: Running = module._running
     assert running.tokens
+    if query.shape[2] != len(running.tokens.attention.positions):
+        raise CannotHost("its attention does not see the whole pack")
     if running.seen is not None:
         running.seen.append((running.layer, key.shape[1], key.shape[3], value.shape[3]))
     query, key, value = (each[0].transpose(0, 1).to(value.dtype) for each in (query, key, value))
@@ -118,8 +121,14 @@ def _attend(
 
 def find_mixers(module: nn.Module) -> list[nn.Module]:
     """The outermost recurrent and convolutional modules within a layer."""
-    mixers = [[child] if _MIXERS.search(type(child).__name__) else find_mixers(child) for child in module.children()]
-    return [mixer for found in mixers for mixer in found]
+    return [mixer for child in module.children() for mixer in ([child] if _is_mixer(child) else find_mixers(child))]
+
+
+def _is_mixer(module: nn.Module) -> bool:
+    """A model named "Linear" also puts that word in the name of its plain attention."""
+    if not _MIXERS.search(type(module).__name__):
+        return False
+    return "ALL_ATTENTION_FUNCTIONS" not in inspect.unwrap(type(module).forward).__code__.co_names
 
 
 def keep_apart(model: Any, layers: Sequence[nn.Module], running: Running) -> None:
