@@ -104,6 +104,8 @@ def test_samples_depend_on_the_seed_and_not_on_the_batch(tiny_model):
         slow("qwen2_moe", {"tp": 2, "sp": True, "ep": 2, "etp": 2}),
         slow("mixtral", {"etp": 2, "cp": 2}),
         slow("gemma3_text", {"tp": 2, "sp": True, "pp": 2}),
+        slow("qwen3_5_text", {"pp": 2}),
+        slow("qwen3_5_moe_text", {"ep": 2}),
     ],
     ids=str,
 )

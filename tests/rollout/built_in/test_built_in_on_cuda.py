@@ -87,7 +87,11 @@ def test_graphs_sample_what_a_cpu_samples(tiny_model, family, layout, rollouts):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kept_share", [1, 0])
-@pytest.mark.parametrize(("family", "layout"), [("mistral", {"pp": 2, "vpp": 2}), ("qwen3_moe", {"ep": 2})], ids=str)
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [("mistral", {"pp": 2, "vpp": 2}), ("qwen3_moe", {"ep": 2}), ("qwen3_5_text", {"pp": 2, "vpp": 2})],
+    ids=str,
+)
 def test_a_cache_grows_for_longer_prompts_and_a_large_one_is_not_kept(tiny_model, family, layout, kept_share):
     folder, function = tiny_model(family), built_in_ranks.count_rollouts_in_miniature
     for counted in on_ranks(function, folder, PLAIN * 2, 8, kept_share, cuda=True, **layout):
