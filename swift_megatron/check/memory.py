@@ -71,7 +71,7 @@ class MemoryEstimator:
         load = self.workload.load(config, layout)
         estimates = [Activations(each.source, config, layout, item_size(self.dtype), self.on_gpu) for each in trained]
         training = max(estimate.peak_bytes(stage, load) for estimate in estimates)
-        cache = _kv_cache_bytes(estimates[0], stage, int(self.workload.lengths.max()))
+        cache = _sampler_cache_bytes(estimates[0], stage, int(self.workload.lengths.max()))
         # Sampling and training take turns, so the larger of them counts, unless CUDA graphs keep the cache alive.
         activations = int(
             training + cache if uses_graphs(self.on_gpu, config.transformer_impl) else max(training, cache)
@@ -91,7 +91,7 @@ class MemoryEstimator:
         return [self.stage(config, layout, stage) for stage in range(layout.pp)]
 
 
-def _kv_cache_bytes(policy: Activations, stage: int, longest_prompt: int) -> float:
+def _sampler_cache_bytes(policy: Activations, stage: int, longest_prompt: int) -> float:
     """The built-in sampler's."""
     config, layout, layers = policy.config, policy.layout, policy.source.architecture.layers
     if not config.task_spec.online or config.use_vllm:
@@ -101,6 +101,10 @@ def _kv_cache_bytes(policy: Activations, stage: int, longest_prompt: int) -> flo
     prompts = min(groups, PROMPT_SLACK * -(-completions // config.num_generations))
     if uses_graphs(policy.on_gpu, config.transformer_impl):
         longest_prompt = graph_prompt_length(longest_prompt)
-    tokens = completions * config.max_completion_length + prompts * longest_prompt
-    specs = filter(None, (layers[index].cache() for chunk in policy.chunks(stage) for index in chunk))
-    return tokens * 2 * sum(spec.heads * spec.head_dim for spec in specs) / layout.tp * policy.itemsize
+    texts = (completions, config.max_completion_length), (prompts, longest_prompt)
+    held = [layers[index] for chunk in policy.chunks(stage) for index in chunk]
+    keys = filter(None, (layer.cache() for layer in held))
+    states = filter(None, (layer.state() for layer in held))
+    elements = sum(count * spec.elements(length, layout.tp) for spec in keys for count, length in texts)
+    state_bytes = sum(spec.nbytes(layout.tp, policy.itemsize) for spec in states)
+    return elements * policy.itemsize + (completions + prompts) * state_bytes

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -29,23 +30,32 @@ class ModelParameters:
 
     def __init__(self, source: ModelSource) -> None:
         self.source, self.adapter = source, source.adapter
-        ends = (each for each in source.architecture.weights() if not each.path.startswith("decoder.layers."))
-        self._embedding, *self._norm, self._head = ends
-        self._maps = [list(layer.weights_at(layer.name)) for layer in source.architecture.layers]
+        # Stored buffers, such as a router's selection bias, are no parameters and take a few kilobytes.
+        maps = [each for each in source.architecture.weights() if not each.buffer]
+        self._maps: list[list[WeightMap]] = [[] for _ in source.architecture.layers]
+        self._first: list[WeightMap] = []
+        self._last: list[WeightMap] = []
+        end = self._first
+        for each in maps:
+            if in_layer := re.match(r"decoder\.layers\.(\d+)\.", each.path):
+                self._maps[int(in_layer[1])].append(each)
+                end = self._last
+            else:
+                end.append(each)
         self._layer = functools.cache(lambda index, *sizes: list(self._held(self._maps[index], *sizes)))
 
     def chunks(self, layout: Layout, stage: int) -> list[list[Parameter]]:
         counts, sizes = layout.chunk_layers(len(self._maps)), (layout.tp, layout.ep, layout.etp)
-        embedding, norm, head = (list(self._held(end, *sizes)) for end in ([self._embedding], self._norm, [self._head]))
+        first, last = (list(self._held(end, *sizes)) for end in (self._first, self._last))
         if self.source.architecture.tied:
-            embedding = [each._replace(tied=layout.pp > 1) for each in embedding]
-            head = embedding if layout.pp > 1 else []
+            first[0] = first[0]._replace(tied=layout.pp > 1)
+            last = [*last[:-1], first[0]] if layout.pp > 1 else last[:-1]
         chunks = []
         for index in range(stage, len(counts), layout.pp):
-            chunk = list(embedding) if index == 0 else []
+            chunk = list(first) if index == 0 else []
             for layer in range(sum(counts[:index]), sum(counts[: index + 1])):
                 chunk += self._layer(layer, *sizes)
-            chunks.append(chunk + norm + head if index == len(counts) - 1 else chunk)
+            chunks.append(chunk + last if index == len(counts) - 1 else chunk)
         return chunks
 
     def _held(self, maps: Iterable[WeightMap], tp: int, ep: int, etp: int) -> Iterator[Parameter]:
@@ -56,7 +66,7 @@ class ModelParameters:
                 expert, stacked = bool(each.experts), each.experts // ep or 1
                 shapes = {name: _local(shape, each, etp if expert else tp) for name, shape in each.shapes_of(0).items()}
                 first, elements = next(iter(shapes)), stacked * sum(map(math.prod, shapes.values()))
-                yield Parameter(first, elements, self.source.trains(first) and not each.buffer, expert=expert)
+                yield Parameter(first, elements, self.source.trains(first), expert=expert)
                 for name, shape in shapes.items():
                     if self.adapter and name.removesuffix(".weight") in self.source.lora_targets.adapted:
                         for factor, size in zip("AB", reversed(shape), strict=True):

@@ -28,7 +28,8 @@ def router_losses(model, samples):
         logits = torch.stack(seen)
         experts, top_k = logits.shape[-1], model.config.num_experts_per_tok
         shares = torch.zeros_like(logits).scatter(-1, logits.topk(top_k).indices, 1 / top_k).mean(1)
-        balance += experts * (shares * logits.softmax(-1).sum(1)).sum(-1)
+        scores = logits.sigmoid() if model.config.model_type == "deepseek_v3" else logits.exp()
+        balance += experts * (shares * (scores / scores.sum(-1, keepdim=True)).sum(1)).sum(-1)
         z += logits.logsumexp(-1).square().sum(1)
         tokens += len(ids) - 1
     return balance / tokens, z / tokens
@@ -41,6 +42,7 @@ def router_losses(model, samples):
         ("dpo", "qwen3_moe", {"recompute_granularity": "full"}),
         # Padding for SP and CP.
         pytest.param("sft", "qwen2_moe", {"tp": 2, "sp": True, "cp": 2, "ep": 2}, marks=slow),
+        ("dpo", "deepseek_v3", {"tp": 2, "sp": True}),
         # Three micro-batches, and so filler; three inline passes without gradient.
         pytest.param(
             "kto", "mixtral", {"pp": 2, "vpp": 2, "global_batch_size": 6, "reference_pass": "inline"}, marks=slow

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from swift_megatron.models.blocks.base import TP, ActivationSettings, Block, Divided, WeightMap
-from swift_megatron.models.blocks.mlp import PROJECTIONS, mlp_weights, saved_by_mlp
+from swift_megatron.models.blocks.mlp import PROJECTIONS, bias_of, mlp_weights, saved_by_mlp
 
 
 class ClampedSwiGLU(NamedTuple):
@@ -109,11 +109,7 @@ class MoE(Block):
             yield WeightMap("router.expert_bias", {self.sigmoid.bias_name: (count,)}, "router", buffer=True)
         names = [f"experts.{{expert}}.{name}" for name in self.projections]
         for weight in mlp_weights("experts.", names, hidden, self.ffn_hidden_size, count):
-            yield weight
-            if self.bias:
-                shapes = {f"{name.removesuffix('weight')}bias": shape[:1] for name, shape in weight.shapes.items()}
-                path = f"{weight.path.removesuffix('weight')}bias"
-                yield WeightMap(path, shapes, "expert", "rows" if weight.split == "rows" else "whole", experts=count)
+            yield from (weight, bias_of(weight)) if self.bias else (weight,)
         if self.shared_ffn_hidden_size:
             if self.shared_gate:
                 yield WeightMap("shared_experts.gate_weight", {"shared_expert_gate.weight": (1, hidden)}, "gate")

@@ -16,7 +16,7 @@ ROWS = 6
 def replayed_and_expected(config):
     model, pool = load_model(config), GraphPool()
     [chunk], device = model.chunks, model.topology.device
-    layer, generator = chunk.decoder.layers[0].mlp, torch.Generator().manual_seed(dist.get_rank())
+    layer, generator = chunk.decoder.layers[-1].mlp, torch.Generator().manual_seed(dist.get_rank())
     # Ranks hold different numbers of tokens, unless SP has cut one batch into equal parts.
     rows = ROWS if config.sequence_parallel else ROWS - dist.get_rank()
     hidden = torch.zeros(rows, 1, model.architecture.hidden_size, dtype=model.dtype, device=device)
@@ -36,6 +36,8 @@ def replayed_and_expected(config):
     [
         ("qwen3_moe", {}),
         ("qwen3_moe", {"ep": 2}),
+        slow("deepseek_v3", {"ep": 2}),
+        slow("gpt_oss", {"etp": 2}),
         slow("mixtral", {"ep": 4}),
         slow("qwen2_moe", {"tp": 2, "sp": True, "ep": 2, "etp": 2}),
     ],

@@ -86,7 +86,9 @@ def _exchange(layer: Any, local_experts: LocalExperts, tokens: Tensor, probs: Te
 def _run_routed(layer: Any, tokens: Tensor, probs: Tensor) -> Tensor:
     """Sorts the choices by expert. Those of other ranks' experts go last, past the rows that the experts compute."""
     count = probs.shape[1]
-    weights, experts = probs.topk(min(layer.config.moe_router_topk, count))
+    # A router with a trained scale for each expert can give negative weights.
+    experts = probs.abs().topk(min(layer.config.moe_router_topk, count)).indices
+    weights = probs.gather(1, experts)
     keys, tokens_per_expert = _sort_keys(weights, experts, count)
     order = keys.argsort(stable=True)
     rows, row_probs = _permute(tokens, weights, order)
