@@ -8,6 +8,7 @@ from swift_megatron.check.state import Chunks, frozen_bytes, item_size, trained_
 from swift_megatron.check.workload import Workload
 from swift_megatron.config import TrainConfig
 from swift_megatron.models.activations import Activations
+from swift_megatron.models.blocks.layer import Layer
 from swift_megatron.parallel.layout import Layout
 from swift_megatron.rollout.engines.built_in.shapes import graph_prompt_length, uses_graphs
 from swift_megatron.rollout.engines.interface import PROMPT_SLACK
@@ -93,7 +94,7 @@ class MemoryEstimator:
 
 def _sampler_cache_bytes(policy: Activations, stage: int, longest_prompt: int) -> float:
     """The built-in sampler's."""
-    config, layout, layers = policy.config, policy.layout, policy.source.architecture.layers
+    config, layout, architecture = policy.config, policy.layout, policy.source.architecture
     if not config.task_spec.online or config.use_vllm:
         return 0
     completions = min(config.sampler_max_sequences, -(-config.generation_batch_size // layout.dp))
@@ -102,9 +103,9 @@ def _sampler_cache_bytes(policy: Activations, stage: int, longest_prompt: int) -
     if uses_graphs(policy.on_gpu, config.transformer_impl):
         longest_prompt = graph_prompt_length(longest_prompt)
     texts = (completions, config.max_completion_length), (prompts, longest_prompt)
-    held = [layers[index] for chunk in policy.chunks(stage) for index in chunk]
-    keys = filter(None, (layer.cache() for layer in held))
-    states = filter(None, (layer.state() for layer in held))
+    held = [index for chunk in policy.chunks(stage) for index in chunk]
+    keys, layers = architecture.caches(held).values(), [architecture.layers[index] for index in held]
+    states = filter(None, (layer.self_attention.state() for layer in layers if isinstance(layer, Layer)))
     elements = sum(count * spec.elements(length, layout.tp) for spec in keys for count, length in texts)
     state_bytes = sum(spec.nbytes(layout.tp, policy.itemsize) for spec in states)
     return elements * policy.itemsize + (completions + prompts) * state_bytes
