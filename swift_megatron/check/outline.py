@@ -1,27 +1,19 @@
 """The models that a run would load, known from their configs alone."""
 
-import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.errors import ConfigError
-from swift_megatron.models.families import read_spec
-from swift_megatron.models.files.description import Description
-from swift_megatron.models.files.locate import find_model, holds_weights, refuse_hub_model_without_safetensors
-from swift_megatron.models.files.shard_files import open_tensors
-from swift_megatron.models.files.tensor_files import TensorFiles
+from swift_megatron.models.files.locate import holds_weights, refuse_hub_model_without_safetensors
+from swift_megatron.models.files.rope_scaling import RopeScaling
+from swift_megatron.models.files.tensor_files import UnreadFiles
 from swift_megatron.models.source import ModelSource
 from swift_megatron.parallel.layout import Layout
 from swift_megatron.tasks.reward_model_files import find_reward_model
 from swift_megatron.tasks.setup import ONE_RANK, Setup
 
 _WITHOUT_GPU = {"transformer_impl": "local", "fp8_format": None}
-
-
-class _UnreadFiles(TensorFiles):
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
 
 
 class Outline(Setup):
@@ -34,14 +26,12 @@ class Outline(Setup):
 
     @staticmethod
     def find_source(config: TrainConfig, name: str, flag: str) -> ModelSource:
-        folder = find_model(name, flag, weights=False)
-        architecture = read_spec(folder, flag, trust_remote_code=config.trust_remote_code)
-        source = ModelSource(name, _UnreadFiles(folder), architecture, description=Description.read(folder))
+        scaling = RopeScaling.of(config, flag)
+        source = ModelSource.outline(name, flag, trust_remote_code=config.trust_remote_code, scaling=scaling)
         if not Path(name).expanduser().is_dir():
-            refuse_hub_model_without_safetensors(name, flag, folder)
-        elif holds_weights(folder):
-            source = dataclasses.replace(source, files=open_tensors(folder))
-            source.check_tensors()
+            refuse_hub_model_without_safetensors(name, flag, source.folder)
+        elif holds_weights(source.folder):
+            source = source.with_files(source.folder)
         return source
 
 
@@ -66,7 +56,7 @@ class Models:
         """The local folders that can be planned for, but not trained from."""
         sources = filter(None, (self.policy, self.reference, self.critic, *self.rewards))
         local = [source for source in sources if Path(source.name).expanduser().is_dir()]
-        return list(dict.fromkeys(source.name for source in local if isinstance(source.files, _UnreadFiles)))
+        return list(dict.fromkeys(source.name for source in local if isinstance(source.files, UnreadFiles)))
 
     def check_layout(self, layout: Layout) -> None:
         self.policy.architecture.check_layout(layout)

@@ -19,7 +19,7 @@ def router_losses(model, samples):
     for name, module in model.named_modules():
         if name.endswith("mlp.gate"):
             module.register_forward_pre_hook(
-                lambda router, args: seen.append(args[0].flatten(0, -2) @ router.weight.t())
+                lambda router, args: seen.append(args[0].flatten(0, -2) @ router.weight.double().t())
             )
     balance = z = tokens = 0
     for ids, _ in oracle.sequences(samples):

@@ -35,7 +35,8 @@ class LatentSelfAttention(nn.Module):
             self.linear_q_up_proj = to_heads(block.q_norm.size, block.qk_head_dim, "q_up_proj")
         else:
             self.linear_q_proj = to_heads(config.hidden_size, block.qk_head_dim, "q_proj")
-        self.linear_kv_down_proj = ReplicatedLinear(config, config.hidden_size, block.kv_norm.size + block.qk_rope_head_dim)
+        width = block.kv_norm.size + block.qk_rope_head_dim
+        self.linear_kv_down_proj = ReplicatedLinear(config, config.hidden_size, width)
         self.kv_layernorm = block.kv_norm.module_spec(backend)(config=config)
         self.linear_kv_up_proj = to_heads(block.kv_norm.size, block.qk_nope_head_dim + block.v_head_dim, "kv_up_proj")
         self.linear_proj = backend.row_parallel_linear()(
