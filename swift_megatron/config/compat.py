@@ -204,7 +204,7 @@ UNSUPPORTED = (
         {"recompute_modules": ("core_attn",)},
     ),
     Unsupported(
-        "the model's own config decides. Edit config.json in a copy of the model's folder",
+        "the model's own config decides. To stretch its positions, use --rope_scaling with --max_model_len",
         {"max_position_embeddings": _UNSET},
     ),
     Unsupported(
