@@ -24,7 +24,7 @@ def plan(model, rows, task="sft", **flags):
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
-        (lambda path: path.rename(path.with_name("pytorch_model.bin")), "pytorch_model.bin is a pickle"),
+        (lambda path: path.rename(path.with_name("pytorch_model.bin")), "pytorch_model.bin is damaged"),
         (lambda path: path.write_bytes(path.read_bytes()[:-9]), "cut short"),
         (lambda path: save_file(dict([*hf_tensors(path.parent).items()][1:]), path), "lacks the tensor"),
     ],
@@ -38,7 +38,7 @@ def test_weights_that_training_would_refuse_are_refused(model, dataset, spoil, c
 def test_a_hub_model_without_safetensors_is_refused(model, dataset, monkeypatch):
     (model / "model.safetensors").unlink()
     monkeypatch.setattr(source, "snapshot_download", lambda *_, **__: model)
-    monkeypatch.setattr(source, "list_repo_files", lambda _: ["config.json", "pytorch_model.bin"])
+    monkeypatch.setattr(source, "list_repo_files", lambda _: ["config.json", "model.gguf"])
     with pytest.raises(ModelError, match="no model.safetensors on the hub"):
         plan("owner/old", dataset("sft"))
 

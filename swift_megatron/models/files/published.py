@@ -105,8 +105,8 @@ class PublishedForm:
         for stored in sorted(self._stored, key=dot_natural_key):
             live, converter, pattern = skeleton.converted(stored, self._known)
             own = live if converter is None or live in ours else skeleton.renamed(stored, self._known)
-            if converter is None and own in ours or own != live and own in ours:
-                self._add(Renamed(ours[own], stored), stored, [self._stored[stored]])
+            if own in ours and (converter is None or own != live):
+                self._add_whole(stored, own)
             elif (live in ours or live in skeleton.stacks) and (converter is None or _only_transposes(converter)):
                 self._add_stack(stored, live, converter)
             elif live in ours and pattern:
@@ -124,6 +124,13 @@ class PublishedForm:
             if name in self.conversions:
                 raise ModelError(f"{self._files.folder} holds {name} twice, the second time in {stored}. {MISMATCH}")
             self.conversions[name], self.shapes[name] = conversion, shape
+
+    def _add_whole(self, stored: str, live: str) -> None:
+        name, shape = self._ours[live], self._stored[stored]
+        if live in self.skeleton.transposed and len(shape) == 2:
+            self._add(Stacked(stored, shape, {name: tuple(map(range, shape))}, transposed=True), stored, [shape[::-1]])
+        else:
+            self._add(Renamed(name, stored), stored, [shape])
 
     def _add_stack(self, stored: str, live: str, converter: Any) -> None:
         shape = self.skeleton.shapes[live]

@@ -26,10 +26,13 @@ class RopeScaling:
     max_model_len: int | None = None
 
     @classmethod
-    def of(cls, config: TrainConfig) -> "RopeScaling | None":
+    def of(cls, config: TrainConfig, flag: str = "--model") -> "RopeScaling | None":
+        """For the model that `flag` names. A reward model is not trained, and so keeps the rope that it has."""
         if config.max_model_len and not config.rope_scaling:
             raise ConfigError("--max_model_len only chooses the factor of a --rope_scaling. Give both, or neither.")
-        return cls(config.rope_scaling, config.max_model_len) if config.rope_scaling else None
+        return (
+            cls(config.rope_scaling, config.max_model_len) if config.rope_scaling and flag != "--reward_model" else None
+        )
 
     def applied(self, keys: Keys, config: Any) -> tuple[Keys, Any]:
         """The keys of a config.json, in its own dialect, and what transformers makes of them: before and after."""

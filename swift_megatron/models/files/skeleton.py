@@ -71,6 +71,13 @@ class Skeleton:
         return {name: group for group in names.values() if len(group) > 1 for name in group}
 
     @functools.cached_property
+    def transposed(self) -> set[str]:
+        """The weights of GPT-2's `Conv1D` layers, which a spec lists as `nn.Linear` holds them."""
+        from transformers.pytorch_utils import Conv1D
+
+        return {f"{name}.weight" for name, module in self.model.named_modules() if isinstance(module, Conv1D)}
+
+    @functools.cached_property
     def computed_buffers(self) -> set[str]:
         """Older releases of transformers stored some of them."""
         return {name for name, _ in self.model.named_buffers(remove_duplicate=False)} - self.shapes.keys()

@@ -28,12 +28,12 @@ WRAPPERS = {
 }
 
 
-def save_wrapper(folder, model_type, tiny_model, **options):
+def save_wrapper(folder, model_type, tiny_model, text=None):
     family, changes, tower = WRAPPERS[model_type]
-    text = json.loads((tiny_model(family) / "config.json").read_text()) | changes
+    text = json.loads((tiny_model(family) / "config.json").read_text()) | changes | (text or {})
     del text["architectures"]
     torch.manual_seed(0)
-    config = AutoConfig.for_model(model_type, text_config=text, vision_config=dict(tower), **options)
+    config = AutoConfig.for_model(model_type, text_config=text, vision_config=dict(tower))
     model = AutoModelForImageTextToText.from_config(config)
     with torch.no_grad():
         for parameter in model.parameters():
@@ -71,9 +71,3 @@ def written_back(source, dtype=torch.float32):
         assert [(name, one.dtype, tuple(one.shape)) for name, one in results.items()] == each.describe(infos)
         written |= results
     return written
-
-
-def assert_identical(actual, expected):
-    assert actual.keys() == expected.keys()
-    for name, tensor in expected.items():
-        assert actual[name].dtype == tensor.dtype and torch.equal(actual[name], tensor), name

@@ -1,0 +1,85 @@
+"""`--rope_scaling` edits the config that the policy, the reference and the saved model share."""
+
+import json
+
+import pytest
+from transformers import AutoConfig
+
+from swift_megatron.errors import ConfigError
+from swift_megatron.models.files.rope_scaling import RopeScaling, scaled_rope
+from swift_megatron.models.source import ModelSource
+from swift_megatron.tasks.setup import Setup
+from tests.models import oracle
+from tests.models.support import changed, run
+from tests.support.training import make_config
+
+ORIGINAL = "original_max_position_embeddings"
+YARN = {"rope_type": "yarn", "factor": 4.0, ORIGINAL: 512, "rope_theta": 10000.0}
+
+
+def scaled(folder, **flags):
+    scaling = RopeScaling.of(make_config("sft", folder, "rows.jsonl", **flags))
+    return ModelSource.find(str(folder), "--model", scaling=scaling)
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+@pytest.mark.parametrize(
+    ("flags", "rope", "positions"),
+    [
+        ({"rope_scaling": "yarn", "max_model_len": 1600}, YARN, 2048),
+        ({"rope_scaling": '{"type": "yarn", "factor": 4}'}, YARN, 2048),
+        ({"rope_scaling": "linear", "max_model_len": 1025}, {"rope_type": "linear", "factor": 3.0}, 1536),
+        ({"rope_scaling": "dynamic", "max_model_len": 1024}, {"rope_type": "dynamic", "factor": 2.0}, 512),
+    ],
+)
+def test_the_factor_follows_from_the_length_and_is_not_applied_twice(
+    flags, rope, positions, legacy, tiny_model, tmp_path
+):
+    keys = {"drop": ["rope_parameters"], "rope_theta": 10000.0} if legacy else {}
+    folder = changed(tiny_model(), tmp_path / "model", **keys)
+    for _ in range(2):
+        source = scaled(folder, **flags)
+        source.description.copy_to(folder, "config.json")
+        for config in (source.architecture.hf_config, AutoConfig.from_pretrained(folder)):
+            assert config.rope_parameters == {"rope_theta": 10000.0} | rope
+            assert config.max_position_embeddings == positions
+        assert ("rope_parameters" in json.loads((folder / "config.json").read_text())) != legacy
+
+
+def test_layers_with_a_window_keep_their_rope(tiny_model):
+    before, after = (
+        scaled(tiny_model("gemma3_text"), **flags).config for flags in ({}, {"rope_scaling": '{"factor": 8}'})
+    )
+    assert after.rope_parameters["sliding_attention"] == before.rope_parameters["sliding_attention"]
+    assert scaled_rope(after) == scaled_rope(before) | {"factor": 8}
+    assert after.max_position_embeddings == 2 * before.max_position_embeddings
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"rope_scaling": "yarn"}, "needs a factor. Give --max_model_len"),
+        ({"max_model_len": 1024}, "only chooses the factor of a --rope_scaling"),
+        ({"rope_scaling": "ntk"}, "give yarn, linear, dynamic or a JSON object"),
+        ({"rope_scaling": '{"factor": 2}'}, "names no scaling"),
+        ({"rope_scaling": '{"type": "yarn", "factor": "2"}'}, "factor must be a number"),
+        ({"rope_scaling": '{"type": "yarn", "factor": 2}', "max_model_len": 1025}, "above the 1024 tokens"),
+        ({"rope_scaling": '{"type": "llama3", "factor": 2}'}, "does not fit a llama config.*freq_factor"),
+    ],
+)
+def test_a_scaling_that_cannot_work_is_refused(flags, message, tiny_model):
+    with pytest.raises(ConfigError, match=message):
+        scaled(tiny_model(), **flags)
+
+
+@pytest.mark.slow
+def test_policy_reference_and_saved_model_share_it(tiny_model, dataset, tmp_path):
+    flags = {"rope_scaling": "yarn", "max_model_len": 2048, "train_iters": 1, "ref_model": str(tiny_model(seed=1))}
+    config = make_config("dpo", tiny_model(), dataset("dpo"), **flags)
+    setup = Setup.prepare(config, 1)
+    assert setup.reference().architecture.hf_config.rope_parameters == YARN
+    assert setup.source.fingerprint() != scaled(tiny_model()).fingerprint()
+    result = run(config, tmp_path)
+    by_hand = changed(tiny_model(), tmp_path / "by_hand", rope_parameters=YARN, max_position_embeddings=2048)
+    oracle.assert_gives(oracle.load(by_hand), result.steps[0], result.before)
+    oracle.assert_gives(oracle.load(tmp_path / "model"), result.steps[0], result.after)

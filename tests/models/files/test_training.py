@@ -1,0 +1,144 @@
+"""Published forms through real ranks, and back into transformers and PEFT."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSequenceClassification
+
+from swift_megatron.errors import ConfigError, ModelError
+from swift_megatron.models.files.model_config import text_model_config
+from swift_megatron.models.source import ModelSource
+from swift_megatron.tasks.setup import Setup
+from tests.checkpoint import support as checkpoints
+from tests.checkpoint.support import assert_identical
+from tests.checkpoint.test_export import export
+from tests.models import oracle
+from tests.models.files.support import WRAPPERS, loaded, republished, save_wrapper, stored
+from tests.models.support import run
+from tests.support.training import make_config
+
+pytestmark = pytest.mark.slow
+LORA = {"tuner_type": "lora", "lora_rank": 4, "lora_alpha": 8, "lr": 1e-2, "train_iters": 1}
+
+
+def load_wrapper(folder, auto=AutoModelForImageTextToText):
+    model, report = auto.from_pretrained(folder, attn_implementation="eager", output_loading_info=True)
+    assert not any(report.values()), report
+    return model
+
+
+def tower(tensors):
+    found = {name: tensor for name, tensor in tensors.items() if "vis" in name or "projector" in name}
+    assert found
+    return found
+
+
+@pytest.mark.parametrize("model_type", WRAPPERS)
+def test_the_text_model_alone_gives_the_wrappers_logits(model_type, tiny_model, tmp_path):
+    """Gemma 3's wrapper ignores the softcap that its text config has."""
+    folder = save_wrapper(tmp_path, model_type, tiny_model)
+    source, wrapper = ModelSource.find(str(folder), "--model"), load_wrapper(folder)
+    tensors = loaded(source)
+    text = AutoModelForCausalLM.from_config(text_model_config(source.config))
+    text = type(text).from_pretrained(None, config=text.config, state_dict=tensors)
+    ids = torch.arange(20, 50)[None]
+    torch.testing.assert_close(text(ids).logits, wrapper(input_ids=ids).logits, rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "layout"), [("gemma3", {"tp": 2}), ("qwen3_vl_moe", {"ep": 2}), ("mistral3", {"pp": 2})]
+)
+def test_a_wrapper_trains_as_text_and_keeps_its_tower(model_type, layout, tiny_model, dataset, tmp_path):
+    folder = save_wrapper(tmp_path / "source", model_type, tiny_model)
+    result = run(make_config("sft", folder, dataset("sft"), train_iters=1, **layout), tmp_path)
+    oracle.assert_gives(load_wrapper(folder), result.steps[0], result.before)
+    oracle.assert_gives(load_wrapper(tmp_path / "model"), result.steps[0], result.after)
+    assert stored(tmp_path / "model").keys() == stored(folder).keys()
+    assert_identical(tower(stored(tmp_path / "model")), tower(stored(folder)))
+    assert (tmp_path / "model/preprocessor_config.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("model_type", "flags"),
+    [
+        ("gemma3", {"modules_to_save": ["embed_tokens", "lm_head"]}),
+        ("qwen3_vl_moe", {"target_modules": ["all-linear", "all-router"], "use_rslora": True, "ep": 2}),
+    ],
+)
+def test_a_wrappers_adapter_loads_in_peft_and_here(model_type, flags, tiny_model, dataset, tmp_path):
+    folder = save_wrapper(tmp_path / "source", model_type, tiny_model)
+    result = run(make_config("sft", folder, dataset("sft"), **LORA | flags), tmp_path)
+    assert np.abs(result.after - result.before).max() > 0.01
+    adapted = PeftModel.from_pretrained(load_wrapper(folder), tmp_path / "adapter").eval()
+    assert not [name for name, _ in adapted.named_parameters() if "lora" in name and "language_model" not in name]
+    for model in (adapted, load_wrapper(tmp_path / "model")):
+        oracle.assert_gives(model, result.steps[0], result.after)
+    again = run(make_config("sft", folder, dataset("sft"), adapters=[str(tmp_path / "adapter")], train_iters=1))
+    np.testing.assert_allclose(again.before, result.after, rtol=0, atol=2e-5)
+
+
+def test_pefts_own_adapter_of_stacked_experts_loads(tiny_model, dataset, tmp_path):
+    folder, stacks = tiny_model("qwen3_moe"), ["experts.gate_up_proj", "experts.down_proj"]
+    torch.manual_seed(0)
+    adapted = get_peft_model(oracle.load(folder), LoraConfig(r=2, target_modules=["q_proj"], target_parameters=stacks))
+    for name, parameter in adapted.named_parameters():
+        if "lora_B" in name:
+            parameter.data.normal_(std=0.05)
+    adapted.save_pretrained(tmp_path)
+    config = make_config("sft", folder, dataset("sft"), adapters=[str(tmp_path)], train_iters=1)
+    result = run(config)
+    oracle.assert_gives(adapted.eval(), result.steps[0], result.before)
+
+    # Twice the rank in one piece is more than gate and up can hold apart.
+    path, doubled = tmp_path / "adapter_model.safetensors", {"experts.gate_up_proj": 4}
+    wider = {
+        name: tensor.repeat((2, 1) if "lora_A" in name else (1, 2)) if "experts.base_layer" in name else tensor
+        for name, tensor in load_file(path).items()
+    }
+    save_file(wider, path)
+    keys = json.loads((tmp_path / "adapter_config.json").read_text())
+    keys |= {"rank_pattern": doubled, "alpha_pattern": dict.fromkeys(doubled, 16)}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(keys))
+    with pytest.raises(ModelError, match="mixes the factors of gate and up"):
+        Setup.prepare(config, 1)
+
+
+def test_a_wrapper_becomes_a_reward_model_only_where_transformers_can_load_one(tiny_model, dataset, tmp_path):
+    with pytest.raises(ConfigError, match="no sequence classifier of model_type 'mistral3'"):
+        Setup.prepare(make_config("rm", save_wrapper(tmp_path / "mistral", "mistral3", tiny_model), dataset("dpo")), 1)
+    folder = save_wrapper(tmp_path / "gemma", "gemma3", tiny_model)
+    saved = checkpoints.run(checkpoints.resumable("rm", folder, dataset("dpo"), tmp_path / "run", train_iters=2))
+    model = load_wrapper(saved / "checkpoint-2", AutoModelForSequenceClassification)
+    assert torch.equal(model.score.weight, loaded(ModelSource.find(str(saved), "--reward_model"))["score.weight"])
+
+
+def test_shards_alone_resume_elsewhere_and_export_the_sources_form(tiny_model, dataset, tmp_path):
+    folder = save_wrapper(tmp_path / "source", "qwen3_vl_moe", tiny_model)
+    flags = {"lr": 0.0, "train_iters": 2, "save_safetensors": False}
+    checkpoints.run(checkpoints.resumable("sft", folder, dataset("sft"), tmp_path / "run", ep=2, **flags), stop_after=1)
+    checkpoints.run(checkpoints.resumable("sft", folder, dataset("sft"), tmp_path / "run", **flags))
+    expected = {name: tensor.clone() for name, tensor in stored(folder).items()}
+    shutil.rmtree(folder)
+    export(["--mcore_model", tmp_path / "run", "--to_hf", "--test_convert_precision"])
+    assert_identical(stored(tmp_path / "run/checkpoint-2-hf"), expected)
+
+
+def test_an_fp8_model_trains_and_is_saved_dequantised(tiny_model, dataset, tmp_path):
+    torch.manual_seed(0)
+    plain = stored(tiny_model("qwen3_moe")) | {"mtp.layers.0.up_proj.weight": torch.randn(16, 32)}
+    quantised = dict(plain)
+    for name in [name for name in plain if name.endswith("_proj.weight")]:
+        scales = 1e-2 * (1 + torch.rand([-(-size // 12) for size in plain[name].shape]))
+        factors = torch.kron(scales, torch.ones(12, 12))[: len(plain[name]), : plain[name].shape[1]]
+        quantised |= {name: (plain[name] / factors).to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
+        plain[name] = quantised[name].float() * factors
+    keys = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [12, 12]}}
+    folder = republished(tiny_model("qwen3_moe"), tmp_path / "fp8", quantised, **keys)
+    run(make_config("sft", folder, dataset("sft"), train_iters=1, lr=0.0, tp=2, sp=True, etp=2), tmp_path)
+    assert_identical(stored(tmp_path / "model"), plain)
+    assert "quantization_config" not in (tmp_path / "model/config.json").read_text()
