@@ -44,7 +44,9 @@ def weights():
 
 @pytest.fixture
 def config_folder(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"vocab_size": 52, "max_position_embeddings": 16}))
+    (tmp_path / "config.json").write_text(
+        json.dumps({"model_type": "llama", "vocab_size": 52, "max_position_embeddings": 16})
+    )
     return tmp_path
 
 

@@ -83,7 +83,7 @@ def test_a_short_context_warns_cuts_answers_and_refuses_longer_prompts(connect, 
 
 
 def test_more_unknown_ids_than_vllm_can_ban_are_refused(connect, mock, config_folder):
-    (config_folder / "config.json").write_text('{"vocab_size": 1075}')
+    (config_folder / "config.json").write_text('{"model_type": "llama", "vocab_size": 1075}')
     sampler = connect(mock)
     sampler.sync()
     with pytest.raises(ConfigError, match="1025 ids that its tokenizer lacks"):

@@ -3,22 +3,24 @@
 from pathlib import Path
 
 from swift_megatron.config import TrainConfig
+from swift_megatron.models.source import ModelSource
 from swift_megatron.rollout.engines.interface import PolicyWeights, Sampler
 from swift_megatron.rollout.engines.vllm.colocate import ColocatedSampler, check_colocate
 from swift_megatron.rollout.engines.vllm.memory import TrainerMemory
+from swift_megatron.rollout.engines.vllm.served_model import ConfigChanges, served_folder
 from swift_megatron.rollout.engines.vllm.server import ServerSampler, check_servers
 
-__all__ = ["check_vllm", "create_vllm_sampler"]
+__all__ = ["check_vllm", "create_vllm_sampler", "served_folder"]
 
 
-def check_vllm(config: TrainConfig) -> int | None:
+def check_vllm(config: TrainConfig, source: ModelSource | None = None) -> int | None:
     """Refuse a vLLM setup that cannot work, before any weights load. Collective.
 
     Returns:
         The most tokens in a sequence, or None where only the model limits them.
     """
     if config.vllm_mode == "server":
-        return check_servers(config)
+        return check_servers(config, ConfigChanges.of(config, source) if source else ConfigChanges())
     check_colocate(config)
     return config.vllm_max_model_len
 
@@ -35,7 +37,7 @@ def create_vllm_sampler(
 
     Args:
         trainer: What shares its GPU with a colocated engine.
-        model_folder: The Hugging Face folder that the policy was loaded from.
+        model_folder: What `served_folder` gives for the policy.
         work_dir: Where weights wait for a server that does not take them over NCCL.
         max_model_len: The longest prompt plus the longest completion.
     """

@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.errors import ConfigError, RunError
+from swift_megatron.models.files.model_config import is_wrapper
 from swift_megatron.rollout.engines.interface import PolicyWeights, Request, SamplingParams
 from swift_megatron.rollout.engines.vllm.memory import TrainerMemory, engine_share, release_cached_memory
 from swift_megatron.rollout.engines.vllm.process_state import VllmProcessState
@@ -98,9 +99,11 @@ class ColocatedSampler:
         model_folder: Path,
         max_model_len: int,
     ) -> None:
-        model_config = read_model_config(model_folder)
-        context = config.vllm_max_model_len or min(max_model_len, model_config["max_position_embeddings"])
-        self._limits = EngineLimits(context, model_config["vocab_size"])
+        model_config = read_model_config(config, model_folder)
+        text_config = model_config.get_text_config()
+        positions = getattr(text_config, "max_position_embeddings", None) or max_model_len
+        context = config.vllm_max_model_len or min(max_model_len, positions)
+        self._limits = EngineLimits(context, text_config.vocab_size)
         self._limits.warn_if_shorter_than(max_model_len)
         self._weights, self._trainer = weights, trainer
         self._engine_ranks = config.vllm_tensor_parallel_size
@@ -114,6 +117,10 @@ class ColocatedSampler:
         options = {
             "dtype": str(weights.describe()[0][1]).removeprefix("torch."),
             "skip_tokenizer_init": True,
+            "trust_remote_code": config.trust_remote_code,
+            # The first sync brings every weight, and none of a tower.
+            **({} if any(model_folder.glob("*.safetensors")) else {"load_format": "dummy"}),
+            **({"language_model_only": True} if is_wrapper(model_config) else {}),
             **config.vllm_engine_kwargs,
             **FIXED_OPTIONS,
             "model": str(model_folder),

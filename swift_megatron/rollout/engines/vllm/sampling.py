@@ -1,6 +1,5 @@
 """Requests in vLLM's terms, and the checks on what it sends back. Both modes use them."""
 
-import json
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +9,10 @@ from typing import Any
 import numpy as np
 import torch.distributed as dist
 
+from swift_megatron.config import TrainConfig
 from swift_megatron.errors import ConfigError, RunError
+from swift_megatron.models.families import FAMILIES
+from swift_megatron.models.files.model_config import read_config
 from swift_megatron.rollout.engines.interface import Request, SamplingParams
 from swift_megatron.types import CompletionOutput
 
@@ -24,8 +26,8 @@ MAX_BANNED_IDS = 1024
 BAN = -100.0
 
 
-def read_model_config(model_folder: Path) -> dict[str, Any]:
-    return json.loads((model_folder / "config.json").read_text(encoding="utf-8"))
+def read_model_config(config: TrainConfig, model_folder: Path) -> Any:
+    return read_config(model_folder, "--model", FAMILIES, trust_remote_code=config.trust_remote_code)
 
 
 @dataclass(frozen=True)

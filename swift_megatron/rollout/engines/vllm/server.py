@@ -1,5 +1,6 @@
 """A sampler that asks one or more stock `vllm serve` processes. Only rank 0 talks to them."""
 
+import json
 import logging
 import shlex
 import time
@@ -24,6 +25,7 @@ from swift_megatron.rollout.engines.vllm.sampling import (
     read_model_config,
     sampling_options,
 )
+from swift_megatron.rollout.engines.vllm.served_model import ConfigChanges
 from swift_megatron.rollout.engines.vllm.together import concurrently, on_cuda, on_first_rank
 from swift_megatron.rollout.engines.vllm.weight_sync.nccl_versions import nccl_mismatch
 from swift_megatron.rollout.engines.vllm.weight_sync.transfer import SYNC, FolderTransfer, NcclTransfer
@@ -36,6 +38,7 @@ PROMPTS_IN_FLIGHT = 512
 # A response is not streamed, so its time-out grows with its length.
 SECONDS_PER_TOKEN = 1.0
 CONNECT = "Connecting to vLLM"
+_DEQUANTISED = "dequantised-model"
 NCCL_BACKEND = '{"backend": "nccl"}'
 
 
@@ -56,8 +59,8 @@ class ServerSampler:
         self, config: TrainConfig, weights: PolicyWeights, model_folder: Path, work_dir: Path, max_model_len: int
     ) -> None:
         self._clients = _clients(config)
-        offer = on_first_rank(CONNECT, partial(_inspect_all, config))
-        self._limits = EngineLimits(offer.context, read_model_config(model_folder)["vocab_size"])
+        offer = on_first_rank(CONNECT, partial(_inspect_all, config, ConfigChanges()))
+        self._limits = EngineLimits(offer.context, read_model_config(config, model_folder).get_text_config().vocab_size)
         self._limits.warn_if_shorter_than(max_model_len)
         self._transfer = (
             NcclTransfer(self._clients, weights)
@@ -123,11 +126,11 @@ class ServerSampler:
         return read_completions(outputs, request, params, options["max_tokens"])
 
 
-def check_servers(config: TrainConfig) -> int:
+def check_servers(config: TrainConfig, changes: ConfigChanges) -> int:
     """Returns the most tokens that every server holds in a sequence."""
 
     def check() -> int:
-        offer = _inspect_all(config)
+        offer = _inspect_all(config, changes)
         if offer.nccl_obstacle and on_cuda():
             logger.warning("Weights go to vLLM through a folder, which is slower than NCCL: %s", offer.nccl_obstacle)
         return offer.context
@@ -160,9 +163,9 @@ def _root(url: str) -> str:
     return url.rstrip("/").removesuffix("/v1")
 
 
-def _inspect_all(config: TrainConfig) -> _Offer:
+def _inspect_all(config: TrainConfig, changes: ConfigChanges) -> _Offer:
     deadline = time.monotonic() + config.vllm_server_timeout
-    offers = concurrently([partial(_inspect, config, client, deadline) for client in _clients(config)])
+    offers = concurrently([partial(_inspect, config, changes, client, deadline) for client in _clients(config)])
     obstacle = next(filter(None, (offer.nccl_obstacle for offer in offers)), None)
     if obstacle is None and find_spec("vllm") is None:
         raise ConfigError(
@@ -172,8 +175,11 @@ def _inspect_all(config: TrainConfig) -> _Offer:
     return _Offer(min(offer.context for offer in offers), obstacle)
 
 
-def _inspect(config: TrainConfig, client: Client, deadline: float) -> _Offer:
-    remedy = f"Start it with:\n  {_start_command(config, client)}"
+def _inspect(config: TrainConfig, changes: ConfigChanges, client: Client, deadline: float) -> _Offer:
+    remedy = f"Start it with:\n  {_start_command(config, changes, client)}"
+    if changes.dequantised:
+        export = ["megatron", "export", "--model", config.model, "--to_hf", "true", "--output_dir", _DEQUANTISED]
+        remedy = f"Dequantise the model with:\n  {shlex.join(export)}\n{remedy}"
     if not client.wait_until_up(deadline):
         raise ConfigError(
             f"no server answered at {client.url} within {client.timeout:g} s (--vllm_server_timeout). {remedy}"
@@ -184,8 +190,14 @@ def _inspect(config: TrainConfig, client: Client, deadline: float) -> _Offer:
         setting = partial(client.field, info, path, "vllm_config")
         mode, context = setting("model_config", "logprobs_mode"), setting("model_config", "max_model_len")
         transfer = setting("weight_transfer_config") and setting("weight_transfer_config", "backend")
+        quantization = changes.dequantised and setting("model_config", "quantization")
+        overrides = changes.hf_overrides and setting("model_config", "hf_overrides")
     except RunError as error:
         raise ConfigError(f"{error} {remedy}") from error
+    if quantization:
+        raise ConfigError(f"{client.url} serves {quantization} weights, but training sends plain ones. {remedy}")
+    if any((overrides or {}).get(key) != value for key, value in changes.hf_overrides.items()):
+        raise ConfigError(f"{client.url} does not have the rope of --rope_scaling. {remedy}")
     if mode != LOGPROBS_MODE:
         raise ConfigError(f"{client.url} reports {mode}, but training needs log-probs after temperature. {remedy}")
     if not on_cuda():
@@ -195,10 +207,13 @@ def _inspect(config: TrainConfig, client: Client, deadline: float) -> _Offer:
     return _Offer(context, nccl_mismatch(client.url, info))
 
 
-def _start_command(config: TrainConfig, client: Client) -> str:
+def _start_command(config: TrainConfig, changes: ConfigChanges, client: Client) -> str:
     parts = urlsplit(client.url)
-    command = ["vllm", "serve", str(config.model), "--host", str(parts.hostname), "--port", str(parts.port or 80)]
+    model = _DEQUANTISED if changes.dequantised else config.model
+    command = ["vllm", "serve", model, "--host", str(parts.hostname), "--port", str(parts.port or 80)]
     command += ["--logprobs-mode", LOGPROBS_MODE, "--generation-config", "vllm"]
+    if changes.hf_overrides:
+        command += ["--hf-overrides", json.dumps(changes.hf_overrides)]
     if on_cuda():
         command += ["--weight-transfer-config", NCCL_BACKEND, "--gpu-memory-utilization", "0.9"]
     return f"VLLM_SERVER_DEV_MODE=1 {shlex.join(command)}"
