@@ -37,7 +37,7 @@ def test_heads_that_the_ranks_do_not_divide_are_refused(tiny_model):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("cuda", [False, pytest.param(True, marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("family", ["gemma3_text", "gpt_oss"])
-def test_windows_and_sinks_under_tp_equal_transformers(family, cuda, tiny_model, dataset, tmp_path):
+@pytest.mark.parametrize("family", ["gpt_oss", "deepseek_v3", "qwen3_5_text"])
+def test_windows_sinks_latents_and_recurrences_under_tp_equal_transformers(family, cuda, tiny_model, dataset, tmp_path):
     layout = {"tp": 2, "sp": True, "cp": 2, "cp_comm_type": "a2a"}
     checks.assert_equals_transformers(tiny_model(family), dataset, tmp_path, cuda=cuda, **layout)
