@@ -19,9 +19,12 @@ _MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrop
 # A wrapper -> the family of its text model, that config's other keys, and its tower's.
 WRAPPERS = {
     "gemma3": ("gemma3_text", {}, _SIGLIP),
-    "mistral3": ("mistral", {}, _SIGLIP | {"model_type": "pixtral", "head_dim": 8}),
+    "mistral3": ("ministral3", {}, _SIGLIP | {"model_type": "pixtral", "head_dim": 8}),
     "idefics3": ("llama", {}, _SIGLIP),
     "llava": ("qwen2", {}, _SIGLIP),
+    "gemma4": ("gemma4_text-moe", {}, _TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 8}),
+    "qwen3_5": ("qwen3_5_text", {}, _QWEN | {"num_position_embeddings": 4}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {}, _QWEN | {"num_position_embeddings": 4}),
     "qwen2_5_vl": ("qwen2", _MROPE | {"model_type": "qwen2_5_vl_text"}, _QWEN),
     "qwen3_vl": ("qwen3", _MROPE | {"model_type": "qwen3_vl_text"}, _QWEN3),
     "qwen3_vl_moe": ("qwen3_moe", _MROPE | {"model_type": "qwen3_vl_moe_text"}, _QWEN3),

@@ -51,7 +51,8 @@ def test_the_text_model_alone_gives_the_wrappers_logits(model_type, tiny_model, 
 
 
 @pytest.mark.parametrize(
-    ("model_type", "layout"), [("gemma3", {"tp": 2}), ("qwen3_vl_moe", {"ep": 2}), ("mistral3", {"pp": 2})]
+    ("model_type", "layout"),
+    [("gemma3", {"tp": 2}), ("qwen3_5_moe", {"ep": 2}), ("gemma4", {}), ("mistral3", {"pp": 2})],
 )
 def test_a_wrapper_trains_as_text_and_keeps_its_tower(model_type, layout, tiny_model, dataset, tmp_path):
     folder = save_wrapper(tmp_path / "source", model_type, tiny_model)
@@ -67,7 +68,7 @@ def test_a_wrapper_trains_as_text_and_keeps_its_tower(model_type, layout, tiny_m
     ("model_type", "flags"),
     [
         ("gemma3", {"modules_to_save": ["embed_tokens", "lm_head"]}),
-        ("qwen3_vl_moe", {"target_modules": ["all-linear", "all-router"], "use_rslora": True, "ep": 2}),
+        ("qwen3_5_moe", {"target_modules": ["all-linear", "all-router"], "use_rslora": True, "ep": 2}),
     ],
 )
 def test_a_wrappers_adapter_loads_in_peft_and_here(model_type, flags, tiny_model, dataset, tmp_path):
@@ -126,6 +127,39 @@ def test_shards_alone_resume_elsewhere_and_export_the_sources_form(tiny_model, d
     shutil.rmtree(folder)
     export(["--mcore_model", tmp_path / "run", "--to_hf", "--test_convert_precision"])
     assert_identical(stored(tmp_path / "run/checkpoint-2-hf"), expected)
+
+
+def test_gpt_oss_trains_from_mxfp4(tiny_model, dataset, tmp_path):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    torch.manual_seed(0)
+    model = tiny_model("gpt_oss", intermediate_size=64)
+    plain, packed = stored(model), stored(model)
+    for name in [name for name in plain if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        experts, inputs, outputs = packed.pop(name).shape
+        blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(120, 124, blocks.shape[:-1], dtype=torch.uint8)
+        packed |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        plain[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    folder = republished(model, tmp_path / "mxfp4", packed, quantization_config={"quant_method": "mxfp4"})
+    result = run(make_config("sft", folder, dataset("sft"), tp=2, sp=True, ep=2, **LORA), tmp_path)
+    base = oracle.load(republished(model, tmp_path / "plain", plain))
+    oracle.assert_gives(base, result.steps[0], result.before)
+    for trained in (oracle.load(tmp_path / "model"), PeftModel.from_pretrained(base, tmp_path / "adapter").eval()):
+        oracle.assert_gives(trained, result.steps[0], result.after)
+
+
+def test_an_export_keeps_kimis_config_and_its_routers_bias_and_an_adapters_rope(tiny_model, dataset, tmp_path):
+    model = tiny_model("deepseek_v3")
+    folder = republished(model, tmp_path / "kimi", stored(model), model_type="kimi_k2")
+    flags = {"tuner_type": "lora", "train_iters": 2, "rope_scaling": '{"type": "linear", "factor": 2}'}
+    checkpoints.run(checkpoints.resumable("sft", folder, dataset("sft"), tmp_path / "run", **flags))
+    export(["--adapters", tmp_path / "run", "--torch_dtype", "bfloat16", "--output_dir", tmp_path / "merged"])
+    config = json.loads((tmp_path / "merged/config.json").read_text())
+    assert (config["model_type"], config["rope_parameters"]["rope_type"]) == ("kimi_k2", "linear")
+    wide = {name: tensor for name, tensor in stored(tmp_path / "merged").items() if tensor.dtype != torch.bfloat16}
+    assert wide
+    assert_identical(wide, {name: each for name, each in stored(model).items() if "correction_bias" in name})
 
 
 def test_an_fp8_model_trains_and_is_saved_dequantised(tiny_model, dataset, tmp_path):
