@@ -1,7 +1,6 @@
 """Prints a plan. Users' text goes through `literal`, so it is never markup or an escape sequence."""
 
 import itertools
-import json
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -43,11 +42,12 @@ class Display:
     def model(self, notes: Sequence[str]) -> None:
         memory = self.plan.memory
         shape, (parameters, trained) = memory.models.policy.architecture, memory.parameters()
-        if "vision_config" in json.loads(memory.models.policy.description.files["config.json"]):
+        if memory.models.policy.is_wrapper:
             notes = ["The vision tower is not loaded, trained or counted. It is saved as it is.", *notes]
         self._section(
             "Model",
             f"{memory.models.policy.name} ({shape.hf_config.model_type}, {shape.num_layers} layers, {memory.dtype})",
+            *([f"Runs on {shape.hosting.summary}"] if shape.hosting else []),
             f"{parameters:,} parameters, {'all' if trained == parameters else f'{trained:,}'} trained",
             *(f"Note: {note}" for note in notes),
         )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from swift_megatron.check.memory import GIB, MemoryEstimator
+from swift_megatron.check.outline import Models
 from swift_megatron.check.state import item_size
 from swift_megatron.config import TrainConfig
 from swift_megatron.errors import ConfigError
@@ -43,7 +44,7 @@ def usable_bytes(config: TrainConfig, estimator: MemoryEstimator, gpu_bytes: flo
 def fitting_layouts(config: TrainConfig, estimator: MemoryEstimator, gpus: int, gpu_gib: float) -> list[Fit]:
     """Those that split the model least come first. Recompute is added only where a layout needs it."""
     room, fits = usable_bytes(config, estimator, gpu_gib * GIB), []
-    for sizes in _candidates(gpus, estimator.models.policy.architecture.experts is not None):
+    for sizes in _candidates(gpus, estimator.models):
         try:
             plain = config.replace(**sizes)
             layout = Layout.of(plain, gpus)
@@ -63,7 +64,8 @@ def fitting_layouts(config: TrainConfig, estimator: MemoryEstimator, gpus: int, 
     return fits
 
 
-def _candidates(gpus: int, sparse: bool) -> Iterator[dict[str, Any]]:
+def _candidates(gpus: int, models: Models) -> Iterator[dict[str, Any]]:
+    sparse, hosted = models.policy.architecture.experts is not None, models.policy.architecture.hosting is not None
     sizes = [
         (tp, pp, cp, ep)
         for pp in divisors(gpus)
@@ -75,7 +77,7 @@ def _candidates(gpus: int, sparse: bool) -> Iterator[dict[str, Any]]:
     for tp, pp, cp, ep in sorted(sizes, key=lambda s: (s[1] * max(s[0] * s[2], s[3]), s[2], s[1], s[0], -s[3])):
         yield {
             "tensor_model_parallel_size": tp,
-            "sequence_parallel": tp > 1,
+            "sequence_parallel": tp > 1 and not hosted,
             "pipeline_model_parallel_size": pp,
             "context_parallel_size": cp,
             "expert_model_parallel_size": ep,

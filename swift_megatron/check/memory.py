@@ -72,7 +72,7 @@ class MemoryEstimator:
         load = self.workload.load(config, layout)
         estimates = [Activations(each.source, config, layout, item_size(self.dtype), self.on_gpu) for each in trained]
         training = max(estimate.peak_bytes(stage, load) for estimate in estimates)
-        cache = _sampler_cache_bytes(estimates[0], stage, int(self.workload.lengths.max()))
+        cache = sampler_cache_bytes(estimates[0], stage, int(self.workload.lengths.max()))
         # Sampling and training take turns, so the larger of them counts, unless CUDA graphs keep the cache alive.
         activations = int(
             training + cache if uses_graphs(self.on_gpu, config.transformer_impl) else max(training, cache)
@@ -92,7 +92,7 @@ class MemoryEstimator:
         return [self.stage(config, layout, stage) for stage in range(layout.pp)]
 
 
-def _sampler_cache_bytes(policy: Activations, stage: int, longest_prompt: int) -> float:
+def sampler_cache_bytes(policy: Activations, stage: int, longest_prompt: int) -> float:
     """The built-in sampler's."""
     config, layout, architecture = policy.config, policy.layout, policy.source.architecture
     if not config.task_spec.online or config.use_vllm:

@@ -42,6 +42,8 @@ class Plan:
     def of(cls, config: TrainConfig, world: int, *, on_gpu: bool) -> "Plan":
         config = with_plugins(config)
         setup = Outline.of(config)
+        # A hosted model may be unable to share prompts.
+        config = config.model_copy(update={"share_prompts": setup.config.share_prompts})
         models, data, tokenizer = Models.of(setup), setup.data, setup.tokenizer
         workload, pack_groups = Workload.of(data), open_stream(config, data).pack_groups_per_epoch
         if config.task_spec.online:

@@ -1,14 +1,22 @@
 """The largest models, planned from configs of their published sizes and form."""
 
+import copy
 import json
 import re
+import subprocess
+import sys
 
 import pytest
 import torch
 import transformers
 
+from swift_megatron.check.memory import sampler_cache_bytes
+from swift_megatron.check.outline import Outline
 from swift_megatron.cli.main import main
+from swift_megatron.models.activations import Activations
+from swift_megatron.parallel.layout import Layout
 from tests.support.tokenizer import tiny_tokenizer
+from tests.support.training import make_config
 
 YARN = {"beta_fast": 32.0, "beta_slow": 1.0, "original_max_position_embeddings": 4096}
 DEEPSEEK_V3 = {
@@ -102,15 +110,26 @@ QWEN3_5_397B = {
 }
 
 
+def save_config(keys, folder):
+    tiny_tokenizer().save_pretrained(folder)
+    (folder / "config.json").write_text(json.dumps(keys))
+    return folder
+
+
+def count_parameters(keys):
+    with torch.device("meta"):
+        config = transformers.AutoConfig.for_model(**copy.deepcopy(keys)).get_text_config()
+        return transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+
+
 @pytest.fixture
 def check(dataset, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("COLUMNS", "200")
 
-    def run(keys, words, task="sft"):
-        tiny_tokenizer().save_pretrained(tmp_path / "model")
-        (tmp_path / "model/config.json").write_text(json.dumps(keys))
-        assert main(["check", *words.split(), "--model", "model", "--dataset", str(dataset(task))]) == 0
+    def run(keys, words):
+        given = ["--model", str(save_config(keys, tmp_path / "model")), "--dataset", str(dataset("sft"))]
+        assert main(["check", *words.split(), *given]) == 0
         return capsys.readouterr().out
 
     return run
@@ -122,12 +141,43 @@ def check(dataset, tmp_path, capsys, monkeypatch):
 )
 def test_parameters_equal_transformers_and_a_suggested_layout_fits(keys, billions, check):
     command = "--gpus 256 --gpu_memory 80 sft --global_batch_size 256 --torch_dtype bfloat16"
-    shown = check(keys, command)
-    with torch.device("meta"):
-        config = transformers.AutoConfig.for_model(**keys).get_text_config()
-        count = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+    shown, count = check(keys, command), count_parameters(keys)
     assert round(count / 1e9) == billions
     assert f"{count:,} parameters, all trained" in shown
     assert ("vision tower" in shown) == ("vision_config" in keys)
     first = re.split(r"\n +(?=[A-Z]+\d)", shown.partition("Flags to change")[2])[1]
     assert "This fits in 80 GiB" in check(keys, f"{command} {first[first.index('--') :]}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("keys", "elements", "fixed_bytes"),
+    [
+        (DEEPSEEK_V3, 61 * (512 + 64 + 512), 0),
+        # Half of the layers have filled their window.
+        (GPT_OSS_120B, 18 * 8 * 2 * 64, 18 * 127 * 8 * 2 * 64 * 2),
+        (QWEN3_5_397B, 15 * 2 * 2 * 256, 45 * 64 * 128 * 128 * 4),
+    ],
+    ids=["latent", "window", "recurrent"],
+)
+def test_the_samplers_cache_grows_only_where_every_token_is_kept(keys, elements, fixed_bytes, dataset, tmp_path):
+    """`elements` are stored for each token, and at least `fixed_bytes` for each completion of any length."""
+    sizes = []
+    for length in (1000, 3000):
+        flags = {"max_completion_length": length, "torch_dtype": "bfloat16"}
+        config = make_config("grpo", save_config(keys, tmp_path), dataset("grpo"), **flags)
+        activations = Activations(Outline.of(config).source, config, Layout(), 2, on_gpu=False)
+        sizes.append(sampler_cache_bytes(activations, 0, longest_prompt=0) / config.global_batch_size)
+    assert sizes[1] - sizes[0] == 2000 * 2 * elements
+    assert fixed_bytes <= sizes[0] - 1000 * 2 * elements <= 1.5 * fixed_bytes
+
+
+@pytest.mark.slow
+def test_a_new_process_plans_a_hosted_type_and_offers_it_tensor_parallelism(dataset, tmp_path):
+    keys = {"model_type": "starcoder2", "hidden_size": 6144, "intermediate_size": 24576, "num_key_value_heads": 4}
+    words = ["check", "--gpus", "8", "--gpu_memory", "40", "sft", "--torch_dtype", "bfloat16"]
+    words += ["--model", save_config(keys, tmp_path), "--dataset", dataset("sft")]
+    command = [sys.executable, "-m", "swift_megatron", *words]
+    shown = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    assert f"{count_parameters(keys):,} parameters, all trained" in shown
+    assert "Runs on transformers' layers" in shown and "--tensor_model_parallel_size" in shown

@@ -34,6 +34,8 @@ FOUR_RANKS = [
     ("simpo", "qwen2_moe", {"ep": 2, "target_modules": ["all-linear", "all-router"], **LORA}),
     ("cpo", "mixtral", {"pp": 2, "decoder_first_pipeline_num_layers": 1}),
     ("dpo", "gemma3_text", {"tp": 2, "sp": True, "pp": 2, **BF16}),
+    ("dpo", "deepseek_v3", {"tp": 2, "sp": True, "ep": 2, **LORA, **BF16}),
+    ("sft", "gpt_oss", {"ep": 2, "etp": 2, **BF16}),
     ("rm", "llama", {"tp": 2, "pp": 2, **LORA}),
     ("grpo", "llama", {"beta": 0.0, "num_iterations": 2, "steps_per_generation": 2, **EPOCHS}),
     ("ppo", "llama", {"pp": 2, **BF16, **EPOCHS}),

@@ -7,13 +7,12 @@ import torch
 from transformers import AutoConfig
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3TopkRouter
 
-from swift_megatron.errors import ModelError
-from swift_megatron.models.families import read_spec
+from swift_megatron.models.families import FAMILIES
 from swift_megatron.models.layers.router import SigmoidRouter
+from swift_megatron.models.spec import UnsupportedOption
 from tests.checkpoint import support as checkpoints
 from tests.cuda.support import BF16, assert_near_fp32
 from tests.families.checks import assert_adapter_loads_in_peft, assert_equals_transformers
-from tests.models.support import changed
 from tests.rollout.built_in.oracle import LORA, REQUESTS, assert_follows_training
 from tests.support.training import make_config, train
 
@@ -54,10 +53,12 @@ def test_any_ratio_of_groups_routes_as_transformers_does(groups, top_groups, top
     ],
     ids=str,
 )
-def test_a_key_that_is_not_obeyed_is_refused_by_name(family, keys, tiny_model, tmp_path):
-    ((key, value),) = keys.items()
-    with pytest.raises(ModelError, match=f"{key} = {value!r}"):
-        read_spec(changed(tiny_model(family), tmp_path / "model", **keys), "--model")
+def test_a_family_declines_a_key_that_it_does_not_obey(family, keys, tiny_model):
+    config = AutoConfig.from_pretrained(tiny_model(family))
+    config.update(keys)
+    with pytest.raises(UnsupportedOption) as declined:
+        FAMILIES[family](config)
+    assert [declined.value.args] == list(keys.items())
 
 
 @slow
