@@ -10,11 +10,13 @@ from torch import Tensor, nn
 
 from swift_megatron.models.layers.attention import ForwardPass
 from swift_megatron.models.layers.carried import Carried
+from swift_megatron.models.layers.rope import Rope
 from swift_megatron.models.layers.router_losses import RoutedTokens
 from swift_megatron.models.spec import ModelSpec
 from swift_megatron.ops.attention import AttentionContext, PackedAttention
 from swift_megatron.ops.pointwise import rotary_tables
 from swift_megatron.parallel.layout import Layout
+from swift_megatron.utils.transfer import to_device
 
 
 class OutputLayer(nn.Module):
@@ -58,9 +60,6 @@ class PackedGPT(GPTModel):
 
         Between chunks the last axis has the architecture's `pipeline_width`.
         """
-        if self.architecture.length_limit and isinstance(attention, PackedAttention):
-            # No flag bounds what a reward model reads through its own tokenizer.
-            self.architecture.check_length(attention.layout.longest_sequence, "A model was given")
         hidden, carried = None, Carried()
         if self.pre_process:
             hidden = self._embed(tokens, carried)
@@ -69,10 +68,27 @@ class PackedGPT(GPTModel):
                 hidden = hidden.detach().requires_grad_()
         elif self.carried_widths:
             self.set_input_tensor(carried.parted(self.decoder.input_tensor, self.carried_widths, self.carried_in))
-        tables = {rope: rotary_tables(attention.positions, *settings) for rope, settings in self.rotary.items()}
+        tables = {rope: rotary_tables(attention.positions, *each) for rope, each in self._rotary_for(attention).items()}
         forward_pass = ForwardPass(attention, tables, routing, carried)
         output = self.decoder(hidden_states=hidden, attention_mask=None, packed_seq_params=forward_pass)
         return carried.joined(output, self.carried_widths) if self.carried_widths and not self.post_process else output
+
+    def _rotary_for(self, attention: AttentionContext) -> dict[Rope, tuple[Tensor, float]]:
+        """Beyond the length limit, each token gets the frequencies of its own sequence."""
+        spec = self.architecture
+        if not (spec.length_limit and isinstance(attention, PackedAttention)):
+            return self.rotary
+        # A pack leaves out a sequence's last token, unless a scalar head scores that one.
+        layout, unread = attention.layout, int(spec.head == "vocabulary")
+        if layout.longest_sequence + unread <= spec.length_limit:
+            return self.rotary
+        rotary = {}
+        for rope, (_, scale) in self.rotary.items():
+            if (frequencies := rope.frequencies_by_segment(spec.hf_config, layout.pack, unread)) is None:
+                # No flag bounds what a reward model reads through its own tokenizer.
+                raise spec.length_error(layout.longest_sequence + unread, "A model was given", sampled=False)
+            rotary[rope] = to_device(frequencies.numpy()[layout.segments, None], attention.device), scale
+        return rotary
 
     def _embed(self, tokens: Tensor, carried: Carried) -> Tensor:
         # Megatron leaves a transpose's strides, with which torch multiplies by a frozen weight one row at a time.

@@ -68,7 +68,7 @@ class ModelSpec:
         dtype: The name of the dtype that the config declares.
         cut_layers: The last layers, if `megatron verify` leaves them out. They still decide which flags apply.
         logit_scale: The factor on the logits. A scalar head has none.
-        length_limit: The longest sequence, if the rope of a longer one depends on its length.
+        length_limit: The length above which the rope depends on a sequence's length, if it ever does.
         hosting: How transformers' layers run it, if it has no family.
     """
 
@@ -181,23 +181,33 @@ class ModelSpec:
         """Of the tensor that one chunk hands to the next."""
         return self.hidden_size + sum(self.carried(layout).values())
 
-    def max_length(self, given: int | None, completion: int = 0) -> int:
+    def max_length(self, given: int | None, completion: int = 0, *, shared: bool = True) -> int:
         """The most tokens of a row, from `--max_length`, where a sampled `completion` may follow them."""
         tokens = given or (max(2, self.length_limit - completion) if self.length_limit else self.max_positions)
         also = f" with --max_completion_length {completion}" if completion else ""
-        self.check_length(tokens + completion, f"--max_length {tokens}{also} allows")
+        source = f"--max_length {tokens}{also} allows"
+        self.check_length(tokens + completion, source, sampled=bool(completion), shared=shared)
         return tokens
 
-    def check_length(self, tokens: int, source: str) -> None:
-        """Refuse a sequence whose rope would depend on its length. `source` starts the message."""
-        if self.length_limit is None or tokens <= self.length_limit:
-            return
-        longrope = any(rope.get("rope_type") == "longrope" for rope in rope_settings(self.hf_config))
-        fixed = "its long_factor as its short_factor too" if longrope else "the rope_type linear or yarn"
-        raise ConfigError(
-            f"{source} a sequence of {tokens} tokens, but above {self.length_limit} the model's rope depends on "
-            f"a sequence's final length, which a shared prompt and a KV cache cannot follow. Stay within "
-            f"{self.length_limit} tokens, or give the model {fixed} with --rope_scaling."
+    def check_length(self, tokens: int, source: str, *, sampled: bool = False, shared: bool = True) -> None:
+        """Refuse a sequence whose rope depends on a length that is not yet known, or not the same for its prompt.
+
+        Args:
+            source: What starts the message.
+            shared: Whether sequences may share a prompt.
+        """
+        if self.length_limit and tokens > self.length_limit and (sampled or shared):
+            raise self.length_error(tokens, source, sampled=sampled)
+
+    def length_error(self, tokens: int, source: str, *, sampled: bool) -> ConfigError:
+        cause = (
+            "a sampler cannot know. Choose a fixed --rope_scaling"
+            if sampled
+            else ("differs for a shared prompt. Use --share_prompts false")
+        )
+        return ConfigError(
+            f"{source} a sequence of {tokens} tokens, but above {self.length_limit} the model's rope depends on the "
+            f"final length, which {cause}, or stay within {self.length_limit} tokens."
         )
 
     def first_weights(self) -> Iterator[WeightMap]:

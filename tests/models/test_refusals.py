@@ -6,9 +6,12 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
 
 from swift_megatron.errors import ConfigError, ModelError
+from swift_megatron.models.families import FAMILIES
 from swift_megatron.models.files.tensor_files import TensorFiles
+from swift_megatron.models.spec import UnsupportedOption
 from swift_megatron.tasks.setup import Setup
 from tests.models.support import changed
 from tests.support.training import make_config
@@ -25,33 +28,45 @@ def prepare(dataset, monkeypatch):
 @pytest.mark.parametrize(
     ("family", "keys", "message"),
     [
-        ("llama", {"model_type": "gpt2"}, "model_type 'gpt2' is not supported. Use .*llama"),
-        ("llama", {"model_type": "gemma3", "vision_config": {}}, "'gemma3' also reads images.*Use .*gemma3_text"),
-        ("mistral", {"attention_bias": True}, "attention_bias = True"),
-        ("qwen3", {"mlp_bias": True}, "mlp_bias = True"),
-        ("llama", {"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
-        ("llama", {"quantization_config": {"quant_method": "awq"}}, "quant"),
-        ("llama", {"rope_parameters": {"rope_type": "axial"}}, "rope_type = 'axial'"),
-        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5"),
+        ("llama", {"model_type": "vit"}, "model_type 'vit' is not supported"),
+        ("llama", {"quantization_config": {"quant_method": "awq"}}, "quant_method 'awq'"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "num_labels = 2"),
         ("llama", {"hidden_size": "wide"}, "config.json cannot be read.*hidden_size"),
         ("llama", {"rope_parameters": {"rope_type": "llama3"}}, "config.json cannot be read.*factor"),
-        ("llama", {"num_key_value_heads": 3}, "num_key_value_heads = 3"),
         ("llama", {"intermediate_size": 64}, r"down_proj.weight has shape \(32, 48\), not \(32, 64\)"),
         ("llama", {"num_hidden_layers": 3}, "holds the tensor model.layers.3.input_layernorm.weight"),
         ("llama", {"tie_word_embeddings": False}, "lacks the tensor lm_head.weight"),
         ("llama", {"architectures": ["LlamaForSequenceClassification"], "num_labels": 1}, "lacks the tensor score"),
-        ("qwen3", {"layer_types": ["linear_attention"] * 4}, "layer_types"),
-        ("mixtral", {"router_jitter_noise": 0.1}, "router_jitter_noise = 0.1"),
-        ("mixtral", {"num_experts_per_tok": 1}, "num_experts_per_tok = 1"),
-        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention = True"),
         ("gemma3_text", {"attention_bias": True}, "lacks the tensor .*k_proj.bias"),
-        ("gemma3_text", {"hidden_activation": "gelu"}, "hidden_activation = 'gelu'"),
     ],
 )
 def test_a_config_that_we_cannot_obey_is_refused_by_name(family, keys, message, prepare, tiny_model, tmp_path):
     with pytest.raises(ModelError, match=message):
         prepare(changed(tiny_model(family), tmp_path / "model", **keys))
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "value"),
+    [
+        ("mistral", "attention_bias", True),
+        ("qwen3", "mlp_bias", True),
+        ("llama", "hidden_act", "gelu"),
+        ("llama", "partial_rotary_factor", 0.5),
+        ("llama", "num_key_value_heads", 3),
+        ("qwen3", "layer_types", ["linear_attention"] * 32),
+        ("mixtral", "router_jitter_noise", 0.1),
+        ("mixtral", "num_experts_per_tok", 1),
+        ("gemma3_text", "use_bidirectional_attention", True),
+        ("gemma3_text", "hidden_activation", "gelu"),
+        ("gemma4_text", "use_bidirectional_attention", "all"),
+        ("gemma4_text", "vocab_size_per_layer_input", 100),
+        ("gemma4_text", "num_kv_shared_layers", 27),
+    ],
+)
+def test_a_family_names_the_key_that_it_cannot_obey(family, key, value):
+    with pytest.raises(UnsupportedOption) as error:
+        FAMILIES[family](AutoConfig.for_model(family, **{key: value}))
+    assert error.value.args[0] == key
 
 
 def test_a_missing_unmapped_or_cut_tensor_is_an_error(prepare, tiny_model, tmp_path):

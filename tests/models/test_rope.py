@@ -14,9 +14,10 @@ from swift_megatron.types import Completion, Sample
 from tests.models import oracle
 from tests.models.support import changed, score
 from tests.support.ranks import run_ranks
-from tests.support.training import make_config, start_trainer
+from tests.support.training import make_config, ranks_needed, start_trainer
 
 LIMIT = 256
+DYNAMIC = {"rope_type": "dynamic", "factor": 8.0, "rope_theta": 100.0}
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
@@ -34,24 +35,19 @@ def test_partial_rope_is_a_product_of_complex_numbers(interleaved):
     torch.testing.assert_close(*(torch.autograd.grad(each, heads, upstream) for each in (ours, expected)))
 
 
-def test_longrope_stays_within_its_original_context(tiny_model, dataset):
+def test_beyond_the_limit_nothing_is_shared_or_sampled(tiny_model, dataset):
     def prepare(task, model=None, **flags):
         return Setup.prepare(make_config(task, model or tiny_model("phi3"), dataset(task), **flags), 1)
 
     assert prepare("sft", max_length=None).data.max_length == LIMIT
     assert prepare("grpo", max_length=None, max_completion_length=56).data.max_length == LIMIT - 56
-    with pytest.raises(ConfigError, match=f"--max_length 257 allows .* Stay within {LIMIT} tokens"):
+    with pytest.raises(ConfigError, match=f"--max_length 257 allows .* --share_prompts false, or stay within {LIMIT}"):
         prepare("sft", max_length=LIMIT + 1)
-    with pytest.raises(ConfigError, match="--max_length 250 with --max_completion_length 7 allows .* 257 tokens"):
-        prepare("grpo", max_length=250, max_completion_length=7)
+    assert prepare("sft", max_length=400, share_prompts=False).data.max_length == 400
+    with pytest.raises(ConfigError, match="--max_length 250 with --max_completion_length 7 allows .* a sampler cannot"):
+        prepare("grpo", max_length=250, max_completion_length=7, share_prompts=False)
     with pytest.raises(ConfigError, match="--max_length gives --ref_model .* 300 tokens"):
         prepare("dpo", tiny_model(), max_length=300, ref_model=str(tiny_model("phi3"))).reference()
-
-
-def test_dynamic_rope_stays_within_the_context(tiny_model, dataset, tmp_path):
-    model = changed(tiny_model(), tmp_path / "model", rope_parameters={"rope_type": "dynamic", "factor": 2.0})
-    with pytest.raises(ConfigError, match="Stay within 512 tokens, or .* linear or yarn"):
-        Setup.prepare(make_config("sft", model, dataset("sft"), max_length=513), 1)
 
 
 def scores_on_rank(config, samples):
@@ -65,12 +61,27 @@ def sample(*lengths):
 
 
 @pytest.mark.slow
-def test_longrope_is_exact_up_to_its_limit_and_beyond_it_with_one_list_of_factors(tiny_model, dataset, tmp_path):
-    source = tiny_model("phi3")
-    rope = AutoConfig.from_pretrained(source).rope_parameters
-    long = changed(source, tmp_path / "long", rope_parameters=rope | {"short_factor": rope["long_factor"]})
-    for model, samples in ((source, [sample(210, LIMIT)]), (long, [sample(210, 300)])):
-        [ours] = run_ranks(1, scores_on_rank, make_config("sft", model, dataset("sft")), samples)
-        oracle.assert_gives(oracle.load(model), samples, ours)
-    with pytest.raises(ConfigError, match=f"above {LIMIT} the model's rope depends on"):
-        run_ranks(1, scores_on_rank, make_config("sft", source, dataset("sft")), [sample(210, 300)])
+@pytest.mark.parametrize(
+    ("family", "keys", "layout"),
+    [("phi3", {}, {"cp": 2}), ("llama", {"max_position_embeddings": LIMIT, "rope_parameters": DYNAMIC}, {})],
+    ids=["longrope", "dynamic"],
+)
+def test_each_sequence_of_a_pack_turns_as_it_would_alone(family, keys, layout, tiny_model, dataset, tmp_path):
+    model = changed(tiny_model(family), tmp_path / "model", **keys)
+    config = make_config("sft", model, dataset("sft"), share_prompts=False, micro_batch_size=4, **layout)
+    # In rising order, because transformers keeps the dynamic frequencies of the longest sequence so far.
+    samples = [sample(210, LIMIT), sample(LIMIT + 1, 300)]
+    ours = run_ranks(ranks_needed(config), scores_on_rank, config, samples)[0]
+    oracle.assert_gives(oracle.load(model), samples, ours)
+
+
+@pytest.mark.slow
+def test_a_prompt_shared_across_the_limit_is_an_error(tiny_model, dataset):
+    with pytest.raises(ConfigError, match="differs for a shared prompt"):
+        run_ranks(1, scores_on_rank, make_config("sft", tiny_model("phi3"), dataset("sft")), [sample(LIMIT, 300)])
+
+
+@pytest.mark.slow
+def test_a_fixed_rope_scaling_lets_a_sampler_go_beyond_the_limit(tiny_model, dataset):
+    flags = {"max_length": 400, "rope_scaling": '{"short_factor": [2.0, 4.0, 6.0]}'}
+    assert Setup.prepare(make_config("grpo", tiny_model("phi3"), dataset("grpo"), **flags), 1).data.max_length == 400
