@@ -87,7 +87,7 @@ def gate(inputs: Tensor, gelu: bool) -> Tensor:
 
 
 def rotary_tables(positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
-    """[2, t, 1, d] cosines and sines of [d/2] or [t, 1, d/2] frequencies; the first half of a head turns the other way."""
+    """[2, t, 1, d] cosines and sines of [d/2] or [t, 1, d/2] frequencies. The first half turns the other way."""
     # An elementwise product, unlike a matmul, stays fp32 under autocast.
     angles = positions.float()[:, None, None] * torch.cat([-frequencies, frequencies], dim=-1)
     return torch.stack([angles.cos(), angles.sin()]) * scale
