@@ -135,7 +135,7 @@ def test_lora_flags_that_cannot_apply_are_refused(family, flags, message, prepar
         ({"use_dora": True}, {}, "use_dora = True"),
         ({"init_lora_weights": "pissa"}, {}, "init_lora_weights = 'pissa'"),
         ({"ensure_weight_tying": True}, {}, "ensure_weight_tying"),
-        ({"target_parameters": ["gate_up_proj"], "rank_pattern": {"gate_up_proj": 4}}, {}, "target_parameters"),
+        ({"target_parameters": ["gate_up_proj"], "rank_pattern": {"gate_up_proj": 4}}, {}, "rank_pattern"),
         ({"peft_type": "IA3"}, {}, "peft_type = 'IA3'"),
         ({"r": None}, {}, "--adapters: .*adapter_config.json cannot be read"),
         ({"r": 4}, {}, r"lora_A.weight has shape \(2, 32\), not \(4, 32\)"),

@@ -72,7 +72,12 @@ def test_each_sequence_of_a_pack_turns_as_it_would_alone(family, keys, layout, t
     # In rising order, because transformers keeps the dynamic frequencies of the longest sequence so far.
     samples = [sample(210, LIMIT), sample(LIMIT + 1, 300)]
     ours = run_ranks(ranks_needed(config), scores_on_rank, config, samples)[0]
-    oracle.assert_gives(oracle.load(model), samples, ours)
+    plain, expected = oracle.load(model), []
+    for ids, scored in oracle.sequences(samples):
+        # The last token is read too, as in a trainer of transformers, and so counts towards the length.
+        logprobs = plain(input_ids=ids[None]).logits[0, :-1].detach().log_softmax(-1)
+        expected.append(logprobs.gather(1, ids[1:, None])[scored, 0])
+    np.testing.assert_allclose(ours, torch.cat(expected), rtol=0, atol=2e-5)
 
 
 @pytest.mark.slow
