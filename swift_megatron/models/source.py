@@ -14,13 +14,14 @@ from swift_megatron.models.families import FAMILIES, describe_or_refuse
 from swift_megatron.models.files.conversions import Conversion, Renamed
 from swift_megatron.models.files.description import Description
 from swift_megatron.models.files.locate import find_model, lasting_name
-from swift_megatron.models.files.model_config import classifier_name, is_wrapper, quantization_config, read_config
+from swift_megatron.models.files.model_config import classifier_name, quantization_config, read_config
 from swift_megatron.models.files.published import FORM_FILE, STALE, PublishedForm
 from swift_megatron.models.files.quantised import DequantisedFiles
 from swift_megatron.models.files.rope_scaling import RopeScaling
 from swift_megatron.models.files.shard_files import ShardFiles, open_tensors
 from swift_megatron.models.files.skeleton import Skeleton
 from swift_megatron.models.files.tensor_files import TensorFiles, UnreadFiles
+from swift_megatron.models.files.wrappers import is_wrapper
 from swift_megatron.models.lora.adapter import PEFT_PREFIX, Adapter
 from swift_megatron.models.lora.peft_format import peft_config
 from swift_megatron.models.lora.stacked_experts import factor_stacks, peft_converts_experts
@@ -106,7 +107,7 @@ class ModelSource:
     @property
     def is_wrapper(self) -> bool:
         """Whether the text model is a part of a vision-language model."""
-        return self.config is not None and is_wrapper(self.config)
+        return is_wrapper(self.config)
 
     @property
     def folder(self) -> Path:

@@ -9,7 +9,7 @@ from typing import Any
 
 from swift_megatron.errors import ModelError
 from swift_megatron.models.files.conversions import Stacked
-from swift_megatron.models.files.model_config import is_wrapper
+from swift_megatron.models.files.wrappers import is_wrapper
 from swift_megatron.models.spec import ModelSpec
 from swift_megatron.models.weights.mapping import end_names
 

@@ -25,6 +25,7 @@ WRAPPERS = {
     "gemma4": ("gemma4_text-moe", {}, _TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 8}),
     "qwen3_5": ("qwen3_5_text", {}, _QWEN | {"num_position_embeddings": 4}),
     "qwen3_5_moe": ("qwen3_5_moe_text", {}, _QWEN | {"num_position_embeddings": 4}),
+    "qwen2_vl": ("qwen2", _MROPE | {"model_type": "qwen2_vl_text"}, {"depth": 1, "embed_dim": 16, "num_heads": 2}),
     "qwen2_5_vl": ("qwen2", _MROPE | {"model_type": "qwen2_5_vl_text"}, _QWEN),
     "qwen3_vl": ("qwen3", _MROPE | {"model_type": "qwen3_vl_text"}, _QWEN3),
     "qwen3_vl_moe": ("qwen3_moe", _MROPE | {"model_type": "qwen3_vl_moe_text"}, _QWEN3),

@@ -8,17 +8,22 @@ import pytest
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSequenceClassification
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+)
 
 from swift_megatron.errors import ConfigError, ModelError
-from swift_megatron.models.files.model_config import text_model_config
+from swift_megatron.models.files.wrappers import KNOWN_WRAPPERS, text_model_config
 from swift_megatron.models.source import ModelSource
 from swift_megatron.tasks.setup import Setup
 from tests.checkpoint import support as checkpoints
 from tests.checkpoint.support import assert_identical
 from tests.checkpoint.test_export import export
 from tests.models import oracle
-from tests.models.files.support import WRAPPERS, loaded, republished, save_wrapper, stored
+from tests.models.files.support import loaded, republished, save_wrapper, stored
 from tests.models.support import run
 from tests.support.training import make_config
 
@@ -38,7 +43,7 @@ def tower(tensors):
     return found
 
 
-@pytest.mark.parametrize("model_type", WRAPPERS)
+@pytest.mark.parametrize("model_type", KNOWN_WRAPPERS)
 def test_the_text_model_alone_gives_the_wrappers_logits(model_type, tiny_model, tmp_path):
     """Gemma 3's wrapper ignores the softcap that its text config has."""
     folder = save_wrapper(tmp_path, model_type, tiny_model)
@@ -48,6 +53,14 @@ def test_the_text_model_alone_gives_the_wrappers_logits(model_type, tiny_model, 
     text = type(text).from_pretrained(None, config=text.config, state_dict=tensors)
     ids = torch.arange(20, 50)[None]
     torch.testing.assert_close(text(ids).logits, wrapper(input_ids=ids).logits, rtol=0, atol=2e-5)
+
+
+def test_other_wrappers_are_compared_with_their_text_models():
+    """Both wrap Cohere's model, whose logit scale only Aya applies. PaliGemma numbers and masks its tokens itself."""
+    scales = [text_model_config(AutoConfig.for_model(name)).logit_scale for name in ("aya_vision", "cohere2_vision")]
+    assert scales == [0.0625, 1.0]
+    with pytest.raises(ModelError, match="'paligemma' cannot be trained as text: a shrunken copy gives other logits"):
+        text_model_config(AutoConfig.for_model("paligemma"))
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.errors import ConfigError, RunError
-from swift_megatron.models.files.model_config import is_wrapper
+from swift_megatron.models.files.wrappers import is_wrapper
 from swift_megatron.rollout.engines.interface import PolicyWeights, Request, SamplingParams
 from swift_megatron.rollout.engines.vllm.memory import TrainerMemory, engine_share, release_cached_memory
 from swift_megatron.rollout.engines.vllm.process_state import VllmProcessState
