@@ -5,6 +5,7 @@ import gc
 import importlib
 import math
 import os
+import subprocess
 import sys
 
 from swift_megatron.cli.command import parse_training_command
@@ -14,6 +15,8 @@ from swift_megatron.errors import ConfigError
 from swift_megatron.launch.cluster import Cluster, wants_torchrun
 from swift_megatron.reporting.startup import waiting_for
 from swift_megatron.utils.system import may_have_gpu
+
+_WITH_TORCH = "import sys, torch; from swift_megatron.cli.main import main; sys.exit(main())"
 
 
 def build_parser() -> OptionParser:
@@ -38,7 +41,8 @@ def main(argv: list[str]) -> int:
     atexit.register(gc.freeze)
     waiting_for("Importing transformers")
     gpu_gib = options.gpu_memory or _own_gpu_gib()
-    if not (config.external_plugins or config.trust_remote_code):
+    torchless = not (config.external_plugins or config.trust_remote_code or "torch" in sys.modules)
+    if torchless:
         _import_transformers_without_torch()
 
     from swift_megatron.check.display import Display
@@ -47,7 +51,13 @@ def main(argv: list[str]) -> int:
     from swift_megatron.reporting.terminal import report_console
 
     waiting_for(f"Reading {config.model} and tokenising {', '.join(config.dataset)}")
-    plan = Plan.of(config, world, on_gpu=bool(gpu_gib or options.gpus))
+    try:
+        plan = Plan.of(config, world, on_gpu=bool(gpu_gib or options.gpus))
+    except Exception:
+        if not (torchless and "torch" in sys.modules):
+            raise
+        # Hosted types and converted tensors need transformers' models, which it now hides for the life of the process.
+        return subprocess.call([sys.executable, "-c", _WITH_TORCH, "check", *argv])
     display = Display(plan, report_console())
     display.model(parsed.notes)
     display.data()
@@ -72,11 +82,10 @@ def _own_gpu_gib() -> float | None:
 
 def _import_transformers_without_torch() -> None:
     """Configs and tokenizers need no torch, whose import takes seconds. Users' own code might."""
-    if "torch" not in sys.modules:
-        os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
-        sys.modules["torch"] = None  # type: ignore[assignment]
-        importlib.import_module("transformers")
-        del sys.modules["torch"]
+    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    importlib.import_module("transformers")
+    del sys.modules["torch"]
 
 
 def _fewest_ranks(config: TrainConfig) -> int:

@@ -26,6 +26,7 @@ COMMANDS = {
     "rlhf": ("train", "Train with DPO, KTO, ORPO, SimPO, CPO, GRPO or PPO, or train a reward model."),
     "check": ("check", "Show a training command's data, steps and memory, without loading weights."),
     "verify": ("verify", "Compare a training command's layout with one rank and with transformers."),
+    "models": ("models", "Try which of transformers' model types train here, each on a small copy."),
     "export": ("export", "Convert between Megatron and Hugging Face checkpoints, or merge LoRA."),
     "report": ("report", "Write one HTML page of curves for one or more runs."),
 }

@@ -64,6 +64,8 @@ _AT_MOST = {
     r"index(er)?_n_heads": 16,  # Fewer would often score several keys at zero, and ties are broken at will.
     r"max_position_embeddings|n_positions|n_ctx|max_seq_len|context_length|position_embedding_size": 512,
 }
+# A small model's values must reach these bounds.
+_BOUND = re.compile(r".*(soft_?cap|swiglu_limit|clip_qkv).*")
 _NOISE = re.compile(r".*(dropout|pdrop|layerdrop|jitter|drop_path).*")
 
 
@@ -71,51 +73,79 @@ class CannotShrink(ModelError):
     """The rules do not make a small model of this config."""
 
 
-def shrunken_config(config: Any, *, multiple: int = 1, layers: int = 4) -> Any:
+def shrunken_config(config: Any, *, multiple: int = 1, expert_multiple: int = 1, layers: int = 4) -> Any:
     """A config of the same class, in fp32 and without dropout.
 
     Args:
         multiple: Counts of heads and experts that it divides, as those that 2 divides, stay so.
+        expert_multiple: The same, for experts alone.
         layers: The least number of layers, if the original has as many.
     """
     keys = copy.deepcopy(config.to_dict())
     keys.pop("quantization_config", None)
+    multiples = math.lcm(2, multiple), math.lcm(multiple, expert_multiple)
     try:
         text = keys.get("text_config") or keys.get("global_config") or keys
-        outer = _Shrinker(text, math.lcm(2, multiple), {}).same_widths
-        return type(config).from_dict(_shrink(keys, math.lcm(2, multiple), layers, outer))
+        outer = _Shrinker(text, multiples, {}).same_widths
+        return type(config).from_dict(_shrink(keys, multiples, layers, outer))
     except Exception as error:
         raise _cannot(config, error) from error
 
 
-def random_model(config: Any, seed: int = 0) -> Any:
-    """transformers' causal LM for a small config, in fp32 and in eval mode. No tensor has its neutral value."""
+def without_dropout(config: Any) -> Any:
+    """A copy of the config, of the same size."""
+    config = copy.deepcopy(config)
+    for name, value in list(vars(config).items()):
+        if name in config.sub_configs and value is not None:
+            setattr(config, name, without_dropout(value))
+        elif isinstance(value, float) and _NOISE.fullmatch(name):
+            setattr(config, name, 0.0)
+    return config
+
+
+def count_parameters(config: Any) -> int:
+    """Counted without allocating any. Raises if there are too many for a small copy."""
     import torch
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
 
-    sees_images = "vision_config" in config.sub_configs and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
-    kind = AutoModelForImageTextToText if sees_images else AutoModelForCausalLM
+    with torch.random.fork_rng(devices=[]), torch.device("meta"):
+        count = sum(parameter.numel() for parameter in _build(config).parameters())
+    if count > MOST_PARAMETERS:
+        raise _cannot(config, ValueError(f"it would still have {count:,} parameters"))
+    return count
 
-    def build() -> Any:
-        # A config's class comes from the model's own code only if the user trusts that code.
-        trusted = type(config).__module__.startswith("transformers_modules")
-        return kind.from_config(copy.deepcopy(config), dtype=torch.float32, trust_remote_code=trusted)
 
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
-        try:
-            with torch.device("meta"):
-                count = sum(parameter.numel() for parameter in build().parameters())
-            if count > MOST_PARAMETERS:
-                raise ValueError(f"it would still have {count:,} parameters")
-            torch.default_generator.manual_seed(seed)
-            with torch.device("cpu"):
-                model = build()
-        except Exception as error:
-            raise _cannot(config, error) from error
+def random_model(config: Any, seed: int = 0) -> Any:
+    """transformers' causal LM for a small config: eager, in fp32 and in eval mode. No tensor has its neutral value."""
+    import torch
+
+    count_parameters(config)
+    with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.device("cpu"):
+        torch.default_generator.manual_seed(seed)
+        model = _build(config)
         saved = {id(tensor): (name, tensor) for name, tensor in model.state_dict(keep_vars=True).items()}
         for name, tensor in saved.values():
             _randomise(name, tensor, model)
     return model.eval()
+
+
+def _build(config: Any) -> Any:
+    import torch
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
+
+    sees_images = "vision_config" in config.sub_configs and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+    kind: Any = AutoModelForImageTextToText if sees_images else AutoModelForCausalLM
+    try:
+        return kind.from_config(
+            copy.deepcopy(config),
+            dtype=torch.float32,
+            # The other implementations of attention leave out options, such as a soft cap.
+            attn_implementation="eager",
+            experts_implementation="eager",
+            # A config's class comes from the model's own code only if the user trusts that code.
+            trust_remote_code=type(config).__module__.startswith("transformers_modules"),
+        )
+    except Exception as error:  # A model's code raises whatever it likes.
+        raise _cannot(config, error) from error
 
 
 def _cannot(config: Any, error: Exception) -> CannotShrink:
@@ -147,14 +177,14 @@ def _first(keys: Keys, names: tuple[str, ...]) -> Any:
     return next((keys[name] for name in names if keys.get(name)), None)
 
 
-def _shrink(keys: Keys, multiple: int, layers: int, outer: dict[int, int]) -> Keys:
+def _shrink(keys: Keys, multiples: tuple[int, int], layers: int, outer: dict[int, int]) -> Keys:
     """Shrink one model. Those inside it, such as its text model and its towers, go by their own sizes."""
     inner = {name: value for name, value in keys.items() if isinstance(value, dict) and _first(value, _HIDDEN)}
     inner.pop("ffn_config", None)
     own = keep_few_layers({name: value for name, value in keys.items() if name not in inner}, layers)
-    small = _Shrinker(own, multiple, outer).shrunken()
+    small = _Shrinker(own, multiples, outer).shrunken()
     for name, value in inner.items():
-        small[name] = _shrink(value, multiple, layers if name == "text_config" else 1, outer)
+        small[name] = _shrink(value, multiples, layers if name == "text_config" else 1, outer)
     return small
 
 
@@ -165,8 +195,8 @@ class _Shrinker:
         same_widths: What becomes of the widths that must stay equal to a hidden size.
     """
 
-    def __init__(self, keys: Keys, multiple: int, outer: dict[int, int]) -> None:
-        self.keys, self.multiple = keys, multiple
+    def __init__(self, keys: Keys, multiples: tuple[int, int], outer: dict[int, int]) -> None:
+        self.keys, (self.multiple, self.expert_multiple) = keys, multiples
         self.ids: dict[int, int] = {}
         self.hidden, self.heads = _first(keys, _HIDDEN) or 0, _first(keys, _HEADS) or 1
         if isinstance(self.heads, list):
@@ -219,6 +249,8 @@ class _Shrinker:
             return type(value)(self._value(name, each) for each in value)
         if isinstance(value, float) and _NOISE.fullmatch(name):
             return 0.0
+        if isinstance(value, float) and _BOUND.fullmatch(name):
+            return min(value, 2.0)
         return self._size(name, value) if type(value) is int and value > 0 else value
 
     def _size(self, name: str, value: int) -> int:
@@ -240,7 +272,7 @@ class _Shrinker:
         if _HEAD_SIZE.fullmatch(name):
             return value // self.head_divisor
         if _EXPERTS.fullmatch(name):
-            return min(value, math.lcm(8, math.gcd(value, self.multiple)))
+            return min(value, math.lcm(8, math.gcd(value, self.expert_multiple)))
         for pattern, most in _AT_MOST.items():
             if re.fullmatch(pattern, name):
                 return min(value, most)
@@ -249,7 +281,7 @@ class _Shrinker:
     def _width(self, width: int) -> int:
         if width in self.same_widths:
             return self.same_widths[width]
-        scaled = min(width * self.small_hidden // (self.hidden or 1), 4 * self.small_hidden)
+        scaled = min(width * self.small_hidden // (self.hidden or 1), 2 * self.small_hidden)
         return min(width, round_up(max(scaled, 16), math.lcm(8, self.multiple)))
 
     def _grouped(self, heads: int, groups: int) -> tuple[int, int]:

@@ -33,9 +33,11 @@ _MOST_KINDS = 5
 
 def keep_few_layers(keys: Keys, least: int) -> Keys:
     """Keep the first layer of each kind, the last layer, the layers that those read, and `least` in all."""
+    count = next((keys[name] for name in _COUNTS if keys.get(name)), len(keys.get("layers_block_type") or ()))
+    if 0 < count <= least:
+        return keys
     if special := _LOOPED.get(keys.get("model_type", "")):
         return keys | special(keys)
-    count = next((keys[name] for name in _COUNTS if keys.get(name)), len(keys.get("layers_block_type") or ()))
     indices = {name: value for name, value in keys.items() if _INDICES.fullmatch(name) and isinstance(value, list)}
     bases = {name: int(name == _COUNTED_FROM_ONE) for name in indices}
     indices = {name: [index - bases[name] for index in each] for name, each in indices.items()}

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import traceback
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -22,6 +21,7 @@ from swift_megatron.reporting.startup import waiting_for
 from swift_megatron.reporting.streams import lasting_output
 from swift_megatron.reporting.terminal import Terminal
 from swift_megatron.tasks.setup import Setup
+from swift_megatron.utils.quiet import ignore_megatron_warnings
 
 if TYPE_CHECKING:
     from swift_megatron.trainers.base import BaseMegatronTrainer
@@ -41,8 +41,7 @@ def run_training(config: TrainConfig, notes: Sequence[str] = ()) -> Path:
 
 
 def _run(config: TrainConfig, notes: Sequence[str]) -> Path:
-    # Megatron warns on import about each optional kernel library that is absent.
-    warnings.filterwarnings("ignore", module=r"megatron\.")
+    ignore_megatron_warnings()
     if config.external_plugins:
         waiting_for(f"Importing {', '.join(config.external_plugins)}")
     config = with_plugins(config)
@@ -70,6 +69,7 @@ def _train(trainer: "BaseMegatronTrainer", run_folder: RunFolder, saved: SavedRu
     from swift_megatron.parallel.topology import join_ranks
     from swift_megatron.training.loop import TrainingLoop
     from swift_megatron.training.resume import Origin, plan_remaining_steps, restore
+    from swift_megatron.training.startup_comparison import compare_models
 
     if trainer.setup.layout.world > 1:
         waiting_for(f"Waiting for all {trainer.setup.layout.world} ranks")
@@ -89,6 +89,7 @@ def _train(trainer: "BaseMegatronTrainer", run_folder: RunFolder, saved: SavedRu
             return saved.folder.parent
         notes.append(f"Resuming after step {saved.step} from {saved.folder} (saved on {saved.state['layout']}).")
     origin.check_files()
+    trainer.warnings += compare_models(trainer, topology)
     with contextlib.ExitStack() as lock:
         folder, remarks = from_main_rank(lambda: lock.enter_context(run_folder.claim(saved.step if saved else 0)))
         waiting_for("Loading the weights")

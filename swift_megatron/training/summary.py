@@ -2,7 +2,9 @@
 
 import torch
 
+from swift_megatron.models.source import ModelSource
 from swift_megatron.trainers.base import BaseMegatronTrainer
+from swift_megatron.training.startup_comparison import is_registered
 
 
 def summarise(trainer: BaseMegatronTrainer) -> tuple[dict[str, str], list[str]]:
@@ -19,6 +21,7 @@ def summarise(trainer: BaseMegatronTrainer) -> tuple[dict[str, str], list[str]]:
     micro = f"up to {budget} tokens" if budget else str(config.micro_batch_size)
     rows = {
         "Model": f"{config.model} ({architecture.hf_config.model_type}, {architecture.num_layers} layers)",
+        "Layers": _way(setup.source),
         "Weights": f"{setup.dtype_name}, " + (f"LoRA of rank {adapter.rank}" if adapter else "all trained"),
         "Device": f"{topology.layout.world} x {device}",
         "Layout": str(topology.layout),
@@ -29,3 +32,9 @@ def summarise(trainer: BaseMegatronTrainer) -> tuple[dict[str, str], list[str]]:
         "Output": str(trainer.folder),
     }
     return rows, trainer.warnings
+
+
+def _way(source: ModelSource) -> str:
+    if hosting := source.architecture.hosting:
+        return hosting.summary
+    return "a registered family" if is_registered(source) else "a first-class family"

@@ -96,8 +96,8 @@ def _backwards(errors: dict[str, float]) -> dict[str, float]:
     """A wrong gradient spreads towards the embedding, so the first one in this order is nearest to the fault."""
 
     def place(name: str) -> tuple[float, int, str]:
-        if layer := re.search(r"layers\.(\d+)\.", name):
+        if layer := re.search(r"\.(\d+)\.", name):
             return int(layer[1]), next(at for at, part in enumerate(_FORWARD_ORDER) if re.search(part, name)), name
-        return -1 if "embed_tokens" in name else math.inf, "norm" not in name, name
+        return -1 if re.search("embed|wte|wpe", name) else math.inf, "norm" not in name, name
 
     return {name: errors[name] for name in sorted(errors, key=place, reverse=True)}

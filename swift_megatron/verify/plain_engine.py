@@ -23,7 +23,7 @@ class PlainLearner:
 
     def __init__(self, model: PlainModel, start: TensorFiles) -> None:
         """`start` has the trained tensors. Only those that no file holds, such as a new adapter's, come from it."""
-        self.model, self.chunks = model, [model]
+        self.model, self.chunks, self._recorded = model, [model], set(start.shapes)
         for name in start.shapes.keys() - model.stored:
             model.assign(name, start.read(name))
         self.trained = list(start.shapes if model.source.adapter else model.places)
@@ -35,9 +35,11 @@ class PlainLearner:
             self.model.assign(name, weights.read(name))
 
     def gradients(self) -> Iterator[tuple[str, Tensor]]:
+        """Without those of parameters, such as a vision tower's, that neither side trains."""
         for name in self.trained:
-            leaf, index = self.model.leaf(name)
-            yield name, torch.zeros_like(leaf[index]) if leaf.grad is None else leaf.grad[index]
+            leaf, place = self.model.leaf(name)
+            if leaf.grad is not None or name in self._recorded:
+                yield name, place.of(torch.zeros_like(leaf) if leaf.grad is None else leaf.grad)
 
     def zero_grad(self) -> None:
         for name in self.trained:

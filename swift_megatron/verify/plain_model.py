@@ -1,15 +1,12 @@
 """A `ModelSource` as a transformers model in fp32, which reads each sequence alone: no packing, sharing or Megatron."""
 
-import copy
 import re
-from collections import defaultdict
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
-import transformers
 from torch import Tensor, nn
 
 from swift_megatron.config import TrainConfig
@@ -17,11 +14,8 @@ from swift_megatron.engine.batching.micro_batch import MicroBatch
 from swift_megatron.models.lora.adapter import PEFT_PREFIX
 from swift_megatron.models.lora.peft_format import stored_names
 from swift_megatron.models.source import ModelSource
-from swift_megatron.models.spec import ModelSpec
 from swift_megatron.ops.logprobs import EntropyUse
-
-# A parameter, and the index of one checkpoint tensor in it: transformers stacks a layer's experts.
-Place = tuple[str, Any]
+from swift_megatron.verify.plain_network import Network, Place
 
 
 @dataclass(frozen=True)
@@ -58,11 +52,16 @@ class PlainModel(nn.Module):
     def __init__(self, source: ModelSource, config: TrainConfig, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__()
         self.source, self.architecture, self.config, self.device = source, source.architecture, config, device
-        self.network = _load(source, dtype).float().to(device).requires_grad_(False)
+        self.network = Network(source, dtype).float().to(device).requires_grad_(False)
         self.eval()
-        self.places = _places(self.network, self.architecture)
+        self.places = self.network.places(source)
         self.factors: dict[str, Tensor] = {}
         self.router_losses: list[Tensor] = []
+        self._routed = False
+        routers = (each.shapes for each in self.architecture.weights() if each.kind == "router")
+        for name in (name for shapes in routers for name, shape in shapes.items() if len(shape) == 2):
+            router = self.network.get_submodule(self.places[name].path.removesuffix(".weight"))
+            router.register_forward_pre_hook(self._add_router_loss)
         self.stored = set(source.files.shapes)
         if source.adapter and source.adapter.folder:
             for name, saved in stored_names(source.adapter, self.architecture).items():
@@ -73,116 +72,55 @@ class PlainModel(nn.Module):
     def set_input_tensor(self, tensor: None) -> None:
         """A first stage has no input."""
 
-    def leaf(self, name: str) -> tuple[Tensor, Any]:
-        """The tensor that autograd knows, and the index of `name` in it."""
+    def leaf(self, name: str) -> tuple[Tensor, Place]:
+        """The tensor that autograd knows, and the place of `name` in it."""
         if name in self.factors:
-            return self.factors[name], ...
-        path, index = self.places[name]
-        return self.network.get_parameter(path), index
+            return self.factors[name], Place(name)
+        return self.network.get_parameter(self.places[name].path), self.places[name]
 
     @torch.no_grad()
     def assign(self, name: str, value: Tensor) -> None:
         if ".lora_" in name and name not in self.factors:
             self.factors[name] = torch.empty(value.shape, device=self.device)
-        leaf, index = self.leaf(name)
-        leaf[index] = value.to(leaf)
+        leaf, place = self.leaf(name)
+        place.of(leaf).copy_(value)
 
     def forward(self, batch: MicroBatch) -> PlainForward:
         adapted, outputs, targets = self._adapted_weights(), [], []
-        routed = batch.routing is not None and torch.is_grad_enabled() and self.architecture.experts is not None
+        self._routed = batch.routing is not None and torch.is_grad_enabled()
         for sample in batch.samples:
             for completion in sample.completions:
                 scored = np.flatnonzero(completion.weights)
                 tokens = batch.tensor(np.concatenate([sample.prompt, completion.tokens[:-1]]), torch.int64)
-                before_scored = batch.tensor(len(sample.prompt) - 1 + scored, torch.int64)
-                options = {"logits_to_keep": before_scored, "use_cache": False, "output_router_logits": routed}
-                output = torch.func.functional_call(self.network, adapted, tokens[None], options, tie_weights=False)
-                outputs.append(output.logits[0])
+                inputs = tokens, batch.tensor(len(sample.prompt) - 1 + scored, torch.int64)
+                outputs.append(torch.func.functional_call(self.network, adapted, inputs, tie_weights=False))
                 targets.append(batch.tensor(completion.tokens[scored], torch.int64))
-                if routed:
-                    self.router_losses += map(self._router_loss, output.router_logits)
         return PlainForward(batch, torch.cat(outputs), torch.cat(targets))
 
     def _adapted_weights(self) -> dict[str, Tensor]:
-        updates: dict[str, list[tuple[Any, Tensor]]] = defaultdict(list)
+        adapted: dict[str, Tensor] = {}
         for name, a in self.factors.items():
             if ".lora_A." in name and self.source.adapter:
-                path, index = self.places[_adapted_tensor(name)]
+                weight, place = self.leaf(_adapted_tensor(name))
+                if place.path not in adapted:
+                    adapted[place.path] = weight.clone()
                 b = self.factors[name.replace(".lora_A.", ".lora_B.")]
-                updates[path].append((index, self.source.adapter.scale * b @ a))
-        adapted = {path: self.network.get_parameter(path).clone() for path in updates}
-        for path, weight in adapted.items():
-            for index, update in updates[path]:
-                weight[index] += update
+                place.of(adapted[place.path]).add_(self.source.adapter.scale * b @ a)
         return adapted
 
-    def _router_loss(self, logits: Tensor) -> Tensor:
+    def _add_router_loss(self, router: Any, inputs: tuple[Tensor, ...]) -> None:
         """One layer's balance and z losses, summed over the tokens of one sequence."""
-        assert self.architecture.experts is not None
-        chosen = logits.topk(self.architecture.experts.top_k).indices
+        if not (self._routed and (experts := self.architecture.experts)):
+            return
+        logits = nn.functional.linear(inputs[0].flatten(0, -2), router.weight, getattr(router, "bias", None))
+        chosen = logits.topk(experts.top_k).indices
         shares = chosen.flatten().bincount(minlength=logits.shape[1]) / chosen.numel()
-        balance = logits.shape[1] * (logits.softmax(-1) * shares).sum()
+        scores = nn.functional.normalize(logits.sigmoid(), p=1, dim=-1) if experts.sigmoid else logits.softmax(-1)
+        balance = logits.shape[1] * (scores * shares).sum()
         z = logits.logsumexp(-1).square().sum()
-        return self.config.moe_aux_loss_coeff * balance + self.config.moe_z_loss_coeff * z
-
-
-class _ScoreEachToken(nn.Module):
-    """The tensors of a sequence classifier, which itself scores only a sequence's last token."""
-
-    def __init__(self, model: nn.Module, hidden: int) -> None:
-        super().__init__()
-        self.model, self.score = model, nn.Linear(hidden, 1, bias=False)
-
-    def forward(self, tokens: Tensor, logits_to_keep: Tensor, **options: Any) -> Any:
-        output = self.model(tokens, **options)
-        return SimpleNamespace(logits=self.score(output.last_hidden_state[:, logits_to_keep]), **output)
+        self.router_losses.append(self.config.moe_aux_loss_coeff * balance + self.config.moe_z_loss_coeff * z)
 
 
 def _adapted_tensor(name: str) -> str:
     """The tensor that a LoRA factor adds to. Any other name stands for itself."""
     return re.sub(r"\.lora_[AB]\.", ".", name.removeprefix(PEFT_PREFIX))
-
-
-def _load(source: ModelSource, dtype: torch.dtype) -> nn.Module:
-    """In `dtype`, so that the weights are rounded as the trainer's are."""
-    shape = source.architecture
-    config = copy.deepcopy(shape.hf_config)
-    config.num_hidden_layers = shape.num_layers
-    if getattr(config, "layer_types", None):
-        config.layer_types = config.layer_types[: shape.num_layers]
-    # It would list the layers past a cut as unexpected.
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    kind = transformers.AutoModel if shape.head == "scalar" else transformers.AutoModelForCausalLM
-    network = kind.from_pretrained(source.folder, config=config, dtype=dtype, experts_implementation="eager")
-    known = config.vocab_size
-    if shape.vocab_size > known:
-        network.resize_token_embeddings(shape.vocab_size, mean_resizing=False)
-        for module in filter(None, (network.get_input_embeddings(), network.get_output_embeddings())):
-            module.weight.data[known:] = module.weight.data[:known].float().mean(0)
-    if shape.head == "scalar":
-        network = _ScoreEachToken(network, shape.hidden_size)
-        if "score.weight" in source.files.shapes:
-            network.score.weight.data = source.files.read("score.weight").to(dtype)
-    elif not shape.tied and network.lm_head.weight is network.get_input_embeddings().weight:
-        network.lm_head.weight = nn.Parameter(network.lm_head.weight.detach().clone())
-    return network
-
-
-def _places(network: nn.Module, architecture: ModelSpec) -> dict[str, Place]:
-    """Where each tensor of a checkpoint lies in the model that transformers builds from it."""
-    places: dict[str, Place] = {}
-    experts = architecture.experts
-    for path, parameter in network.named_parameters():
-        layer, _, inner = path.partition(".mlp.")
-        block = f"{layer}.{experts.name if experts else 'mlp'}"
-        if experts and inner.startswith("experts."):
-            gate, up, down = experts.projections
-            half = parameter.shape[1] // 2
-            parts = {down: slice(None)} if inner.endswith("down_proj") else {gate: slice(half), up: slice(half, None)}
-            for expert in range(len(parameter)):
-                for part, rows in parts.items():
-                    places[f"{block}.experts.{expert}.{part}.weight"] = path, (expert, rows)
-        else:
-            places[f"{block}.{inner}" if inner == "gate.weight" else path] = path, ...
-    return places

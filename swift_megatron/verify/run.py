@@ -4,7 +4,6 @@ import dataclasses
 import gc
 import os
 import tempfile
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from swift_megatron.config import TrainConfig
 from swift_megatron.config.train_config import with_plugins
 from swift_megatron.parallel.layout import Layout
 from swift_megatron.reporting.startup import waiting_for
+from swift_megatron.utils.quiet import ignore_megatron_warnings
 from swift_megatron.verify.differences import TOLERANCES, Difference
 from swift_megatron.verify.trial import TrialSetup, describe_changes
 from swift_megatron.verify.verdict import Verdict
@@ -24,8 +24,7 @@ def verify(
     config: TrainConfig, *, steps: int, layers: int | None, slack: float, say: Callable[[str], None]
 ) -> Verdict | None:
     """Rank 0 gets the verdict. `slack` multiplies the dtype's tolerances."""
-    # Megatron warns on import about each optional kernel library that is absent.
-    warnings.filterwarnings("ignore", module=r"megatron\.")
+    ignore_megatron_warnings()
     config = with_plugins(config)
     world = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
     with tempfile.TemporaryDirectory(prefix="swift-megatron-verify-") as folder:
@@ -47,7 +46,7 @@ def _compare(setup: TrialSetup, slack: float, say: Callable[[str], None]) -> Ver
     topology = join_ranks(setup.layout, config.ddp_timeout)
     is_main = topology.is_main
     if is_main:
-        layers = f"{shape.num_layers} of {shape.hf_config.num_hidden_layers} layers"
+        layers = f"{shape.num_layers} of {shape.num_layers + len(shape.cut_layers)} layers"
         say(f"Running {config.train_iters} step(s) of {config.task} on {config.model} ({layers}): {setup.layout}")
     requested.run(topology)
     requested.trainer.close()

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from swift_megatron.config import TrainConfig
-from swift_megatron.errors import ModelError
+from swift_megatron.errors import ConfigError, ModelError
 from swift_megatron.models.files.shard_files import ShardFiles
+from swift_megatron.models.shrunken import without_dropout
 from swift_megatron.models.source import ModelSource
 from swift_megatron.parallel.layout import Layout
 from swift_megatron.tasks.setup import ONE_RANK, Setup
@@ -49,6 +50,13 @@ class TrialSetup(Setup):
         count = self.layers or shape.num_layers
         kept, cut = shape.layers[:count], shape.layers[count:] + shape.cut_layers
         source = source.changed(layers=kept, cut_layers=cut, attention_dropout=0.0)
+        if shape.hosting:
+            if cut and not shape.hosting.cuts:
+                raise ConfigError(
+                    f"--verify_layers cannot cut {source.name}: its layers pass each other more than the hidden "
+                    "states, or share weights. Remove it."
+                )
+            source = source.changed(model_config=without_dropout(shape.model_config))
         source.architecture.check_layout(self.layout)
         return dataclasses.replace(source, adapter=source.adapter and dataclasses.replace(source.adapter, dropout=0.0))
 

@@ -2,11 +2,15 @@
 
 from pathlib import Path
 
+from swift_megatron.config import TrainConfig
 from swift_megatron.engine.learner import Learner
+from swift_megatron.models.model import ShardedModel
 from swift_megatron.models.weights.full_tensors import MergedWeights
 from swift_megatron.rollout.engines.built_in.sampler import BuiltInSampler
 from swift_megatron.rollout.engines.interface import Sampler
-from swift_megatron.rollout.engines.vllm import check_vllm, create_vllm_sampler
+from swift_megatron.rollout.engines.slow.hf_cache import HFCacheSampler
+from swift_megatron.rollout.engines.slow.rerun import RerunSampler
+from swift_megatron.rollout.engines.vllm import check_vllm, create_vllm_sampler, served_folder
 from swift_megatron.rollout.engines.vllm.colocation import ColocatedTrainer, Resident
 from swift_megatron.rollout.engines.vllm.sampling import EngineLimits
 from swift_megatron.tasks.setup import Setup
@@ -16,8 +20,16 @@ def check_sampler(setup: Setup, longest_stored_prompt: int) -> None:
     """Refuse what vLLM cannot sample, before any weights load. Collective."""
     if setup.config.use_vllm:
         model = setup.source.architecture
-        limits = EngineLimits(check_vllm(setup.config) or model.max_positions, model.hf_config.vocab_size)
+        limits = EngineLimits(check_vllm(setup.config, setup.source) or model.max_positions, model.hf_config.vocab_size)
         limits.check(longest_stored_prompt, len(setup.tokenizer))
+
+
+def built_in_sampler(model: ShardedModel, config: TrainConfig) -> Sampler:
+    """The fastest that can hold this model's state."""
+    hosting, layout = model.architecture.hosting, model.topology.layout
+    if hosting is None or hosting.caches_keys:
+        return BuiltInSampler(model, config.sampler_max_sequences)
+    return HFCacheSampler(model, config) if layout.world == layout.dp else RerunSampler(model, config)
 
 
 def create_sampler(
@@ -25,7 +37,8 @@ def create_sampler(
 ) -> Sampler:
     config, data = setup.config, setup.data
     if not config.use_vllm:
-        return BuiltInSampler(policy.model, config.sampler_max_sequences)
+        return built_in_sampler(policy.model, config)
     longest = (data.max_length if data.train is None else longest_stored_prompt) + config.max_completion_length
     trainer = ColocatedTrainer(config, policy.model, resident, longest)
-    return create_vllm_sampler(config, MergedWeights(policy.model), trainer, setup.source.folder, folder, longest)
+    served = served_folder(config, setup.source, folder)
+    return create_vllm_sampler(config, MergedWeights(policy.model), trainer, served, folder, longest)
