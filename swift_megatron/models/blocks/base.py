@@ -60,11 +60,8 @@ class StateSpec(NamedTuple):
 
     def shapes(self, tp: int) -> tuple[Shape, Shape]:
         """On one rank: of those inputs, which have the model's dtype, and of the fp32 state."""
-        return (self.history, self.key_heads // tp, self.channels), (
-            self.value_heads // tp,
-            self.key_dim,
-            self.value_dim,
-        )
+        inputs = self.history, self.key_heads // tp, self.channels
+        return inputs, (self.value_heads // tp, self.key_dim, self.value_dim)
 
     def nbytes(self, tp: int, itemsize: int) -> int:
         inputs, state = map(math.prod, self.shapes(tp))
@@ -91,7 +88,7 @@ class ActivationSettings:
     selective: bool
     attention_dropout: bool
     masks_windows: bool
-    itemsize: int = 2
+    itemsize: int
 
     def linear_input(self, width: float, readers: int, *, recomputable: bool = False) -> float:
         """The saved elements of an input that `readers` Hugging Face modules multiply."""

@@ -34,7 +34,7 @@ class PackedConvolution:
         """[t, heads, c] from [t, heads, c] inputs and a [kernel, heads, c] fp32 weight, oldest tap first."""
         if torch.is_grad_enabled():
             return _Convolution.apply(inputs, weight, self._windows)
-        return _forward(inputs, weight, self._windows)
+        return _convolution_forward(inputs, weight, self._windows)
 
     def last_inputs(self, inputs: Tensor) -> Tensor:
         """[segments, kernel - 1, heads, c] what a token after each segment would read."""
@@ -53,12 +53,12 @@ def _convolved(inputs: Tensor, weight: Tensor, windows: Tensor) -> Tensor:
 
 
 @compiled_on_cuda
-def _forward(inputs: Tensor, weight: Tensor, windows: Tensor) -> Tensor:
+def _convolution_forward(inputs: Tensor, weight: Tensor, windows: Tensor) -> Tensor:
     return F.silu(_convolved(inputs, weight, windows), inplace=True).to(inputs.dtype)
 
 
 @compiled_on_cuda
-def _backward(
+def _convolution_backward(
     grad: Tensor, inputs: Tensor, weight: Tensor, windows: Tensor, trained: bool
 ) -> tuple[Tensor, Tensor | None]:
     grad = torch.ops.aten.silu_backward(grad.float(), _convolved(inputs, weight, windows))
@@ -79,9 +79,9 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, windows: Tensor) -> Tensor:
         ctx.save_for_backward(inputs, weight, windows)
-        return _forward(inputs, weight, windows)
+        return _convolution_forward(inputs, weight, windows)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor | None, None]:
         inputs, weight, windows = ctx.saved_tensors
-        return *_backward(grads[0], inputs, weight, windows, ctx.needs_input_grad[1]), None
+        return *_convolution_backward(grads[0], inputs, weight, windows, ctx.needs_input_grad[1]), None

@@ -16,12 +16,14 @@ def _normed(hidden: Tensor, eps: float) -> tuple[Tensor, Tensor]:
 
 
 @compiled_on_cuda
-def _forward(hidden: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+def _gated_norm_forward(hidden: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
     return _normed(hidden, eps)[0].mul_(weight).mul_(F.silu(gate.float())).to(hidden.dtype)
 
 
 @compiled_on_cuda
-def _backward(grad: Tensor, hidden: Tensor, gate: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
+def _gated_norm_backward(
+    grad: Tensor, hidden: Tensor, gate: Tensor, weight: Tensor, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
     (normed, scale), exact_gate = _normed(hidden, eps), gate.float()
     grad_gate = torch.ops.aten.silu_backward((normed * weight).mul_(grad), exact_gate)
     gated = F.silu(exact_gate).mul_(grad)
@@ -37,14 +39,14 @@ class _GatedNorm(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
         ctx.save_for_backward(hidden, gate, weight)
         ctx.eps = eps
-        return _forward(hidden, gate, weight, eps)
+        return _gated_norm_forward(hidden, gate, weight, eps)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
         hidden, gate, weight = ctx.saved_tensors
-        return *_backward(grads[0], hidden, gate, weight, ctx.eps), None
+        return *_gated_norm_backward(grads[0], hidden, gate, weight, ctx.eps), None
 
 
 def gated_norm(hidden: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
     """`weight` is in fp32."""
-    return (_GatedNorm.apply if torch.is_grad_enabled() else _forward)(hidden, gate, weight, eps)
+    return (_GatedNorm.apply if torch.is_grad_enabled() else _gated_norm_forward)(hidden, gate, weight, eps)

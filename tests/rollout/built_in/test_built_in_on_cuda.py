@@ -163,8 +163,9 @@ def test_log_probs_of_long_completions_match_transformers(tiny_model, family, dt
 
 
 @pytest.mark.slow
-def test_compiled_steps_trace_whole_and_sample_alike(tiny_model):
-    folder = tiny_model("qwen3_moe", num_hidden_layers=2)
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_next"])
+def test_compiled_steps_trace_whole_and_sample_alike(tiny_model, family):
+    folder = tiny_model(family, num_hidden_layers=2)
     [(counted, graph_breaks)] = on_ranks(built_in_ranks.count_traced_rollouts, folder, FILTERED[:2], 6, cuda=True)
     assert_same_samples(counted, on_a_cpu(folder, "filtered")[:2])
     assert not graph_breaks

@@ -58,7 +58,7 @@ class PrefillPass:
         most_tokens = self._padded(self.most_tokens)
         hidden = _run_chunk(self.model, vp_stage, to_device(tokens, device), attention, received, most_tokens)
         if self.model.chunks[vp_stage].post_process and prefill.completions:
-            self.samples = self._sample(_all_tokens(self.model, hidden))
+            self.samples = self._sample(all_tokens(self.model, hidden))
             if self.next_tokens is not None:
                 self.next_tokens.copy_(self.samples[0, : len(prefill.rows)])
         return hidden
@@ -70,7 +70,7 @@ class PrefillPass:
         history = None
         if self.params.repetition_penalty != 1:
             history = to_device(token_history(completions, len(completions), max(lengths), spare=0), device)
-        return _sample(
+        return sample_from_hidden(
             self.model, hidden.index_select(0, to_device(last_tokens, device)), uniforms, history, self.params
         )
 
@@ -119,7 +119,9 @@ class DecodePass:
             received = None if chunk.pre_process else state.received
             hidden = _run_chunk(model, vp_stage, state.tokens, attention, received, state.shape.rows)
         if chunk.post_process:
-            state.record(_sample(model, _all_tokens(model, hidden), state.uniforms(), state.history(), self.params))
+            state.record(
+                sample_from_hidden(model, all_tokens(model, hidden), state.uniforms(), state.history(), self.params)
+            )
         if chunk is model.chunks[-1]:
             state.advance()
         return hidden
@@ -145,13 +147,13 @@ def _run_chunk(
     return hidden
 
 
-def _all_tokens(model: ShardedModel, hidden: Tensor) -> Tensor:
+def all_tokens(model: ShardedModel, hidden: Tensor) -> Tensor:
     """[t, hidden] from this rank's [t or t / tp, 1, hidden]."""
     topology = model.topology
     return gather_rows(hidden, topology.tp).flatten(0, 2) if topology.layout.sequence_parallel else hidden[:, 0]
 
 
-def _sample(
+def sample_from_hidden(
     model: ShardedModel, hidden: Tensor, uniforms: Tensor, history: Tensor | None, params: SamplingParams
 ) -> Tensor:
     group = model.topology.tp

@@ -36,7 +36,10 @@ class BuiltInSampler:
         self.model, self.topology, self.max_sequences = model, model.topology, max_sequences
         layout = self.topology.layout
         self._on_gpu = self.topology.device.type == "cuda"
-        self._uses_graphs = uses_graphs(self._on_gpu, model.chunks[0].config.transformer_impl)
+        # transformers' layers may read values on the host, which a capture forbids.
+        self._uses_graphs = model.architecture.hosting is None and uses_graphs(
+            self._on_gpu, model.chunks[0].config.transformer_impl
+        )
         self._shares_experts = layout.ep * layout.etp > 1 and self.topology.dp_cp.size() > 1
         # Replicas that share experts wait twice in a round: for its size, and for its samples.
         self._max_steps = STEPS_PER_SYNC * (1 + self._shares_experts) if self._on_gpu else 1

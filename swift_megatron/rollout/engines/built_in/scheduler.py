@@ -46,6 +46,11 @@ class PartialCompletion:
     logprobs: list[float] = field(default_factory=list)
     stopped: bool = False
 
+    @classmethod
+    def start(cls, share: RequestPart, member: int, params: SamplingParams) -> "PartialCompletion":
+        generator = np.random.default_rng([share.request.seed, member])
+        return cls(share, member, 1 - generator.random(params.max_tokens))
+
     @property
     def length_before_decode(self) -> int:
         """A new completion has its first token by then, although the host has not read it."""
@@ -222,14 +227,10 @@ class DecodeBatch:
             share = self._unread.popleft()
             slots[share] = len(self._stored)
             self._stored.append(share)
-            completions += [self._start(share, member) for member in share.members]
+            completions += [PartialCompletion.start(share, member, self.params) for member in share.members]
         self._running += completions[:room]
         self._waiting += completions[room:]
         return Prefill(slots, completions, range(first_row, len(self._running))) if slots else None
-
-    def _start(self, share: RequestPart, member: int) -> PartialCompletion:
-        generator = np.random.default_rng([share.request.seed, member])
-        return PartialCompletion(share, member, 1 - generator.random(self.params.max_tokens))
 
     def _next_waiting(self) -> PartialCompletion | None:
         return self._waiting.popleft() if self._waiting else None

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from swift_megatron.models.blocks.base import StateSpec
+from swift_megatron.models.blocks.layer import Layer
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.ops.packing import Segment
 from swift_megatron.ops.recurrent.recurrence import PackedRecurrence
@@ -28,7 +29,8 @@ class StateCache:
         # Layers of one shape share their tensors, so that a move is one copy for all of them.
         alike: dict[StateSpec, list[int]] = defaultdict(list)
         for index in (layer.layer_number - 1 for chunk in model.chunks for layer in chunk.decoder.layers):
-            if spec := model.architecture.layers[index].self_attention.state():
+            layer = model.architecture.layers[index]
+            if isinstance(layer, Layer) and (spec := layer.self_attention.state()):
                 alike[spec].append(index)
         self._tensors: list[Tensor] = []
         self.layers: dict[int, tuple[Tensor, Tensor]] = {}

@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from swift_megatron.models.model import ShardedModel
-from swift_megatron.rollout.engines.built_in.passes import _sample
+from swift_megatron.rollout.engines.built_in.passes import sample_from_hidden
 from swift_megatron.rollout.engines.built_in.scheduler import PartialCompletion, RequestPart
 from swift_megatron.rollout.engines.built_in.state import token_history
 from swift_megatron.rollout.engines.interface import SamplingParams
@@ -14,13 +14,7 @@ from swift_megatron.utils.transfer import to_device
 
 
 def start_completions(shares: Iterable[RequestPart], params: SamplingParams) -> list[PartialCompletion]:
-    return [
-        PartialCompletion(
-            share, member, 1 - np.random.default_rng([share.request.seed, member]).random(params.max_tokens)
-        )
-        for share in shares
-        for member in share.members
-    ]
+    return [PartialCompletion.start(share, member, params) for share in shares for member in share.members]
 
 
 def next_tokens(
@@ -32,7 +26,7 @@ def next_tokens(
     if params.repetition_penalty != 1:
         longest = max(len(each.share.request.prompt) + len(each.tokens) for each in completions)
         history = to_device(token_history(completions, len(completions), longest, spare=0), hidden.device)
-    return _sample(model, hidden, uniforms, history, params)
+    return sample_from_hidden(model, hidden, uniforms, history, params)
 
 
 def extend(completions: Sequence[PartialCompletion], samples: Tensor, params: SamplingParams) -> None:

@@ -14,7 +14,7 @@ from swift_megatron.engine.batching.step_batch import StepBatch
 from swift_megatron.engine.pipeline import LossOutput, Pipeline
 from swift_megatron.engine.scoring import Forward, scored_at_end
 from swift_megatron.models.model import ShardedModel
-from swift_megatron.rollout.engines.built_in.passes import _all_tokens
+from swift_megatron.rollout.engines.built_in.passes import all_tokens
 from swift_megatron.rollout.engines.built_in.results import gather_completions
 from swift_megatron.rollout.engines.built_in.scheduler import PREFILL_TOKENS, PartialCompletion, partition
 from swift_megatron.rollout.engines.interface import Request, SamplingParams
@@ -57,7 +57,7 @@ class RerunSampler:
 
             def choose(_: Tensor) -> LossOutput:
                 if rows := [batch.samples[slot].row for slot in batch.slots.tolist()]:
-                    hidden = _all_tokens(self.model, forward.hidden).index_select(0, batch.sources)
+                    hidden = all_tokens(self.model, forward.hidden).index_select(0, batch.sources)
                     samples = next_tokens(self.model, hidden, [running[row] for row in rows], params)
                     if topology.tp.rank() == 0:
                         chosen[:, rows] = samples
