@@ -64,7 +64,9 @@ class Setup:
         if config.tuner_type == "lora":
             source = source.with_adapter(adapter or Adapter.from_flags(config))
         _check_hosted(source, config).check_flags(config)
-        max_length = source.architecture.max_length(config.max_length, _sampled_tokens(config))
+        max_length = source.architecture.max_length(
+            config.max_length, _sampled_tokens(config), shared=config.share_prompts
+        )
         data = prepare_data(config, tokenizer, task.sample_kind, max_length)
         data.trained.keep_in(tokenizer)
         return cls(config, layout, source, tokenizer, data)
@@ -81,7 +83,7 @@ class Setup:
 
     @staticmethod
     def find_source(config: TrainConfig, name: str, flag: str) -> ModelSource:
-        scaling = RopeScaling.of(config, flag)
+        scaling = RopeScaling.of(config)
         return ModelSource.find(name, flag, trust_remote_code=config.trust_remote_code, scaling=scaling)
 
     def companion(self, name: str, flag: str, *, reads_policy_tokens: bool = True) -> ModelSource:
@@ -93,8 +95,10 @@ class Setup:
             raise ConfigError(f"{flag} {name} runs in the policy's layout, where {error}") from None
         if not reads_policy_tokens:
             return _check_hosted(source, self.config)
-        longest = self.data.max_length + _sampled_tokens(self.config)
-        source.architecture.check_length(longest, f"--max_length gives {flag} {name}")
+        sampled, cause = _sampled_tokens(self.config), f"--max_length gives {flag} {name}"
+        source.architecture.check_length(
+            self.data.max_length + sampled, cause, sampled=bool(sampled), shared=self.config.share_prompts
+        )
         vocab = load_tokenizer(self.config, source.folder).get_vocab()
         # The policy's adapter may have added tokens to those of its base.
         if vocab != self.tokenizer.get_vocab() and vocab != load_tokenizer(self.config, self.source.folder).get_vocab():

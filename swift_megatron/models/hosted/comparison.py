@@ -11,7 +11,7 @@ from torch import Tensor
 
 from swift_megatron.models.hosted.mixing import find_mixers
 from swift_megatron.models.hosted.observation import observe
-from swift_megatron.models.hosted.skeleton import CannotHost, Skeleton, pattern
+from swift_megatron.models.hosted.skeleton import CannotHost, Skeleton, pattern, replace_conv1d
 from swift_megatron.models.hosted.spec import Hosting, Mode
 from swift_megatron.models.hosted.stage import Stage
 from swift_megatron.models.hosted.tensor_maps import expected_keys, hosted_spec
@@ -42,6 +42,7 @@ class Comparison:
         self.config = shrunken_config(config)
         self.config.architectures = None
         self.skeleton, self.plain = Skeleton(self.config), random_model(self.config)
+        replace_conv1d(self.plain)
         self.patterns = frozenset(map(pattern, self.skeleton.tensors))
         generator, bounds = torch.Generator().manual_seed(0), [0, *accumulate(each.length for each in _PACK)]
         self.tokens = torch.randint(SPECIAL_IDS, 250, (bounds[-1],), generator=generator)

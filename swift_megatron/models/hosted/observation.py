@@ -28,11 +28,13 @@ def observe(plain: Any, skeleton: Skeleton, ids: Tensor) -> Hosting:
         hooks.enter_context(layer.register_forward_hook(note_layer, with_kwargs=True))
         hooks.enter_context(head.register_forward_pre_hook(lambda _, args: seen.update(last=args[0])))
         for name, module in plain.named_modules():
-            if isinstance(module, nn.Linear) and module is not head and not _is_read_by_kernels(plain, name):
+            if isinstance(module, nn.Linear) and not _is_read_by_kernels(plain, name):
                 hooks.enter_context(module.register_forward_hook(_noting_linear(linears, pattern(name))))
         logits = plain(input_ids=ids[None], use_cache=False).logits
     if "last" not in seen:
         raise CannotHost("it computes its logits without calling its head")
+    if pattern(skeleton.head_name) not in linears:
+        raise CannotHost("its head is more than a linear layer")
     with torch.no_grad():
         start = plain(input_ids=ids[None, : len(ids) // 2], use_cache=False).logits
     if not torch.allclose(start, logits[:, : len(ids) // 2], atol=1e-3):

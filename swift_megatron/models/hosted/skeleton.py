@@ -27,6 +27,17 @@ def own_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
             yield attribute, tensor
 
 
+def replace_conv1d(model: nn.Module) -> None:
+    """GPT-2's `Conv1D` is a linear layer with a transposed weight. Here it becomes an `nn.Linear`."""
+    from transformers.pytorch_utils import Conv1D
+
+    for name, module in list(model.named_modules()):
+        if isinstance(module, Conv1D):
+            linear = nn.Linear(*module.weight.shape, device="meta")
+            linear.weight, linear.bias = nn.Parameter(module.weight.detach().t().contiguous()), module.bias
+            model.set_submodule(name, linear)
+
+
 class Skeleton:
     """The model is on the meta device.
 
@@ -45,6 +56,7 @@ class Skeleton:
             self.model: Any = AutoModelForCausalLM.from_config(
                 copy.deepcopy(config), dtype=dtype, trust_remote_code=remote, **kernels
             )
+        replace_conv1d(self.model)
         self.text_config = self.model.config.get_text_config(decoder=True)
         names = {module: name for name, module in self.model.named_modules()}
         self.embedding, self.head = self.model.get_input_embeddings(), self.model.get_output_embeddings()

@@ -1,0 +1,139 @@
+"""Types without a family, against transformers and PEFT."""
+
+import functools
+
+import pytest
+
+from swift_megatron.errors import ConfigError, ModelError
+from swift_megatron.models.families import read_spec
+from swift_megatron.tasks.setup import Setup
+from tests.families import checks
+from tests.models import oracle
+from tests.models.support import run
+from tests.rollout.built_in.built_in_ranks import generate
+from tests.rollout.built_in.oracle import JOBS, assert_logprobs_match
+from tests.support.models import save_tiny_model
+from tests.support.training import assert_same_run, make_config, train
+
+pytestmark = pytest.mark.slow
+NO_DROPOUT = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
+# Each type's options, and the way that it must run.
+TYPES = {
+    "gpt2": (NO_DROPOUT, "shared"),
+    "gemma2": (
+        {"head_dim": 8, "sliding_window": 5, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+        "shared",
+    ),
+    "cohere": ({"logit_scale": 0.7}, "shared"),
+    "phi": ({}, "shared"),
+    "exaone4": ({"sliding_window": 5, "sliding_window_pattern": 2}, "shared"),
+    "olmoe": ({"num_experts": 4, "num_experts_per_tok": 2}, "shared"),
+    "lfm2": ({"full_attn_idxs": [1, 3], "block_multiple_of": 16}, "shared"),
+    "bloom": ({}, "rows"),
+    "bert": ({"is_decoder": True, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}, "shared"),
+}
+
+
+@pytest.fixture(scope="module")
+def hosted(tmp_path_factory):
+    @functools.cache
+    def build(name, **options):
+        return save_tiny_model(tmp_path_factory.mktemp(name), name, **TYPES[name][0] | options)
+
+    return build
+
+
+def cases(*listed):
+    return [pytest.param(name, flags, id="-".join([name, *flags])) for name, flags in listed]
+
+
+@pytest.mark.parametrize("name", TYPES)
+def test_a_type_runs_its_way_and_equals_transformers(name, hosted, dataset, tmp_path):
+    assert read_spec(hosted(name), "--model").hosting.mode == TYPES[name][1]
+    checks.assert_equals_transformers(hosted(name), dataset, tmp_path, micro_batch_size=4)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    cases(
+        ("gpt2", {"pp": 2, "dp": 2}),
+        ("gemma2", {"tp": 2, "pp": 2, "reference_pass": "inline"}),
+        ("phi", {"tp": 2, "recompute_granularity": "full"}),
+        ("exaone4", {"tp": 2}),
+        ("lfm2", {"pp": 2, "vpp": 2, "recompute_granularity": "full"}),
+        ("bloom", {"pp": 2}),
+        ("bert", {"pp": 2}),
+    ),
+)
+def test_a_layout_equals_transformers(name, flags, hosted, dataset, tmp_path):
+    checks.assert_equals_transformers(hosted(name), dataset, tmp_path, **flags)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "flags"), cases(("gemma2", {"pp": 2}), ("lfm2", {}), ("bloom", {}), ("phi", {"tp": 2}))
+)
+def test_the_cuda_branch_equals_transformers(name, flags, hosted, dataset, tmp_path):
+    checks.assert_equals_transformers(hosted(name), dataset, tmp_path, cuda=True, **flags)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"), cases(("gpt2", {"pp": 2}), ("phi", {"tp": 2}), ("lfm2", {}), ("olmoe", {}), ("bert", {}))
+)
+def test_an_adapter_loads_in_peft(name, flags, hosted, dataset, tmp_path):
+    checks.assert_adapter_loads_in_peft(hosted(name), dataset, tmp_path, **flags)
+
+
+def test_recompute_drops_what_the_first_pass_dropped(hosted, dataset):
+    model, lora = hosted("phi", resid_pdrop=0.1), {"tuner_type": "lora", "lora_dropout": 0.3, "tp": 2}
+    make = functools.partial(make_config, "sft", model, dataset("sft"), **lora)
+    assert_same_run(train(make(recompute_granularity="full")), train(make(recompute_granularity="none")))
+
+
+def test_dropout_acts_in_sft_and_not_in_dpo(hosted, dataset, tmp_path):
+    model = hosted("gpt2", resid_pdrop=0.3)
+    checks.assert_equals_transformers(model, dataset, tmp_path)
+    result = run(make_config("sft", model, dataset("sft"), train_iters=1))
+    assert abs(result.trace.lines[0]["loss"] + result.before.mean()) > 1e-3
+
+
+@pytest.mark.parametrize("name", ["bloom", "lfm2"])
+def test_a_run_resumes(name, hosted, dataset, tmp_path):
+    checks.assert_resumes(hosted(name), dataset, tmp_path, torch_dtype="bfloat16")
+
+
+@pytest.mark.parametrize(("name", "flags"), cases(("gpt2", {}), ("gemma2", {"tp": 2, "pp": 2})))
+def test_the_kv_cache_serves_a_type_that_only_attends(name, flags, hosted):
+    assert read_spec(hosted(name), "--model").hosting.caches_keys
+    for (requests, params, _), groups in zip(JOBS, generate(hosted(name), JOBS, **flags), strict=True):
+        assert_logprobs_match(hosted(name), requests, params, groups)
+
+
+def test_new_tokens_grow_both_ends(hosted, dataset, tmp_path):
+    added = [f"<new{index}>" for index in range(9)]
+    result = run(
+        make_config("sft", hosted("cohere"), dataset("sft"), train_iters=1, new_special_tokens=added), tmp_path
+    )
+    oracle.assert_gives(oracle.load(tmp_path / "model"), result.steps[0], result.after)
+
+
+@pytest.mark.parametrize(
+    ("name", "task", "flags", "message"),
+    [
+        ("gpt2", "sft", {"cp": 2}, "--context_parallel_size above 1 needs a first-class family"),
+        ("phi", "sft", {"tp": 2, "sp": True}, "--sequence_parallel true needs a first-class family"),
+        ("olmoe", "sft", {"ep": 2}, "--expert_model_parallel_size above 1 needs a first-class family"),
+        ("olmoe", "sft", {"moe_aux_loss_coeff": 0.1}, "--moe_aux_loss_coeff needs a first-class family"),
+        ("gpt2", "sft", {"tp": 2}, "has no plan for splitting"),
+        ("bert", "rm", {}, "cannot be a reward model"),
+        ("phi", "sft", {"new_special_tokens": [f"<{index}>" for index in range(9)]}, "lm_head.bias cannot grow"),
+    ],
+)
+def test_what_hosting_cannot_do_is_refused(name, task, flags, message, hosted, dataset):
+    with pytest.raises(ConfigError, match=message):
+        Setup.prepare(make_config(task, hosted(name), dataset(task), **flags), 2)
+
+
+def test_an_encoder_is_refused_as_not_causal(hosted):
+    with pytest.raises(ModelError, match="it is not causal"):
+        read_spec(hosted("bert", is_decoder=False), "--model")
