@@ -12,7 +12,17 @@ from typing import Any
 import torch
 
 from benchmarks.measure import Measurement, measure_ours, measure_trl, print_table
-from benchmarks.workloads import MODEL, ONLINE, SHAPE_1_5B, gsm8k_rows, random_model, random_rows, task_flags
+from benchmarks.workloads import (
+    MODEL,
+    ONLINE,
+    SHAPE_1_5B,
+    SMALL_SHAPES,
+    gsm8k_rows,
+    random_model,
+    random_rows,
+    small_model,
+    task_flags,
+)
 from swift_megatron.config import TrainConfig
 from swift_megatron.cpu.matmul import fast_matmuls, linear
 from swift_megatron.tasks.setup import Setup
@@ -25,6 +35,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--data", type=Path, help="folder of gsm8k{,_pairs,_labelled}.jsonl; without it, random rows")
     parser.add_argument("--model", default=None if GPU else MODEL, help="without one, a random 1.5B model")
+    parser.add_argument("--model_type", choices=SMALL_SHAPES, help="a small random model, in place of --model")
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS[:4])
     parser.add_argument("--dtypes", nargs="+", default=["bfloat16"] if GPU else ["float32", "bfloat16"])
     parser.add_argument("--rows", type=int, default=64 if GPU else 8, help="rows a step; GRPO and PPO take a quarter")
@@ -119,7 +130,8 @@ def main() -> None:
     print(f"{torch.cuda.get_device_name() if GPU else 'CPU'}, {torch.get_num_threads()} threads")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        model = arguments.model or random_model(folder / "model", **SHAPE_1_5B)
+        model = small_model(folder / "model", arguments.model_type) if arguments.model_type else arguments.model
+        model = model or random_model(folder / "model", **SHAPE_1_5B)
         for dtype in arguments.dtypes:
             print(dtype, flush=True)
             table = []

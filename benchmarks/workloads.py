@@ -18,6 +18,18 @@ SHAPE_1_5B = {
     "num_key_value_heads": 2,
     "vocab_size": 151936,
 }
+_DENSE = {"hidden_size": 768, "num_hidden_layers": 8, "tie_word_embeddings": True}
+# Models of 100M to 200M parameters, in the proportions of their published relatives. The last two are hosted.
+SMALL_SHAPES: dict[str, dict[str, Any]] = {
+    "qwen3_5_text": _DENSE
+    | {"intermediate_size": 2688, "num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 256}
+    | {"linear_num_key_heads": 12, "linear_num_value_heads": 12},
+    "deepseek_v3": {"hidden_size": 640, "num_hidden_layers": 8, "intermediate_size": 1664, "first_k_dense_replace": 1}
+    | {"num_attention_heads": 8, "num_key_value_heads": 8, "q_lora_rank": 192, "kv_lora_rank": 64}
+    | {"n_routed_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 192, "n_group": 4, "topk_group": 2},
+    "olmo2": _DENSE | {"intermediate_size": 3072, "num_attention_heads": 6},
+    "bloom": _DENSE | {"num_hidden_layers": 10, "num_attention_heads": 12},
+}
 
 
 def _row(task: str, question: str, answer: str, wrong: str = "", label: bool = True) -> Row:
@@ -78,5 +90,21 @@ def random_model(folder: Path, **shape: int) -> str:
         **shape, tie_word_embeddings=True, max_position_embeddings=32768, eos_token_id=tokenizer.eos_token_id
     )
     LlamaForCausalLM(config).to(torch.bfloat16).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def small_model(folder: Path, model_type: str) -> str:
+    """Random weights in one of `SMALL_SHAPES`, with SmolLM2's tokenizer."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    ids = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(model_type, vocab_size=len(tokenizer), **ids, **SMALL_SHAPES[model_type])
+    model = AutoModelForCausalLM.from_config(config)
+    print(f"{model_type}: {model.num_parameters() / 1e6:.0f}M parameters", flush=True)
+    model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)

@@ -3,7 +3,6 @@
 import importlib.util
 import sys
 import traceback
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
@@ -11,6 +10,7 @@ from typing import Any, TypeVar
 
 from swift_megatron.errors import ConfigError
 from swift_megatron.plugins.swift_imports import provide_swift_imports
+from swift_megatron.utils.quiet import ignore_megatron_warnings
 
 T = TypeVar("T")
 
@@ -56,8 +56,7 @@ def plugin_functions() -> dict[str, list[tuple[Path, Callable[..., Any]]]]:
 
 def _import(path: Path) -> ModuleType:
     provide_swift_imports()
-    # Importing a trainer imports Megatron, which warns about each optional kernel library that is absent.
-    warnings.filterwarnings("ignore", module=r"megatron\.")
+    ignore_megatron_warnings()
     # A plugin may import the files beside it. Coming last, they hide no installed package.
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))

@@ -1,19 +1,21 @@
 """Types without a family, against transformers and PEFT."""
 
 import functools
+import shutil
 
 import pytest
 
 from swift_megatron.errors import ConfigError, ModelError
 from swift_megatron.models.families import read_spec
 from swift_megatron.tasks.setup import Setup
-from tests.families import checks
+from tests.families import checks, remote_code
+from tests.families.oracle import dpo_loss
 from tests.models import oracle
-from tests.models.support import run
+from tests.models.support import changed, run
 from tests.rollout.built_in.built_in_ranks import generate
 from tests.rollout.built_in.oracle import JOBS, assert_logprobs_match
 from tests.support.models import save_tiny_model
-from tests.support.training import assert_same_run, make_config, train
+from tests.support.training import assert_same_run, assert_same_tensors, make_config, train
 
 pytestmark = pytest.mark.slow
 NO_DROPOUT = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
@@ -137,3 +139,21 @@ def test_what_hosting_cannot_do_is_refused(name, task, flags, message, hosted, d
 def test_an_encoder_is_refused_as_not_causal(hosted):
     with pytest.raises(ModelError, match="it is not causal"):
         read_spec(hosted("bert", is_decoder=False), "--model")
+
+
+def test_a_folders_own_code_that_cannot_share_prompts_runs_in_plain_packs(tiny_model, dataset, tmp_path):
+    classes = {"AutoConfig": "remote_code.ShiftedConfig", "AutoModelForCausalLM": "remote_code.ShiftedForCausalLM"}
+    model = changed(tiny_model(), tmp_path / "source", model_type="shifted", auto_map=classes)
+    shutil.copy(remote_code.__file__, model)
+    with pytest.raises(ModelError, match="--trust_remote_code true"):
+        read_spec(model, "--model")
+    assert read_spec(model, "--model", trust_remote_code=True).hosting.mode == "packs"
+
+    config = make_config("dpo", model, dataset("dpo"), train_iters=1, micro_batch_size=2, trust_remote_code=True)
+    result = run(config, tmp_path)
+    before, after = (remote_code.ShiftedForCausalLM.from_pretrained(each) for each in (model, tmp_path / "model"))
+    oracle.assert_gives(before, result.steps[0], result.before)
+    oracle.assert_gives(after, result.steps[0], result.after)
+    dpo_loss(before, result.steps[0]).backward()
+    assert_same_tensors(result.trace.gradients[0], oracle.gradients(before))
+    assert (tmp_path / "model/remote_code.py").exists()

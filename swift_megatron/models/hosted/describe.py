@@ -1,9 +1,6 @@
 """Describes a model that has no family, or refuses it with the cause."""
 
-import contextlib
 import dataclasses
-import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,6 +11,7 @@ from swift_megatron.models.hosted.spec import MODES, HostedSpec, Hosting
 from swift_megatron.models.hosted.tensor_maps import hosted_spec, is_classifier
 from swift_megatron.models.shrunken import CannotShrink
 from swift_megatron.models.spec import UnsupportedOption
+from swift_megatron.utils.quiet import quiet_transformers
 
 # For each config's text, since a run reads one config for its policy and again for its reference.
 _DECIDED: dict[str, Hosting] = {}
@@ -24,7 +22,7 @@ def describe(config: Any, because: str | None = None) -> HostedSpec:
     if is_classifier(config) and config.num_labels != 1:
         raise UnsupportedOption("num_labels", config.num_labels)
     try:
-        with _undisturbed():
+        with torch.random.fork_rng(devices=[]), torch.enable_grad(), quiet_transformers():
             skeleton, key = Skeleton(config), config.to_json_string(use_diff=False)
             if key not in _DECIDED:
                 _DECIDED[key] = _decide(config, skeleton)
@@ -60,17 +58,3 @@ def _decide(config: Any, skeleton: Skeleton) -> Hosting:
     scale, softcap = logit_function(hollow.hf_model, hollow.skeleton.head, comparison.tokens[:2])
     cuts = hosting.cuts and not drops_layers
     return dataclasses.replace(hosting, cuts=cuts, logit_scale=scale, logit_softcap=softcap)
-
-
-@contextlib.contextmanager
-def _undisturbed() -> Iterator[None]:
-    """The comparison needs gradients, and must leave no trace in the run's random numbers or its output."""
-    from transformers.utils import logging
-
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
-    try:
-        with torch.random.fork_rng(devices=[]), torch.enable_grad(), warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.set_verbosity(verbosity)
