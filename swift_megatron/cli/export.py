@@ -4,7 +4,6 @@ import argparse
 import importlib.util
 import json
 import os
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
@@ -17,6 +16,7 @@ from swift_megatron.config.groups.training import LayoutFlags
 from swift_megatron.config.wording import nearest_flag
 from swift_megatron.errors import ConfigError, ModelError, RunError
 from swift_megatron.reporting.startup import waiting_for
+from swift_megatron.utils.quiet import ignore_megatron_warnings
 
 _LAYOUT = [name for name in LayoutFlags.model_fields if "parallel" in name or "pipeline" in name]
 # The mean difference allowed when every weight is copied, and when weights are rounded to 16 bits on the way.
@@ -83,7 +83,7 @@ def main(argv: Sequence[str]) -> int:
     if args.model and args.mcore_model:
         print("Note: --model: no effect: --mcore_model holds its own config and tokenizer.")
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    warnings.filterwarnings("ignore", module=r"megatron\.")
+    ignore_megatron_warnings()
     _export(args)
     return 0
 

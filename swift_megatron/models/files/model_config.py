@@ -35,15 +35,24 @@ def read_config(folder: Path, flag: str, families: Collection[str], *, trust_rem
     except (ValueError, TypeError, KeyError, AttributeError, ImportError, OSError, StrictDataclassError) as error:
         cause = " ".join(str(error).split())
         raise ModelError(f"{path} cannot be read: {cause}. Restore it from the model's source.") from None
-    for each in (config, getattr(config, "text_config", None) or config):
-        vars(each).pop("quantization_config", None)
+    return _dequantised(config)
+
+
+def _dequantised(config: Any) -> Any:
+    parts = (config, getattr(config, "text_config", None) or config)
+    quantised = [vars(each).pop("quantization_config", None) for each in parts]
+    if any(quantised) and not any(each.dtype for each in parts):
+        import torch
+
+        # gpt-oss declares none. bf16 holds every MXFP4 value.
+        config.dtype = torch.bfloat16
     return config
 
 
 def reread(config: Any, keys: Keys) -> Any:
     """A config of the same class from other keys of its config.json."""
-    keys = without_quantisation(keys) | {"model_type": config.model_type}
-    return type(config).from_dict(keys, name_or_path=config.name_or_path)
+    keys = copy.deepcopy(keys) | {"model_type": config.model_type}
+    return _dequantised(type(config).from_dict(keys, name_or_path=config.name_or_path))
 
 
 def classifier_name(config: Any) -> str | None:

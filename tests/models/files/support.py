@@ -22,7 +22,11 @@ WRAPPERS = {
     "mistral3": ("ministral3", {}, _SIGLIP | {"model_type": "pixtral", "head_dim": 8}),
     "idefics3": ("llama", {}, _SIGLIP),
     "llava": ("qwen2", {}, _SIGLIP),
-    "gemma4": ("gemma4_text-moe", {}, _TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 8}),
+    "gemma4": (
+        "gemma4_text",
+        {"pad_token_id": 0},
+        _TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 8},
+    ),
     "qwen3_5": ("qwen3_5_text", {}, _QWEN | {"num_position_embeddings": 4}),
     "qwen3_5_moe": ("qwen3_5_moe_text", {}, _QWEN | {"num_position_embeddings": 4}),
     "qwen2_vl": ("qwen2", _MROPE | {"model_type": "qwen2_vl_text"}, {"depth": 1, "embed_dim": 16, "num_heads": 2}),

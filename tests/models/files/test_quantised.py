@@ -81,6 +81,11 @@ def test_missing_or_misshapen_scales_are_errors(files):
         files({"a.weight": fp8(8, 8), "a.weight_scale_inv": torch.ones(3, 1)})
 
 
+def test_a_quantised_model_without_a_dtype_trains_in_bf16(tiny_model, tmp_path):
+    folder = changed(tiny_model(), tmp_path / "model", drop=["dtype"], quantization_config={"quant_method": "mxfp4"})
+    assert ModelSource.outline(str(folder), "--model").architecture.dtype == "bfloat16"
+
+
 @pytest.mark.parametrize("method", ["awq", "gptq", "bitsandbytes", "compressed-tensors"])
 def test_other_methods_are_refused_from_the_config_alone(method, tiny_model, tmp_path):
     folder = changed(tiny_model(), tmp_path / "model", quantization_config={"quant_method": method})

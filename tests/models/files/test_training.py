@@ -13,6 +13,7 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
+    AyaVisionModel,
 )
 
 from swift_megatron.errors import ConfigError, ModelError
@@ -55,12 +56,14 @@ def test_the_text_model_alone_gives_the_wrappers_logits(model_type, tiny_model, 
     torch.testing.assert_close(text(ids).logits, wrapper(input_ids=ids).logits, rtol=0, atol=2e-5)
 
 
-def test_other_wrappers_are_compared_with_their_text_models():
-    """Both wrap Cohere's model, whose logit scale only Aya applies. PaliGemma numbers and masks its tokens itself."""
+def test_other_wrappers_are_compared_with_their_text_models(monkeypatch):
+    """Both wrap Cohere's model, whose logit scale only Aya applies."""
     scales = [text_model_config(AutoConfig.for_model(name)).logit_scale for name in ("aya_vision", "cohere2_vision")]
     assert scales == [0.0625, 1.0]
-    with pytest.raises(ModelError, match="'paligemma' cannot be trained as text: a shrunken copy gives other logits"):
-        text_model_config(AutoConfig.for_model("paligemma"))
+    forward = AyaVisionModel.forward
+    monkeypatch.setattr(AyaVisionModel, "forward", lambda self, input_ids, **keys: forward(self, input_ids + 1, **keys))
+    with pytest.raises(ModelError, match="'aya_vision' cannot be trained as text: a shrunken copy gives other logits"):
+        text_model_config(AutoConfig.for_model("aya_vision"))
 
 
 @pytest.mark.parametrize(
