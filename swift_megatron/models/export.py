@@ -34,7 +34,9 @@ def save_description(model: ShardedModel, tokenizer: Any, folder: Path) -> None:
     text, dtype = text_keys(config), str(model.dtype).removeprefix("torch.")
     config |= dict.fromkeys([key for key in _DTYPE_KEYS if key in config] or _DTYPE_KEYS, dtype)
     text |= {key: dtype for key in _DTYPE_KEYS if key in text}
-    config["tie_word_embeddings"] = text["tie_word_embeddings"] = architecture.tied
+    # Where the key ties more than the two ends, it stays. transformers still parts two stored matrices that differ.
+    if not (model.source.form and model.source.form.skeleton.ties_inner_weights):
+        config["tie_word_embeddings"] = text["tie_word_embeddings"] = architecture.tied
     vocab_key = architecture.hf_config.attribute_map.get("vocab_size", "vocab_size")
     if architecture.vocab_size != architecture.hf_config.get_text_config().vocab_size:
         text[vocab_key] = architecture.vocab_size

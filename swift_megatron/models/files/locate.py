@@ -9,6 +9,7 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.utils.tqdm import tqdm
 
 from swift_megatron.errors import ModelError
+from swift_megatron.models.files.tensor_files import listed_files
 from swift_megatron.utils.run_names import MERGED, newest_checkpoints
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]
@@ -26,9 +27,13 @@ class _LateBar(tqdm):
 
 def find_model(name: str, flag: str, *, weights: bool = True) -> Path:
     """The local folder of `name`, which the user gave as `flag`. A run's folder stands for its newest checkpoint."""
-    folder = _find(name, flag, _SMALL_FILES + _MODEL_FILES[:1] * weights)
-    if weights and not any(folder.glob(_MODEL_FILES[0])):
-        folder = _find(name, flag, _SMALL_FILES + _MODEL_FILES)
+    folder = _find(name, flag, _SMALL_FILES)
+    if weights and not Path(name).expanduser().is_dir():
+        # An index may list files of any name, such as mtp.safetensors.
+        listed = [path.name for path in listed_files(folder, "model.safetensors")]
+        folder = _find(name, flag, [*_SMALL_FILES, _MODEL_FILES[0], *listed])
+        if not any(folder.glob("*.safetensors")):
+            folder = _find(name, flag, _SMALL_FILES + _MODEL_FILES)
     if (folder / "config.json").exists() or not (folder / "adapter_config.json").exists():
         return folder
     if (merged := folder.with_name(folder.name + MERGED)).is_dir():

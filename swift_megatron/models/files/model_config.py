@@ -27,7 +27,7 @@ def read_config(folder: Path, flag: str, families: Collection[str], *, trust_rem
         _refuse_unknown_type(path, model_type, keys, families, trust_remote_code)
         _refuse_quantisation(path, quantization_config(keys))
         # A family reads transformers' own config, even where the folder's code is trusted for its tokenizer.
-        native = (model_type in families or "text_config" in keys) and model_type in CONFIG_MAPPING
+        native = (model_type in families or "vision_config" in keys) and model_type in CONFIG_MAPPING
         if model_type != keys.get("model_type"):
             config = CONFIG_MAPPING[model_type].from_dict(keys | {"model_type": model_type})
         else:
@@ -91,7 +91,7 @@ def _refuse_unknown_type(path: Path, model_type: Any, keys: Keys, families: Coll
         return
     from transformers.models.auto import modeling_auto
 
-    wraps = "text_config" in keys and model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    wraps = model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
     if wraps or model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         return
     if "AutoModelForCausalLM" in keys.get("auto_map", ()):

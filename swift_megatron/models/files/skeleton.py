@@ -70,6 +70,12 @@ class Skeleton:
             names[id(parameter)].add(name)
         return {name: group for group in names.values() if len(group) > 1 for name in group}
 
+    @property
+    def ties_inner_weights(self) -> bool:
+        """Whether any parameter but the embedding has several names, as Zamba's shared layers do."""
+        embedding = self.live_name(end_names(self._architecture)[0])
+        return any(embedding not in names for names in self.tied.values())
+
     @functools.cached_property
     def transposed(self) -> set[str]:
         """The weights of GPT-2's `Conv1D` layers, which a spec lists as `nn.Linear` holds them."""

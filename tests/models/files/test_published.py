@@ -1,5 +1,6 @@
 """Each published form gives the tensors that transformers loads from it, and is written back as it came."""
 
+import json
 import os
 import pickle
 import shutil
@@ -13,9 +14,11 @@ from transformers import AutoModelForCausalLM
 from swift_megatron.errors import ModelError
 from swift_megatron.models.files import locate
 from swift_megatron.models.files.conversions import Stacked
+from swift_megatron.models.files.rope_scaling import RopeScaling
 from swift_megatron.models.source import ModelSource
 from tests.checkpoint.support import assert_identical
 from tests.models.files.support import loaded, republished, save_wrapper, stored, written_back
+from tests.models.support import changed
 
 slow = pytest.mark.slow
 
@@ -153,6 +156,30 @@ def test_sharded_bin_files_come_from_the_hub_only_without_safetensors(tiny_model
     (folder / "model.safetensors").unlink()
     assert_identical(loaded(find("owner/model")), tensors)
     assert "pytorch_model*.bin" in asked
+
+
+def test_every_file_that_an_index_lists_is_downloaded(tiny_model, tmp_path, monkeypatch):
+    folder, asked = shutil.copytree(tiny_model(), tmp_path / "model"), []
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"mtp.fc.weight": "mtp.safetensors"}}')
+    monkeypatch.setattr(
+        locate, "snapshot_download", lambda _, allow_patterns, **__: asked.extend(allow_patterns) or folder
+    )
+    locate.find_model("owner/model", "--model")
+    assert "mtp.safetensors" in asked
+
+
+@slow
+def test_qwen2_5_vl_has_its_text_keys_at_the_top(tiny_model, tmp_path):
+    nested = save_wrapper(tmp_path / "nested", "qwen2_5_vl", tiny_model)
+    keys = json.loads((nested / "config.json").read_text())["text_config"]
+    del keys["model_type"], keys["rope_parameters"]
+    keys |= {"rope_theta": 100.0, "rope_scaling": {"type": "mrope", "mrope_section": [2, 1, 1]}}
+    flat = changed(nested, tmp_path / "flat", drop=["text_config"], **keys)
+    assert find(flat).architecture.layers == find(nested).architecture.layers
+    assert_identical(loaded(find(flat)), loaded(find(nested)))
+    scaled = ModelSource.find(str(flat), "--model", scaling=RopeScaling("yarn", 1024))
+    assert scaled.architecture.hf_config.rope_parameters.items() >= {"rope_theta": 100.0, "factor": 2.0}.items()
+    assert scaled.description.json("config.json")["rope_scaling"]["mrope_section"] == [2, 1, 1]
 
 
 class Payload:
