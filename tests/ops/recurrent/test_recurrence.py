@@ -1,3 +1,7 @@
+import json
+import os
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
@@ -131,3 +135,13 @@ def compare_on_cuda():
 @pytest.mark.gpu
 def test_cuda_takes_the_kernel_of_flash_linear_attention_in_half_precision():
     run_ranks(1, compare_on_cuda, cuda=True)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not torch.version.cuda, reason="needs torch's CUDA build, as `make test-versions` has")
+def test_inductor_builds_each_function_for_an_h100():
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.ops.recurrent.inductor"]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    assert all(kernels > 0 for kernels, _ in json.loads(result.stdout.splitlines()[-1]).values())
