@@ -1,6 +1,6 @@
 """One training step of a small random model in a layout, beside plain transformers.
 
-Each rank makes the same model in a folder of its own and checks its own shards, so the ranks share no disk.
+Each rank gets the model in a folder of its own and checks its own shards, so the ranks need share no disk.
 """
 
 import copy
@@ -21,10 +21,10 @@ from swift_megatron.engine.learner import Learner
 from swift_megatron.engine.pipeline import LossOutput, Pipeline
 from swift_megatron.engine.scoring import Forward
 from swift_megatron.models.model import ShardedModel
-from swift_megatron.models.shrunken import SPECIAL_IDS, random_model
+from swift_megatron.models.shrunken import SPECIAL_IDS, CannotShrink, random_model
 from swift_megatron.models.source import ModelSource
 from swift_megatron.models.weights.initial_values import InitialValues
-from swift_megatron.parallel.collectives import gather_objects
+from swift_megatron.parallel.collectives import from_main_rank, gather_objects
 from swift_megatron.parallel.topology import Topology
 from swift_megatron.types import Completion, Sample
 
@@ -67,35 +67,27 @@ class Errors:
 
 
 class SmallCopy:
-    """The constructor works on this rank alone, and all methods but `plain_pass` are collective.
+    """The constructor and all methods but `plain_logprobs` are collective.
 
     Attributes:
-        plain: The model in transformers.
+        plain: On the main rank, the model in transformers.
     """
 
     def __init__(self, hf_config: Any, config: TrainConfig, topology: Topology, folder: Path, seed: int) -> None:
         self.config, self.topology, self.folder = config.model_copy(update=_PLAIN_FLAGS), topology, folder
         self.slack = _GPU_SLACK if topology.device.type == "cuda" else 1
-        self.plain = random_model(hf_config, seed)
-        self.source = self._saved(self.plain, "weights")
-        self.packs = _packs(seed, min(self.source.architecture.vocab_size, 250))
         self.pipeline = Pipeline(self.config, topology)
 
-    def plain_pass(self) -> None:
-        """transformers' log-probs and gradients.
+        def weights() -> Any:
+            self.plain = random_model(hf_config, seed)
+            return self.plain
 
-        The gradients are saved as a model's weights are, and so come back under our names and in our shards.
-        """
-        logprobs = self.plain_logprobs(self.plain)
-        weights = np.concatenate([each.weights for each in self.packs.completions])
-        logprobs.backward(torch.from_numpy(weights).to(logprobs))
-        self._logprobs = logprobs.detach().cpu().numpy()
-        gradients = copy.deepcopy(self.plain).cpu()
-        pairs = zip(*(each.state_dict(keep_vars=True).values() for each in (self.plain, gradients)), strict=True)
-        for weight, place in pairs:
-            if weight.is_floating_point():
-                place.data.copy_(torch.zeros(()) if weight.grad is None else weight.grad)
-        self._gradients = InitialValues(self._saved(gradients, "gradients"), seed=0)
+        self.source = self._on_every_rank(weights, "weights")
+        self.source.architecture.check_layout(topology.layout)
+        self.packs = _packs(seed, min(self.source.architecture.vocab_size, 250))
+        # Saved as if they were weights, the gradients come back under our names and in our shards.
+        self._gradients = InitialValues(self._on_every_rank(self._plain_gradients, "gradients"), seed=0)
+        self._logprobs: Any = from_main_rank(lambda: self._logprobs)
 
     def plain_logprobs(self, model: nn.Module) -> Tensor:
         """Each sequence is read alone."""
@@ -108,7 +100,7 @@ class SmallCopy:
         return torch.cat(logprobs)
 
     def compare(self) -> Errors:
-        """Follows `plain_pass`, and leaves `learner` with its gradients."""
+        """Leaves `learner` with its gradients."""
         model = ShardedModel(self.source, self.config, self.topology, torch.float32, trainable=True)
         self.learner = Learner(model, self.config, lr=1e-2, total_steps=1)
         logprob_error = float(np.abs(self.logprobs() - self._logprobs).max())
@@ -146,9 +138,39 @@ class SmallCopy:
         self.pipeline.run(self.learner.chunks, self.packs, forward_step, self.pipeline.pack_length)
         self.pipeline.fixed_plan = None
 
-    def _saved(self, model: Any, name: str) -> ModelSource:
-        model.save_pretrained(self.folder / name)
-        return ModelSource.find(str(self.folder / name), "--model", trust_remote_code=self.config.trust_remote_code)
+    def _plain_gradients(self) -> Any:
+        """A model whose weights are transformers' gradients."""
+        gradients, logprobs = copy.deepcopy(self.plain), self.plain_logprobs(self.plain)
+        weights = np.concatenate([each.weights for each in self.packs.completions])
+        logprobs.backward(torch.from_numpy(weights).to(logprobs))
+        self._logprobs = logprobs.detach().cpu().numpy()
+        pairs = zip(*(each.state_dict(keep_vars=True).values() for each in (self.plain, gradients)), strict=True)
+        for weight, place in pairs:
+            if weight.is_floating_point():
+                place.data.copy_(torch.zeros(()) if weight.grad is None else weight.grad.cpu())
+        return gradients
+
+    def _on_every_rank(self, make: Callable[[], Any], name: str) -> ModelSource:
+        """The main rank makes and saves a model, and sends its files, or its failure, to the others."""
+        folder = self.folder / name
+
+        def saved() -> dict[str, bytes] | CannotShrink:
+            try:
+                make().save_pretrained(folder)
+            except CannotShrink as error:
+                return error
+            except Exception as error:  # A model's code raises whatever it likes.
+                cause = " ".join(str(error).split()).rstrip(".")[:300]
+                return CannotShrink(f"transformers fails on its small copy with {type(error).__name__}: {cause}")
+            return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+        if isinstance(files := from_main_rank(saved), CannotShrink):
+            raise files
+        if not self.topology.is_main:
+            folder.mkdir()
+            for file, content in files.items():
+                (folder / file).write_bytes(content)
+        return ModelSource.find(str(folder), "--model", trust_remote_code=self.config.trust_remote_code)
 
 
 def _packs(seed: int, vocabulary: int) -> StepBatch:

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from swift_megatron.config import TrainConfig
-from swift_megatron.errors import ModelError, SwiftMegatronError
+from swift_megatron.errors import ModelError, UserError
 from swift_megatron.models.families import REGISTERED
 from swift_megatron.models.shrunken import CannotShrink, count_parameters, shrunken_config
 from swift_megatron.models.source import ModelSource
@@ -67,9 +67,9 @@ def _sources(trainer: Any) -> list[ModelSource]:
 @contextlib.contextmanager
 def _undisturbed(device: torch.device) -> Iterator[None]:
     """The run keeps its random state and its logs, and compiles no kernel for the copy's shapes."""
-    on_gpu = device.type == "cuda"
-    eager = torch.compiler.set_stance("force_eager") if on_gpu else contextlib.nullcontext()
-    with torch.random.fork_rng(devices=[device] if on_gpu else []), quiet_transformers(), eager:
+    eager = torch.compiler.set_stance("force_eager") if device.type == "cuda" else contextlib.nullcontext()
+    # Each step seeds the device's generators anew.
+    with torch.random.fork_rng(devices=[]), quiet_transformers(), eager:
         yield
     # Hooks tie the copy into cycles, which would hold its memory.
     gc.collect()
@@ -82,14 +82,10 @@ def _fault(source: ModelSource, config: TrainConfig, topology: Topology) -> str 
         with tempfile.TemporaryDirectory(prefix="swift-megatron-copy-") as folder:
             try:
                 small = SmallCopy(hf_config, config, topology, Path(folder), seed)
-                small.source.architecture.check_layout(layout)
-                small.plain_pass()
             except CannotShrink:
                 raise
-            except Exception as error:  # A model's code raises whatever it likes.
-                cause = " ".join(str(error).split()).rstrip(".")[:300]
-                own = "is refused" if isinstance(error, SwiftMegatronError) else "fails in transformers"
-                raise CannotShrink(f"its small copy {own}: {cause}") from error
+            except UserError as error:
+                raise CannotShrink(f"its small copy is refused ({str(error).partition('. ')[0]})") from error
             if (fault := small.compare().fault(small.slack)) is None:
                 return None
     return fault

@@ -45,7 +45,6 @@ def _try(model_type: str, topology: Topology, folder: Path) -> Outcome:
         return Outcome(model_type, "refused", "transformers has no valid default config to try")
     config = TrainConfig(task="dpo", model=model_type, dataset=["none"], torch_dtype="float32", lr_warmup_iters=0)
     small = SmallCopy(shrunken_config(hf_config), config, topology, folder, _SEED)
-    small.plain_pass()
     errors = small.compare()
     if fault := errors.fault(small.slack) or _fault_after_saving(small, folder / "trained"):
         return Outcome(model_type, "wrong", fault)
