@@ -76,9 +76,10 @@ class LatentAttention(Block):
 
     def saved_activations(self, settings: ActivationSettings) -> float:
         heads, shards = self.num_attention_heads / settings.tp, settings.sequence_shards
-        # Queries and the output, and keys and values from every CP rank.
-        saved = heads * (self.qk_head_dim + self.v_head_dim) * (1 + settings.cp)
+        # Queries and the output, and keys and values from every CP rank, all padded to one width.
+        saved = 2 * heads * max(self.qk_head_dim, self.v_head_dim) * (1 + settings.cp)
         saved += settings.linear_input(self.hidden_size / shards, 2, recomputable=True)
         for norm in filter(None, (self.q_norm, self.kv_norm)):
             saved += norm.saved_activations(settings) + settings.linear_input(norm.size / shards, 1)
-        return saved + settings.linear_input(heads * self.v_head_dim * settings.attention_dropout, 1)
+        copied = settings.attention_dropout or self.v_head_dim < self.qk_head_dim
+        return saved + settings.linear_input(heads * self.v_head_dim * copied, 1)

@@ -68,8 +68,9 @@ class LatentSelfAttention(nn.Module):
             plain_key, value = expanded.split([block.qk_nope_head_dim, block.v_head_dim], 2)
             query = torch.cat([plain_query, rotary_query], 2)
             key = torch.cat([plain_key, rotary_key.expand(-1, self.heads, -1)], 2)
-            # A copy of the values lets the projection be freed before backward.
-            attended = context.attend(query, key, value.contiguous(), *settings, stored=True)
+            # A copy of the values lets the projection be freed before backward. Attention pads narrower ones anyway.
+            value = value if block.v_head_dim < block.qk_head_dim else value.contiguous()
+            attended = context.attend(query, key, value, *settings, stored=True)
         return self.linear_proj(attended.reshape(len(attended), 1, -1))[0], None
 
     def _queries(self, hidden: Tensor) -> Tensor:
