@@ -13,7 +13,7 @@ VOCABULARY_FILES = ("vocab.*", "merges.txt", "*.model", "*.tiktoken")
 PROCESSOR_FILES = ("*processor_config.json", "chat_template.json", "*processing_*.py")
 _FILES = (
     *PROCESSOR_FILES,
-    *("config.json", "adapter_config.json", GENERATION_CONFIG, "configuration_*.py", "modeling_*.py"),
+    *("config.json", "adapter_config.json", GENERATION_CONFIG),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", *VOCABULARY_FILES),
 )
 # `*.model` is also a name that weights are given.
@@ -27,12 +27,10 @@ class Description:
 
     @classmethod
     def read(cls, folder: Path) -> "Description":
-        paths = [path for pattern in _FILES for path in folder.glob(pattern) if path.is_file()]
-        try:
-            files = {path.name: path.read_bytes() for path in paths if path.stat().st_size <= _LARGEST_BYTES}
-        except OSError as error:
-            raise ModelError(f"{error.filename} cannot be read: {error.strerror}. Check its permissions.") from None
-        description = cls(folder, files)
+        description = cls(folder, _read_files(folder, *_FILES))
+        if "auto_map" in description.json("config.json"):
+            # The modules that it names may import any of their siblings.
+            description.files.update(_read_files(folder, "*.py"))
         # Otherwise the first save would be the first to find one of these broken.
         for name in (GENERATION_CONFIG, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"):
             description.json(name)
@@ -59,6 +57,14 @@ class Description:
         for name, content in self.files.items():
             if any(Path(name).match(pattern) for pattern in patterns):
                 (folder / name).write_bytes(content)
+
+
+def _read_files(folder: Path, *patterns: str) -> dict[str, bytes]:
+    paths = [path for pattern in patterns for path in folder.glob(pattern) if path.is_file()]
+    try:
+        return {path.name: path.read_bytes() for path in paths if path.stat().st_size <= _LARGEST_BYTES}
+    except OSError as error:
+        raise ModelError(f"{error.filename} cannot be read: {error.strerror}. Check its permissions.") from None
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
