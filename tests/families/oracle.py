@@ -2,6 +2,7 @@
 
 import torch
 from transformers.core_model_loading import revert_weight_conversion
+from transformers.pytorch_utils import Conv1D
 
 from tests.models import oracle
 
@@ -35,6 +36,8 @@ def gradients(model, names):
     own = {name: torch.zeros_like(each) if each.grad is None else each.grad for name, each in model.named_parameters()}
     known = dict(revert_weight_conversion(model, dict(own))) | own
     for name, tensor in own.items():
+        if tensor.dim() == 2 and isinstance(model.get_submodule(name.rpartition(".")[0]), Conv1D):
+            known[name] = tensor.t()
         if name.rpartition(".")[0].endswith(".experts"):
             known |= _single_experts(name, tensor, model.config.model_type == "gpt_oss")
     found = {name: known[name] for name in names}

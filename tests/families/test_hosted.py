@@ -21,7 +21,7 @@ pytestmark = pytest.mark.slow
 NO_DROPOUT = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
 # Each type's options, and the way that it must run.
 TYPES = {
-    "gpt2": (NO_DROPOUT, "shared"),
+    "gpt2": (NO_DROPOUT | {"num_key_value_heads": 4}, "shared"),
     "gemma2": (
         {"head_dim": 8, "sliding_window": 5, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
         "shared",
@@ -73,7 +73,8 @@ def test_a_layout_equals_transformers(name, flags, hosted, dataset, tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("name", "flags"), cases(("gemma2", {"pp": 2}), ("lfm2", {}), ("bloom", {}), ("phi", {"tp": 2}))
+    ("name", "flags"),
+    cases(("gemma2", {"pp": 2}), ("lfm2", {"recompute_granularity": "full"}), ("bloom", {}), ("phi", {"tp": 2})),
 )
 def test_the_cuda_branch_equals_transformers(name, flags, hosted, dataset, tmp_path):
     checks.assert_equals_transformers(hosted(name), dataset, tmp_path, cuda=True, **flags)

@@ -20,6 +20,9 @@ from swift_megatron.models.hosted.tensor_parallel import split_modules
 from swift_megatron.models.lora.factors import LoraFactors
 from swift_megatron.parallel.topology import Topology
 
+# Unlike Megatron's, it takes keyword arguments and inputs that need no gradient.
+_checkpoint = functools.partial(checkpoint, use_reentrant=False, determinism_check="none")
+
 
 class HostedChunk(Stage):
     def __init__(
@@ -70,16 +73,14 @@ class HostedChunk(Stage):
             self.running.tokens = tokens
             return Stage.run_layer(self, index, forward, *inputs, **kwargs)
 
-        return checkpoint(
-            run, *args, use_reentrant=False, context_fn=lambda: (contextlib.nullcontext(), _as_at(states))
-        )
+        return _checkpoint(run, *args, context_fn=lambda: (contextlib.nullcontext(), _as_at(states)))
 
 
 def _recomputed_norm(forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
     """transformers' norms otherwise keep two fp32 copies of their input."""
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    return checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
+    return _checkpoint(forward, *args, preserve_rng_state=False, **kwargs)
 
 
 @contextlib.contextmanager
