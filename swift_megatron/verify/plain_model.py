@@ -88,10 +88,12 @@ class PlainModel(nn.Module):
     def forward(self, batch: MicroBatch) -> PlainForward:
         adapted, outputs, targets = self._adapted_weights(), [], []
         self._routed = batch.routing is not None and torch.is_grad_enabled()
+        # The last token is only a target, but it counts where the rope depends on a sequence's length.
+        end = None if self.architecture.length_limit and self.architecture.head == "vocabulary" else -1
         for sample in batch.samples:
             for completion in sample.completions:
                 scored = np.flatnonzero(completion.weights)
-                tokens = batch.tensor(np.concatenate([sample.prompt, completion.tokens[:-1]]), torch.int64)
+                tokens = batch.tensor(np.concatenate([sample.prompt, completion.tokens[:end]]), torch.int64)
                 inputs = tokens, batch.tensor(len(sample.prompt) - 1 + scored, torch.int64)
                 outputs.append(torch.func.functional_call(self.network, adapted, inputs, tie_weights=False))
                 targets.append(batch.tensor(completion.tokens[scored], torch.int64))

@@ -49,6 +49,8 @@ class TrialSetup(Setup):
         shape = source.architecture
         count = self.layers or shape.num_layers
         kept, cut = shape.layers[:count], shape.layers[count:] + shape.cut_layers
+        if not shape.hosting:
+            kept = tuple(dataclasses.replace(layer, residual_dropout=0.0) for layer in kept)
         source = source.changed(layers=kept, cut_layers=cut, attention_dropout=0.0)
         if shape.hosting:
             if cut and not shape.hosting.cuts:
