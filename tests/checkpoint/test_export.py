@@ -12,6 +12,7 @@ from swift_megatron.cli.main import main
 from swift_megatron.models.families import FAMILIES
 from tests.checkpoint.readers import export_on_rank
 from tests.checkpoint.support import SMALL, assert_identical, hf_tensors, names, resumable, run
+from tests.support.models import FAMILY_OPTIONS
 from tests.support.ranks import run_ranks
 
 slow = pytest.mark.slow
@@ -41,7 +42,8 @@ def logits(model):
     ids=str,
 )
 def test_to_megatron_and_back_through_a_layout_keeps_every_bit(tiny_model, dataset, tmp_path, family, layout):
-    original = tiny_model(family, **SMALL)
+    # The other configs list their layers' types.
+    original = tiny_model(family, **SMALL if family in FAMILY_OPTIONS else {})
     export(["--model", original, "--to_mcore", "--output_dir", tmp_path / "mcore"])
     flags = {"mcore_model": str(tmp_path / "mcore"), "lr": 0.0, "train_iters": 1, "save_safetensors": False}
     run(resumable("sft", tmp_path / "mcore", dataset("sft", 20), tmp_path / "run", **flags | layout))
