@@ -72,7 +72,7 @@ def transformer_config(
 ) -> TransformerConfig:
     layout = topology.layout
     # A hosted model sets no head count, and Megatron wants one that TP divides.
-    options = {"num_attention_heads": layout.tp, "add_bias_linear": False}
+    options: dict[str, Any] = {"num_attention_heads": layout.tp, "add_bias_linear": False}
     options |= fp8_options(config, trainable=trainable)
     for layer in architecture.layers + architecture.cut_layers:
         options |= layer.config_options()

@@ -131,7 +131,7 @@ def _is_mixer(module: nn.Module) -> bool:
     return "ALL_ATTENTION_FUNCTIONS" not in inspect.unwrap(type(module).forward).__code__.co_names
 
 
-def keep_apart(model: Any, layers: Sequence[nn.Module], running: Running) -> None:
+def keep_apart(model: Any, layers: nn.ModuleList, running: Running) -> None:
     """Attention goes through ours, and each other mixer runs once for each sequence."""
     from transformers import AttentionInterface, AttentionMaskInterface
 

@@ -33,7 +33,7 @@ def replace_conv1d(model: nn.Module) -> None:
 
     for name, module in list(model.named_modules()):
         if isinstance(module, Conv1D):
-            linear = nn.Linear(*module.weight.shape, device="meta")
+            linear = nn.Linear(module.nx, module.nf, device="meta")
             linear.weight, linear.bias = nn.Parameter(module.weight.detach().t().contiguous()), module.bias
             model.set_submodule(name, linear)
 
@@ -59,9 +59,10 @@ class Skeleton:
         replace_conv1d(self.model)
         self.text_config = self.model.config.get_text_config(decoder=True)
         names = {module: name for name, module in self.model.named_modules()}
-        self.embedding, self.head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
-        if not isinstance(self.embedding, nn.Embedding) or not isinstance(self.head, nn.Linear):
+        embedding, head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
+        if not isinstance(embedding, nn.Embedding) or not isinstance(head, nn.Linear):
             raise CannotHost("it does not start with one embedding and end with one linear head")
+        self.embedding, self.head = embedding, head
         self.layers = _find_layers(self.model)
         self.embedding_name, self.head_name = names[self.embedding], names[self.head]
         self.layers_name = names[self.layers]

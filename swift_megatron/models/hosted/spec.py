@@ -114,7 +114,7 @@ class HostedSpec(ModelSpec):
     built_vocab_size: int
 
     @property
-    def experts(self) -> None:  # type: ignore[override]
+    def experts(self) -> None:
         """Megatron's MoE layer does not run them."""
 
     def carried(self, layout: Layout, layers: int | None = None) -> dict[str, int]:

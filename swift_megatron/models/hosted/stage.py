@@ -96,7 +96,8 @@ class Stage(nn.Module):
         self.decoder.input_tensor = received[0] if isinstance(received, list) else received
 
     def shared_embedding_or_output_weight(self) -> Tensor | None:
-        return self.skeleton.embedding.weight if self.pre_process else self.output_layer.weight
+        weight: Any = self.skeleton.embedding.weight if self.pre_process else self.output_layer.weight
+        return weight
 
     def head_operands(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """[n, k] inputs and this rank's [rows, k] weight, whose matmul is its shard of the head's output."""
