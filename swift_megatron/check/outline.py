@@ -5,7 +5,7 @@ from pathlib import Path
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.errors import ConfigError
-from swift_megatron.models.files.locate import holds_weights, refuse_hub_model_without_safetensors
+from swift_megatron.models.files.locate import holds_weights, refuse_hub_model_without_weights
 from swift_megatron.models.files.rope_scaling import RopeScaling
 from swift_megatron.models.files.tensor_files import UnreadFiles
 from swift_megatron.models.source import ModelSource
@@ -29,7 +29,7 @@ class Outline(Setup):
         scaling = RopeScaling.of(config, flag)
         source = ModelSource.outline(name, flag, trust_remote_code=config.trust_remote_code, scaling=scaling)
         if not Path(name).expanduser().is_dir():
-            refuse_hub_model_without_safetensors(name, flag, source.folder)
+            refuse_hub_model_without_weights(name, flag, source.folder)
         elif holds_weights(source.folder):
             source = source.with_files(source.folder)
         return source

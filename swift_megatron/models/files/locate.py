@@ -55,7 +55,7 @@ def holds_weights(folder: Path) -> bool:
     return any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES)
 
 
-def refuse_hub_model_without_safetensors(name: str, flag: str, downloaded: Path) -> None:
+def refuse_hub_model_without_weights(name: str, flag: str, downloaded: Path) -> None:
     """Asks for the names of the files only. A hub that does not answer refuses nothing."""
     if any(any(downloaded.glob(f"{pattern}*")) for pattern in _MODEL_FILES):
         return

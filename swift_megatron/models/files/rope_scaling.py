@@ -72,7 +72,7 @@ class RopeScaling:
                 raise ConfigError(f'--rope_scaling {self.given} names no scaling. Add "rope_type", such as "yarn".')
             return rope, positions
         stretched = current.get("factor", 1) if was == "linear" else 1
-        original = given.get(_ORIGINAL) or current.get(_ORIGINAL) or int(positions / stretched)
+        original: Any = given.get(_ORIGINAL) or current.get(_ORIGINAL) or int(positions / stretched)
         if self.max_model_len and "factor" not in given:
             rope["factor"] = float(max(1, math.ceil(self.max_model_len / original)))
         elif kind == was and "factor" not in given:

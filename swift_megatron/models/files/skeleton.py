@@ -102,7 +102,7 @@ class Skeleton:
             if name in self.shapes:
                 experts, (rows, *columns) = self.model.get_submodule(module), each.shapes[first]
                 parts = expert_rows(rows, len(each.shapes), interleaved=not experts.is_concatenated)
-                views = {
+                views: dict[str, Any] = {
                     tensor: (expert, part, *map(range, columns))
                     for expert in range(each.experts)
                     for tensor, part in zip(each.shapes_of(expert), parts, strict=True)
@@ -123,7 +123,7 @@ class Skeleton:
     def _rename(self, stored: str, converters: list[Any], known: Mapping[str, Any]) -> tuple[str, str | None]:
         from transformers.core_model_loading import rename_source_key
 
-        return rename_source_key(stored, self._renamings, converters, self.model.base_model_prefix, known)  # type: ignore[arg-type]
+        return rename_source_key(stored, self._renamings, converters, self.model.base_model_prefix, known)
 
     def _text_prefixes(self) -> dict[str, str]:
         """The first component of a name in the text model -> what stands for it in the wrapper."""

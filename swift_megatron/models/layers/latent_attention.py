@@ -60,7 +60,8 @@ class LatentSelfAttention(nn.Module):
             # The up-projection is linear, so it can act on the query and on the output instead of on the cache.
             to_keys, to_values = self._up_weight(latent).split([block.qk_nope_head_dim, block.v_head_dim], 1)
             query = torch.cat([_by_head(plain_query, to_keys), rotary_query], 2)
-            attended = _by_head(context.attend(query, *self._cached(latent, rotary_key), *settings), to_values.mT)
+            key, value = self._cached(latent, rotary_key)
+            attended = _by_head(context.attend(query, key, value, *settings), to_values.mT)
         else:
             if context.phase == "prefill":
                 context.store(self.layer, *self._cached(latent, rotary_key))

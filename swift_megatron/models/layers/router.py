@@ -24,6 +24,8 @@ class SigmoidRouter(Router):
     Megatron's own routing ranks a group by another number of its experts, always normalises, and moves the bias.
     """
 
+    expert_bias: Tensor
+
     def __init__(
         self, config: TransformerConfig, *, groups: int, top_groups: int, scale: float, normalise: bool, **built: Any
     ) -> None:
