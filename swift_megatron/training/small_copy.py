@@ -6,7 +6,7 @@ Each rank gets the model in a folder of its own and checks its own shards, so th
 import copy
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from swift_megatron.engine.batching.step_batch import StepBatch
 from swift_megatron.engine.learner import Learner
 from swift_megatron.engine.pipeline import LossOutput, Pipeline
 from swift_megatron.engine.scoring import Forward
+from swift_megatron.models.hosted.describe import describe as host
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.models.shrunken import SPECIAL_IDS, CannotShrink, random_model
 from swift_megatron.models.source import ModelSource
@@ -73,7 +74,11 @@ class SmallCopy:
         plain: On the main rank, the model in transformers.
     """
 
-    def __init__(self, hf_config: Any, config: TrainConfig, topology: Topology, folder: Path, seed: int) -> None:
+    def __init__(
+        self, hf_config: Any, config: TrainConfig, topology: Topology, folder: Path, seed: int, *, hosted: bool = False
+    ) -> None:
+        """With `hosted`, transformers' layers run the copy even if its family could."""
+        self._hosted = hosted
         self.config, self.topology, self.folder = config.model_copy(update=_PLAIN_FLAGS), topology, folder
         self.slack = _GPU_SLACK if topology.device.type == "cuda" else 1
         self.pipeline = Pipeline(self.config, topology)
@@ -170,7 +175,10 @@ class SmallCopy:
             folder.mkdir()
             for file, content in files.items():
                 (folder / file).write_bytes(content)
-        return ModelSource.find(str(folder), "--model", trust_remote_code=self.config.trust_remote_code)
+        source = ModelSource.find(str(folder), "--model", trust_remote_code=self.config.trust_remote_code)
+        if self._hosted and source.architecture.hosting is None:
+            return replace(source, architecture=host(source.architecture.hf_config), form=None).with_files(folder)
+        return source
 
 
 def _packs(seed: int, vocabulary: int) -> StepBatch:

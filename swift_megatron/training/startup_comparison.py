@@ -81,11 +81,13 @@ def _fault(source: ModelSource, config: TrainConfig, topology: Topology) -> str 
     for seed in _SEEDS:
         with tempfile.TemporaryDirectory(prefix="swift-megatron-copy-") as folder:
             try:
-                small = SmallCopy(hf_config, config, topology, Path(folder), seed)
+                small = SmallCopy(hf_config, config, topology, Path(folder), seed, hosted=not is_registered(source))
             except CannotShrink:
                 raise
             except UserError as error:
                 raise CannotShrink(f"its small copy is refused ({str(error).partition('. ')[0]})") from error
+            if is_registered(source) and not is_registered(small.source):
+                raise CannotShrink("the family does not take its small copy")
             if (fault := small.compare().fault(small.slack)) is None:
                 return None
     return fault
@@ -94,10 +96,11 @@ def _fault(source: ModelSource, config: TrainConfig, topology: Topology) -> str 
 def _small_config(source: ModelSource, layout: Layout) -> tuple[Any, Layout]:
     """In a pipeline the copy keeps every layer if it can, so that it is cut where the model is."""
     layout, architecture = dataclasses.replace(layout, fp8_rows=1), source.architecture
+    whole = getattr(architecture, "model_config", architecture.hf_config)
 
     def with_layers(layers: int) -> Any:
         heads = math.lcm(layout.tp * layout.cp, layout.etp)
-        small = shrunken_config(architecture.hf_config, multiple=heads, expert_multiple=layout.ep, layers=layers)
+        small = shrunken_config(whole, multiple=heads, expert_multiple=layout.ep, layers=layers)
         # A scalar head is ours in any family, so a reward model is compared as a language model.
         small.architectures = None
         count_parameters(small)

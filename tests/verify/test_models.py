@@ -1,10 +1,12 @@
 """`megatron verify` on each kind of model, and `megatron models`."""
 
 import pytest
+import torch
 import torch.distributed as dist
 
 from swift_megatron.cli.main import main
 from swift_megatron.verify.survey_table import END, START
+from tests.models.files.support import republished, stored
 from tests.support.models import FAMILY_FILES
 from tests.support.ranks import run_ranks
 from tests.support.shrunken import save_shrunken
@@ -88,3 +90,28 @@ def test_a_page_without_marks_is_refused_before_anything_is_tried(tmp_path, caps
 def test_an_unknown_type_is_refused(capsys):
     assert main(["models", "lama"]) == 2
     assert "lama is no causal-LM type" in capsys.readouterr().err
+
+
+@slow
+def test_transformers_dequantises_fp8_weights_itself(tiny_model, dataset, tmp_path):
+    torch.manual_seed(0)
+    tensors = stored(tiny_model("qwen3_moe"))
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        tensors[f"{name}_scale_inv"] = 1e-2 * (1 + torch.rand([size // 8 for size in tensors[name].shape]))
+        tensors[name] = (64 * tensors[name]).to(torch.float8_e4m3fn)
+    quantisation = {"quant_method": "fp8", "weight_block_size": [8, 8]}
+    model = republished(tiny_model("qwen3_moe"), tmp_path / "fp8", tensors, quantization_config=quantisation)
+    assert_agrees(run_verify(make_config("sft", model, dataset("sft"), **SMALL), steps=1, layers=3))
+
+
+@slow
+def test_transformers_dequantises_mxfp4_weights_itself(tiny_model, dataset, tmp_path):
+    torch.manual_seed(0)
+    plain = tiny_model("gpt_oss", intermediate_size=64)
+    tensors = stored(plain)
+    for name in [name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        tensors[f"{name}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+        tensors[f"{name}_scales"] = torch.randint(120, 124, (experts, outputs, inputs // 32), dtype=torch.uint8)
+    model = republished(plain, tmp_path / "mxfp4", tensors, quantization_config={"quant_method": "mxfp4"})
+    assert_agrees(run_verify(make_config("sft", model, dataset("sft"), **SMALL), steps=1))

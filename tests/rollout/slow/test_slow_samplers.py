@@ -37,7 +37,7 @@ def _chosen_and_rerun(config, fault=None):
         fault(model)
     engine = built_in_sampler(model, config)
     groups = engine.generate(REQUESTS, WARM)
-    return getattr(engine, "uses_cache", False), groups, RerunSampler(model, config).generate(REQUESTS, WARM)
+    return getattr(engine, "uses_cache", None), groups, RerunSampler(model, config).generate(REQUESTS, WARM)
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def _chosen_and_rerun(config, fault=None):
 def test_a_hosted_model_samples_as_transformers_scores(model_type, flags, tmp_path):
     model = save_shrunken(tmp_path, model_type)
     for uses_cache, groups, rerun in on_ranks(_chosen_and_rerun, model, **flags):
-        assert uses_cache == ("pp" not in flags)
+        assert uses_cache is (None if "pp" in flags else True)
         assert token_lists(groups) == token_lists(rerun)
     assert_logprobs_match(model, REQUESTS, WARM, groups)
 
@@ -68,7 +68,7 @@ def forget_the_past(model):
 def test_a_wrong_cache_is_given_up(tmp_path):
     model = save_shrunken(tmp_path, "lfm2")
     uses_cache, groups, _ = on_ranks(_chosen_and_rerun, model, forget_the_past)[0]
-    assert not uses_cache
+    assert uses_cache is False
     assert_logprobs_match(model, REQUESTS, WARM, groups)
 
 
