@@ -57,6 +57,15 @@ class MegatronRLHFTrainer(BaseMegatronTrainer):
         self.inline_reference = self.reference_source is not None and self.config.reference_pass == "inline"
         self.reference: ShardedModel | None = None
         self._cache: ReferenceCache | None = None
+        if self.reference_source and self.inline_reference and setup.layout.pp > 1:
+            own, other = (
+                each.architecture.pipeline_width(setup.layout) for each in (setup.source, self.reference_source)
+            )
+            if own != other:
+                raise ConfigError(
+                    f"--reference_pass inline sends both models' states to the next stage in one tensor, but the "
+                    f"policy's are {own} wide and the reference's {other}. Use --reference_pass sweep."
+                )
 
     def load_models(self) -> None:
         source = self.reference_source

@@ -6,6 +6,9 @@ import numpy as np
 import pytest
 from peft import PeftModel
 
+from swift_megatron.errors import ConfigError
+from swift_megatron.tasks.setup import Setup
+from swift_megatron.trainers.dpo import MegatronDPOTrainer
 from tests.models import oracle
 from tests.models.support import reference_on_rank, run
 from tests.support.ranks import run_ranks
@@ -67,3 +70,9 @@ def test_a_given_adapter_is_the_reference_even_with_trained_embeddings(flag, sft
     oracle.assert_gives(PeftModel.from_pretrained(oracle.load(tiny_model()), sft_adapter), samples, reference)
     assert (trace.lines[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)) == (flag == "adapters")
     assert own - {HEAD} == {EMBEDDING}
+
+
+def test_a_pipeline_refuses_an_inline_reference_of_another_width(tiny_model, dataset):
+    flags = {"ref_model": str(tiny_model(hidden_size=16)), "reference_pass": "inline", "pp": 2}
+    with pytest.raises(ConfigError, match="32 wide and the reference's 16"):
+        MegatronDPOTrainer(Setup.prepare(make_config("dpo", tiny_model(), dataset("dpo"), **flags), 2))
