@@ -103,37 +103,43 @@ def without_dropout(config: Any) -> Any:
     return config
 
 
-def count_parameters(config: Any) -> int:
+def count_parameters(config: Any, *, towers: bool = False) -> int:
     """Counted without allocating any. Raises if there are too many for a small copy."""
     import torch
 
     with torch.random.fork_rng(devices=[]), torch.device("meta"):
-        count = sum(parameter.numel() for parameter in _build(config).parameters())
+        count = sum(parameter.numel() for parameter in _build(config, towers).parameters())
     if count > MOST_PARAMETERS:
         raise _cannot(config, ValueError(f"it would still have {count:,} parameters"))
     return count
 
 
-def random_model(config: Any, seed: int = 0) -> Any:
-    """transformers' causal LM for a small config: eager, in fp32 and in eval mode. No tensor has its neutral value."""
+def random_model(config: Any, seed: int = 0, *, towers: bool = False) -> Any:
+    """transformers' causal LM for a small config: eager, in fp32 and in eval mode. No tensor has its neutral value.
+
+    With `towers`, a vision-language model is whole, as it is published, even where its causal LM is only its text.
+    """
     import torch
 
-    count_parameters(config)
+    count_parameters(config, towers=towers)
     with torch.random.fork_rng(devices=[]), torch.no_grad(), torch.device("cpu"):
         torch.default_generator.manual_seed(seed)
-        model = _build(config)
+        model = _build(config, towers)
         saved = {id(tensor): (name, tensor) for name, tensor in model.state_dict(keep_vars=True).items()}
         for name, tensor in saved.values():
             _randomise(name, tensor, model)
     return model.eval()
 
 
-def _build(config: Any) -> Any:
+def _build(config: Any, towers: bool) -> Any:
     import torch
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
+    from transformers.models.auto import modeling_auto as auto
 
-    sees_images = "vision_config" in config.sub_configs and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
-    kind: Any = AutoModelForImageTextToText if sees_images else AutoModelForCausalLM
+    wrapper = (
+        config.model_type in auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES and "text_config" in config.sub_configs
+    )
+    whole = wrapper and (towers or config.model_type not in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+    kind: Any = auto.AutoModelForImageTextToText if whole else auto.AutoModelForCausalLM
     try:
         return kind.from_config(
             copy.deepcopy(config),

@@ -81,14 +81,17 @@ class SmallCopy:
         self._hosted = hosted
         self.config, self.topology, self.folder = config.model_copy(update=_PLAIN_FLAGS), topology, folder
         self.slack = _GPU_SLACK if topology.device.type == "cuda" else 1
-        self.pipeline = Pipeline(self.config, topology)
 
         def weights() -> Any:
-            self.plain = random_model(hf_config, seed)
+            self.plain = random_model(hf_config, seed, towers=True)
             return self.plain
 
         self.source = self._on_every_rank(weights, "weights")
         self.source.architecture.check_layout(topology.layout)
+        if (hosting := self.source.architecture.hosting) and hosting.mode != "shared":
+            # As in a run. Where a model picks keys, it may break their ties by a row's length.
+            self.config = self.config.model_copy(update={"share_prompts": False})
+        self.pipeline = Pipeline(self.config, topology)
         self.packs = _packs(seed, min(self.source.architecture.vocab_size, 250))
         # Saved as if they were weights, the gradients come back under our names and in our shards.
         self._gradients = InitialValues(self._on_every_rank(self._plain_gradients, "gradients"), seed=0)

@@ -80,6 +80,7 @@ def _tokenizer() -> Any:
 
 
 def _cause(error: Exception, folder: str) -> str:
-    """The message's first sentence, without the temporary folder."""
+    """The message's first sentence, without the temporary folder or the type's name."""
     text = re.sub(rf"{re.escape(folder)}[\w/.]*:?", "", str(error))
+    text = re.sub(r"^model_type '[^']*' cannot be trained: ", "", text)
     return " ".join(text.split()).partition(". ")[0].rstrip(".")[:300]

@@ -20,6 +20,7 @@ _NEEDED: dict[str, dict[str, Any]] = {
     "dbrx": {"attn_config": {"rope_theta": 10_000.0, "clip_qkv": 8.0, "kv_n_heads": 8}},
     "deepseek_v2": _EXPERTS,
     "dots1": _EXPERTS,
+    "emu3": {"vocabulary_map": {"<image>": 5, "<|extra_200|>": 6}},
     "granitemoehybrid": {"layer_types": ["mamba", "mamba", "attention", "mamba"] * 8},
     "hunyuan_v1_dense": {"head_dim": 128},
     "hunyuan_v1_moe": {"head_dim": 128, "num_experts": 8, "moe_topk": 2},
