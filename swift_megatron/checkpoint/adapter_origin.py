@@ -1,6 +1,7 @@
 """What an adapter records of its training: the base model that it belongs to, and the run's dtype."""
 
 import json
+import shlex
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -50,6 +51,11 @@ class AdapterOrigin:
         """How `source`, which has this adapter, differs from what the adapter was trained on."""
         if self.base in (None, source.with_adapter(None).fingerprint()):
             return None
+        trained = f"The adapter was trained on {self.model}"
+        if self.rope_scaling:
+            flags = ["--rope_scaling", self.rope_scaling]
+            flags += ["--max_model_len", str(self.max_model_len)] if self.max_model_len else []
+            return f"{trained} with {shlex.join(flags)}, and here the rope, the config or the weights differ."
         if source.lasting_name == self.model:
             return f"The weights or config of {self.model} have changed since the adapter was trained on them."
-        return f"The adapter was trained on {self.model}, and {source.name} has other weights or another config."
+        return f"{trained}, and {source.name} has other weights or another config."

@@ -54,6 +54,7 @@ def compare_flags(config: TrainConfig, saved: SavedRun) -> list[str]:
     changed = [name for name in now if before.get(name, now[name]) != now[name] and name not in _PLACES]
     fixed = dict.fromkeys(_TENSORS, "its tensors belong to that setting")
     fixed |= dict.fromkeys(_ORDER + ["packing_length"] * config.packing, "rows would be skipped or repeated")
+    fixed |= dict.fromkeys(["rope_scaling", "max_model_len"], "its weights were trained at those positions")
     if config.task_spec.online:
         fixed |= dict.fromkeys(_ROLLOUT, "its steps are counted in rollouts of that shape")
     if saved.state["trainer"].get("rollout"):

@@ -49,7 +49,7 @@ class ExportInput:
     @classmethod
     def find(cls, config: TrainConfig, adapter_folder: Path | None) -> "ExportInput":
         origin = AdapterOrigin.read(adapter_folder) if adapter_folder else None
-        if origin and not config.rope_scaling:
+        if origin and not (config.rope_scaling or config.max_model_len):
             # PEFT's config has no place for it, but the adapter was trained with it.
             config = config.replace(rope_scaling=origin.rope_scaling, max_model_len=origin.max_model_len)
         trusted, scaling = config.trust_remote_code, RopeScaling.of(config)
@@ -81,6 +81,9 @@ def convert(given: ExportInput, topology: Topology, output: Path, *, to_mcore: b
     """Nothing reaches `output` before all of it is written."""
     model = given.load(topology)
     for files in given.source.tensor_files():
+        # Loading has not read a file that holds only untrained tensors.
+        for path in sorted(files.unchecked):
+            files.check(path)
         files.require_unchanged()
     with os_errors_as(RunError, f"Could not write {output}", DISK_REMEDY):
         output.parent.mkdir(parents=True, exist_ok=True)

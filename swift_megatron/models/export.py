@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from swift_megatron.models.files.description import GENERATION_CONFIG, PROCESSOR_FILES, write_json
+from swift_megatron.models.files.description import GENERATION_CONFIG, PROCESSOR_FILES, PROCESSOR_TEMPLATE, write_json
 from swift_megatron.models.files.model_config import classifier_name, text_keys, without_quantisation
-from swift_megatron.models.files.tokenizer_files import save_tokenizer
+from swift_megatron.models.files.tokenizer_files import keeps_template, save_tokenizer
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.models.weights.full_tensors import ConvertedGather, MergedWeights
 
@@ -38,9 +38,12 @@ def save_description(model: ShardedModel, tokenizer: Any, folder: Path) -> None:
     if not (model.source.form and model.source.form.skeleton.ties_inner_weights):
         config["tie_word_embeddings"] = text["tie_word_embeddings"] = architecture.tied
     vocab_key = architecture.hf_config.attribute_map.get("vocab_size", "vocab_size")
-    if architecture.vocab_size != architecture.hf_config.get_text_config().vocab_size:
-        text[vocab_key] = architecture.vocab_size
-        config |= {vocab_key: architecture.vocab_size} if vocab_key in config else {}
+    declared = architecture.hf_config.get_text_config().vocab_size
+    # A hosted type's head may have fewer rows than its embedding, and then a key of its own.
+    if added := architecture.vocab_size - getattr(architecture, "built_vocab_size", declared):
+        text[vocab_key] = declared + added
+        config |= {vocab_key: declared + added} if vocab_key in config else {}
+        text |= {key: text[key] + added for key in ("unpadded_vocab_size", "output_vocab_size") if text.get(key)}
     if architecture.head == "scalar":
         source_config = model.source.config
         name = classifier_name(source_config)
@@ -51,6 +54,9 @@ def save_description(model: ShardedModel, tokenizer: Any, folder: Path) -> None:
         config["pad_token_id"] = text["pad_token_id"] = _with_distinct_padding(tokenizer).pad_token_id
     write_json(folder / "config.json", config)
     description.copy_to(folder, *PROCESSOR_FILES)
+    # It would hide a template that the run trained with from the processor, and so from vLLM.
+    if PROCESSOR_TEMPLATE in description.files and keeps_template(tokenizer, description):
+        description.copy_to(folder, PROCESSOR_TEMPLATE)
     if "auto_map" in config:
         description.copy_to(folder, "*.py")
     _save_text_settings(model, tokenizer, folder)

@@ -10,9 +10,11 @@ from swift_megatron.errors import ModelError
 GENERATION_CONFIG = "generation_config.json"
 VOCABULARY_FILES = ("vocab.*", "merges.txt", "*.model", "*.tiktoken")
 # What a vision-language model's processor is loaded from.
-PROCESSOR_FILES = ("*processor_config.json", "chat_template.json", "*processing_*.py")
+PROCESSOR_FILES = ("*processor_config.json", "*processing_*.py")
+# A processor prefers the first to the second, which it otherwise shares with the tokenizer.
+PROCESSOR_TEMPLATE, TOKENIZER_TEMPLATE = "chat_template.json", "chat_template.jinja"
 _FILES = (
-    *PROCESSOR_FILES,
+    *(*PROCESSOR_FILES, PROCESSOR_TEMPLATE, TOKENIZER_TEMPLATE),
     *("config.json", "adapter_config.json", GENERATION_CONFIG),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", *VOCABULARY_FILES),
 )

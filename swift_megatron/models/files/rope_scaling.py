@@ -49,7 +49,9 @@ class RopeScaling:
             edited["rope_parameters"] = text.rope_parameters | {_FULL: rope} if _FULL in text.rope_parameters else rope
         else:
             edited |= {key: rope.pop(key) for key in _UNSCALED[:2] if key in rope}
-            edited["rope_scaling"] = rope
+            # Code that ships with a model, as Kimi K2's does, reads only the older key.
+            older = {"type": rope["rope_type"]} if "type" in (edited.get("rope_scaling") or ()) else {}
+            edited["rope_scaling"] = rope | older
         try:
             scaled = reread(config, keys)
             if not rope.items() <= scaled_rope(scaled.get_text_config()).items():

@@ -8,7 +8,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from swift_megatron.models.files.description import VOCABULARY_FILES, Description, write_json
+from swift_megatron.models.files.description import TOKENIZER_TEMPLATE, VOCABULARY_FILES, Description, write_json
 
 _CONFIG, _SPECIAL, _ADDED = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
 _ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
@@ -39,6 +39,13 @@ def save_tokenizer(tokenizer: Any, source: Description, folder: Path) -> None:
         write_json(folder / _ADDED, source.json(_ADDED) | {token["content"]: index for index, token in added.items()})
     if "tokenizer.json" in source.files:
         _write_pipeline(source, added, folder / "tokenizer.json")
+
+
+def keeps_template(tokenizer: Any, source: Description) -> bool:
+    """Whether the tokenizer's chat template is still the one in the source's files."""
+    if TOKENIZER_TEMPLATE in source.files:
+        return tokenizer.chat_template == source.files[TOKENIZER_TEMPLATE].decode(errors="replace")
+    return tokenizer.chat_template == source.json(_CONFIG).get("chat_template")
 
 
 def _update_special_tokens(stored: dict[str, Any], saved: dict[str, Any], list_key: str) -> None:

@@ -1,11 +1,15 @@
 """`--rope_scaling` edits the config that the policy, the reference and the saved model share."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 from transformers import AutoConfig
 
-from swift_megatron.errors import ConfigError
+from swift_megatron.checkpoint.adapter_origin import AdapterOrigin
+from swift_megatron.checkpoint.changes import compare_flags
+from swift_megatron.checkpoint.convert import ExportInput
+from swift_megatron.errors import CheckpointError, ConfigError
 from swift_megatron.models.files.rope_scaling import RopeScaling, scaled_rope
 from swift_megatron.models.source import ModelSource
 from swift_megatron.tasks.setup import Setup
@@ -46,6 +50,15 @@ def test_the_factor_follows_from_the_length_and_is_not_applied_twice(
         assert ("rope_parameters" in json.loads((folder / "config.json").read_text())) != legacy
 
 
+def test_a_config_that_names_its_rope_by_the_older_key_keeps_that_key(tiny_model, tmp_path):
+    older = {"rope_theta": 10000.0, "rope_scaling": {"type": "yarn", "factor": 2.0, ORIGINAL: 512}}
+    source = scaled(
+        changed(tiny_model(), tmp_path / "model", ["rope_parameters"], **older), rope_scaling='{"factor": 4}'
+    )
+    assert source.description.json("config.json")["rope_scaling"].items() >= {"type": "yarn", "factor": 4}.items()
+    assert source.config.rope_parameters.items() >= YARN.items()
+
+
 def test_layers_with_a_window_keep_their_rope(tiny_model):
     before, after = (
         scaled(tiny_model("gemma3_text"), **flags).config for flags in ({}, {"rope_scaling": '{"factor": 8}'})
@@ -83,3 +96,21 @@ def test_policy_reference_and_saved_model_share_it(tiny_model, dataset, tmp_path
     by_hand = changed(tiny_model(), tmp_path / "by_hand", rope_parameters=YARN, max_position_embeddings=2048)
     oracle.assert_gives(oracle.load(by_hand), result.steps[0], result.before)
     oracle.assert_gives(oracle.load(tmp_path / "model"), result.steps[0], result.after)
+
+
+def test_a_resume_without_it_is_refused_by_the_flags_name(tiny_model, tmp_path):
+    config = make_config("sft", tiny_model(), "rows.jsonl")
+    flags = config.model_dump(mode="json") | {"rope_scaling": "yarn", "max_model_len": 2048}
+    saved = SimpleNamespace(folder=tmp_path, state={"flags": flags, "trainer": {}, "optimizers": ["policy"]})
+    with pytest.raises(CheckpointError, match="--rope_scaling yarn"):
+        compare_flags(config, saved)
+
+
+def test_an_adapters_scaling_is_named_and_hides_no_flag(tiny_model, tmp_path, monkeypatch):
+    base = scaled(tiny_model(), rope_scaling="yarn", max_model_len=2048)
+    origin = AdapterOrigin(base.lasting_name, "float32", base.fingerprint(), "yarn", 2048)
+    assert origin.mismatch(base) is None
+    assert "--rope_scaling yarn --max_model_len 2048" in origin.mismatch(scaled(tiny_model()))
+    monkeypatch.setattr(AdapterOrigin, "read", lambda _: origin)
+    with pytest.raises(ConfigError, match="--max_model_len only chooses the factor"):
+        ExportInput.find(make_config("sft", tiny_model(), "rows.jsonl", max_model_len=4096), tmp_path)

@@ -14,18 +14,23 @@ from transformers import (
     AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
     AyaVisionModel,
+    ProcessorMixin,
 )
 
+from swift_megatron.checkpoint.writer import seal
 from swift_megatron.errors import ConfigError, ModelError
 from swift_megatron.models.files.wrappers import KNOWN_WRAPPERS, text_model_config
 from swift_megatron.models.source import ModelSource
 from swift_megatron.tasks.setup import Setup
 from tests.checkpoint import support as checkpoints
+from tests.checkpoint.readers import export_on_rank
 from tests.checkpoint.support import assert_identical
 from tests.checkpoint.test_export import export
 from tests.models import oracle
 from tests.models.files.support import loaded, republished, save_wrapper, stored
 from tests.models.support import run
+from tests.support.models import save_tiny_model
+from tests.support.ranks import run_ranks
 from tests.support.training import make_config
 
 pytestmark = pytest.mark.slow
@@ -192,3 +197,42 @@ def test_an_fp8_model_trains_and_is_saved_dequantised(tiny_model, dataset, tmp_p
     run(make_config("sft", folder, dataset("sft"), train_iters=1, lr=0.0, tp=2, sp=True, etp=2), tmp_path)
     assert_identical(stored(tmp_path / "model"), plain)
     assert "quantization_config" not in (tmp_path / "model/config.json").read_text()
+
+
+@pytest.mark.parametrize("replaced", [False, True])
+def test_the_processors_template_does_not_hide_a_trained_one(replaced, tiny_model, dataset, tmp_path):
+    folder = save_wrapper(tmp_path / "source", "gemma3", tiny_model)
+    (folder / "chat_template.json").write_text('{"chat_template": "for images"}')
+    (tmp_path / "other.jinja").write_text("{# other #}" + (folder / "chat_template.jinja").read_text())
+    flags = {"chat_template": str(tmp_path / "other.jinja")} if replaced else {}
+    run(make_config("sft", folder, dataset("sft"), train_iters=1, **flags), tmp_path)
+    template = ProcessorMixin.get_processor_dict(tmp_path / "model")[0]["chat_template"]
+    assert template == ((tmp_path / "other.jinja").read_text() if replaced else "for images")
+
+
+def test_an_export_checks_a_file_that_holds_only_untrained_tensors(tiny_model, tmp_path):
+    folder, extra = shutil.copytree(tiny_model(), tmp_path / "source"), {"mtp.norm.weight": torch.ones(4)}
+    files = dict.fromkeys(stored(folder), "model.safetensors") | dict.fromkeys(extra, "mtp.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    save_file(extra, folder / "mtp.safetensors")
+    seal(folder, {})
+    save_file({"mtp.norm.weight": torch.zeros(4)}, folder / "mtp.safetensors")
+    ((status, output),) = run_ranks(
+        1, export_on_rank, [["--model", folder, "--to_hf", "--output_dir", tmp_path / "out"]]
+    )[0]
+    assert status == 2
+    assert "mtp.safetensors has changed since it was written" in " ".join(output.split())
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("flags", [{}, LORA | {"target_modules": ["in_proj"], "modules_to_save": ["lm_head"]}])
+def test_zambas_shared_layers_stay_tied_when_its_ends_part(flags, dataset, tmp_path):
+    """`tie_word_embeddings` also ties its attention layers, of which a file holds only the first."""
+    keys = {"layers_block_type": ["linear_attention", "hybrid"] * 2, "mamba_d_state": 4, "num_key_value_heads": 4}
+    folder = save_tiny_model(tmp_path / "source", "zamba", **keys)
+    result = run(make_config("sft", folder, dataset("sft"), **{"train_iters": 1} | flags), tmp_path)
+    saved = load_wrapper(tmp_path / "model", AutoModelForCausalLM).eval()
+    assert saved.config.tie_word_embeddings
+    assert stored(tmp_path / "model").keys() == stored(folder).keys() | ({"lm_head.weight"} if flags else set())
+    assert torch.equal(saved.lm_head.weight, saved.get_input_embeddings().weight) == (not flags)
+    oracle.assert_gives(saved, result.steps[0], result.after)

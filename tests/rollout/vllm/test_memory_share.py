@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from swift_megatron.errors import ConfigError
 from swift_megatron.models.activations import Activations, Load
 from swift_megatron.parallel.layout import Layout
-from swift_megatron.rollout.engines.vllm import create_vllm_sampler
+from swift_megatron.rollout.engines.vllm import create_vllm_sampler, memory
 from swift_megatron.rollout.engines.vllm.activation_bound import activation_bound
 from swift_megatron.rollout.engines.vllm.memory import GpuMemory, choose_share
 from swift_megatron.tasks.setup import Setup
@@ -72,6 +72,23 @@ def shares_on_rank(folder):
 @pytest.mark.gpu
 def test_all_ranks_start_with_what_the_fullest_has_free_while_the_engine_is_awake(config_folder):
     assert run_ranks(2, shares_on_rank, config_folder, cuda="emulated") == [[0.3, 0.3, 0.5, 0.8]] * 2
+
+
+def test_a_sync_needs_room_for_the_two_largest_tensors(monkeypatch):
+    """Fused experts of 8 and 4 GiB a layer, on an engine of four ranks."""
+
+    def share(free, level, activations=0):
+        monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (free * GIB, 80 * GIB))
+        config = vllm_config(sleep_level=level, vllm_tensor_parallel_size=4)
+        return memory.engine_share(config, IdleTrainer(activations=activations * GIB), [8 * GIB, 4 * GIB] * 3)
+
+    monkeypatch.setattr(memory, "on_cuda", lambda: True)
+    monkeypatch.setattr(memory, "release_cached_memory", lambda: None)
+    monkeypatch.setattr(memory, "on_every_rank", lambda _, measure: [measure()])
+    monkeypatch.setattr(dist, "get_rank", lambda: 0)
+    assert [share(64, 0, 8), share(64, 0, 24), share(64, 1)] == [0.5, 0.4, 0.7]
+    with pytest.raises(ConfigError, match="16.0 GiB that a sync holds beside the engine's 9.0 GiB of weights"):
+        share(24, 1)
 
 
 @pytest.mark.parametrize(

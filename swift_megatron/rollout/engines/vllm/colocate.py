@@ -131,12 +131,12 @@ class ColocatedSampler:
             "enforce_eager": config.vllm_enforce_eager,
             "enable_sleep_mode": self._sleep_level > 0,
         }
-        weight_bytes = sum(map(tensor_bytes, weights.describe())) // self._engine_ranks
+        sizes = list(map(tensor_bytes, weights.describe()))
         with self._engines_turn():
             # An engine that never sleeps must fit beside all of the trainer.
             if self._sleep_level:
                 self._offload_trainer(keep_policy=False)
-            options["gpu_memory_utilization"] = engine_share(config, trainer, weight_bytes)
+            options["gpu_memory_utilization"] = engine_share(config, trainer, sizes)
             on_every_rank("Starting vLLM", partial(self._start, options))
 
     def sync(self) -> None:

@@ -34,18 +34,25 @@ class TrainerMemory(Protocol):
 
 
 class GpuMemory(NamedTuple):
-    """Bytes on one rank when the engine is about to start. `growth` is what the trainer will take of `free`."""
+    """Bytes on one rank when the engine is about to start. `growth` is what the trainer will take of `free`.
+
+    `borrowed` is what a sync takes of the room that the engine's sleeping KV cache leaves.
+    """
 
     free: int
     total: int
     growth: int
+    borrowed: int = 0
 
 
-def engine_share(config: TrainConfig, trainer: TrainerMemory, weight_bytes: int) -> float:
-    """vLLM's `gpu_memory_utilization`, the same on every rank. Collective."""
+def engine_share(config: TrainConfig, trainer: TrainerMemory, tensor_bytes: Sequence[int]) -> float:
+    """vLLM's `gpu_memory_utilization`, the same on every rank, for tensors of these sizes. Collective."""
     if not on_cuda():
         return config.vllm_gpu_memory_utilization or 1 - VLLM_HEADROOM
-    gpus = on_every_rank("Measuring free memory", partial(_measure, trainer, while_training=not config.sleep_level))
+    # A sync builds a whole tensor, which may be all of a layer's experts, while the engine still holds the last one.
+    sync_bytes = sum(sorted(tensor_bytes)[-2:])
+    gpus = on_every_rank("Measuring free memory", partial(_measure, trainer, sync_bytes, sleeps=config.sleep_level > 0))
+    weight_bytes = sum(tensor_bytes) // config.vllm_tensor_parallel_size
     return choose_share(config, gpus, weight_bytes, report=dist.get_rank() == 0)
 
 
@@ -66,6 +73,12 @@ def choose_share(config: TrainConfig, gpus: Sequence[GpuMemory], weight_bytes: i
             f"{_free(gpu)}, training may need {gpu.growth / _GIB:.1f} GiB more, and {VLLM_HEADROOM:.0%} of the GPU is "
             f"kept spare. {_ways_to_make_room(config)}, or choose a share yourself with {_FLAG}."
         )
+    if weight_bytes + gpu.borrowed > gpu.free - gpu.growth:
+        raise ConfigError(
+            f"--vllm_mode colocate has no room for the {gpu.borrowed / _GIB:.1f} GiB that a sync holds beside the "
+            f"engine's {weight_bytes / _GIB:.1f} GiB of weights: {_free(gpu)}. {_ways_to_make_room(config)}, or choose "
+            f"a share yourself with {_FLAG}."
+        )
     return share
 
 
@@ -75,10 +88,14 @@ def release_cached_memory() -> None:
     torch.cuda.empty_cache()
 
 
-def _measure(trainer: TrainerMemory, *, while_training: bool) -> GpuMemory:
+def _measure(trainer: TrainerMemory, sync_bytes: int, *, sleeps: bool) -> GpuMemory:
     release_cached_memory()
     free, total = torch.cuda.mem_get_info()
-    return GpuMemory(free, total, trainer.growth_bytes(while_training=while_training))
+    lasting = trainer.growth_bytes(while_training=False)
+    if sleeps:
+        return GpuMemory(free, total, lasting, sync_bytes)
+    # A sync falls between steps, and so has the room of their activations.
+    return GpuMemory(free, total, max(trainer.growth_bytes(while_training=True), lasting + sync_bytes))
 
 
 def _check_fits(config: TrainConfig, share: float, gpus: Sequence[GpuMemory], *, report: bool) -> None:
