@@ -62,6 +62,7 @@ _AT_MOST = {
     r"(ssm_)?state_size|mamba_d_state|block_multiple_of|ffn_round_up_to_multiple_of": 8,
     r"original_max_position_embeddings|floor_scale|log_scaling_n_floor|index_pool_size|rel_extent": 12,
     r"index(er)?_n_heads": 16,  # Fewer would often score several keys at zero, and ties are broken at will.
+    r"base_channels|codebook_size": 32,
     r"max_position_embeddings|n_positions|n_ctx|max_seq_len|context_length|position_embedding_size": 512,
 }
 # A small model's values must reach these bounds.
