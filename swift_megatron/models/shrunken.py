@@ -169,6 +169,8 @@ def _randomise(name: str, tensor: "Tensor", model: "nn.Module") -> None:
         tensor.copy_(torch.rand(len(tensor), experts).argsort(1)[:, : tensor.shape[1]])
     elif not tensor.is_floating_point() or not tensor.numel() or not tensor.isfinite().all():
         return
+    elif not isinstance(tensor, torch.nn.Parameter) and tensor.min() < tensor.max():
+        return  # A computed table, such as a causal decay.
     elif name.endswith(("A_log", "dt_bias", "dt_proj.bias", "time_decay", "recurrent_param")):
         tensor.uniform_(-2.5, -0.5)  # A slow decay, so that state which leaks between sequences shows.
     elif name.endswith("sinks"):
