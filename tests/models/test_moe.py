@@ -8,6 +8,7 @@ from transformers import AutoConfig
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3TopkRouter
 
 from swift_megatron.models.families import FAMILIES
+from swift_megatron.models.layers.rope import Rope
 from swift_megatron.models.layers.router import SigmoidRouter
 from swift_megatron.models.spec import UnsupportedOption
 from tests.checkpoint import support as checkpoints
@@ -59,6 +60,13 @@ def test_a_family_declines_a_key_that_it_does_not_obey(family, keys, tiny_model)
     with pytest.raises(UnsupportedOption) as declined:
         FAMILIES[family](config)
     assert [declined.value.args] == list(keys.items())
+
+
+def test_minimax_turns_its_rotary_dim_even_where_transformers_ignores_that_key():
+    config = AutoConfig.for_model("minimax_m2", num_hidden_layers=1, rotary_dim=64)
+    config.rope_parameters.pop("partial_rotary_factor", None)
+    frequencies, _ = Rope(None, 128).frequencies(FAMILIES["minimax_m2"](config).hf_config, torch.device("cpu"))
+    torch.testing.assert_close(frequencies, 5e6 ** -(torch.arange(32) / 32))
 
 
 @slow

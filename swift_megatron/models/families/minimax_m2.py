@@ -14,6 +14,9 @@ _BASE = ModelFamily(moe_block="block_sparse_moe", expert_projections=("w1", "w3"
 
 
 def describe(config: Any) -> ModelSpec:
+    if rotary_dim := getattr(config, "rotary_dim", None):
+        # The published configs give only this key, which transformers 5.17 ignores, turning whole heads.
+        config.rope_parameters.setdefault("partial_rotary_factor", rotary_dim / config.head_dim)
     # Only the model's own remote code reads these keys.
     refuse_options(config, "shared_intermediate_size")
     require_options(config, scoring_func="sigmoid", use_routing_bias=True, use_qk_norm=True, qk_norm_type="per_layer")
