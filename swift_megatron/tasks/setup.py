@@ -83,7 +83,7 @@ class Setup:
 
     @staticmethod
     def find_source(config: TrainConfig, name: str, flag: str) -> ModelSource:
-        scaling = RopeScaling.of(config)
+        scaling = RopeScaling.of(config, flag)
         return ModelSource.find(name, flag, trust_remote_code=config.trust_remote_code, scaling=scaling)
 
     def companion(self, name: str, flag: str, *, reads_policy_tokens: bool = True) -> ModelSource:
@@ -132,6 +132,7 @@ class Setup:
 def _check_hosted(source: ModelSource, config: TrainConfig) -> ModelSource:
     if isinstance(source.architecture, HostedSpec):
         source.architecture.check_flags(config)
+        source.architecture.check_trained(source.lora_targets.trained)
     return source
 
 

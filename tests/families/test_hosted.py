@@ -1,8 +1,10 @@
 """Types without a family, against transformers and PEFT."""
 
 import functools
+import json
 import shutil
 
+import numpy as np
 import pytest
 
 from swift_megatron.errors import ConfigError, ModelError
@@ -32,6 +34,10 @@ TYPES = {
     "olmoe": ({"num_experts": 4, "num_experts_per_tok": 2}, "shared"),
     "lfm2": ({"full_attn_idxs": [1, 3], "block_multiple_of": 16}, "shared"),
     "bloom": ({}, "rows"),
+    "zamba2": (
+        {"layers_block_type": ["mamba", "hybrid"] * 2, "num_key_value_heads": 4, "mamba_d_state": 8, "chunk_size": 8},
+        "shared",
+    ),
     "bert": ({"is_decoder": True, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}, "shared"),
 }
 
@@ -130,11 +136,62 @@ def test_new_tokens_grow_both_ends(hosted, dataset, tmp_path):
         ("gpt2", "sft", {"tp": 2}, "has no plan for splitting"),
         ("bert", "rm", {}, "cannot be a reward model"),
         ("phi", "sft", {"new_special_tokens": [f"<{index}>" for index in range(9)]}, "lm_head.bias cannot grow"),
+        ("gpt2", "sft", {"max_length": 513}, "has only 512 positions"),
+        ("gpt2", "grpo", {"max_length": 510, "max_completion_length": 3}, "has only 512 positions"),
+        ("bert", "sft", {"tuner_type": "lora", "modules_to_save": ["lm_head"]}, "shares a tensor"),
     ],
 )
 def test_what_hosting_cannot_do_is_refused(name, task, flags, message, hosted, dataset):
     with pytest.raises(ConfigError, match=message):
         Setup.prepare(make_config(task, hosted(name), dataset(task), **flags), 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "length"),
+    [
+        ("gpt2", {"max_position_embeddings": 700}, 700),
+        ("roberta", {"is_decoder": True, "pad_token_id": 1}, 510),
+        ("mpt", {"max_seq_len": 600}, 600),
+        ("cohere", {}, None),
+    ],
+)
+def test_a_table_of_positions_bounds_the_default_length(name, options, length, tmp_path):
+    spec = read_spec(save_tiny_model(tmp_path, name, **options), "--model")
+    assert spec.hosting.table_length == length
+    assert spec.max_length(None, 10) == (length - 10 if length else 512)
+
+
+def test_a_dynamic_rope_follows_each_sequences_own_length(dataset, tmp_path):
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 50.0}
+    model = save_tiny_model(tmp_path, "cohere", max_position_embeddings=100, rope_parameters=rope)
+    rows = [
+        {"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b0c" * count}]}
+        for count in range(20, 100, 10)
+    ]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    flags = {"train_iters": 1, "global_batch_size": 8, "max_length": 400, "pp": 2}
+    result = run(make_config("sft", model, tmp_path / "rows.jsonl", **flags))
+    assert sum(len(ids) > 100 for ids, _ in oracle.sequences(result.steps[0])) > 3
+    # transformers' rope remembers its longest input, so each row gets a new model.
+    expected = [
+        oracle.load(model)(ids[None]).logits[0, :-1].detach().log_softmax(-1).gather(1, ids[1:, None])[scored, 0]
+        for ids, scored in oracle.sequences(result.steps[0])
+    ]
+    np.testing.assert_allclose(result.before, np.concatenate(expected), atol=1e-4)
+    with pytest.raises(ConfigError, match="a sampler cannot know"):
+        Setup.prepare(make_config("grpo", model, dataset("grpo"), max_length=200), 1)
+
+
+def test_a_merged_adapter_is_right_where_layers_share_weights(hosted, dataset, tmp_path):
+    config = make_config("sft", hosted("zamba2"), dataset("sft"), train_iters=1, tuner_type="lora", lr=1e-2)
+    result = run(config, tmp_path)
+    oracle.assert_gives(oracle.load(tmp_path / "model"), result.steps[0], result.after)
+
+
+def test_rope_scaling_leaves_a_reward_model_as_it_is(tiny_model):
+    config = make_config("grpo", tiny_model(), "rows.jsonl", rope_scaling="yarn", max_model_len=2048)
+    scaled, plain = (Setup.find_source(config, str(tiny_model()), flag) for flag in ("--model", "--reward_model"))
+    assert (scaled.architecture.max_positions, plain.architecture.max_positions) == (2048, 512)
 
 
 def test_an_encoder_is_refused_as_not_causal(hosted):

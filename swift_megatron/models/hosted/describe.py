@@ -10,7 +10,7 @@ from swift_megatron.models.hosted.skeleton import CannotHost, Skeleton, pattern
 from swift_megatron.models.hosted.spec import MODES, HostedSpec, Hosting
 from swift_megatron.models.hosted.tensor_maps import hosted_spec, is_classifier
 from swift_megatron.models.shrunken import CannotShrink
-from swift_megatron.models.spec import UnsupportedOption
+from swift_megatron.models.spec import UnsupportedOption, rope_settings
 from swift_megatron.utils.quiet import quiet_transformers
 
 # For each config's text, since a run reads one config for its policy and again for its reference.
@@ -40,21 +40,38 @@ def describe(config: Any, because: str | None = None) -> HostedSpec:
 
 def _decide(config: Any, skeleton: Skeleton) -> Hosting:
     from swift_megatron.models.hosted.comparison import Comparison
-    from swift_megatron.models.hosted.observation import logit_function
+    from swift_megatron.models.hosted.observation import logit_function, table_length
     from swift_megatron.models.hosted.stage import NO_LAYERS, Stage
 
     comparison = Comparison(config)
     if unseen := sorted(set(map(pattern, skeleton.tensors)) - comparison.patterns):
         raise CannotHost(f"a shrunken copy has no {unseen[0]}, so the comparison with transformers would miss it")
-    keys = skeleton.text_config.to_dict()
-    # These take their frequencies from the longest position in the input, which in a pack is another row's.
-    by_length = any(f"'rope_type': '{kind}'" in str(keys.get("rope_parameters")) for kind in ("dynamic", "longrope"))
-    hosting = comparison.decide(["rows"] if by_length else list(MODES))
+    text = skeleton.text_config
+    keys, rope_length = text.to_dict(), _rope_length(text)
+    # Such a rope takes its frequencies from the longest position in the input, which in a pack is another row's.
+    hosting = comparison.decide(["rows"] if rope_length else list(MODES))
     drops_layers = any("layerdrop" in key and value for key, value in keys.items() if not key.startswith("encoder"))
     # The factor on the logits may follow from a size, so it is measured again on the real model without its weights.
     in_rows = hosted_spec(config, skeleton, dataclasses.replace(hosting, mode="rows"))
     hollow = Stage(in_rows, NO_LAYERS, torch.float32, torch.device("cpu")).eval()
     hollow.bind_aliases()
     scale, softcap = logit_function(hollow.hf_model, hollow.skeleton.head, comparison.tokens[:2])
-    cuts = hosting.cuts and not drops_layers
-    return dataclasses.replace(hosting, cuts=cuts, logit_scale=scale, logit_softcap=softcap)
+    # The layers that the copy keeps may share nothing, though others do.
+    shares = any(skeleton.layer_of(alias) != skeleton.layer_of(name) for alias, name in skeleton.aliases.items())
+    return dataclasses.replace(
+        hosting,
+        cuts=hosting.cuts and not (drops_layers or shares),
+        logit_scale=scale,
+        logit_softcap=softcap,
+        table_length=table_length(comparison.plain, comparison.skeleton.text_config, text, comparison.tokens[0]),
+        rope_length=rope_length,
+    )
+
+
+def _rope_length(config: Any) -> int | None:
+    lengths = [
+        (kind == "longrope" and rope.get("original_max_position_embeddings")) or config.max_position_embeddings
+        for rope in rope_settings(config)
+        if (kind := rope.get("rope_type")) in ("dynamic", "longrope")
+    ]
+    return min(lengths, default=None)

@@ -12,6 +12,9 @@ from swift_megatron.models.hosted.spec import Hosting
 
 # The first is far below any soft cap, and the last far above.
 _PROBE_LOGITS = (2.0**-14, -3.0, 11.0, 2.0**24)
+_POSITION_KEYS = ("max_seq_len", "max_target_positions", "max_position_embeddings")
+# RoBERTa's positions start behind its padding id.
+_MOST_RESERVED, _LONGEST_PROBE = 3, 1024
 
 
 def observe(plain: Any, skeleton: Skeleton, ids: Tensor) -> Hosting:
@@ -67,6 +70,19 @@ def logit_function(model: Any, head: nn.Linear, ids: Tensor) -> tuple[float, flo
     if result.shape != fitted.shape or not torch.allclose(result, fitted, rtol=1e-5, atol=0):
         raise CannotHost("it changes its head's output by more than a factor and a soft cap")
     return scale, softcap
+
+
+@torch.no_grad()
+def table_length(plain: Any, small: Any, config: Any, token: Tensor) -> int | None:
+    """The longest sequence of the model with `config`, if its `small` copy fails beyond the positions that it names."""
+    key = next((key for key in _POSITION_KEYS if 0 < (getattr(small, key, None) or 0) <= _LONGEST_PROBE), None)
+    if key is None:
+        return None
+    for spare in range(1, -_MOST_RESERVED - 1, -1):
+        with contextlib.suppress(IndexError, RuntimeError, ValueError):
+            plain(input_ids=token.repeat(1, getattr(small, key) + spare), use_cache=False)
+            return None if spare > 0 else int(getattr(config, key)) + spare
+    return None
 
 
 @contextlib.contextmanager

@@ -31,6 +31,8 @@ class Hosting:
         cuts: Whether only the hidden states cross between any two layers.
         caches_keys: Whether attention alone mixes the tokens, so that the built-in sampler's KV cache serves it.
         scores: Whether transformers' classifier of this type reads the same hidden states with one `score` row.
+        table_length: The longest sequence, if the model looks its positions up in a table.
+        rope_length: The length above which the rope depends on a sequence's length, if it ever does.
         because: Why a model that has a family is hosted instead.
     """
 
@@ -45,6 +47,8 @@ class Hosting:
     cuts: bool = False
     caches_keys: bool = False
     scores: bool = False
+    table_length: int | None = None
+    rope_length: int | None = None
     because: str | None = None
 
     @property
@@ -105,6 +109,7 @@ class HostedSpec(ModelSpec):
     model_config: What transformers builds the model from. `hf_config` is its text part.
     before_layers, after_layers: The tensors of the first and of the last stage, from the embedding to the head.
     built_vocab_size: `vocab_size` before any token was added.
+    sharing_modules: Those that have a tensor in common with another module, apart from a tied head's weight.
     """
 
     hosting: Hosting
@@ -112,6 +117,7 @@ class HostedSpec(ModelSpec):
     before_layers: tuple[WeightMap, ...]
     after_layers: tuple[WeightMap, ...]
     built_vocab_size: int
+    sharing_modules: frozenset[str]
 
     @property
     def experts(self) -> None:
@@ -135,6 +141,22 @@ class HostedSpec(ModelSpec):
         yield from others
         scalar = WeightMap(head.path, {SCORE: (1, self.hidden_size)}, "head")
         yield scalar if self.head == "scalar" else self._grown(head)
+
+    def check_length(self, tokens: int, source: str, *, sampled: bool = False, shared: bool = True) -> None:
+        if (most := self.hosting.table_length) and tokens > most:
+            raise ConfigError(
+                f"{source} a sequence of {tokens} tokens, but {self._name} has only {most} positions. "
+                f"Stay within {most} tokens."
+            )
+        super().check_length(tokens, source, sampled=sampled, shared=shared)
+
+    def check_trained(self, tensors: Iterable[str]) -> None:
+        """Of those that an adapter trains in full."""
+        if shared := sorted(self.sharing_modules & {name.removesuffix(".weight") for name in tensors}):
+            raise ConfigError(
+                f"--modules_to_save trains {shared[0]}, which shares a tensor with another module of {self._name}. "
+                "PEFT would load a copy that only one of them uses. Leave it out, or use --tuner_type full."
+            )
 
     def check_layout(self, layout: Layout) -> None:
         asked = {

@@ -4,6 +4,7 @@ The layers of other stages hold no weights and do nothing. The pass is broken of
 the head, would start.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from itertools import accumulate
@@ -17,7 +18,7 @@ from swift_megatron.models.gpt import OutputLayer
 from swift_megatron.models.hosted.mixing import Running, Tokens, keep_apart
 from swift_megatron.models.hosted.skeleton import Skeleton, own_tensors
 from swift_megatron.models.hosted.spec import HostedSpec
-from swift_megatron.ops.attention import AttentionContext
+from swift_megatron.ops.attention import AttentionContext, PackedAttention
 from swift_megatron.utils.transfer import to_device
 
 # A stage that is neither the first nor the last, and so holds no weight at all.
@@ -75,7 +76,11 @@ class Stage(nn.Module):
     def forward(self, tokens: Tensor, attention: AttentionContext, routing: None = None) -> Tensor:
         """[t, 1, hidden] states for [t] ids."""
         self.bind_aliases()
-        mode, context = self.architecture.hosting.mode, Tokens(attention)
+        spec = self.architecture
+        if spec.hosting.table_length and isinstance(attention, PackedAttention):
+            # No flag bounds what a reward model reads through its own tokenizer.
+            spec.check_length(attention.layout.longest_sequence, "A model was given", shared=False)
+        mode, context = spec.hosting.mode, Tokens(attention)
         received = None if self.pre_process else self.decoder.input_tensor
         if mode == "shared":
             return self._run(tokens, received, context, position_ids=attention.positions[None])
@@ -89,7 +94,7 @@ class Stage(nn.Module):
         else:
             states = [None] * len(unshared.lengths) if received is None else received.split(unshared.lengths)
             rows = zip(tokens.split(unshared.lengths), states, strict=True)
-            hidden = torch.cat([self._run(ids, state, None) for ids, state in rows])
+            hidden = torch.cat([self._run_row(ids, state) for ids, state in rows])
         return unshared.collect(hidden, 0)
 
     def set_input_tensor(self, received: Tensor | list[Tensor | None] | None) -> None:
@@ -117,6 +122,17 @@ class Stage(nn.Module):
     def run_layer(self, index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.running.layer = index
         return forward(*args, **kwargs)
+
+    def _run_row(self, tokens: Tensor, received: Tensor | None) -> Tensor:
+        spec, length = self.architecture, len(tokens)
+        if not spec.hosting.rope_length or length < spec.hosting.rope_length:
+            return self._run(tokens, received, None)
+        if spec.head == "vocabulary":
+            # A pack leaves out a sequence's last token, which counts for the rope. Any token can stand in for it.
+            tokens = torch.cat([tokens, tokens[-1:]])
+            received = None if received is None else torch.cat([received, received[-1:]])
+        with _forgetting_ropes(self.hf_model):
+            return self._run(tokens, received, None)[:length]
 
     def _run(self, tokens: Tensor, received: Tensor | None, context: Tokens | None, **inputs: Any) -> Tensor:
         self.running.tokens, self._received = context, received
@@ -186,6 +202,19 @@ class Stage(nn.Module):
         for alias, name in self.skeleton.aliases.items():
             module, attribute = self.skeleton.owner(alias)
             vars(module)[attribute] = getattr(*self.skeleton.owner(name))
+
+
+@contextlib.contextmanager
+def _forgetting_ropes(model: nn.Module) -> Iterator[None]:
+    """A dynamic rope would otherwise keep the frequencies of the longest row for the shorter ones that follow."""
+    ropes = [vars(each) for each in model.modules() if hasattr(each, "max_seq_len_cached")]
+    saved = [state | {"_buffers": dict(state["_buffers"])} for state in ropes]
+    try:
+        yield
+    finally:
+        for state, before in zip(ropes, saved, strict=True):
+            state.clear()
+            state.update(before)
 
 
 def _shape(mapped: WeightMap) -> tuple[int, ...]:

@@ -56,13 +56,15 @@ def hosted_spec(config: Any, skeleton: Skeleton, hosting: Hosting) -> HostedSpec
     )
     layers: Any = tuple(_layer(skeleton, hosting, index) for index in range(len(skeleton.layers)))
     positions = getattr(text, "max_position_embeddings", None) or 0
+    limit = hosting.table_length or hosting.rope_length
     return HostedSpec(
         hf_config=text,
         layers=layers,
         final_norm=HostedBlock(name=""),
         hidden_size=getattr(text, "hidden_size", None) or width,
         vocab_size=rows,
-        max_positions=positions if positions > 0 else _UNLIMITED_POSITIONS,
+        max_positions=limit or (positions if positions > 0 else _UNLIMITED_POSITIONS),
+        length_limit=limit,
         embedding_scale=1.0,
         logit_softcap=hosting.logit_softcap,
         attention_dropout=0.0,
@@ -74,6 +76,7 @@ def hosted_spec(config: Any, skeleton: Skeleton, hosting: Hosting) -> HostedSpec
         before_layers=before,
         after_layers=after,
         built_vocab_size=rows,
+        sharing_modules=frozenset(name.rpartition(".")[0] for pair in skeleton.aliases.items() for name in pair),
     )
 
 
@@ -109,7 +112,9 @@ def _layer(skeleton: Skeleton, hosting: Hosting, index: int) -> HostedBlock:
 def _weight_map(skeleton: Skeleton, hosting: Hosting, name: str, path: str, listed_as: str) -> WeightMap:
     tensor, (module, attribute), parent = skeleton.tensors[name], skeleton.owner(name), name.rpartition(".")[0]
     frozen = not (isinstance(tensor, nn.Parameter) and tensor.requires_grad) or pattern(name) in hosting.unused
-    linear = isinstance(module, nn.Linear) and pattern(parent) in hosting.linears
+    # An adapter acts on one module, but once merged it would act on all that share the weight.
+    shared = f"{parent}.weight" in skeleton.aliases.values()
+    linear = isinstance(module, nn.Linear) and pattern(parent) in hosting.linears and not shared
     kind: Kind = "linear" if linear else "norm" if tensor.dim() < 2 else "gate"
     split = _SPLITS.get(planned_style(skeleton, parent), "whole") if linear else "whole"
     if (split, attribute) == ("columns", "bias"):
