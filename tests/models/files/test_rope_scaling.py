@@ -59,6 +59,12 @@ def test_a_config_that_names_its_rope_by_the_older_key_keeps_that_key(tiny_model
     assert source.config.rope_parameters.items() >= YARN.items()
 
 
+def test_a_reward_model_keeps_its_rope(tiny_model):
+    config = make_config("grpo", tiny_model(), "rows.jsonl", rope_scaling="yarn", max_model_len=2048)
+    sources = [Setup.find_source(config, str(tiny_model()), flag) for flag in ("--critic_model", "--reward_model")]
+    assert [source.config.rope_parameters["rope_type"] for source in sources] == ["yarn", "default"]
+
+
 def test_layers_with_a_window_keep_their_rope(tiny_model):
     before, after = (
         scaled(tiny_model("gemma3_text"), **flags).config for flags in ({}, {"rope_scaling": '{"factor": 8}'})
