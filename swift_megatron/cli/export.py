@@ -113,6 +113,7 @@ def _export(args: argparse.Namespace) -> None:
 
     from swift_megatron.checkpoint.convert import ExportInput, convert
     from swift_megatron.checkpoint.precision import output_differences
+    from swift_megatron.models.files.model_config import classifier_name
     from swift_megatron.parallel.layout import Layout
     from swift_megatron.parallel.topology import join_ranks
 
@@ -125,6 +126,12 @@ def _export(args: argparse.Namespace) -> None:
                 "weights on purpose, give them as --model from another folder."
             )
         show(f"Warning: {mismatch} The merged model is not the one that was trained.")
+    scores = source.source.architecture.head == "scalar"
+    if args.test_convert_precision and scores and not classifier_name(source.source.config):
+        raise ConfigError(
+            f"--test_convert_precision needs transformers to load the reward model, but it has no classifier of the "
+            f"type {source.source.config.model_type}. Remove the flag."
+        )
     waiting_for(f"Writing {output}")
     convert(source, topology, output, to_mcore=bool(args.to_mcore), merge=merge)
     show(f"Wrote {output}")

@@ -38,6 +38,12 @@ def require_options(config: Any, **values: Any) -> None:
             raise UnsupportedOption(key, getattr(config, key))
 
 
+def refuse_lone_expert(config: Any, key: str, *, normalised: bool = True) -> None:
+    """One chosen expert of weight 1 gives a softmax router no gradient, and Megatron refuses it."""
+    if normalised and getattr(config, key) == 1:
+        raise UnsupportedOption(key, 1)
+
+
 def rope_settings(config: Any) -> list[dict[str, Any]]:
     """The config's `rope_parameters`: one for each type of layer, or one for all."""
     parameters = getattr(config, "rope_parameters", None) or {}
@@ -247,6 +253,18 @@ class ModelSpec:
             raise ConfigError(
                 f"--tensor_model_parallel_size {layout.tp} on a model with experts needs --sequence_parallel true."
             )
+        if layout.fp8_rows > 1:
+            self._check_fp8_rows(layout.tp, 32 if layout.fp8_rows == 32 else 16)
+
+    def _check_fp8_rows(self, tp: int, multiple: int) -> None:
+        """A delta net's projection has two rows for each head beside its wide ones, so it can miss FP8's blocks."""
+        for each in self.weights():
+            rows = sum(shape[0] for shape in each.shapes.values()) // tp if each.split == "rows" else 0
+            if each.kind == "linear" and each.path.endswith(".weight") and rows % multiple:
+                raise ConfigError(
+                    f"--fp8_format needs a multiple of {multiple} rows in each linear layer, but a rank's {each.path} "
+                    f"has {rows} with --tensor_model_parallel_size {tp}. Use a smaller size, or remove --fp8_format."
+                )
 
 
 def _refuse_common_options(config: Any, layers: Sequence[Layer]) -> None:

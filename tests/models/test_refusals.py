@@ -9,9 +9,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from swift_megatron.errors import ConfigError, ModelError
-from swift_megatron.models.families import FAMILIES
+from swift_megatron.models.families import FAMILIES, describe
 from swift_megatron.models.files.tensor_files import TensorFiles
 from swift_megatron.models.spec import UnsupportedOption
+from swift_megatron.parallel.layout import Layout
 from swift_megatron.tasks.setup import Setup
 from tests.models.support import changed
 from tests.support.training import make_config
@@ -157,3 +158,11 @@ def test_an_adapter_given_as_the_model_is_pointed_to_its_flag(prepare, tiny_mode
     shutil.copy(tiny_model() / "config.json", tmp_path / "adapter_config.json")
     with pytest.raises(ModelError, match="holds a LoRA adapter.*Give it as --adapters"):
         prepare(tmp_path)
+
+
+def test_fp8_refuses_a_delta_net_whose_share_of_rows_misses_its_blocks():
+    sizes = {"hidden_size": 5120, "linear_num_value_heads": 48, "num_attention_heads": 24, "num_key_value_heads": 4}
+    spec = describe(AutoConfig.for_model("qwen3_5_text", **sizes))
+    spec.check_layout(Layout(world=2, tp=2, fp8_rows=16))
+    with pytest.raises(ConfigError, match="has 4120 with --tensor_model_parallel_size 4"):
+        spec.check_layout(Layout(world=4, tp=4, fp8_rows=16))

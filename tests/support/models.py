@@ -63,6 +63,9 @@ def save_tiny_model(folder, family="llama", seed=0, **options):
                 parameter.add_(0.1 * torch.randn_like(parameter))
         if family not in FAMILY_OPTIONS:
             _move_off_neutral(model)
+    if model.config.model_type == "gpt_oss":
+        # transformers 5.17 clamps at 7 whatever the config says.
+        model.config.swiglu_limit = model.model.layers[0].mlp.experts.limit
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder

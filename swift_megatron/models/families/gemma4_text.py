@@ -9,7 +9,14 @@ from swift_megatron.models.blocks.norm import Norm
 from swift_megatron.models.blocks.per_layer_inputs import PerLayerEmbedding, PerLayerGate, input_name
 from swift_megatron.models.blocks.scaled_layer import ResidualRoutedMoE, ScaledLayer, SecondMLP
 from swift_megatron.models.families.llama import rms_norm
-from swift_megatron.models.spec import ModelSpec, UnsupportedOption, layer_windows, refuse_partial_rope, require_options
+from swift_megatron.models.spec import (
+    ModelSpec,
+    UnsupportedOption,
+    layer_windows,
+    refuse_lone_expert,
+    refuse_partial_rope,
+    require_options,
+)
 
 
 def describe(config: Any) -> ModelSpec:
@@ -94,9 +101,7 @@ def _kv_source(config: Any, index: int) -> int | None:
 
 
 def _with_experts(config: Any, layer: ScaledLayer) -> ScaledLayer:
-    if config.top_k_experts == 1:
-        # One expert of weight 1 gives the router no gradient, and Megatron refuses it.
-        raise UnsupportedOption("top_k_experts", 1)
+    refuse_lone_expert(config, "top_k_experts")
     experts = ResidualRoutedMoE(
         hidden_size=config.hidden_size,
         num_experts=config.num_experts,

@@ -9,7 +9,14 @@ from swift_megatron.models.blocks.layer import Layer
 from swift_megatron.models.blocks.mlp import MLP
 from swift_megatron.models.blocks.moe import MoE
 from swift_megatron.models.blocks.norm import Norm
-from swift_megatron.models.spec import ModelSpec, UnsupportedOption, layer_windows, refuse_options, refuse_partial_rope
+from swift_megatron.models.spec import (
+    ModelSpec,
+    UnsupportedOption,
+    layer_windows,
+    refuse_lone_expert,
+    refuse_options,
+    refuse_partial_rope,
+)
 
 
 @dataclass(frozen=True)
@@ -73,9 +80,7 @@ class ModelFamily:
             bias = bool(getattr(config, "mlp_bias", False))
             return MLP(hidden_size=config.hidden_size, ffn_hidden_size=config.intermediate_size, bias=bias)
         normalise = getattr(config, "norm_topk_prob", True)
-        if config.num_experts_per_tok == 1 and normalise:
-            # One expert of weight 1 gives the router no gradient, and Megatron refuses it.
-            raise UnsupportedOption("num_experts_per_tok", 1)
+        refuse_lone_expert(config, "num_experts_per_tok", normalised=normalise)
         return MoE(
             name=self.moe_block,
             hidden_size=config.hidden_size,

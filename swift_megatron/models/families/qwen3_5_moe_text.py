@@ -4,7 +4,7 @@ from typing import Any
 
 from swift_megatron.models.blocks.moe import MoE
 from swift_megatron.models.families.qwen3_5_text import describe_hybrid
-from swift_megatron.models.spec import ModelSpec, UnsupportedOption
+from swift_megatron.models.spec import ModelSpec, refuse_lone_expert
 
 
 def describe(config: Any) -> ModelSpec:
@@ -13,9 +13,7 @@ def describe(config: Any) -> ModelSpec:
 
 
 def experts(config: Any, *, normalise_top_k: bool) -> MoE:
-    if config.num_experts_per_tok == 1 and normalise_top_k:
-        # One expert of weight 1 gives the router no gradient, and Megatron refuses it.
-        raise UnsupportedOption("num_experts_per_tok", 1)
+    refuse_lone_expert(config, "num_experts_per_tok", normalised=normalise_top_k)
     return MoE(
         hidden_size=config.hidden_size,
         num_experts=config.num_experts,

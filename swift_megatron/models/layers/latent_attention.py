@@ -8,7 +8,7 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor, nn
 
 from swift_megatron.models.layers.attention import ForwardPass
-from swift_megatron.models.layers.per_layer_inputs import ReplicatedLinear
+from swift_megatron.models.layers.replicated_linear import ReplicatedLinear
 from swift_megatron.models.layers.rope import Rope
 
 
