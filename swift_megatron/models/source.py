@@ -167,7 +167,7 @@ class ModelSource:
     def peft_config(self) -> dict[str, Any]:
         assert self.adapter is not None
         targets = self.lora_targets
-        skeleton = self.skeleton if self.is_wrapper or self._stacks_experts else None
+        skeleton = self.skeleton if self.is_wrapper or self._stacks_experts or self.architecture.hosting else None
         return peft_config(
             self.adapter,
             self.architecture,

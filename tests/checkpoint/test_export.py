@@ -151,3 +151,12 @@ def test_a_missing_or_unmapped_tensor_is_an_error_and_nothing_is_written(model, 
 def test_a_wrong_command_exits_2_with_one_message(model, capsys, words, message):
     assert main(["export", *(str(model) if word == "M" else word for word in words.split())]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_a_reward_model_without_a_classifier_in_transformers_cannot_be_compared(tiny_model, dataset, tmp_path):
+    trained = run(resumable("rm", tiny_model("granite"), dataset("rm"), tmp_path / "run", train_iters=2))
+    command = ["--model", str(trained / "checkpoint-2"), "--to_mcore", "true", "--output_dir", str(tmp_path / "out")]
+    ((status, output),) = run_ranks(1, export_on_rank, [[*command, "--test_convert_precision", "true"]])[0]
+    assert status == 2 and "no classifier of the type granite" in output
+    assert not (tmp_path / "out").exists()

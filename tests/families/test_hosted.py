@@ -6,6 +6,7 @@ import shutil
 
 import numpy as np
 import pytest
+from peft import PeftModel
 
 from swift_megatron.errors import ConfigError, ModelError
 from swift_megatron.models.families import read_spec
@@ -91,6 +92,20 @@ def test_the_cuda_branch_equals_transformers(name, flags, hosted, dataset, tmp_p
 )
 def test_an_adapter_loads_in_peft(name, flags, hosted, dataset, tmp_path):
     checks.assert_adapter_loads_in_peft(hosted(name), dataset, tmp_path, **flags)
+
+
+@pytest.mark.parametrize("name", ["zamba2", "dots1", "phi"])
+def test_peft_adapts_the_same_modules_and_not_the_head(name, dataset, tmp_path):
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_shared_experts": 1, "first_k_dense_replace": 1}
+    options = TYPES[name][0] if name in TYPES else experts | {"moe_intermediate_size": 16}
+    model = save_tiny_model(tmp_path / "source", name, **options)
+    config = make_config("sft", model, dataset("sft"), train_iters=1, tuner_type="lora", lora_dropout=0.05, lr=1e-2)
+    result = run(config, tmp_path)
+    adapted = PeftModel.from_pretrained(oracle.load(model), tmp_path / "adapter")
+    oracle.assert_gives(adapted, result.steps[0], result.after)
+    factors = {each.replace(".default", "") for each, _ in adapted.named_parameters() if ".lora_" in each}
+    assert factors == result.trace.gradients[0].keys()
+    assert not any("lm_head" in each for each in factors)
 
 
 def test_recompute_drops_what_the_first_pass_dropped(hosted, dataset):

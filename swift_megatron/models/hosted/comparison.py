@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from swift_megatron.models.hosted.meta_model import CannotHost, MetaModel, pattern, replace_conv1d
 from swift_megatron.models.hosted.mixing import find_mixers
 from swift_megatron.models.hosted.observation import observe
-from swift_megatron.models.hosted.skeleton import CannotHost, Skeleton, pattern, replace_conv1d
 from swift_megatron.models.hosted.spec import Hosting, Mode
 from swift_megatron.models.hosted.stage import Stage
 from swift_megatron.models.hosted.tensor_maps import expected_keys, hosted_spec
@@ -41,9 +41,9 @@ class Comparison:
     def __init__(self, config: Any) -> None:
         self.config = shrunken_config(config)
         self.config.architectures = None
-        self.skeleton, self.plain = Skeleton(self.config), random_model(self.config)
+        self.meta, self.plain = MetaModel(self.config), random_model(self.config)
         replace_conv1d(self.plain)
-        self.patterns = frozenset(map(pattern, self.skeleton.tensors))
+        self.patterns = frozenset(map(pattern, self.meta.tensors))
         generator, bounds = torch.Generator().manual_seed(0), [0, *accumulate(each.length for each in _PACK)]
         self.tokens = torch.randint(SPECIAL_IDS, 250, (bounds[-1],), generator=generator)
         self.sequences = [
@@ -52,7 +52,7 @@ class Comparison:
             if last not in {segment.prefix for segment in _PACK}
         ]
         self.targets = torch.randint(SPECIAL_IDS, 250, (sum(map(len, self.sequences)), 1), generator=generator)
-        self.observed = observe(self.plain, self.skeleton, self.tokens[self.sequences[1]])
+        self.observed = observe(self.plain, self.meta, self.tokens[self.sequences[1]])
         self.expected = self._plain_result()
         self._seen: list[tuple[int, ...]] = []
 
@@ -60,9 +60,9 @@ class Comparison:
         """The first of `modes` that gives plain transformers' log-probs and gradients."""
         problem = None
         for hosting in self._candidates(modes):
-            if not (problem := self.problem(hosting, [range(len(self.skeleton.layers))])):
+            if not (problem := self.problem(hosting, [range(len(self.meta.layers))])):
                 caches_keys = hosting.mode == "shared" and self._only_attends()
-                cuts = not self.problem(hosting, [range(at, at + 1) for at in range(len(self.skeleton.layers))])
+                cuts = not self.problem(hosting, [range(at, at + 1) for at in range(len(self.meta.layers))])
                 return dataclasses.replace(hosting, cuts=cuts, caches_keys=caches_keys)
         raise CannotHost(f"even one row at a time, {problem}")
 
@@ -85,7 +85,7 @@ class Comparison:
         yield dataclasses.replace(self.observed, mode="rows", eager=True)
 
     def _only_attends(self) -> bool:
-        keys, layers = expected_keys(self.skeleton.text_config), self.skeleton.layers
+        keys, layers = expected_keys(self.meta.text_config), self.meta.layers
         usual = keys and [(index, keys.heads, keys.head_dim, keys.head_dim) for index in range(len(layers))]
         return self._seen == usual and not any(map(find_mixers, layers))
 
@@ -94,14 +94,14 @@ class Comparison:
         logprobs = torch.cat(logits).log_softmax(-1).gather(1, self.targets)
         logprobs.sum().backward()
         named = dict(self.plain.named_parameters(remove_duplicate=False))
-        names = [*self.skeleton.tensors, *([] if self.skeleton.tied else [f"{self.skeleton.head_name}.weight"])]
+        names = [*self.meta.tensors, *([] if self.meta.tied else [f"{self.meta.head_name}.weight"])]
         grads = {name: named[name].grad for name in names if name in named}
         return _Result(logprobs.detach(), {name: grad for name, grad in grads.items() if grad is not None})
 
     def _hosted_result(self, hosting: Hosting, stages: list[range]) -> _Result:
-        spec, values = hosted_spec(self.config, self.skeleton, hosting), self.plain.state_dict()
+        spec, values = hosted_spec(self.config, self.meta, hosting), self.plain.state_dict()
         attention, hidden, held = PackedAttention(lay_out(_PACK), _CPU), None, []
-        head = f"{self.skeleton.embedding_name if spec.tied else self.skeleton.head_name}.weight"
+        head = f"{self.meta.embedding_name if spec.tied else self.meta.head_name}.weight"
         self._seen = []
         for layers in stages:
             stage = Stage(spec, layers, torch.float32, _CPU).eval()

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from swift_megatron.errors import ModelError
-from swift_megatron.models.hosted.skeleton import CannotHost, Skeleton, pattern
+from swift_megatron.models.hosted.meta_model import CannotHost, MetaModel, pattern
 from swift_megatron.models.hosted.spec import MODES, HostedSpec, Hosting
 from swift_megatron.models.hosted.tensor_maps import hosted_spec, is_classifier
 from swift_megatron.models.shrunken import CannotShrink
@@ -23,10 +23,10 @@ def describe(config: Any, because: str | None = None) -> HostedSpec:
         raise UnsupportedOption("num_labels", config.num_labels)
     try:
         with torch.random.fork_rng(devices=[]), torch.enable_grad(), quiet_transformers():
-            skeleton, key = Skeleton(config), config.to_json_string(use_diff=False)
+            meta, key = MetaModel(config), config.to_json_string(use_diff=False)
             if key not in _DECIDED:
-                _DECIDED[key] = _decide(config, skeleton)
-            return hosted_spec(config, skeleton, dataclasses.replace(_DECIDED[key], because=because))
+                _DECIDED[key] = _decide(config, meta)
+            return hosted_spec(config, meta, dataclasses.replace(_DECIDED[key], because=because))
     except (CannotHost, CannotShrink) as error:
         cause = str(error)
     except Exception as error:  # transformers' code for a type can fail in any way.
@@ -38,32 +38,32 @@ def describe(config: Any, because: str | None = None) -> HostedSpec:
     )
 
 
-def _decide(config: Any, skeleton: Skeleton) -> Hosting:
+def _decide(config: Any, meta: MetaModel) -> Hosting:
     from swift_megatron.models.hosted.comparison import Comparison
     from swift_megatron.models.hosted.observation import logit_function, table_length
     from swift_megatron.models.hosted.stage import NO_LAYERS, Stage
 
     comparison = Comparison(config)
-    if unseen := sorted(set(map(pattern, skeleton.tensors)) - comparison.patterns):
+    if unseen := sorted(set(map(pattern, meta.tensors)) - comparison.patterns):
         raise CannotHost(f"a shrunken copy has no {unseen[0]}, so the comparison with transformers would miss it")
-    text = skeleton.text_config
+    text = meta.text_config
     keys, rope_length = text.to_dict(), _rope_length(text)
     # Such a rope takes its frequencies from the longest position in the input, which in a pack is another row's.
     hosting = comparison.decide(["rows"] if rope_length else list(MODES))
     drops_layers = any("layerdrop" in key and value for key, value in keys.items() if not key.startswith("encoder"))
     # The factor on the logits may follow from a size, so it is measured again on the real model without its weights.
-    in_rows = hosted_spec(config, skeleton, dataclasses.replace(hosting, mode="rows"))
+    in_rows = hosted_spec(config, meta, dataclasses.replace(hosting, mode="rows"))
     hollow = Stage(in_rows, NO_LAYERS, torch.float32, torch.device("cpu")).eval()
     hollow.bind_aliases()
-    scale, softcap = logit_function(hollow.hf_model, hollow.skeleton.head, comparison.tokens[:2])
+    scale, softcap = logit_function(hollow.hf_model, hollow.meta.head, comparison.tokens[:2])
     # The layers that the copy keeps may share nothing, though others do.
-    shares = any(skeleton.layer_of(alias) != skeleton.layer_of(name) for alias, name in skeleton.aliases.items())
+    shares = any(meta.layer_of(alias) != meta.layer_of(name) for alias, name in meta.aliases.items())
     return dataclasses.replace(
         hosting,
         cuts=hosting.cuts and not (drops_layers or shares),
         logit_scale=scale,
         logit_softcap=softcap,
-        table_length=table_length(comparison.plain, comparison.skeleton.text_config, text, comparison.tokens[0]),
+        table_length=table_length(comparison.plain, comparison.meta.text_config, text, comparison.tokens[0]),
         rope_length=rope_length,
     )
 

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
-from swift_megatron.models.hosted.skeleton import CannotHost
+from swift_megatron.models.hosted.meta_model import CannotHost
 from swift_megatron.ops.attention import AttentionContext, PackedAttention
 from swift_megatron.ops.packing import Segment, lay_out, prefixes_of
 from swift_megatron.utils.transfer import to_device

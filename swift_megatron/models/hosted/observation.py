@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from swift_megatron.models.hosted.skeleton import CannotHost, Skeleton, pattern
+from swift_megatron.models.hosted.meta_model import CannotHost, MetaModel, pattern
 from swift_megatron.models.hosted.spec import Hosting
 
 # The first is far below any soft cap, and the last far above.
@@ -17,16 +17,17 @@ _POSITION_KEYS = ("max_seq_len", "max_target_positions", "max_position_embedding
 _MOST_RESERVED, _LONGEST_PROBE = 3, 1024
 
 
-def observe(plain: Any, skeleton: Skeleton, ids: Tensor) -> Hosting:
+def observe(plain: Any, meta: MetaModel, ids: Tensor) -> Hosting:
     """What one forward and backward pass over the [t] `ids` shows."""
     seen: dict[str, Any] = {}
     linears: set[str] = set()
-    head, layer = (plain.get_submodule(name) for name in (skeleton.head_name, f"{skeleton.layers_name}.0"))
+    head, layer = (plain.get_submodule(name) for name in (meta.head_name, f"{meta.layers_name}.0"))
 
     def note_layer(_: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         seen.setdefault("entry", args[0] if args else kwargs.get("hidden_states"))
         seen["outputs"] = 0 if isinstance(output, Tensor) else len(output)
 
+    versions = [each._version for each in plain.parameters()]
     with contextlib.ExitStack() as hooks:
         hooks.enter_context(layer.register_forward_hook(note_layer, with_kwargs=True))
         hooks.enter_context(head.register_forward_pre_hook(lambda _, args: seen.update(last=args[0])))
@@ -34,9 +35,11 @@ def observe(plain: Any, skeleton: Skeleton, ids: Tensor) -> Hosting:
             if isinstance(module, nn.Linear) and not _is_read_by_kernels(plain, name):
                 hooks.enter_context(module.register_forward_hook(_noting_linear(linears, pattern(name))))
         logits = plain(input_ids=ids[None], use_cache=False).logits
+    if versions != [each._version for each in plain.parameters()]:
+        raise CannotHost("it changes its own weights as it runs")
     if "last" not in seen:
         raise CannotHost("it computes its logits without calling its head")
-    if pattern(skeleton.head_name) not in linears:
+    if pattern(meta.head_name) not in linears:
         raise CannotHost("its head is more than a linear layer")
     with torch.no_grad():
         start = plain(input_ids=ids[None, : len(ids) // 2], use_cache=False).logits
@@ -52,7 +55,7 @@ def observe(plain: Any, skeleton: Skeleton, ids: Tensor) -> Hosting:
         before_layers=_reached(plain, entry) if isinstance(entry, Tensor) and entry.requires_grad else frozenset(),
         unused=frozenset(pattern(name) for name, _ in plain.named_parameters(remove_duplicate=False)) - used,
         linears=frozenset(linears),
-        scores=_has_classifier(plain, skeleton, ids, seen["last"]),
+        scores=_has_classifier(plain, meta, ids, seen["last"]),
     )
 
 
@@ -121,12 +124,12 @@ def _reached(model: nn.Module, output: Tensor) -> frozenset[str]:
 
 
 @torch.no_grad()
-def _has_classifier(plain: Any, skeleton: Skeleton, ids: Tensor, last: Tensor) -> bool:
+def _has_classifier(plain: Any, meta: MetaModel, ids: Tensor, last: Tensor) -> bool:
     from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING as CLASSIFIERS
 
-    if type(plain.config) not in CLASSIFIERS or last.shape[-1] != getattr(skeleton.text_config, "hidden_size", None):
+    if type(plain.config) not in CLASSIFIERS or last.shape[-1] != getattr(meta.text_config, "hidden_size", None):
         return False
     with torch.device("meta"):
-        classifier = CLASSIFIERS[type(plain.config)](skeleton.model.config)
-    same_names = set(classifier.state_dict()) == {*skeleton.tensors, "score.weight"}
+        classifier = CLASSIFIERS[type(plain.config)](meta.model.config)
+    same_names = set(classifier.state_dict()) == {*meta.tensors, "score.weight"}
     return same_names and torch.allclose(plain.base_model(input_ids=ids[None], use_cache=False)[0], last)

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from swift_megatron.models.blocks.base import WeightMap
 from swift_megatron.models.gpt import OutputLayer
+from swift_megatron.models.hosted.meta_model import MetaModel, own_tensors
 from swift_megatron.models.hosted.mixing import Running, Tokens, keep_apart
-from swift_megatron.models.hosted.skeleton import Skeleton, own_tensors
 from swift_megatron.models.hosted.spec import HostedSpec
 from swift_megatron.ops.attention import AttentionContext, PackedAttention
 from swift_megatron.utils.transfer import to_device
@@ -56,22 +56,22 @@ class Stage(nn.Module):
         super().__init__()
         self.architecture, self.own, self.dtype, self.device = spec, own, dtype, device
         self.pre_process, self.post_process = own.start == 0, own.stop == spec.num_layers
-        self.skeleton = skeleton = Skeleton(spec.model_config, dtype, eager=spec.hosting.eager)
+        self.meta = meta = MetaModel(spec.model_config, dtype, eager=spec.hosting.eager)
         self.running = Running()
         self._received: Tensor | None = None
-        _fill_derived_buffers(skeleton.model, device)
+        _fill_derived_buffers(meta.model, device)
         self.tensor_names: dict[str, tuple[Any, str]] = {}
         self._early = {name for each in spec.first_weights() for name in each.shapes}
         self._allocate(tp)
         if self.pre_process:
-            self.embedding = nn.ModuleDict({"word_embeddings": skeleton.embedding})
-        self.decoder = _Decoder([skeleton.layers[index] for index in own])
-        self.hf_model = skeleton.model
-        for index, layer in enumerate(skeleton.layers):
+            self.embedding = nn.ModuleDict({"word_embeddings": meta.embedding})
+        self.decoder = _Decoder([meta.layers[index] for index in own])
+        self.hf_model = meta.model
+        for index, layer in enumerate(meta.layers):
             vars(layer).update(forward=self._layer_forward(index, layer.forward), layer_number=index + 1)
-        vars(skeleton.head)["forward"] = _break_off
+        vars(meta.head)["forward"] = _break_off
         if spec.hosting.mode != "rows":
-            keep_apart(skeleton.model, self.decoder.layers, self.running)
+            keep_apart(meta.model, self.decoder.layers, self.running)
 
     def forward(self, tokens: Tensor, attention: AttentionContext, routing: None = None) -> Tensor:
         """[t, 1, hidden] states for [t] ids."""
@@ -101,7 +101,7 @@ class Stage(nn.Module):
         self.decoder.input_tensor = received[0] if isinstance(received, list) else received
 
     def shared_embedding_or_output_weight(self) -> Tensor | None:
-        weight: Any = self.skeleton.embedding.weight if self.pre_process else self.output_layer.weight
+        weight: Any = self.meta.embedding.weight if self.pre_process else self.output_layer.weight
         return weight
 
     def head_operands(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
@@ -117,7 +117,7 @@ class Stage(nn.Module):
         return (hidden if scale == 1 else hidden * scale), weight
 
     def head_bias(self, rows: int) -> Tensor | None:
-        return self.skeleton.head.bias
+        return self.meta.head.bias
 
     def run_layer(self, index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.running.layer = index
@@ -160,19 +160,19 @@ class Stage(nn.Module):
         return enter if 0 < index == self.own.start else functools.partial(self.run_layer, index, forward)
 
     def _holds(self, name: str) -> bool:
-        if (layer := self.skeleton.layer_of(name)) is not None:
+        if (layer := self.meta.layer_of(name)) is not None:
             return layer in self.own
         return self.pre_process if name in self._early else self.post_process
 
     def _allocate(self, tp: int) -> None:
-        skeleton, spec = self.skeleton, self.architecture
+        meta, spec = self.meta, self.architecture
         *body, head = spec.weights()
         maps = {name: each for each in body for name in each.shapes}
-        exact = getattr(skeleton.model, "_keep_in_fp32_modules_strict", None) or ()
-        for name in (*skeleton.aliases, *skeleton.tensors):
-            delattr(*skeleton.owner(name))
-        for name, tensor in skeleton.tensors.items():
-            module, attribute = skeleton.owner(name)
+        exact = getattr(meta.model, "_keep_in_fp32_modules_strict", None) or ()
+        for name in (*meta.aliases, *meta.tensors):
+            delattr(*meta.owner(name))
+        for name, tensor in meta.tensors.items():
+            module, attribute = meta.owner(name)
             if name not in maps or not self._holds(name):
                 self._stand_in(name, module, attribute)
                 continue
@@ -183,25 +183,25 @@ class Stage(nn.Module):
             in_fp32 = tensor.is_floating_point() and any(part in name for part in exact)
             dtype = torch.float32 if in_fp32 else tensor.dtype
             module.register_buffer(attribute, _empty(maps[name], tp, dtype, self.device))
-        del skeleton.head.weight
-        vars(skeleton.head)["weight"] = torch.zeros((), dtype=self.dtype, device=self.device).expand(*_shape(head))
+        del meta.head.weight
+        vars(meta.head)["weight"] = torch.zeros((), dtype=self.dtype, device=self.device).expand(*_shape(head))
         if self.post_process:
             reuses_embedding = spec.tied and self.pre_process
             self.output_layer = OutputLayer(None if reuses_embedding else nn.Parameter(_empty(head, tp, self.dtype)))
 
     def _stand_in(self, name: str, module: Any, attribute: str) -> None:
         """Zeros that take no memory, since the code before the first layer runs on every stage."""
-        tensor = self.skeleton.tensors[name]
+        tensor = self.meta.tensors[name]
         zero = torch.zeros((), dtype=tensor.dtype, device=self.device)
         vars(module)[attribute] = zero.expand(tensor.shape)
-        if isinstance(module, nn.Embedding) and module is self.skeleton.embedding:
+        if isinstance(module, nn.Embedding) and module is self.meta.embedding:
             vars(module)["forward"] = lambda ids: zero.new_zeros(*ids.shape, tensor.shape[1])
 
     def bind_aliases(self) -> None:
         """At each pass, because another model's frozen weight may have replaced the original."""
-        for alias, name in self.skeleton.aliases.items():
-            module, attribute = self.skeleton.owner(alias)
-            vars(module)[attribute] = getattr(*self.skeleton.owner(name))
+        for alias, name in self.meta.aliases.items():
+            module, attribute = self.meta.owner(alias)
+            vars(module)[attribute] = getattr(*self.meta.owner(name))
 
 
 @contextlib.contextmanager

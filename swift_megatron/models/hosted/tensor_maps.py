@@ -7,7 +7,7 @@ from torch import nn
 
 from swift_megatron.models.blocks.base import TP, Kind, Split, WeightMap
 from swift_megatron.models.blocks.cache import KVSpec
-from swift_megatron.models.hosted.skeleton import Skeleton, pattern
+from swift_megatron.models.hosted.meta_model import MetaModel, pattern
 from swift_megatron.models.hosted.spec import HostedBlock, HostedSpec, Hosting
 
 # For models whose positions have no limit.
@@ -15,8 +15,8 @@ _UNLIMITED_POSITIONS = 1 << 17
 _SPLITS: dict[str | None, Split] = {"colwise": "rows", "rowwise": "columns"}
 
 
-def planned_style(skeleton: Skeleton, module: str) -> str | None:
-    plan = getattr(skeleton.text_config, "base_model_tp_plan", None) or {}
+def planned_style(meta: MetaModel, module: str) -> str | None:
+    plan = getattr(meta.text_config, "base_model_tp_plan", None) or {}
     return next((style for key, style in plan.items() if fnmatch.fnmatchcase(f".{module}", f"*.{key}")), None)
 
 
@@ -34,27 +34,25 @@ def _size(config: Any, *keys: str) -> int | None:
     return next((size for size in stored if isinstance(size, int) and size > 0), None)
 
 
-def hosted_spec(config: Any, skeleton: Skeleton, hosting: Hosting) -> HostedSpec:
-    text, scalar = skeleton.text_config, is_classifier(config)
-    rows, width = skeleton.head.weight.shape
-    embedding = f"{skeleton.embedding_name}.weight"
+def hosted_spec(config: Any, meta: MetaModel, hosting: Hosting) -> HostedSpec:
+    text, scalar = meta.text_config, is_classifier(config)
+    rows, width = meta.head.weight.shape
+    embedding = f"{meta.embedding_name}.weight"
     outside = {
-        name: _weight_map(skeleton, hosting, name, skeleton.path(name), name)
-        for name in skeleton.tensors
-        if skeleton.layer_of(name) is None and name != embedding
+        name: _weight_map(meta, hosting, name, meta.path(name), name)
+        for name in meta.tensors
+        if meta.layer_of(name) is None and name != embedding
     }
     early = {name for name, each in outside.items() if each.buffer or pattern(name) in hosting.before_layers}
     before = (
-        WeightMap(
-            skeleton.path(embedding), {embedding: (*skeleton.embedding.weight.shape,)}, "embedding", "vocabulary"
-        ),
+        WeightMap(meta.path(embedding), {embedding: (*meta.embedding.weight.shape,)}, "embedding", "vocabulary"),
         *(outside[name] for name in outside if name in early),
     )
     after = (
         *(outside[name] for name in outside if name not in early),
-        WeightMap("output_layer.weight", {f"{skeleton.head_name}.weight": (rows, width)}, "head", "vocabulary"),
+        WeightMap("output_layer.weight", {f"{meta.head_name}.weight": (rows, width)}, "head", "vocabulary"),
     )
-    layers: Any = tuple(_layer(skeleton, hosting, index) for index in range(len(skeleton.layers)))
+    layers: Any = tuple(_layer(meta, hosting, index) for index in range(len(meta.layers)))
     positions = getattr(text, "max_position_embeddings", None) or 0
     limit = hosting.table_length or hosting.rope_length
     return HostedSpec(
@@ -68,7 +66,7 @@ def hosted_spec(config: Any, skeleton: Skeleton, hosting: Hosting) -> HostedSpec
         embedding_scale=1.0,
         logit_softcap=hosting.logit_softcap,
         attention_dropout=0.0,
-        tied=skeleton.tied and not scalar,
+        tied=meta.tied and not scalar,
         head="scalar" if scalar else "vocabulary",
         dtype=str(config.dtype or text.dtype or "float32").removeprefix("torch."),
         hosting=hosting,
@@ -76,7 +74,7 @@ def hosted_spec(config: Any, skeleton: Skeleton, hosting: Hosting) -> HostedSpec
         before_layers=before,
         after_layers=after,
         built_vocab_size=rows,
-        sharing_modules=frozenset(name.rpartition(".")[0] for pair in skeleton.aliases.items() for name in pair),
+        sharing_modules=frozenset(name.rpartition(".")[0] for pair in meta.aliases.items() for name in pair),
     )
 
 
@@ -84,10 +82,10 @@ def is_classifier(config: Any) -> bool:
     return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
 
 
-def _layer(skeleton: Skeleton, hosting: Hosting, index: int) -> HostedBlock:
-    text, prefix = skeleton.text_config, f"{skeleton.layers_name}.{index}"
-    inner = {name: name.removeprefix(f"{prefix}.") for name in skeleton.tensors if name.startswith(f"{prefix}.")}
-    maps = tuple(_weight_map(skeleton, hosting, name, own, own) for name, own in inner.items())
+def _layer(meta: MetaModel, hosting: Hosting, index: int) -> HostedBlock:
+    text, prefix = meta.text_config, f"{meta.layers_name}.{index}"
+    inner = {name: name.removeprefix(f"{prefix}.") for name in meta.tensors if name.startswith(f"{prefix}.")}
+    maps = tuple(_weight_map(meta, hosting, name, own, own) for name, own in inner.items())
     counts = {
         (TP, shape[each.split == "columns"], "channels")
         for each in maps
@@ -104,19 +102,19 @@ def _layer(skeleton: Skeleton, hosting: Hosting, index: int) -> HostedBlock:
         maps=maps,
         counts=tuple(sorted(counts)),
         keys=expected_keys(text) if hosting.caches_keys else None,
-        hidden_size=skeleton.embedding.weight.shape[1],
+        hidden_size=meta.embedding.weight.shape[1],
         active_experts=chosen / experts if chosen and experts else 1.0,
     )
 
 
-def _weight_map(skeleton: Skeleton, hosting: Hosting, name: str, path: str, listed_as: str) -> WeightMap:
-    tensor, (module, attribute), parent = skeleton.tensors[name], skeleton.owner(name), name.rpartition(".")[0]
+def _weight_map(meta: MetaModel, hosting: Hosting, name: str, path: str, listed_as: str) -> WeightMap:
+    tensor, (module, attribute), parent = meta.tensors[name], meta.owner(name), name.rpartition(".")[0]
     frozen = not (isinstance(tensor, nn.Parameter) and tensor.requires_grad) or pattern(name) in hosting.unused
     # An adapter acts on one module, but once merged it would act on all that share the weight.
-    shared = f"{parent}.weight" in skeleton.aliases.values()
+    shared = f"{parent}.weight" in meta.aliases.values()
     linear = isinstance(module, nn.Linear) and pattern(parent) in hosting.linears and not shared
     kind: Kind = "linear" if linear else "norm" if tensor.dim() < 2 else "gate"
-    split = _SPLITS.get(planned_style(skeleton, parent), "whole") if linear else "whole"
+    split = _SPLITS.get(planned_style(meta, parent), "whole") if linear else "whole"
     if (split, attribute) == ("columns", "bias"):
         split = "whole"
     return WeightMap(path, {listed_as: tuple(tensor.shape)}, kind, split, buffer=frozen)

@@ -24,7 +24,7 @@ def split_modules(stage: Stage, group: dist.ProcessGroup) -> None:
     for name, (module, attribute) in stage.tensor_names.items():
         owner, tensor = name.rpartition(".")[0], getattr(module, attribute)
         parent, _, leaf = owner.rpartition(".")
-        on_own_heads = leaf in _HEAD_NORMS or planned_style(stage.skeleton, owner) == "replicated_with_grad_allreduce"
+        on_own_heads = leaf in _HEAD_NORMS or planned_style(stage.meta, owner) == "replicated_with_grad_allreduce"
         if splits[name] == "vocabulary":
             held = range(group.rank() * len(tensor), (group.rank() + 1) * len(tensor))
             module.padding_idx = module.padding_idx - held.start if module.padding_idx in held else None

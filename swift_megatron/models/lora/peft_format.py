@@ -56,7 +56,7 @@ def peft_config(
     *,
     stacked: bool,
 ) -> dict[str, Any]:
-    """`skeleton` is needed for a vision-language model, and where experts are `stacked` in the adapter's file."""
+    """`skeleton` is needed for a vision-language or hosted model, and where the adapter has `stacked` experts."""
     listed = list(modules(architecture))
     kinds = {module.kind for module in listed if module.name in adapted}
     # PEFT doubles the rank and alpha of stacked gate and up projections, which keeps only a plain scale the same.
@@ -69,6 +69,11 @@ def peft_config(
         live = {name: skeleton.wrapped(each) for name, each in live.items()}
         others = {name.rsplit(".", up)[0] for name in skeleton.tower for up in range(1, name.count(".") + 1)}
         parameters = _bare_weights(skeleton, live) if stacked else {}
+    if skeleton and architecture.hosting:
+        # A short name must pick no other module, and PEFT also finds stacked experts by their old projections' names.
+        others |= {name for name, _ in skeleton.model.named_modules()}
+        stacks = [name.removesuffix("gate_up_proj") for name in skeleton.shapes if name.endswith(".gate_up_proj")]
+        others |= {stack + old for stack in stacks for old in ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")}
     others |= set(live.values())
     saved = {each for name, each in live.items() if f"{name}.weight" in trained}
     config = {

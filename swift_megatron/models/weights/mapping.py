@@ -35,6 +35,9 @@ def modules(architecture: ModelSpec) -> Iterator[Module]:
             path = each.path.rpartition(".")[0].replace(".experts.", f".experts.local_experts.{expert}.")
             for tensor, shape in each.shapes_of(expert).items():
                 name = tensor.rpartition(".")[0]
+                if each.kind == "head" and name in found:
+                    # A hosted head's bias is listed before its weight.
+                    found[name] = Module(name, path, each.kind, found[name].tensors)
                 found.setdefault(name, Module(name, path, each.kind, {})).tensors[tensor] = shape
     return iter(found.values())
 

@@ -38,7 +38,7 @@ def replace_conv1d(model: nn.Module) -> None:
             model.set_submodule(name, linear)
 
 
-class Skeleton:
+class MetaModel:
     """The model is on the meta device.
 
     Attributes:
