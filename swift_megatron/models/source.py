@@ -155,7 +155,8 @@ class ModelSource:
 
     def stored_name(self, tensor: str) -> str:
         """A tied model's files may hold its one matrix under either end's name."""
-        if tensor in self.files.shapes or not getattr(self.architecture.hf_config, "tie_word_embeddings", False):
+        configs = self.architecture.hf_config, *([self.config] if self.architecture.hosting else [])
+        if tensor in self.files.shapes or not any(getattr(each, "tie_word_embeddings", False) for each in configs):
             return tensor
         embedding, head = self._ends
         return {embedding: head, head: embedding}.get(tensor, tensor)

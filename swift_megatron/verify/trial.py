@@ -8,6 +8,7 @@ from typing import Any
 from swift_megatron.config import TrainConfig
 from swift_megatron.errors import ConfigError, ModelError
 from swift_megatron.models.files.shard_files import ShardFiles
+from swift_megatron.models.hosted.spec import HostedSpec
 from swift_megatron.models.shrunken import without_dropout
 from swift_megatron.models.source import ModelSource
 from swift_megatron.parallel.layout import Layout
@@ -52,7 +53,7 @@ class TrialSetup(Setup):
         if not shape.hosting:
             kept = tuple(dataclasses.replace(layer, residual_dropout=0.0) for layer in kept)
         source = source.changed(layers=kept, cut_layers=cut, attention_dropout=0.0)
-        if shape.hosting:
+        if isinstance(shape, HostedSpec):
             if cut and not shape.hosting.cuts:
                 raise ConfigError(
                     f"--verify_layers cannot cut {source.name}: its layers pass each other more than the hidden "

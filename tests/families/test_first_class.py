@@ -31,6 +31,10 @@ def test_tp2_pp2(model, dataset, tmp_path):
     checks.assert_equals_transformers(model, dataset, tmp_path, tp=2, sp=True, pp=2)
 
 
+def test_vpp2(model, dataset, tmp_path):
+    checks.assert_equals_transformers(model, dataset, tmp_path, pp=2, vpp=2)
+
+
 def test_cp2_with_recompute(model, dataset, tmp_path):
     checks.assert_equals_transformers(model, dataset, tmp_path, cp=2, recompute_granularity="full")
 

@@ -11,6 +11,8 @@ from peft import PeftModel
 from swift_megatron.errors import ConfigError, ModelError
 from swift_megatron.models.families import read_spec
 from swift_megatron.tasks.setup import Setup
+from tests.checkpoint import support as checkpoints
+from tests.checkpoint.readers import export_on_rank
 from tests.families import checks, remote_code
 from tests.families.oracle import dpo_loss
 from tests.models import oracle
@@ -18,6 +20,7 @@ from tests.models.support import changed, run
 from tests.rollout.built_in.built_in_ranks import generate
 from tests.rollout.built_in.oracle import JOBS, assert_logprobs_match
 from tests.support.models import save_tiny_model
+from tests.support.ranks import run_ranks
 from tests.support.training import assert_same_run, assert_same_tensors, make_config, train
 
 pytestmark = pytest.mark.slow
@@ -230,3 +233,16 @@ def test_a_folders_own_code_that_cannot_share_prompts_runs_in_plain_packs(tiny_m
     dpo_loss(before, result.steps[0]).backward()
     assert_same_tensors(result.trace.gradients[0], oracle.gradients(before))
     assert (tmp_path / "model/remote_code.py").exists()
+
+
+@pytest.mark.parametrize("name", ["gemma2", "bloom"])
+def test_ppo_on_two_stages_equals_one_rank(name, hosted, dataset):
+    make = functools.partial(make_config, "ppo", hosted(name), dataset("ppo"), train_iters=2)
+    assert_same_run(train(make(pp=2)), train(make()))
+
+
+def test_a_reward_model_scores_as_transformers_classifier_does(hosted, dataset, tmp_path):
+    trained = checkpoints.run(checkpoints.resumable("rm", hosted("gemma2"), dataset("rm"), tmp_path, train_iters=2))
+    command = ["--model", trained / "checkpoint-2", "--to_mcore", "true", "--test_convert_precision", "true"]
+    ((status, output),) = run_ranks(1, export_on_rank, [command])[0]
+    assert status == 0 and "Megatron and transformers differ by" in output

@@ -13,7 +13,7 @@ from swift_megatron.errors import ConfigError
 from swift_megatron.models.activations import Activations
 from swift_megatron.models.families import FAMILIES
 from swift_megatron.models.layers.attention import ForwardPass
-from swift_megatron.models.spec import UnsupportedOption
+from swift_megatron.models.options import UnsupportedOption
 from swift_megatron.models.weights.mapping import modules
 from swift_megatron.ops.attention import PackedAttention
 from swift_megatron.ops.packing import Segment, lay_out

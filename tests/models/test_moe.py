@@ -10,7 +10,7 @@ from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3TopkR
 from swift_megatron.models.families import FAMILIES
 from swift_megatron.models.layers.rope import Rope
 from swift_megatron.models.layers.router import SigmoidRouter
-from swift_megatron.models.spec import UnsupportedOption
+from swift_megatron.models.options import UnsupportedOption
 from tests.checkpoint import support as checkpoints
 from tests.cuda.support import BF16, assert_near_fp32
 from tests.families.checks import assert_adapter_loads_in_peft, assert_equals_transformers

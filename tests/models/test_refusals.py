@@ -11,7 +11,7 @@ from transformers import AutoConfig
 from swift_megatron.errors import ConfigError, ModelError
 from swift_megatron.models.families import FAMILIES, describe
 from swift_megatron.models.files.tensor_files import TensorFiles
-from swift_megatron.models.spec import UnsupportedOption
+from swift_megatron.models.options import UnsupportedOption
 from swift_megatron.parallel.layout import Layout
 from swift_megatron.tasks.setup import Setup
 from tests.models.support import changed

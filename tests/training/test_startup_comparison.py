@@ -90,3 +90,9 @@ def test_a_wrong_gradient_in_transformers_layers_on_two_stages_is_refused(datase
     assert len(log) == 1 and len(built) == 2
     message, _, _ = train("sft", model, dataset, tmp_path / "wrong", {}, fault=halve_a_gradient, pp=2)
     assert "in the layout PP2" in message and "layers.3.input_layernorm.weight differs" in message
+
+
+def test_a_critic_is_compared_too(tiny_model, dataset, tmp_path):
+    critic = save_shrunken(tmp_path, "granite")
+    message, _, _ = train("ppo", tiny_model(), dataset, tmp_path / "out", {"granite": {}}, critic_model=str(critic))
+    assert message.startswith(f"{critic} would train wrongly")

@@ -10,7 +10,8 @@ from swift_megatron.errors import ModelError
 from swift_megatron.models.families.llama import ModelFamily
 from swift_megatron.models.files.model_config import read_config
 from swift_megatron.models.files.wrappers import text_model_config
-from swift_megatron.models.spec import ModelSpec, UnsupportedOption
+from swift_megatron.models.options import UnsupportedOption
+from swift_megatron.models.spec import ModelSpec
 
 __all__ = ["FAMILIES", "ModelFamily", "describe", "read_spec", "register_model_family"]
 

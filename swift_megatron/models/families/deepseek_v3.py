@@ -11,13 +11,8 @@ from swift_megatron.models.blocks.mlp import MLP
 from swift_megatron.models.blocks.moe import MoE, SigmoidRouting
 from swift_megatron.models.blocks.norm import Norm
 from swift_megatron.models.families.llama import rms_norm
-from swift_megatron.models.spec import (
-    ModelSpec,
-    UnsupportedOption,
-    refuse_options,
-    refuse_partial_rope,
-    require_options,
-)
+from swift_megatron.models.options import UnsupportedOption, refuse_options, refuse_partial_rope, require_options
+from swift_megatron.models.spec import ModelSpec
 
 # transformers gives the latents' norms this epsilon, whatever the config's is.
 _LATENT_EPS = 1e-6

@@ -6,13 +6,8 @@ from swift_megatron.models.blocks.attention import Attention
 from swift_megatron.models.blocks.layer import Layer
 from swift_megatron.models.blocks.mlp import MLP
 from swift_megatron.models.blocks.norm import Norm
-from swift_megatron.models.spec import (
-    ModelSpec,
-    layer_windows,
-    refuse_options,
-    refuse_partial_rope,
-    require_options,
-)
+from swift_megatron.models.options import layer_windows, refuse_options, refuse_partial_rope, require_options
+from swift_megatron.models.spec import ModelSpec
 
 
 def describe(config: Any) -> ModelSpec:

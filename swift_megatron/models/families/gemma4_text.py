@@ -9,14 +9,14 @@ from swift_megatron.models.blocks.norm import Norm
 from swift_megatron.models.blocks.per_layer_inputs import PerLayerEmbedding, PerLayerGate, input_name
 from swift_megatron.models.blocks.scaled_layer import ResidualRoutedMoE, ScaledLayer, SecondMLP
 from swift_megatron.models.families.llama import rms_norm
-from swift_megatron.models.spec import (
-    ModelSpec,
+from swift_megatron.models.options import (
     UnsupportedOption,
     layer_windows,
     refuse_lone_expert,
     refuse_partial_rope,
     require_options,
 )
+from swift_megatron.models.spec import ModelSpec
 
 
 def describe(config: Any) -> ModelSpec:

@@ -7,7 +7,8 @@ from swift_megatron.models.blocks.attention import Attention
 from swift_megatron.models.blocks.layer import Layer
 from swift_megatron.models.blocks.moe import ClampedSwiGLU, MoE
 from swift_megatron.models.families.llama import ModelFamily, rms_norm
-from swift_megatron.models.spec import ModelSpec, refuse_partial_rope
+from swift_megatron.models.options import refuse_partial_rope
+from swift_megatron.models.spec import ModelSpec
 
 
 def describe(config: Any) -> ModelSpec:

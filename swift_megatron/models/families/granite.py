@@ -3,7 +3,8 @@
 from typing import Any
 
 from swift_megatron.models.families.llama import ModelFamily, rms_norm
-from swift_megatron.models.spec import ModelSpec, refuse_partial_rope
+from swift_megatron.models.options import refuse_partial_rope
+from swift_megatron.models.spec import ModelSpec
 
 
 def describe(config: Any) -> ModelSpec:

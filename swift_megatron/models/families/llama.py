@@ -9,14 +9,14 @@ from swift_megatron.models.blocks.layer import Layer
 from swift_megatron.models.blocks.mlp import MLP
 from swift_megatron.models.blocks.moe import MoE
 from swift_megatron.models.blocks.norm import Norm
-from swift_megatron.models.spec import (
-    ModelSpec,
+from swift_megatron.models.options import (
     UnsupportedOption,
     layer_windows,
     refuse_lone_expert,
     refuse_options,
     refuse_partial_rope,
 )
+from swift_megatron.models.spec import ModelSpec
 
 
 @dataclass(frozen=True)

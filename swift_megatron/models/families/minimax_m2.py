@@ -8,7 +8,8 @@ from swift_megatron.models.blocks.layer import Layer
 from swift_megatron.models.blocks.moe import MoE, SigmoidRouting
 from swift_megatron.models.blocks.norm import NormAcrossHeads
 from swift_megatron.models.families.llama import ModelFamily, rms_norm
-from swift_megatron.models.spec import ModelSpec, refuse_options, require_options
+from swift_megatron.models.options import refuse_options, require_options
+from swift_megatron.models.spec import ModelSpec
 
 _BASE = ModelFamily(moe_block="block_sparse_moe", expert_projections=("w1", "w3", "w2"))
 

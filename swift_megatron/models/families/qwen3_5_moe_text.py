@@ -4,7 +4,8 @@ from typing import Any
 
 from swift_megatron.models.blocks.moe import MoE
 from swift_megatron.models.families.qwen3_5_text import describe_hybrid
-from swift_megatron.models.spec import ModelSpec, refuse_lone_expert
+from swift_megatron.models.options import refuse_lone_expert
+from swift_megatron.models.spec import ModelSpec
 
 
 def describe(config: Any) -> ModelSpec:

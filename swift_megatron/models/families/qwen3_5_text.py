@@ -9,7 +9,8 @@ from swift_megatron.models.blocks.delta_net import GatedDeltaNet
 from swift_megatron.models.blocks.layer import Layer
 from swift_megatron.models.blocks.mlp import MLP
 from swift_megatron.models.blocks.norm import Norm
-from swift_megatron.models.spec import ModelSpec, UnsupportedOption
+from swift_megatron.models.options import UnsupportedOption
+from swift_megatron.models.spec import ModelSpec
 
 
 def describe(config: Any) -> ModelSpec:

@@ -9,8 +9,8 @@ from swift_megatron.errors import ModelError
 from swift_megatron.models.hosted.meta_model import CannotHost, MetaModel, pattern
 from swift_megatron.models.hosted.spec import MODES, HostedSpec, Hosting
 from swift_megatron.models.hosted.tensor_maps import hosted_spec, is_classifier
+from swift_megatron.models.options import UnsupportedOption, rope_settings
 from swift_megatron.models.shrunken import CannotShrink
-from swift_megatron.models.spec import UnsupportedOption, rope_settings
 from swift_megatron.utils.quiet import quiet_transformers
 
 # For each config's text, since a run reads one config for its policy and again for its reference.

@@ -82,7 +82,8 @@ class HFCacheSampler:
 
     def _decode(self, rows: list[PartialCompletion], params: SamplingParams, last_states: list[Tensor]) -> None:
         """The rows share a prompt, so none is padded. One that has ended runs on until all have."""
-        device, cache = self.topology.device, {}
+        device = self.topology.device
+        cache: dict[str, Any] = {}
         tokens = np.tile(rows[0].share.request.prompt, (len(rows), 1))
         while running := [row for row, each in enumerate(rows) if not each.finished]:
             output = self.model.chunks[0].hf_model(to_device(tokens, device, torch.int64), use_cache=True, **cache)
@@ -114,7 +115,7 @@ def _unpacked(chunk: Any) -> Iterator[list[Tensor]]:
             undo.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, value)
 
-        replace(chunk.skeleton.head, "forward", head)
+        replace(chunk.meta.head, "forward", head)
         for mixer in (mixer for layer in layers for mixer in find_mixers(layer)):
             replace(mixer, "forward", type(mixer).forward.__get__(mixer))
         for config in configs if chunk.architecture.hosting.mode != "rows" else ():
