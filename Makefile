@@ -13,7 +13,7 @@ VERSION_TESTS ?= $(addprefix tests/cuda/test_,$(addsuffix .py,training counts co
 	tests/layouts/test_matrix.py::test_a_few_layouts_match_one_rank \
 	tests/rollout/built_in/test_built_in_on_cuda.py::test_inductor_builds_each_function_for_an_h100_and_top_p_copies_no_probabilities
 
-.PHONY: install demo test test-all test-layouts test-families test-promises test-gpu test-versions resolve-extras lint benchmark
+.PHONY: install demo test test-medium test-all test-layouts test-families test-promises test-gpu test-versions resolve-extras lint benchmark
 
 install: $(INSTALLED)
 
@@ -36,6 +36,9 @@ test: install
 
 test-all: install
 	$(BIN)/pytest -q -n 2 --dist loadfile -m ''
+
+test-medium: install
+	$(BIN)/pytest -q -n 2 --dist loadfile -m 'medium and not slow'
 
 test-layouts: install
 	$(BIN)/pytest -q -n 2 -m 'not gpu' tests/layouts

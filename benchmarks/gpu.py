@@ -32,6 +32,8 @@ PARITY_TESTS = (
     "tests/ops",
     "tests/engine/test_adam_offload.py",
     "tests/rollout/built_in/test_built_in_on_cuda.py::test_graphs_sample_what_a_cpu_samples",
+    *(f"tests/families/test_first_class.py::test_cuda[{name}]" for name in ("qwen3_5_text", "deepseek_v3", "gpt_oss")),
+    "tests/families/test_hosted.py::test_the_cuda_branch_equals_transformers[gemma2-pp]",
 )
 GOAL_MFU, GOAL_SPEED_UP = 0.45, 1.5
 HEADER = ["Task", "Tokens/s", "MFU", "GiB", "TRL tokens/s", "TRL MFU", "TRL GiB", "Speed-up"]

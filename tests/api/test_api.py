@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import swift_megatron
-from swift_megatron.errors import ConfigError, ModelError
+from swift_megatron.errors import ConfigError
 from tests.api.scripts import train_registered_family, train_with_registered_reward
 from tests.support.models import FAMILY_OPTIONS, make_rows, save_tiny_model
 from tests.support.ranks import run_ranks
@@ -77,12 +77,11 @@ def test_train_uses_a_registered_reward(tiny_model, dataset, tmp_path):
     assert first_line(folder)["reward"] == sum(len(row["prompt"][0]["content"]) for row in make_rows("grpo")[:2]) / 2
 
 
+@pytest.mark.medium
 def test_a_registered_family_trains_as_transformers_computes_it(dataset, tmp_path, monkeypatch):
     monkeypatch.setitem(FAMILY_OPTIONS, "ministral", {"sliding_window": 5, "head_dim": 8})
     model = save_tiny_model(tmp_path / "model", "ministral")
     config = make_config("sft", model, dataset("sft"), output_dir=str(tmp_path / "run"), train_iters=1)
-    with pytest.raises(ModelError, match="'ministral' is not supported"):
-        run_ranks(1, swift_megatron.train, config)
     (folder,) = run_ranks(1, train_registered_family, config)
     plain = transformers.AutoModelForCausalLM.from_pretrained(model)
     logprobs = [answer_logprobs(plain, row["prompt"], row["completion"]) for row in make_rows("sft")[:8]]

@@ -44,6 +44,7 @@ FOUR_RANKS = [
 
 
 @pytest.mark.parametrize(("world", "cases"), [(2, TWO_RANKS), pytest.param(4, FOUR_RANKS, marks=pytest.mark.slow)])
+@pytest.mark.medium
 def test_bytes_and_steps_equal_those_of_real_runs(world, cases, tiny_model, dataset, tmp_path):
     def reward_model():
         transformers.AutoTokenizer.from_pretrained(tiny_model()).save_pretrained(tmp_path)

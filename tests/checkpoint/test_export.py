@@ -41,6 +41,7 @@ def logits(model):
     ],
     ids=str,
 )
+@pytest.mark.medium
 def test_to_megatron_and_back_through_a_layout_keeps_every_bit(tiny_model, dataset, tmp_path, family, layout):
     # The other configs list their layers' types.
     original = tiny_model(family, **SMALL if family in FAMILY_OPTIONS else {})
@@ -78,6 +79,7 @@ def test_rope_dtype_template_and_generation_config_survive(model, tmp_path, rope
     assert templates[0] and templates[0] == templates[1]
 
 
+@pytest.mark.medium
 def test_lora_on_a_tied_head_merges_as_peft_runs_it(model, dataset, tmp_path):
     from peft import PeftModel
 

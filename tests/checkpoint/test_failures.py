@@ -100,6 +100,7 @@ def make_weights_nan():
         pytest.param(make_weights_huge, {"save_total_limit": 1, "torch_dtype": "float32"}, [2], marks=slow),
     ],
 )
+@pytest.mark.medium
 def test_a_diverged_run_fails_and_keeps_its_last_good_checkpoint(sft, tmp_path, wreck, flags, kept):
     with pytest.raises(RunError, match=r"not finite.*The last good checkpoint is \S+checkpoint-2;"):
         run(sft(tmp_path, **{"save_steps": 1, "torch_dtype": "float16"} | flags), prepare=wreck)

@@ -110,6 +110,7 @@ def test_gradients_that_are_not_finite_leave_the_weights_alone_and_then_stop_the
     assert_identical(hf_tensors(tmp_path / "checkpoint-4"), hf_tensors(tmp_path / "checkpoint-2"))
 
 
+@pytest.mark.medium
 def test_an_fp16_loss_scale_may_take_many_steps_to_settle_even_across_a_resume(sft, tmp_path):
     config = sft(tmp_path, torch_dtype="float16", max_nonfinite_steps=1)
     for stop in (2, None):

@@ -97,6 +97,7 @@ def test_stopping_mid_epoch_at_its_end_or_twice_changes_nothing(model, dataset, 
         *(case(task, slow, **flags) for task in ("dpo", "kto") for flags in ({}, LORA)),
     ],
 )
+@pytest.mark.medium
 def test_the_layout_may_change_at_each_resume(tiny_model, dataset, tmp_path, task, family, dp, flags):
     model, rows = tiny_model(family, **SMALL), dataset(task, 20)
     # Dropout draws other masks in another layout.
@@ -140,6 +141,7 @@ def test_the_reference_stays_the_starting_adapter_with_trained_embeddings(model,
 
 
 @pytest.mark.parametrize("how", ["finetune", "no_load_optim"])
+@pytest.mark.medium
 def test_master_weights_follow_a_load_of_weights_alone(sft, tmp_path, how):
     flags = {"torch_dtype": "bfloat16", "lr": 1e-2}
     first = run(sft(tmp_path / "first", train_iters=2, no_save_optim=True, **flags)) / "checkpoint-2"

@@ -35,6 +35,7 @@ def test_two_runs_cannot_share_a_folder(sft, tmp_path):
     RunFolder.choose(sft(tmp_path, resume_from_checkpoint=None), None)
 
 
+@pytest.mark.medium
 def test_each_run_gets_a_version_and_auto_finds_the_newest_with_a_checkpoint(sft, tmp_path, unbroken):
     config = sft(tmp_path, add_version=True)
     run(config, stop_after=3)
@@ -81,6 +82,7 @@ def test_an_epoch_is_saved_at_the_step_that_ends_it_and_merged_models_follow_the
 
 
 @pytest.mark.parametrize("greater", [None, True])
+@pytest.mark.medium
 def test_the_best_checkpoint_outlives_the_limit_and_a_resume(sft, dataset, tmp_path, greater):
     flags = {"val_dataset": [str(dataset("sft", 4, 1))], "metric_for_best_model": "loss", "greater_is_better": greater}
     for stop in (3, None):

@@ -46,6 +46,7 @@ def syncs_of_a_whole_step(configs):
     ],
     ids=str,
 )
+@pytest.mark.medium
 def test_a_dense_step_waits_for_the_device_at_most_five_times(layers, flags, tiny_model, dataset, tmp_path):
     model, flags = tiny_model("qwen3", num_hidden_layers=layers), BF16 | {"global_batch_size": 4} | flags
     configs = [

@@ -21,6 +21,7 @@ OVERLAP = {"overlap_grad_reduce": True, "overlap_param_gather": True}
     [{"tp": 2, "pp": 2, "sp": True}, pytest.param({}, marks=slow), pytest.param({"cp": 2} | OVERLAP, marks=slow)],
     ids=["tp-pp-sp", "one-rank", "cp-overlap"],
 )
+@pytest.mark.medium
 def test_kto_and_dpo_in_bf16(layout, tiny_model, dataset, on_one_rank):
     configs = [task_config(task, tiny_model("qwen3"), dataset, **SHORT) for task in ("kto", "dpo")]
     split = [task_config(each.task, each.model, dataset, **SHORT, **BF16, **layout) for each in configs]
@@ -40,6 +41,7 @@ def test_kto_and_dpo_in_bf16(layout, tiny_model, dataset, on_one_rank):
     ],
     ids=["ep", "one-rank", "ep-overlap", "etp-lora", "lora"],
 )
+@pytest.mark.medium
 def test_experts_in_bf16(layout, shared, tiny_model, dataset, on_one_rank):
     # With every expert chosen, a rounding cannot send a token elsewhere.
     model, flags = tiny_model("qwen2_moe", num_experts_per_tok=4, num_hidden_layers=2), SHORT | shared
@@ -73,6 +75,7 @@ def test_both_branches_agree_in_fp32_and_bf16(task, tiny_model, dataset, on_one_
     assert_same_tensors(half.gradients[0], exact.gradients[0], BF16_TOLERANCE)
 
 
+@pytest.mark.medium
 def test_a_resumed_run_ends_where_an_unbroken_cpu_run_does(tiny_model, dataset, tmp_path):
     model = tiny_model("qwen3", **checkpoints.SMALL)
     on_cuda, on_cpu = (

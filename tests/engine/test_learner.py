@@ -73,6 +73,7 @@ def test_a_non_finite_gradient_on_one_stage_reaches_no_weight(tiny_model, datase
         assert 0 < next_norm < math.inf
 
 
+@pytest.mark.medium
 def test_an_overflow_in_the_experts_lowers_the_dense_weights_loss_scale_too(tiny_model, dataset):
     config = make_config("sft", tiny_model("qwen3_moe"), dataset("sft"), ep=2, torch_dtype="float16")
     for first, (dense, experts) in run_ranks(2, cases.scales_after_an_experts_overflow, config):

@@ -76,6 +76,7 @@ def test_a_shared_system_prompt_gives_the_gradients_of_transformers(tiny_model, 
         pytest.param("rm", "llama", {"cp": 2, "recompute_granularity": "full"}, marks=pytest.mark.slow),
     ],
 )
+@pytest.mark.medium
 def test_sharing_a_system_prompt_changes_no_task_in_any_layout(task, family, layout, tiny_model, dataset):
     flags = {"system": SYSTEM, "micro_batch_size": 8 if task == "grpo" else 4, "train_iters": 2}
     flags |= {"moe_aux_loss_coeff": 1.0} if "moe" in family else {}

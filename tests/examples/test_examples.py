@@ -25,7 +25,7 @@ LOCAL_ROWS |= dict.fromkeys(("grpo", "ppo"), "grpo/capitals")
 def parse(ranks, words):
     if "--help" in words:
         return
-    if words[0] in ("report", "export"):
+    if words[0] in ("report", "export", "models"):
         importlib.import_module(f"swift_megatron.cli.{words[0]}").build_parser().parse_args(words[1:])
         return
     if words[0] in ("check", "verify"):
@@ -58,6 +58,7 @@ def test_every_command_in_the_docs_is_accepted():
     [pytest.param(script, marks=() if str(script) in QUICK else pytest.mark.slow) for script in LAPTOP],
     ids=str,
 )
+@pytest.mark.medium
 def test_laptop_scripts_train_a_tiny_model(script, tiny_model, tmp_path):
     # A recipe's stages find each other through OUT.
     folder = [] if script.parent.name == "recipes" else ["--output_dir", tmp_path]

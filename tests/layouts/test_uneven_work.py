@@ -44,6 +44,7 @@ def test_filler_is_in_no_mean_and_no_sum(tiny_model, dataset):
 @pytest.mark.parametrize(
     "tasks", [("ppo",), pytest.param(("sft", "dpo", "kto", "grpo", "rm", "orpo"), marks=pytest.mark.slow)], ids="-".join
 )
+@pytest.mark.medium
 def test_filler_changes_no_metric_and_no_gradient(tasks, tiny_model, dataset):
     flags = {"micro_batch_size": 4, "train_iters": 2, **ROUTED}
     configs = [task_config(task, tiny_model("qwen3_moe"), dataset, **flags) for task in tasks]

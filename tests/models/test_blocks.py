@@ -39,8 +39,8 @@ def unusual(tiny_model, tmp_path):
 
     model.model.layers[1].register_forward_pre_hook(own_angles, with_kwargs=True)
     norm, generator = model.model.norm, torch.Generator().manual_seed(0)
-    gain, kernel, shift = (torch.rand(shape, generator=generator) for shape in EXTRA_SHAPES.values())
-    norm.gain, norm.kernel, norm.shift = nn.Parameter(gain), nn.Parameter(kernel), nn.Buffer(shift)
+    factor, kernel, shift = (torch.rand(shape, generator=generator) for shape in EXTRA_SHAPES.values())
+    norm.factor, norm.kernel, norm.shift = nn.Parameter(factor), nn.Parameter(kernel), nn.Buffer(shift)
     norm.register_forward_hook(lambda module, _, normed: extra_arithmetic(normed, module))
     save_file(model.state_dict(), folder / "model.safetensors", {"format": "pt"})
     return folder, model
@@ -78,7 +78,7 @@ def test_a_checkpoint_holds_buffers_and_optimizer_state_of_any_shape(unusual, da
     checkpoints.assert_same_checkpoint(tmp_path / "b/checkpoint-6", tmp_path / "a/checkpoint-6")
     stored = checkpoints.stored_tensors(tmp_path / "b/checkpoint-6")
     assert torch.equal(stored[f"policy/weights/{SHIFT}"], expected.model.norm.shift)
-    assert all(stored[f"policy/exp_avg_sq/model.norm.{name}"].min() > 0 for name in ("gain", "kernel"))
+    assert all(stored[f"policy/exp_avg_sq/model.norm.{name}"].min() > 0 for name in ("factor", "kernel"))
 
 
 @slow

@@ -134,6 +134,7 @@ EVERYTHING = {"target_modules": ["all-linear", "all-router"]}
         pytest.param("mixtral", {"target_regex": r".*\.1\.block.*w\d", "modules_to_save": ["router"]}, marks=slow),
     ],
 )
+@pytest.mark.medium
 def test_an_adapter_of_experts_loads_in_peft_and_here_with_exact_gradients(
     family, flags, tiny_model, dataset, tmp_path
 ):

@@ -12,17 +12,17 @@ from swift_megatron.models.layers.decoder_layer import RMSNorm
 
 # How layer 1 differs from the config.
 OTHER_SIZES = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 6, "intermediate_size": 20}
-EXTRA_SHAPES = {"gain": (), "kernel": (3, 5, 32), "shift": (32,)}
+EXTRA_SHAPES = {"factor": (), "kernel": (3, 5, 32), "shift": (32,)}
 
 
 def extra_arithmetic(normed, tensors):
-    return normed * (tensors.gain + tensors.kernel.square().mean((0, 1))) + tensors.shift
+    return normed * (tensors.factor + tensors.kernel.square().mean((0, 1))) + tensors.shift
 
 
 class _ShiftedNorm(RMSNorm):
     def __init__(self, config, **options):
         super().__init__(config, **options)
-        self.gain, self.kernel = (nn.Parameter(torch.empty(EXTRA_SHAPES[name])) for name in ("gain", "kernel"))
+        self.factor, self.kernel = (nn.Parameter(torch.empty(EXTRA_SHAPES[name])) for name in ("factor", "kernel"))
         self.register_buffer("offset", torch.zeros(EXTRA_SHAPES["shift"]))
 
     @property
@@ -38,7 +38,7 @@ class ShiftedNorm(Norm):
         return dataclasses.replace(super().module_spec(backend), module=_ShiftedNorm)
 
     def weights(self):
-        own = [WeightMap(name, {name: EXTRA_SHAPES[name]}, "norm") for name in ("gain", "kernel")]
+        own = [WeightMap(name, {name: EXTRA_SHAPES[name]}, "norm") for name in ("factor", "kernel")]
         return [*super().weights(), *own, WeightMap("offset", {"shift": EXTRA_SHAPES["shift"]}, "norm", buffer=True)]
 
 

@@ -56,6 +56,7 @@ def plugin(tmp_path, fault):
     return [str(path)]
 
 
+@pytest.mark.medium
 def test_a_cut_model_with_dropout_agrees_and_leaves_no_output(tiny_model, dataset, tmp_path):
     model = tiny_model("mistral", attention_dropout=0.2)
     flags = {"pp": 2, "decoder_first_pipeline_num_layers": 3, "output_dir": str(tmp_path / "out")}
@@ -79,6 +80,7 @@ def test_a_wrong_backward_pass_fails_and_names_the_tensor_nearest_to_it(tiny_mod
     assert "model.layers.2.self_attn.o_proj.weight, by 1.0e-02" in tensor
 
 
+@pytest.mark.medium
 def test_the_padding_token_gets_no_input_gradient_as_in_transformers(tiny_model, dataset):
     config = make_config("sft", tiny_model(pad_token_id=2), dataset("sft"), tp=2, sp=True, micro_batch_size=8)
     assert_agrees(run_verify(config))
@@ -131,6 +133,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", [name if name == "ppo" else pytest.param(name, marks=slow) for name in CASES])
+@pytest.mark.medium
 def test_every_task_agrees(case, tiny_model, dataset):
     task, family, dp, flags = CASES[case]
     verdict = run_verify(make_config(task, tiny_model(family), dataset(task), **flags), dp, steps=3, layers=None)

@@ -109,6 +109,7 @@ def test_samples_depend_on_the_seed_and_not_on_the_batch(tiny_model):
     ],
     ids=str,
 )
+@pytest.mark.medium
 def test_every_layout_samples_what_one_rank_samples(tiny_model, family, layout):
     folder = tiny_model(family)
     results = generate(folder, JOBS, **layout)
@@ -169,6 +170,7 @@ def test_diverged_weights_stop_the_run(tiny_model):
     ],
     ids=str,
 )
+@pytest.mark.medium
 def test_log_probs_follow_the_trainer_at_a_high_learning_rate(tiny_model, dataset, family, flags):
     assert_follows_training(make_config("sft", tiny_model(family), dataset("sft"), lr=0.02, **flags), [REQUESTS])
 

@@ -76,6 +76,7 @@ def assert_same_samples(counted, expected):
     ],
     ids=str,
 )
+@pytest.mark.medium
 def test_graphs_sample_what_a_cpu_samples(tiny_model, family, layout, rollouts):
     folder = tiny_model(family, num_hidden_layers=max(2, layout.get("pp", 1) * layout.get("vpp", 1)))
     for counted in on_ranks(built_in_ranks.count_rollouts, folder, ROLLOUTS[rollouts], 6, cuda=True, **layout):
@@ -113,6 +114,7 @@ def test_a_cache_grows_for_longer_prompts_and_a_large_one_is_not_kept(tiny_model
     ],
     ids=str,
 )
+@pytest.mark.medium
 def test_later_rollouts_capture_nothing_and_follow_the_new_weights(tiny_model, dataset, family, dp, flags):
     config = make_config(
         "sft", tiny_model(family, num_hidden_layers=2), dataset("sft"), lr=0.02, train_iters=2, **flags

@@ -87,6 +87,7 @@ CASES = {
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("task", "world", "flags", "loading", "sampling"), CASES.values(), ids=CASES)
+@pytest.mark.medium
 def test_offloading_frees_what_it_names_in_time_and_changes_no_bit(
     task, world, flags, loading, sampling, tiny_model, dataset
 ):

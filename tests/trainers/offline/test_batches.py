@@ -37,6 +37,7 @@ def configs(policy, reference, tmp_path_factory):
     [("dpo", "kto"), pytest.param(("sft", *TASKS[3:]), marks=pytest.mark.slow)],
     ids=lambda tasks: "-".join(tasks),
 )
+@pytest.mark.medium
 def test_no_split_of_a_step_and_no_sharing_of_prompts_changes_it(tasks, configs):
     whole = train_each({task: configs[task].replace(micro_batch_size=8) for task in tasks})
     in_ones = {task: configs[task].replace(micro_batch_size=1) for task in tasks}

@@ -30,6 +30,7 @@ def shuffled_epochs(task, policy, reference, folder, **flags):
     ("task", "dp", "pp"),
     [("kto", 1, 2), *(pytest.param(task, 2, 2, marks=pytest.mark.slow) for task in ("dpo", "kto"))],
 )
+@pytest.mark.medium
 def test_a_cold_cache_frees_the_reference_and_a_warm_one_never_loads_it(task, dp, pp, policy, reference, tmp_path):
     resident = shuffled_epochs(task, policy, reference, tmp_path)
     cached = resident.replace(precompute_ref_log_probs=True, pipeline_model_parallel_size=pp)

@@ -16,6 +16,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("mode", cases(CASES, quick=["token_truncate"]))
+@pytest.mark.medium
 def test_losses_gradients_and_diagnostics_match_float64_in_training_and_evaluation(mode, configure, dataset):
     # Nine held-out completions leave one rank a short micro-batch and the other a filler.
     shared = {"val_dataset": [str(dataset("grpo", 3, 1))], "num_generations_eval": 3, "micro_batch_size": 2}

@@ -44,6 +44,7 @@ def flags(dataset):
 
 
 @pytest.mark.parametrize(("dp", "layout"), GRPO_LAYOUTS)
+@pytest.mark.medium
 def test_grpo_raises_the_held_out_reward(dp, layout, flags, configure, tiny_model):
     model = tiny_model("qwen2_moe" if "ep" in layout else "llama", num_hidden_layers=4 if "vpp" in layout else 2)
     config = configure(model=model, beta=0.0, **flags | layout)

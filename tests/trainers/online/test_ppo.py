@@ -38,6 +38,7 @@ def keep_rollouts(path, trainer, filler=False):
 
 
 @pytest.mark.parametrize("case", cases(CASES, quick=["critic from a reward model"]))
+@pytest.mark.medium
 def test_advantages_losses_and_gradients_match_plain_transformers(case, configure, reward_model, dataset, tmp_path):
     flags = SHARED | CASES[case] | {"val_dataset": [str(dataset("grpo", 3, 1))]}
     config = configure("ppo", critic_model=str(reward_model()) if "reward model" in case else None, **flags)

@@ -47,6 +47,7 @@ def test_equal_rewards_give_no_advantage_and_missing_ones_change_no_other(estima
     np.testing.assert_allclose(with_gaps, [np.insert(whole[0], 1, 0), np.insert(whole[1], 0, 0)])
 
 
+@pytest.mark.medium
 def test_equal_rewards_give_no_gradient(configure):
     trace = run(configure(reward_funcs=["constant"], num_generations=8, beta=0.0, train_iters=1)).trace
     assert not any(gradient.any() for gradient in trace.gradients[0].values())
