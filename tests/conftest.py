@@ -14,6 +14,14 @@ pytest.register_assert_rewrite("tests.support.training", "tests.cuda.support")
 
 
 @pytest.fixture(scope="session", autouse=True)
+def _one_thread():
+    """Beside other workers' ranks, an oracle's threads would mostly spin while they wait for each other."""
+    import torch
+
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["SWIFT_MEGATRON_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
