@@ -53,8 +53,9 @@ def main(argv: list[str]) -> int:
     waiting_for(f"Reading {config.model} and tokenising {', '.join(config.dataset)}")
     try:
         plan = Plan.of(config, world, on_gpu=bool(gpu_gib or options.gpus))
-    except Exception:
-        if not (torchless and "torch" in sys.modules):
+    except Exception as error:
+        missed_import = isinstance(error, ImportError) or isinstance(error.__context__, ImportError)
+        if not (torchless and (missed_import or "torch" in sys.modules)):
             raise
         # Hosted types and converted tensors need transformers' models, which it now hides for the life of the process.
         return subprocess.call([sys.executable, "-c", _WITH_TORCH, "check", *argv])
