@@ -1,8 +1,10 @@
 """Records that pass between the layers."""
 
+import copy
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +21,25 @@ RESPONSE_PREFIX = "response_prefix"
 OWN_RESPONSE_PREFIX = "response_prefix (the dataset's)"
 
 
+class Fork(NamedTuple):
+    """A place where history was rewritten, so that a new sequence begins.
+
+    Attributes:
+        start: The completion's first token that belongs to the new sequence.
+        kept: How many tokens of the sequence before, its prompt included, that token follows. If it is 0, the token at
+            `start` follows nothing and is not scored.
+    """
+
+    start: int
+    kept: int
+
+
+def common_prefix_length(first: Tokens, second: Tokens) -> int:
+    length = min(len(first), len(second))
+    differing = np.flatnonzero(first[:length] != second[:length])
+    return int(differing[0]) if len(differing) else length
+
+
 @dataclass(frozen=True, eq=False)
 class Completion:
     """Tokens that follow a prompt.
@@ -28,12 +49,23 @@ class Completion:
         weights: [n] Megatron's loss mask, as weights. A token is *scored* unless its weight is 0.
         token_values: [n] arrays that a trainer attaches, such as reference log-probs.
         values: Scalars that a trainer attaches, such as an advantage.
+        forks: In order. Without any, the prompt and `tokens` are one sequence.
     """
 
     tokens: Tokens
     weights: Floats
     token_values: Mapping[str, Floats] = field(default_factory=dict)
     values: Mapping[str, float] = field(default_factory=dict)
+    forks: tuple[Fork, ...] = ()
+
+    def sequences(self, prompt: Tokens) -> list[tuple[Tokens, slice]]:
+        """Each whole sequence, with the part of `tokens` that it ends in."""
+        starts = [Fork(0, len(prompt)), *self.forks]
+        sequences, sequence = [], prompt
+        for fork, end in zip(starts, [*(each.start for each in self.forks), len(self.tokens)], strict=True):
+            sequence = np.concatenate([sequence[: fork.kept], self.tokens[fork.start : end]])
+            sequences.append((sequence, slice(fork.start, end)))
+        return sequences
 
     def scored(self, name: str) -> Floats:
         """The token values `name` of the scored tokens only."""
@@ -80,3 +112,52 @@ class CompletionOutput:
     tokens: Tokens
     logprobs: Floats
     truncated: bool
+
+
+@dataclass(frozen=True, eq=False)
+class TurnRequest:
+    """One turn to sample.
+
+    Attributes:
+        episode: Its episode's number in the rollout. A later turn's prompt mostly starts with an earlier one's.
+        group: Its group's number. The episodes of a group mostly start with the same prompt.
+        seed: With the prompt and the weights, it decides the tokens.
+    """
+
+    episode: int
+    group: int
+    prompt: Tokens
+    max_tokens: int
+    seed: int
+
+
+@dataclass(frozen=True, eq=False)
+class Transcript:
+    """A multi-turn episode as rewards and logs read it.
+
+    Attributes:
+        messages: The whole conversation, of which the first `prompt_length` came before any sampled turn.
+        turns: The sampled ids of each turn.
+        infos: ms-swift's `rollout_infos`.
+        environment: TRL's environment, which only the rank that played the episode has.
+    """
+
+    messages: list[dict[str, Any]]
+    prompt_length: int
+    turns: tuple[Tokens, ...]
+    infos: Mapping[str, Any] = field(default_factory=dict)
+    environment: Any = None
+
+    def portable(self) -> "Transcript":
+        """With nothing but JSON in it, so that it can go to other ranks and into logs."""
+        messages, infos = json.loads(json.dumps([self.messages, dict(self.infos)], default=str, skipkeys=True))
+        return Transcript(messages, self.prompt_length, self.turns, infos)
+
+
+def row_columns(sample: Sample) -> dict[str, Any]:
+    """A prompt's dataset row, as a copy, so that a plugin that edits it changes nothing for others."""
+    return {
+        RESPONSE_PREFIX if name == OWN_RESPONSE_PREFIX else name: value
+        for name, value in copy.deepcopy(dict(sample.columns)).items()
+        if name != RESPONSE_PREFIX
+    }

@@ -137,7 +137,6 @@ _UNSET = ("none",)
 NO_DISTILLATION = "distillation is not supported. Generate completions with the teacher and train on them with sft"
 _NO_MTP = "multi-token prediction is not supported. Leave it out to train the next-token head alone"
 _NO_HEADS = "classification, embedding and reranker heads are not supported. --rlhf_type rm trains a scalar head"
-_ONE_TURN = "rollouts have one turn. Put the earlier turns in the prompt and score the last with --reward_funcs"
 _FIXED_REFERENCE = "the reference stays fixed. Start a new run from a checkpoint to move it"
 _TEXT_ONLY = "only text models are supported"
 _NO_FREEZING = (
@@ -165,10 +164,6 @@ UNSUPPORTED = (
     Unsupported(
         _NO_HEADS,
         {"task_type": ("causal_lm",), "num_labels": _UNSET, "problem_type": _UNSET},
-    ),
-    Unsupported(
-        _ONE_TURN,
-        {"multi_turn_scheduler": _UNSET, "max_turns": ("none", "1"), "gym_env": _UNSET, "use_gym_env": _OFF},
     ),
     Unsupported(
         "routing is not replayed. --rollout_importance_sampling_mode corrects for a sampler that differs",
@@ -218,7 +213,7 @@ SKIPPABLE = (
     Unsupported(NO_DISTILLATION, {"teacher_*": (), "gkd_logits_topk": _UNSET, "sft_alpha": ("0", "0.0")}),
     Unsupported(_NO_MTP, {"mtp_decoder_input_detach": _OFF, "mtp_shared_weights": _OFF}),
     Unsupported(_NO_HEADS, {"mrl_dims": _UNSET}),
-    Unsupported(_ONE_TURN, {"completion_length_limit_scope": ("per_round",), "vllm_server_pass_dataset": _OFF}),
+    Unsupported("schedulers run beside the trainer and always get the row", {"vllm_server_pass_dataset": _OFF + _ON}),
     Unsupported(_FIXED_REFERENCE, {"ref_model_sync_steps": ("512",), "ref_model_mixup_alpha": ("0.6",)}),
     Unsupported(
         _TEXT_ONLY,

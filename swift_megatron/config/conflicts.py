@@ -183,9 +183,10 @@ def _rollout(c: Flags) -> Iterator[str]:
 
 def _rewards(c: Flags) -> Iterator[str]:
     sources = len(c.reward_funcs) + len(c.reward_model)
-    if not sources:
+    if not sources and not c.plays_episodes:
         yield f"--rlhf_type {c.task} needs a reward. Give --reward_funcs, --reward_model or both."
-    if len(c.reward_weights) != sources:
+    # Only the player knows how many rewards it adds.
+    if len(c.reward_weights) < sources or (len(c.reward_weights) > sources and not c.plays_episodes):
         yield (
             f"--reward_weights has {len(c.reward_weights)} values for {sources} rewards. "
             "Give one for each of --reward_funcs, then one for each --reward_model."

@@ -1,5 +1,6 @@
 """Imports the Python files that `--external_plugins` names."""
 
+import difflib
 import importlib.util
 import sys
 import traceback
@@ -52,6 +53,20 @@ def plugin_functions() -> dict[str, list[tuple[Path, Callable[..., Any]]]]:
             if callable(value) and not isinstance(value, type) and not name.startswith("_"):
                 functions.setdefault(name, []).append((path, value))
     return functions
+
+
+def find_in_plugins(flag: str, name: str) -> Any:
+    """What the loaded files call `name` at their top level."""
+    found = {path: vars(module)[name] for path, module in _loaded.items() if name in vars(module)}
+    if not found:
+        known = [each for module in _loaded.values() for each in vars(module) if not each.startswith("_")]
+        hint = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(name, known, n=1))
+        raise ConfigError(f"{flag} {name} is not defined in a file given to --external_plugins.{hint}")
+    (path, value), *others = found.items()
+    for other_path, other in others:
+        if other is not value:
+            raise ConfigError(f"{flag} {name} is defined in both {path} and {other_path}. Rename one.")
+    return value
 
 
 def _import(path: Path) -> ModuleType:

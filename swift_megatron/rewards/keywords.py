@@ -1,13 +1,12 @@
 """The keywords that rewards are called with: ms-swift's for its classes, TRL's for plain functions."""
 
-import copy
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from swift_megatron.rewards.registry import Convention
-from swift_megatron.types import OWN_RESPONSE_PREFIX, RESPONSE_PREFIX, CompletionOutput, Sample
+from swift_megatron.types import RESPONSE_PREFIX, CompletionOutput, Sample, Transcript, row_columns
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -27,6 +26,7 @@ class RewardInput:
 
     sample: Sample
     completion: CompletionOutput
+    transcript: Transcript | None = None
 
 
 class Keywords:
@@ -41,7 +41,11 @@ class Keywords:
         return {name: [row.get(name) for row in rows] for name in names} | {"trainer_state": state}
 
     def _swift_row(self, item: RewardInput) -> dict[str, Any]:
-        columns, tokens, truncated = _columns(item), item.completion.tokens.tolist(), item.completion.truncated
+        columns, tokens, truncated = (
+            row_columns(item.sample),
+            item.completion.tokens.tolist(),
+            item.completion.truncated,
+        )
         # Only the end token is left out: tags such as <answer> may be special tokens too.
         ended = not truncated and tokens and tokens[-1] in self._special_ids
         text = item.sample.columns.get(RESPONSE_PREFIX, "") + self._tokenizer.decode(tokens[:-1] if ended else tokens)
@@ -57,7 +61,7 @@ class Keywords:
         }
 
     def _trl_row(self, item: RewardInput) -> dict[str, Any]:
-        columns, tokens = _columns(item), item.completion.tokens.tolist()
+        columns, tokens = row_columns(item.sample), item.completion.tokens.tolist()
         prompt = columns.pop("prompt", None)
         text = self._tokenizer.decode(tokens, skip_special_tokens=True)
         return columns | {
@@ -65,12 +69,3 @@ class Keywords:
             "completions": [{"role": "assistant", "content": text}] if isinstance(prompt, list) else text,
             "completion_ids": tokens,
         }
-
-
-def _columns(item: RewardInput) -> dict[str, Any]:
-    # A copy, so that a reward that edits its input changes nothing for the rest of the group or for other rewards.
-    return {
-        RESPONSE_PREFIX if name == OWN_RESPONSE_PREFIX else name: value
-        for name, value in copy.deepcopy(dict(item.sample.columns)).items()
-        if name != RESPONSE_PREFIX
-    }

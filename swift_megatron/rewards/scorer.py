@@ -20,7 +20,7 @@ from swift_megatron.rewards.registry import Convention
 from swift_megatron.rewards.reward import BadResult, Reward, read_result
 from swift_megatron.rewards.reward_log import RewardLog
 from swift_megatron.rewards.watchdog import BrokenOff, Watchdog
-from swift_megatron.types import RESPONSE_PREFIX, CompletionOutput, Sample
+from swift_megatron.types import RESPONSE_PREFIX, CompletionOutput, Sample, Transcript
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -85,7 +85,13 @@ class RewardScorer:
                 )
 
     def score(
-        self, samples: Sequence[Sample], completions: Sequence[CompletionOutput], *, step: int, total_steps: int
+        self,
+        samples: Sequence[Sample],
+        completions: Sequence[CompletionOutput],
+        *,
+        step: int,
+        total_steps: int,
+        transcripts: Sequence[Transcript] = (),
     ) -> NDArray[np.float64]:
         """[completions, rewards] unweighted values, NaN where a reward gave None. `samples[i]` is i's row.
 
@@ -93,7 +99,9 @@ class RewardScorer:
             BrokenOff: A reward outlasted `--reward_timeout`, or a stop signal.
         """
         self.log = RewardLog()
-        inputs = [RewardInput(sample, completion) for sample, completion in zip(samples, completions, strict=True)]
+        inputs = [
+            RewardInput(*each) for each in zip(samples, completions, transcripts or [None] * len(samples), strict=True)
+        ]
         if not inputs or not self._rewards:
             return np.zeros((len(inputs), len(self._rewards)))
         state = TrainerState(step, total_steps)

@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from swift_megatron.algorithms.advantages import Array, centre, total_rewards
 from swift_megatron.rewards.reward_log import Reported
 from swift_megatron.rollout.metrics import LOGGED
-from swift_megatron.types import Completion, Floats, Sample, Tokens
+from swift_megatron.types import Completion, Floats, Fork, Sample, Tokens, Transcript
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,12 +20,17 @@ class Episode:
 
     Attributes:
         tokens: [n] ids.
-        policy_mask: [n] true on the tokens that the policy sampled, at least one. The others are observations.
+        policy_mask: [n] true on the tokens that the policy sampled and is trained on. The others are context.
         logprobs: [n] the sampler's, after temperature; any value on observations.
         weight_version: How many optimizer steps had been taken when it was sampled.
         rewards: [rewards] before weighting; NaN where one is missing.
         truncated: Whether the length limit ended it.
         reported: What the rewards logged about it.
+        prompt: The first turn's context, if it is not the group's prompt.
+        forks: Where history was rewritten.
+        transcript: Its messages, if a tool, an environment or an agent took part.
+        stats: Its counts of turns and tool calls, and the seconds that it waited.
+        failure: Why it was dropped from its group.
     """
 
     tokens: Tokens
@@ -35,6 +40,19 @@ class Episode:
     rewards: Array
     truncated: bool = False
     reported: Reported | None = None
+    prompt: Tokens | None = None
+    forks: tuple[Fork, ...] = ()
+    transcript: Transcript | None = None
+    stats: Mapping[str, float] = field(default_factory=dict)
+    failure: str | None = None
+
+    @classmethod
+    def dropped(cls, prompt: Sample, weight_version: int, rewards: Array, failure: str) -> "Episode":
+        """It keeps its place, so that a rollout keeps its shape, with one token that is not scored."""
+        token = prompt.prompt[:1]
+        return cls(
+            token, np.zeros(1, bool), np.zeros(1, np.float32), weight_version, rewards, prompt=token, failure=failure
+        )
 
 
 @dataclass(frozen=True)
@@ -70,6 +88,6 @@ def training_sample(group: Group, index: int, reward_names: Sequence[str], step:
     if episode.reported:
         values |= {LOGGED + name: value for name, value in episode.reported.metrics.items()}
     completion = Completion(
-        episode.tokens, episode.policy_mask.astype(np.float32), {"sampled": episode.logprobs}, values
+        episode.tokens, episode.policy_mask.astype(np.float32), {"sampled": episode.logprobs}, values, episode.forks
     )
-    return Sample(group.prompt.row, group.prompt.prompt, (completion,))
+    return Sample(group.prompt.row, group.prompt.prompt if episode.prompt is None else episode.prompt, (completion,))

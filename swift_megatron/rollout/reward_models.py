@@ -13,7 +13,7 @@ from swift_megatron.errors import ModelError
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.tasks.reward_model_files import find_reward_model
 from swift_megatron.tasks.setup import Setup
-from swift_megatron.types import Completion, Sample
+from swift_megatron.types import Completion, Sample, Transcript
 
 
 class RewardModel:
@@ -24,23 +24,24 @@ class RewardModel:
         self.source, self.tokenizer = find_reward_model(name, setup)
 
     def score(
-        self, model: ShardedModel, pipeline: Pipeline, prompts: Sequence[Sample], texts: Sequence[str]
+        self, model: ShardedModel, pipeline: Pipeline, prompts: Sequence[Sample], texts: Sequence[str | Transcript]
     ) -> NDArray[np.float64]:
         step_batch = StepBatch([self.sample(prompt, text)] for prompt, text in zip(prompts, texts, strict=True))
         scored = pipeline.compute_token_values(model.chunks, step_batch, "score", Forward.values).completions
         return np.array([each.token_values["score"][-1] for each in scored], dtype=np.float64)
 
-    def sample(self, prompt: Sample, completion: str) -> Sample:
+    def sample(self, prompt: Sample, completion: str | Transcript) -> Sample:
         """The whole conversation in this model's ids, scored at its last token."""
-        turns, plain = prompt.columns["messages"], not self.config.use_chat_template
-        if plain:
-            question = "".join(turn["content"] for turn in turns)
-            texts = [question, question + completion + (self.tokenizer.eos_token or "")]
+        if isinstance(completion, Transcript):
+            turns, whole = completion.messages[: max(1, completion.prompt_length)], completion.messages
         else:
-            texts = [
-                self._render(chat, prompt.row)
-                for chat in (turns, [*turns, {"role": "assistant", "content": completion}])
-            ]
+            turns = prompt.columns["messages"]
+            whole = [*turns, {"role": "assistant", "content": completion}]
+        if plain := not self.config.use_chat_template:
+            texts = ["".join(turn["content"] for turn in chat) for chat in (turns, whole)]
+            texts[1] += self.tokenizer.eos_token or ""
+        else:
+            texts = [self._render(chat, prompt.row) for chat in (turns, whole)]
         start, tokens = self.tokenizer(texts, add_special_tokens=plain)["input_ids"]
         # Any cut gives the same score; this one lets a group's completions share their prompt.
         cut = max(1, min(len(start), len(tokens)))

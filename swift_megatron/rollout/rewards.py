@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import islice
+from typing import TypeVar
 
 import numpy as np
 
@@ -15,8 +16,9 @@ from swift_megatron.rewards.watchdog import BrokenOff
 from swift_megatron.rollout.reward_models import RewardModel
 from swift_megatron.rollout.source import TrainerResources
 from swift_megatron.tasks.setup import Setup
-from swift_megatron.types import RESPONSE_PREFIX, CompletionOutput, Sample
+from swift_megatron.types import RESPONSE_PREFIX, CompletionOutput, Sample, Transcript
 
+T = TypeVar("T")
 Scores = tuple[Array, list[Reported]]
 
 
@@ -41,40 +43,59 @@ class RolloutRewards:
 
     def score(self, prompts: Sequence[Sample], groups: Sequence[list[CompletionOutput]], step: int) -> Scores:
         """Collective. [completions, rewards] values, NaN where one is missing, and what was logged about each."""
-        topology = self._pipeline.topology
-        # One rank of each replica scores whole groups, so a function that is random still has one result.
-        rank, ranks = topology.dp.rank(), topology.dp.size()
-        own = slice(len(groups) * rank // ranks, len(groups) * (rank + 1) // ranks)
-        share = (rank, self._call(prompts[own], groups[own], step)) if topology.is_replica_leader else None
-        shares = dict(share for share in gather_objects(share) if share is not None)
-        scores, reported = [], []
-        for outcome in (shares[rank] for rank in range(ranks)):
-            if isinstance(outcome, AbandonedStep):
-                raise outcome
-            scores.append(outcome[0])
-            reported += outcome[1]
-        columns = [np.concatenate(scores)]
-        rows, completions = _flattened(prompts, groups)
-        for model, loaded in zip(self.models, self.loaded, strict=True):
+        own = self.own_share(len(groups)) or range(0)
+        scores = self.call(*_flattened([prompts[n] for n in own], [groups[n] for n in own]), step)
+        scored = self.gather(scores if isinstance(scores, AbandonedStep) else list(zip(*scores, strict=True)))
+        values = np.reshape([each for each, _ in scored], (len(scored), len(self.functions.names)))
+        if self.models:
+            rows, completions = _flattened(prompts, groups)
             texts = [
                 row.columns.get(RESPONSE_PREFIX, "") + self._tokenizer.decode(each.tokens, skip_special_tokens=True)
                 for row, each in zip(rows, completions, strict=True)
             ]
-            columns.append(model.score(loaded, self._pipeline, rows, texts)[:, None])
-        return np.concatenate(columns, axis=1), reported
+            values = np.concatenate([values, self.from_models(rows, texts)], axis=1)
+        return values, [reported for _, reported in scored]
 
-    def _call(
-        self, prompts: Sequence[Sample], groups: Sequence[list[CompletionOutput]], step: int
+    def own_share(self, groups: int) -> range | None:
+        """One rank of each replica scores whole groups, so a function that is random still has one result."""
+        topology = self._pipeline.topology
+        rank, ranks = topology.dp.rank(), topology.dp.size()
+        return range(groups * rank // ranks, groups * (rank + 1) // ranks) if topology.is_replica_leader else None
+
+    def call(
+        self,
+        rows: Sequence[Sample],
+        completions: Sequence[CompletionOutput],
+        step: int,
+        transcripts: Sequence[Transcript] = (),
     ) -> Scores | AbandonedStep:
-        """A reward that fails or is broken off is told to all ranks, so that they can save together."""
+        """The functions' values. A failure is left for `gather` to raise on all ranks, so that they save together."""
         try:
-            scores = self.functions.score(*_flattened(prompts, groups), step=step, total_steps=self._total_steps)
+            scores = self.functions.score(
+                rows, completions, step=step, total_steps=self._total_steps, transcripts=transcripts
+            )
         except BrokenOff as error:
             return AbandonedStep(str(error), error.stop_signal)
         except RunError as error:
             # Ctrl-C also reaches the processes that a reward has started.
             return AbandonedStep(str(error), pending_signal())
         return scores, self.functions.log.rows(len(scores))
+
+    def gather(self, share: list[T] | AbandonedStep) -> list[T]:
+        """Collective. The leaders' shares, joined in order."""
+        topology = self._pipeline.topology
+        shares = dict(filter(None, gather_objects((topology.dp.rank(), share) if topology.is_replica_leader else None)))
+        joined: list[T] = []
+        for each in (shares[rank] for rank in range(topology.dp.size())):
+            if isinstance(each, AbandonedStep):
+                raise each
+            joined += each
+        return joined
+
+    def from_models(self, rows: Sequence[Sample], completions: Sequence[str | Transcript]) -> Array:
+        """Collective. [completions, reward models] values."""
+        pairs = zip(self.models, self.loaded, strict=True)
+        return np.column_stack([model.score(loaded, self._pipeline, rows, completions) for model, loaded in pairs])
 
 
 def _flattened(

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from swift_megatron.config import TrainConfig
 from swift_megatron.engine.learner import Learner
 from swift_megatron.engine.pipeline import Pipeline
 from swift_megatron.engine.stopwatch import Stopwatch
@@ -39,6 +40,10 @@ class RolloutSource(ABC):
 
     reward_names: list[str]
     reward_models: Sequence[RewardModel] = ()
+
+    def reward_weights(self, config: TrainConfig) -> list[float]:
+        """One for each of `reward_names`. An environment's or agent's own reward has 1 unless the flag lists it."""
+        return [*config.reward_weights, *[1.0] * (len(self.reward_names) - len(config.reward_weights))]
 
     def check(self) -> None:
         """Refuse what cannot work, once the ranks have met and before any weights load."""

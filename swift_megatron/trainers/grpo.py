@@ -31,7 +31,7 @@ class MegatronGRPOTrainer(MegatronOnlineTrainer):
             rewards: [prompts, generations, rewards] before `--reward_weights`; NaN where a reward gave None.
             penalties: [prompts, generations] what `--kl_in_reward` takes off each total reward; otherwise zeros.
         """
-        config, weights = self.config, np.array(self.config.reward_weights)
+        config, weights = self.config, np.array(self.rollouts.reward_weights(self.config))
         return group_advantages(
             rewards, weights, penalties, estimator=config.advantage_estimator, scale=config.scale_rewards
         )

@@ -21,6 +21,7 @@ from swift_megatron.models.model import ShardedModel
 from swift_megatron.ops.logprobs import EntropyUse
 from swift_megatron.rollout.episodes import Group, training_sample
 from swift_megatron.rollout.metrics import completion_metrics, with_reward_stds
+from swift_megatron.rollout.multi_turn import MultiTurnSource
 from swift_megatron.rollout.source import RolloutSource, TrainerResources
 from swift_megatron.rollout.synchronous import SynchronousSource
 from swift_megatron.tasks.setup import Setup
@@ -74,7 +75,8 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self.rollouts: RolloutSource = SynchronousSource(setup, self.stream, self.total_steps)
+        source = MultiTurnSource if self.config.plays_episodes else SynchronousSource
+        self.rollouts: RolloutSource = source(setup, self.stream, self.total_steps)
         self.steps_per_rollout = steps_per_rollout(self.config)
         self._rollout: ReplicaBatch | None = None
         self._steps_taken = 0

@@ -108,7 +108,7 @@ class Health:
 
     def _counted_rewards(self) -> list[str]:
         assert self._rollouts is not None
-        names, weights = self._rollouts.reward_names, self._trainer.config.reward_weights
+        names, weights = self._rollouts.reward_names, self._rollouts.reward_weights(self._trainer.config)
         return [name for name, weight in zip(names, weights, strict=True) if weight] or names
 
     def _note_rewards(self) -> None:

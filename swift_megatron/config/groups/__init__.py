@@ -2,6 +2,7 @@
 
 from swift_megatron.config.fields import FlagGroup
 from swift_megatron.config.groups.data import DataFlags
+from swift_megatron.config.groups.episodes import EpisodeFlags
 from swift_megatron.config.groups.model import LoraFlags, ModelFlags, RunFlags
 from swift_megatron.config.groups.objectives import KtoFlags, ObjectiveFlags, PreferenceFlags
 from swift_megatron.config.groups.online import GrpoFlags, PolicyFlags, PpoFlags, RewardFlags, SamplingFlags
@@ -23,6 +24,7 @@ class Flags(
     GrpoFlags,
     PolicyFlags,
     RewardFlags,
+    EpisodeFlags,
     SamplingFlags,
     KtoFlags,
     PreferenceFlags,

@@ -7,7 +7,8 @@ from swift_megatron.engine.learner import Learner
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.models.weights.full_tensors import MergedWeights
 from swift_megatron.rollout.engines.built_in.sampler import BuiltInSampler
-from swift_megatron.rollout.engines.interface import Sampler
+from swift_megatron.rollout.engines.collective import CollectiveEngine, WholeCallBatcher
+from swift_megatron.rollout.engines.interface import InferenceEngine, OffersEngine, Sampler, SamplingParams
 from swift_megatron.rollout.engines.slow.hf_cache import HFCacheSampler
 from swift_megatron.rollout.engines.slow.rerun import RerunSampler
 from swift_megatron.rollout.engines.vllm import check_vllm, create_vllm_sampler, served_folder
@@ -38,7 +39,15 @@ def create_sampler(
     config, data = setup.config, setup.data
     if not config.use_vllm:
         return built_in_sampler(policy.model, config)
-    longest = (data.max_length if data.train is None else longest_stored_prompt) + config.max_completion_length
+    grows = data.train is None or config.plays_episodes
+    longest = (data.max_length if grows else longest_stored_prompt) + config.max_completion_length
     trainer = ColocatedTrainer(config, policy.model, resident, longest)
     served = served_folder(config, setup.source, folder)
     return create_vllm_sampler(config, MergedWeights(policy.model), trainer, served, folder, longest)
+
+
+def create_engine(sampler: Sampler, params: SamplingParams) -> InferenceEngine:
+    """For one rollout of episodes. Collective."""
+    if isinstance(sampler, OffersEngine):
+        return sampler.engine(params)
+    return CollectiveEngine(WholeCallBatcher(sampler, params))

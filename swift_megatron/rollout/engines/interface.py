@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
-from swift_megatron.types import CompletionOutput, Tokens
+from swift_megatron.types import CompletionOutput, Tokens, TurnRequest
 
 if TYPE_CHECKING:
     import torch
@@ -82,3 +83,38 @@ class Sampler(Protocol):
         """The completions of each request, in order."""
 
     def close(self) -> None: ...
+
+
+class InferenceEngine(Protocol):
+    """Samples the turns of one rollout's episodes, each as soon as it is asked for. Every rank has one."""
+
+    async def generate(self, request: TurnRequest) -> CompletionOutput:
+        """On a replica leader's event loop. The caller cuts the turn at its stop words."""
+
+    def release(self, episode: int) -> None:
+        """On that loop: the episode will ask for no more turns."""
+
+    def serve(self, done: Future[Any]) -> None:
+        """Collective, on the main thread. Returns once every rank's `done` is, and leaves nothing cached."""
+
+
+@runtime_checkable
+class OffersEngine(Protocol):
+    """A sampler that can do better for episodes than one `generate` after another."""
+
+    def engine(self, params: SamplingParams) -> InferenceEngine:
+        """Collective."""
+
+
+class TurnBatcher(Protocol):
+    """The core of an engine whose ranks sample together: all ranks make the same calls and get the same results."""
+
+    def add(self, ticket: int, request: TurnRequest) -> None: ...
+
+    def step(self) -> dict[int, CompletionOutput]:
+        """Work a little, so that new turns can join soon. Returns the turns that ended, by ticket."""
+
+    def release(self, episode: int) -> None: ...
+
+    def close(self) -> None:
+        """Forget all turns, finished or not."""

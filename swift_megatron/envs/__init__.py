@@ -1,0 +1,1 @@
+"""Plays multi-turn episodes with users' tools, environments and agents. It knows samplers only as `TurnSampler`."""

@@ -1,0 +1,1 @@
+"""Tools and environments as TRL takes them."""
