@@ -122,6 +122,10 @@ class Oracle:
             lines.append(self._measure(self._start(rollouts[-1], len(gradients)))[1])
         return lines, gradients
 
+    def answers_of(self, group, step):
+        """None stands for an episode that was dropped."""
+        return answers_of(self.config, group, step)
+
     def kept(self, answer):
         return not (self.config.overlong_filter and answer.truncated)
 
@@ -135,7 +139,8 @@ class Oracle:
 
     @torch.no_grad()
     def _start(self, groups, step):
-        groups = [answers_of(self.config, group, step) for group in groups]
+        places = [self.answers_of(group, step) for group in groups]
+        groups = [present for group in places if (present := list(filter(None, group)))]
         answers = [answer for group in groups for answer in group]
         for answer in answers:
             for name, model in (("old", self.policy), ("reference", self.reference)):
@@ -143,10 +148,11 @@ class Oracle:
         self.prepare(groups, answers)
         for answer in answers:
             answer.fixed["old"] = answer.sampled if answer.stale else answer.fixed["old"]
-        return answers
+        return [answer for group in places for answer in group]
 
     def _measure(self, answers):
         config, mode = self.config, self.config.rollout_importance_sampling_mode
+        answers = list(filter(None, answers))
         loss, line = self.losses(answers)
         line["reward"] = statistics.mean(each.reward for each in answers if each.reward is not None)
         if mode or config.log_rollout_offpolicy_metrics:
@@ -167,7 +173,7 @@ class Oracle:
 
 
 class GRPO(Oracle):
-    """The losses grpo and dapo, with the options that TRL lacks."""
+    """The losses grpo, dr_grpo and dapo, with the options that TRL lacks."""
 
     def prepare(self, groups, answers):
         config = self.config
@@ -176,15 +182,20 @@ class GRPO(Oracle):
             kl = float((answer.fixed["old"] - answer.fixed["reference"]).sum())
             return answer.reward - config.beta * kl * config.kl_in_reward
 
-        totals = np.array([[shaped(answer) for answer in group] for group in groups])
-        advantages = totals - totals.mean(1, keepdims=True)
-        if config.advantage_estimator == "rloo":
-            advantages = totals - (totals.sum(1, keepdims=True) - totals) / (totals.shape[1] - 1)
+        def centred(own):
+            if config.advantage_estimator == "rloo" and len(own) > 1:
+                return own - (own.sum() - own) / (len(own) - 1)
+            return own - own.mean()
+
+        totals = [np.array([shaped(answer) for answer in group]) for group in groups]
+        advantages = list(map(centred, totals))
         measured = advantages if config.advantage_estimator == "reinforce_plus_plus" else totals
+        if config.scale_rewards == "batch":
+            measured = [np.concatenate(measured)] * len(measured)
         if config.scale_rewards != "none":
-            axis = {"group": 1, "batch": None}[config.scale_rewards]
-            advantages = advantages / (measured.std(axis, ddof=1, keepdims=True) + 1e-4)
-        for answer, advantage in zip(answers, advantages.flat, strict=True):
+            stds = [each.std(ddof=1) if len(each) > 1 else 0.0 for each in measured]
+            advantages = [own / (std + 1e-4) for own, std in zip(advantages, stds, strict=True)]
+        for answer, advantage in zip(answers, np.concatenate(advantages), strict=True):
             answer.fixed["advantage"] = advantage
 
     def policy_loss(self, logprobs, ratio, answer):
@@ -200,11 +211,16 @@ class GRPO(Oracle):
             k = answer.fixed["reference"] - logprobs
             penalty = 0 if config.kl_in_reward else config.beta * (k.exp() - k - 1).clamp(max=10)
             token_losses.append((self.policy_loss(logprobs, ratio, answer) + penalty) * self.weights(answer))
-        if config.loss_type != ["grpo"]:
+        if config.loss_type == ["dr_grpo"]:
+            loss = torch.cat(token_losses).sum() / (len(answers) * self.longest())
+        elif config.loss_type != ["grpo"]:
             loss = torch.cat(token_losses).mean()
         else:
-            loss = sum(each.mean() for each in token_losses) / len(answers)
+            loss = sum(each.mean() for each in token_losses if len(each)) / len(answers)
         return loss, {"loss": loss.item()}
+
+    def longest(self):
+        return self.config.max_completion_length
 
 
 class PPO(Oracle):
