@@ -54,7 +54,10 @@ class RewardScorer:
         self.log = RewardLog()
         self._stop_signal = stop_signal
         self._watchdog = Watchdog(config.reward_timeout, stop_signal)
-        self._keywords = Keywords(tokenizer)
+        self._keywords = Keywords(
+            tokenizer, scheduled=bool(config.multi_turn_scheduler), environments=bool(config.environment_factory)
+        )
+        self._plays_episodes = config.plays_episodes
         self._rewards = [Reward(name, config, tokenizer) for name in config.reward_funcs]
         self.names: list[str] = []
         for reward in self._rewards:
@@ -66,21 +69,23 @@ class RewardScorer:
 
     def check_columns(self, sample: Sample) -> None:
         """Refuse a reward that requires a column which `sample` lacks."""
-        blank = RewardInput(sample, CompletionOutput(np.zeros(0, np.int32), np.zeros(0, np.float32), truncated=False))
+        nothing = CompletionOutput(np.zeros(0, np.int32), np.zeros(0, np.float32), truncated=False)
+        blank = RewardInput(sample, nothing, Transcript([], 0, (nothing.tokens,)) if self._plays_episodes else None)
         given = {kind: self._keywords.build(kind, [blank], TrainerState(0, 0)) for kind in get_args(Convention)}
         for reward in self._rewards:
             for name in (name for name in reward.required if name not in given[reward.convention]):
                 needs = f"The reward {reward.flag_name} needs"
-                if name == "environments":
-                    raise ConfigError(f"{needs} `environments`, but rollouts have one turn. Remove the parameter.")
+                if name == "environments" and name not in given["trl"]:
+                    raise ConfigError(f"{needs} `environments`. Give --environment_factory, or remove the parameter.")
                 for kind in (kind for kind in given if name in given[kind]):
                     raise ConfigError(
                         f"{needs} `{name}`, which a reward gets only if it is {_CALLED_AS[kind]}. Write it that "
                         f"way, or use one of {', '.join(given[reward.convention])}."
                     )
                 columns = ", ".join(column for column in sample.columns if column != RESPONSE_PREFIX)
+                columns = f"only {columns}" if columns else "none"
                 raise DataError(
-                    f"{needs} a `{name}` column, but dataset row {sample.row} has only {columns}. Add it, or "
+                    f"{needs} a `{name}` column, but dataset row {sample.row} has {columns}. Add it, or "
                     f"""rename a column with --columns '{{"<your column>": "{name}"}}'."""
                 )
 

@@ -211,7 +211,10 @@ def test_log_metric_and_log_extra_are_collected_for_each_batch(scorer, score):
 
 @pytest.mark.parametrize(
     ("function", "advice"),
-    [(lambda response_token_ids: [], "only if it is a class in `orms`"), (lambda environments: [], "one turn")],
+    [
+        (lambda response_token_ids: [], "only if it is a class in `orms`"),
+        (lambda environments: [], "Give --environment_factory"),
+    ],
 )
 def test_a_keyword_that_is_no_column_gets_its_own_advice(scorer, function, advice):
     register_reward("mine", function)

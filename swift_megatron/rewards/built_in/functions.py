@@ -15,6 +15,11 @@ from swift_megatron.rewards.orm import ORM
 _GRADER = MathGrader()
 
 
+def _sampled_length(ids: Sequence[Any]) -> int:
+    """An episode has a list of ids for each turn."""
+    return sum(len(each) if isinstance(each, Sequence) else 1 for each in ids)
+
+
 class MathAccuracy(ORM):
     """1 when the answer equals `solution`, else 0. A row without a solution is not scored."""
 
@@ -65,11 +70,11 @@ class CosineReward(ORM):
         self,
         completions: Sequence[str],
         solution: Sequence[Any],
-        response_token_ids: Sequence[Sequence[int]],
+        response_token_ids: Sequence[Sequence[Any]],
         **kwargs: Any,
     ) -> list[float | None]:
         return [
-            None if correct is None else self._value(bool(correct), len(tokens))
+            None if correct is None else self._value(bool(correct), _sampled_length(tokens))
             for correct, tokens in zip(self._accuracy(completions, solution), response_token_ids, strict=True)
         ]
 
@@ -108,9 +113,9 @@ class SoftOverlong(ORM):
         self._free_length = args.soft_max_length - self._ramp
 
     def __call__(
-        self, completions: Sequence[str], response_token_ids: Sequence[Sequence[int]], **kwargs: Any
+        self, completions: Sequence[str], response_token_ids: Sequence[Sequence[Any]], **kwargs: Any
     ) -> list[float]:
-        return [min(0.0, (self._free_length - len(tokens)) / self._ramp) for tokens in response_token_ids]
+        return [min(0.0, (self._free_length - _sampled_length(tokens)) / self._ramp) for tokens in response_token_ids]
 
 
 BUILT_IN: dict[str, type[ORM]] = {
