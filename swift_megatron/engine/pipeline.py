@@ -19,7 +19,7 @@ from swift_megatron.cpu.matmul import fast_matmuls
 from swift_megatron.engine.batching.micro_batch import MicroBatch, padded_runs
 from swift_megatron.engine.batching.planner import plan_step
 from swift_megatron.engine.batching.replica_batch import ReplicaBatch
-from swift_megatron.engine.batching.sharing import packed_length, sharing_groups
+from swift_megatron.engine.batching.sharing import episode_budget, packed_length, sharing_groups
 from swift_megatron.engine.batching.step_batch import Batch, StepBatch
 from swift_megatron.engine.scoring import Forward
 from swift_megatron.models.flops import forward_flops
@@ -53,6 +53,8 @@ class Pipeline:
         # Takes the planner's place, for `megatron verify` to repeat the micro-batches of another layout.
         self.fixed_plan: list[list[int]] | None = None
         self._flops = 0.0
+        # How many tokens sharing spared the last pass with gradients. One rank holds each replica's.
+        self.tokens_saved = 0
 
     def take_flops(self) -> float:
         """The necessary arithmetic since the last call, without recompute. One rank holds each replica's."""
@@ -69,7 +71,7 @@ class Pipeline:
             [packed_length(pack_group, self.config.share_prompts) for pack_group in step_batch],
             ranks=self.topology.layout.dp,
             micro_batch_size=self.config.micro_batch_size,
-            max_tokens=self.config.max_tokens_per_microbatch,
+            max_tokens=self._token_budget(step_batch.samples),
             multiple_of=self.topology.layout.micro_batch_multiple,
         )
         return [sorted(indices) for indices in plan.micro_batches[self.topology.dp.rank()]]
@@ -77,10 +79,7 @@ class Pipeline:
     def distribute(self, samples: Sequence[Sample], step_size: int) -> ReplicaBatch:
         """Cut `samples` into steps, plan each, and keep only what this rank needs of them."""
         steps = [samples[start : start + step_size] for start in range(0, len(samples), step_size)]
-        # Under a token budget the planner moves pack groups freely, so those that should share a prompt must be one.
-        budget = self.config.max_tokens_per_microbatch if self.config.share_prompts else None
-        grouped = [sharing_groups(step, budget) if budget else [[sample] for sample in step] for step in steps]
-        return ReplicaBatch(list(map(StepBatch, grouped)), self.plan, self.topology)
+        return ReplicaBatch(list(map(self._pack_groups, steps)), self.plan, self.topology)
 
     def pack(self, samples: Sequence[Sample], router_metrics: MetricWindow | None = None) -> MicroBatch:
         batch = MicroBatch.pack(
@@ -112,6 +111,7 @@ class Pipeline:
         """
         batches = [StepBatch([step_batch[index] for index in indices]).samples for indices in self.plan(step_batch)]
         if torch.is_grad_enabled():
+            self.tokens_saved = 0
             batches += [[] for _ in range(len(batches), self.topology.layout.fewest_micro_batches)]
         return self._schedule(chunks, batches, forward_step, pipeline_tokens)
 
@@ -165,12 +165,29 @@ class Pipeline:
         arrays = np.split(values.cpu().numpy(), np.cumsum(lengths))
         return step_batch.with_token_values(name, arrays)
 
+    def _token_budget(self, step: Sequence[Sample]) -> int | None:
+        config = self.config
+        if config.max_tokens_per_microbatch or not (config.plays_episodes and config.share_prompts):
+            return config.max_tokens_per_microbatch
+        return episode_budget(config, max((packed_length([each], share_prompts=True) for each in step), default=0))
+
+    def _pack_groups(self, step: Sequence[Sample]) -> StepBatch:
+        """Under a token budget the planner moves pack groups freely, so samples that should share must be one."""
+        budget = self._token_budget(step)
+        if not (budget and self.config.share_prompts):
+            return StepBatch([sample] for sample in step)
+        # One tree for a whole step would leave the other replicas idle.
+        replicas = self.topology.layout.dp if self.config.plays_episodes else 1
+        return StepBatch(sharing_groups(step, budget, most_samples=-(-len(step) // replicas)))
+
     def _count_flops(self, batch: MicroBatch, architecture: ModelSpec) -> None:
         # Backward costs two forwards, or one when the weights are frozen.
         passes = 1 + torch.is_grad_enabled() * (1 if self.config.tuner_type == "lora" else 2)
         segments = batch.segments
         lengths = [(each.length, first) for each, first in zip(segments, first_positions(segments), strict=True)]
         self._flops += passes * forward_flops(architecture, lengths, len(batch.weights))
+        if torch.is_grad_enabled():
+            self.tokens_saved += packed_length(batch.samples, False) - sum(each.length for each in segments)
 
     def _schedule(
         self,

@@ -25,7 +25,13 @@ def _keys(step_batch: StepBatch) -> Iterator[tuple[bytes, int]]:
     """A digest and the length of each completion."""
     for sample in step_batch.samples:
         for each in sample.completions:
-            parts = (np.int64(len(sample.prompt)), sample.prompt, each.tokens, each.weights != 0)
+            parts = (
+                np.int64(len(sample.prompt)),
+                sample.prompt,
+                each.tokens,
+                each.weights != 0,
+                np.array(each.forks, np.int64),
+            )
             yield hashlib.sha256(b"".join(part.tobytes() for part in parts)).digest()[:16], len(each.tokens)
 
 

@@ -1,14 +1,14 @@
 """Where each token of a pack sits and which keys it may see.
 
 A pack is a row of segments. A segment sees itself causally and, if it has one, the whole of its prefix segment and
-all that this one sees: that is how completions share a prompt, and prompts a system prompt. Context parallelism
-only changes which queries a rank holds.
+all that this one sees: so the segments are the nodes of prefix trees. Context parallelism only
+changes which queries a rank holds.
 """
 
 import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain
 
 import numpy as np
 from numpy.typing import NDArray
@@ -97,13 +97,18 @@ class PackLayout:
 
 def prefixes_of(segments: Sequence[Segment], index: int) -> list[int]:
     """The segments that come before one in its sequence, in order."""
-    prefix = segments[index].prefix
-    return [] if prefix is None else [*prefixes_of(segments, prefix), prefix]
+    prefixes = [index]
+    while (prefix := segments[prefixes[-1]].prefix) is not None:
+        prefixes.append(prefix)
+    return prefixes[:0:-1]
 
 
 def first_positions(segments: Sequence[Segment]) -> list[int]:
     """Where in its sequence each segment starts."""
-    return [sum(segments[each].length for each in prefixes_of(segments, index)) for index in range(len(segments))]
+    firsts: list[int] = []
+    for segment in segments:
+        firsts.append(0 if segment.prefix is None else firsts[segment.prefix] + segments[segment.prefix].length)
+    return firsts
 
 
 def _shares(total: int, ranks: int, rank: int) -> list[tuple[int, int]]:
@@ -127,26 +132,24 @@ def lay_out(segments: Sequence[Segment], cp_size: int = 1, cp_rank: int = 0) -> 
     owner = np.repeat(np.arange(len(segments)), lengths)
 
     query_lengths: list[int] = []
-    span_keys: list[Indices] = []
+    span_keys: list[list[Indices]] = []
     for low, high in _shares(total, cp_size, cp_rank):
         previous = None
         for index in np.unique(owner[low:high]):
             prefix = segments[index].prefix
             start, stop = max(low, starts[index]), min(high, stops[index])
-            seen = [np.arange(starts[each], stops[each]) for each in prefixes_of(segments, index)]
-            keys = np.concatenate([*seen, np.arange(starts[index], stop)])
             if prefix is not None and prefix == previous:
-                # A prompt and the completion right behind it are one plain causal sequence.
+                # A segment and its child right behind it are one plain causal sequence.
                 query_lengths[-1] += int(stop - start)
-                span_keys[-1] = keys
             else:
                 query_lengths.append(int(stop - start))
-                span_keys.append(keys)
+                span_keys.append([np.arange(starts[each], stops[each]) for each in prefixes_of(segments, index)])
+            span_keys[-1].append(np.arange(starts[index], stop))
             previous = index
 
     tokens = _tokens_of(total, cp_size, cp_rank)
     gathered_row = np.argsort(np.concatenate([_tokens_of(total, cp_size, rank) for rank in range(cp_size)]))
-    key_lengths = [len(keys) for keys in span_keys]
+    key_lengths = [sum(map(len, keys)) for keys in span_keys]
     plain = cp_size == 1 and key_lengths == query_lengths
     return PackLayout(
         tokens=tokens,
@@ -154,7 +157,7 @@ def lay_out(segments: Sequence[Segment], cp_size: int = 1, cp_rank: int = 0) -> 
         segments=owner[tokens],
         query_lengths=query_lengths,
         key_lengths=key_lengths,
-        keys=None if plain else gathered_row[np.concatenate(span_keys)],
+        keys=None if plain else gathered_row[np.concatenate(list(chain(*span_keys)))],
         longest_sequence=int((offsets + lengths).max()),
         pack=segments,
     )

@@ -40,7 +40,7 @@ class Totals:
     """Counts over a whole step, on all ranks. Losses divide by these, so no split of the step changes them.
 
     Attributes:
-        tokens: Tokens read, counting a prompt once for each completion.
+        tokens: Tokens of the separate sequences, so that a shared prefix counts once for each that holds it.
     """
 
     samples: int

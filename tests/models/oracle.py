@@ -15,11 +15,13 @@ def load(folder, dtype=torch.float32):
 
 
 def sequences(samples):
-    """Each continuation's ids with its prompt, and which of the ids after the first are scored."""
+    """Each sequence's ids, and which of the ids after the first are scored."""
     for sample in samples:
         for each in sample.completions:
-            scored = np.concatenate([np.zeros(len(sample.prompt) - 1, bool), each.weights != 0])
-            yield torch.tensor(np.concatenate([sample.prompt, each.tokens])).long(), torch.tensor(scored)
+            for ids, part in each.sequences(sample.prompt):
+                scored = np.concatenate([np.zeros(len(ids) - len(each.tokens[part]), bool), each.weights[part] != 0])
+                if len(ids) > 1:
+                    yield torch.tensor(ids).long(), torch.tensor(scored[1:])
 
 
 def logprobs(model, samples):

@@ -1,4 +1,4 @@
-"""Samples packed into one row of tokens, with each prompt once, and the way back from tokens to sequences."""
+"""Samples packed into one row of tokens, with each shared prefix once, and the way back from tokens to sequences."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from swift_megatron.algorithms.sequences import Sequences
-from swift_megatron.engine.batching.sharing import Runs, packed_length
-from swift_megatron.engine.batching.step_batch import StepBatch
+from swift_megatron.engine.batching.prefix_tree import Runs
+from swift_megatron.engine.batching.sharing import packed_length, runs_of
 from swift_megatron.models.layers.router_losses import RoutedTokens
 from swift_megatron.models.spec import ModelSpec
 from swift_megatron.ops.attention import PackedAttention
-from swift_megatron.ops.packing import Segment, lay_out, prefixes_of
+from swift_megatron.ops.packing import Indices, Segment, lay_out, prefixes_of
 from swift_megatron.parallel.layout import Layout
 from swift_megatron.parallel.topology import Topology
 from swift_megatron.types import Completion, Sample
@@ -25,10 +25,27 @@ from swift_megatron.utils.transfer import to_device
 
 def padded_runs(samples: Sequence[Sample], layout: Layout, share_prompts: bool) -> Runs:
     """A pack's segments, the last of which is its padding. Filler has no tokens of its own, and is all padding."""
-    runs = Runs.of(samples, share_prompts)
+    runs = runs_of(samples, share_prompts)
     padding = -runs.length % layout.token_multiple if runs.length else layout.token_multiple
     runs.add(np.zeros(padding, np.int32), None)
     return runs
+
+
+def _sources(samples: Sequence[Sample], runs: Runs) -> Indices:
+    """For each scored token, the place in the pack of the token before it in its own sequence."""
+    bounds, leaves = np.cumsum([0, *map(len, runs.tokens)]), iter(runs.leaves)
+    sources = [np.zeros(0, np.int64)]
+    for sample in samples:
+        for completion in sample.completions:
+            for sequence, part in completion.sequences(sample.prompt):
+                leaf = next(leaves)
+                path = (*prefixes_of(runs.segments, leaf), leaf)
+                places = np.concatenate([np.arange(bounds[each], bounds[each + 1]) for each in path])
+                scored = np.flatnonzero(completion.weights[part]) + len(sequence) - (part.stop - part.start)
+                if len(scored) and not scored[0]:
+                    raise ValueError(f"Row {sample.row} scores the first token of a sequence, which nothing predicts.")
+                sources.append(places[scored - 1])
+    return np.concatenate(sources)
 
 
 @dataclass(frozen=True)
@@ -39,7 +56,7 @@ class MicroBatch:
 
     Attributes:
         tokens: [t] ids that this CP rank reads.
-        sequences: Which completion each of the n scored tokens belongs to.
+        sequences: Which completion each of the n scored tokens belongs to. One with forks is still one sequence here.
         weights: [n] their loss weights.
         slots: [m] which of the n this CP rank predicts.
         sources: [m] the local token whose hidden state predicts each.
@@ -76,26 +93,21 @@ class MicroBatch:
         """Router losses are taken only where there is a `router_metrics` to record them."""
         runs = padded_runs(samples, topology.layout, share_prompts)
         segments = runs.segments
-        bounds = np.cumsum([0, *map(len, runs.tokens)])
-        sources, targets, weights = [np.zeros(0, np.int64)], [np.zeros(0, np.int64)], [np.zeros(0, np.float32)]
-        for index, completion in zip(runs.completions, StepBatch([list(samples)]).completions, strict=True):
-            prompt_end = bounds[prefixes_of(segments, index)[-1] + 1] - 1
-            scored = completion.weights != 0
-            sources.append(np.concatenate([[prompt_end], np.arange(bounds[index], bounds[index + 1])])[scored])
-            targets.append(completion.tokens[scored])
-            weights.append(completion.weights[scored])
+        completions = [completion for sample in samples for completion in sample.completions]
+        targets = [np.zeros(0, np.int64), *(each.tokens[each.weights != 0] for each in completions)]
+        weights = [np.zeros(0, np.float32), *(each.weights[each.weights != 0] for each in completions)]
 
         layout = lay_out(segments, topology.cp.size(), topology.cp.rank())
         local_index = np.full(runs.length, -1)
         local_index[layout.tokens] = np.arange(len(layout.tokens))
-        local_sources = local_index[np.concatenate(sources)]
+        local_sources = local_index[_sources(samples, runs)]
         slots = np.flatnonzero(local_sources >= 0)
 
         moved = functools.partial(to_device, device=topology.device)
         routing = None
         if router_metrics is not None:
-            membership = np.zeros((len(runs.completions), len(segments)), np.float32)
-            for sequence, index in enumerate(runs.completions):
+            membership = np.zeros((len(runs.leaves), len(segments)), np.float32)
+            for sequence, index in enumerate(runs.leaves):
                 membership[sequence, [*prefixes_of(segments, index), index]] = 1
             shards = topology.tp.size() if topology.layout.sequence_parallel else 1
             routed = np.split(layout.segments, shards)[topology.tp.rank() % shards]

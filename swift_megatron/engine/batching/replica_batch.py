@@ -23,7 +23,7 @@ class ReplicaBatch(StepBatch):
 
     Attributes:
         all_values: The scalars of every replica's completions, in order. They include "index", the place in the
-            rollout; "length", the scored tokens; and "tokens_read", counting the prompt.
+            rollout; "length", the scored tokens; and "tokens_read", those of its separate sequences.
     """
 
     def __init__(

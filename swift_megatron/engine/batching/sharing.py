@@ -1,102 +1,102 @@
-"""Cuts samples into the runs of tokens that the model reads, so that what they have in common is read once."""
+"""Decides what the sequences of some samples share, and which samples should therefore meet in a micro-batch."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Sequence
 
 import numpy as np
 
-from swift_megatron.ops.packing import Segment
+from swift_megatron.config import TrainConfig
+from swift_megatron.engine.batching.prefix_tree import Branch, PrefixTree, Runs
 from swift_megatron.types import Completion, Sample, Tokens
 
-# Attention spends a copy of its keys, or a call, on a shared start. A shorter start or smaller saving does not pay.
-_SHORTEST_START, _LEAST_SAVING = 16, 0.03
+# Attention spends a copy of its keys, or a call, on each branch. Fewer tokens, or a smaller share, do not pay for it.
+_FEWEST_SAVED, _LEAST_SAVING = 16, 0.03
+# The tokens that one row of `--micro_batch_size` stands for in a multi-turn run, and the room beside a longer episode.
+_TOKENS_OF_A_ROW, _HEADROOM = 4096, 1.25
 
 
-@dataclass(frozen=True)
-class Runs:
-    """A pack's segments: starts that prompts share, such as a system prompt; prompts; and completions.
+class SharedSequences:
+    """The sequences of some samples, without their last tokens, which are only ever targets.
 
-    Attributes:
-        tokens: The ids in each segment. A completion's last token is only ever a target, and is left out.
-        completions: The segment of each completion.
+    They form a whole prefix tree once one of them forks, or saves enough by it. Until then, only neighbours with one
+    prompt share it. More samples never undo that choice, so a pack is no longer than its parts add up to.
     """
 
-    segments: list[Segment]
-    tokens: list[Tokens]
-    completions: list[int]
+    def __init__(self, samples: Sequence[Sample] = ()) -> None:
+        self._tree, self._whole_tree = PrefixTree(), False
+        self._behind_prompts: list[Branch] = []
+        self._prompt: Tokens | None = None
+        self._prompt_end = Branch()
+        for sample in samples:
+            self.add(sample)
 
-    @classmethod
-    def of(cls, samples: Sequence[Sample], share_prompts: bool) -> "Runs":
-        walk = list(_walk(samples, share_prompts))
-        start_lengths = _shared_starts(walk) if share_prompts else {}
-        runs, starts, root = cls([], [], []), {}, 0
-        for prompt, completion in walk:
-            if prompt is not None:
-                opening = _opening(prompt)
-                length = start_lengths.get(opening, 0)
-                if length and opening not in starts:
-                    starts[opening] = runs.add(prompt[:length], None)
-                root = runs.add(prompt[length:], starts.get(opening))
-            runs.completions.append(runs.add(completion.tokens[:-1], root))
-        return runs
+    def add(self, sample: Sample) -> None:
+        for completion in sample.completions:
+            for sequence in _sequences_read(sample, completion):
+                prompt = sequence[: len(sample.prompt)]
+                if self._prompt is not None and np.array_equal(self._prompt, prompt):
+                    plain = self._prompt_end
+                else:
+                    plain, self._prompt = Branch(), prompt
+                    self._prompt_end = Branch(len(self._behind_prompts), len(prompt))
+                self._behind_prompts.append(plain)
+                saved = self._tree.add(sequence).shared - plain.shared
+                self._whole_tree |= bool(completion.forks) or saved >= max(_FEWEST_SAVED, _LEAST_SAVING * len(sequence))
 
     @property
     def length(self) -> int:
-        return sum(map(len, self.tokens))
+        return sum(map(len, self._tree.sequences)) - sum(branch.shared for branch in self._branches)
 
-    def add(self, tokens: Tokens, prefix: int | None) -> int:
-        self.segments.append(Segment(len(tokens), prefix))
-        self.tokens.append(tokens)
-        return len(self.segments) - 1
+    def runs(self) -> Runs:
+        return Runs.of(self._tree.sequences, self._branches)
+
+    @property
+    def _branches(self) -> list[Branch]:
+        return self._tree.branches if self._whole_tree else self._behind_prompts
+
+
+def runs_of(samples: Sequence[Sample], share_prompts: bool) -> Runs:
+    """The tokens that the model reads, with a leaf for each of `Completion.sequences`, in order."""
+    if share_prompts:
+        return SharedSequences(samples).runs()
+    sequences = [read for sample in samples for each in sample.completions for read in _sequences_read(sample, each)]
+    return Runs.of(sequences, [Branch()] * len(sequences))
 
 
 def packed_length(samples: Sequence[Sample], share_prompts: bool) -> int:
-    """The most tokens that these samples add to a pack. A shared start counts in full: others can cut it short."""
-    walk = _walk(samples, share_prompts)
-    return sum(len(each.tokens) - 1 + (0 if prompt is None else len(prompt)) for prompt, each in walk)
+    """The most tokens that these samples add to a pack."""
+    if share_prompts:
+        return SharedSequences(samples).length
+    return sum(len(read) for sample in samples for each in sample.completions for read in _sequences_read(sample, each))
 
 
-def sharing_groups(samples: Sequence[Sample], budget: int) -> list[list[Sample]]:
-    """Neighbours with one prompt as one pack group, as far as `budget` tokens allow."""
+def sharing_groups(samples: Sequence[Sample], budget: int, most_samples: float = math.inf) -> list[list[Sample]]:
+    """Neighbours of one row or with one prompt as one pack group, as far as `budget` tokens allow.
+
+    A tree is cut only between samples, because a loss may need all of an episode at once.
+    """
     groups: list[list[Sample]] = []
+    tree = SharedSequences()
     for sample in samples:
-        same_prompt = groups and np.array_equal(groups[-1][0].prompt, sample.prompt)
-        if same_prompt and packed_length([*groups[-1], sample], share_prompts=True) <= budget:
-            groups[-1].append(sample)
-        else:
-            groups.append([sample])
+        last = groups[-1][-1] if groups and len(groups[-1]) < most_samples else None
+        if last and (last.row == sample.row or np.array_equal(last.prompt, sample.prompt)):
+            tree.add(sample)
+            if tree.length <= budget:
+                groups[-1].append(sample)
+                continue
+        groups.append([sample])
+        tree = SharedSequences([sample])
     return groups
 
 
-def _walk(samples: Sequence[Sample], share_prompts: bool) -> Iterator[tuple[Tokens | None, Completion]]:
-    """Each completion, with its prompt unless the one before it had the same."""
-    previous = None
-    for sample in samples:
-        for completion in sample.completions:
-            shared = share_prompts and previous is not None and np.array_equal(previous, sample.prompt)
-            yield None if shared else sample.prompt, completion
-            previous = sample.prompt
+def episode_budget(config: TrainConfig, largest_episode: int) -> int:
+    """The tokens in a micro-batch of episodes that share, where `--max_tokens_per_microbatch` does not say.
+
+    A row stands for a length that the flags allow any row to have, or for little more than must fit in any case.
+    """
+    allowed = min(_TOKENS_OF_A_ROW, (config.max_length or _TOKENS_OF_A_ROW) + config.max_completion_length)
+    return config.micro_batch_size * max(allowed, int(_HEADROOM * largest_episode))
 
 
-def _opening(prompt: Tokens) -> bytes:
-    """A prompt keeps its last token to itself, because that one predicts its completions."""
-    return prompt[:-1][:_SHORTEST_START].tobytes()
-
-
-def _shared_starts(walk: list[tuple[Tokens | None, Completion]]) -> dict[bytes, int]:
-    """For the prompts that open alike, the length of their common start."""
-    alike: dict[bytes, list[Tokens]] = defaultdict(list)
-    total = 0
-    for prompt, completion in walk:
-        total += len(completion.tokens) + (0 if prompt is None else len(prompt))
-        if prompt is not None and len(prompt) > _SHORTEST_START:
-            alike[_opening(prompt)].append(prompt[:-1])
-    lengths, saved = {}, 0
-    for opening, prompts in alike.items():
-        if len(prompts) > 1:
-            shortest = min(map(len, prompts))
-            same = (np.stack([prompt[:shortest] for prompt in prompts]) == prompts[0][:shortest]).all(0)
-            lengths[opening] = int(same.cumprod().sum())
-            saved += lengths[opening] * (len(prompts) - 1)
-    return lengths if saved >= _LEAST_SAVING * total else {}
+def _sequences_read(sample: Sample, completion: Completion) -> list[Tokens]:
+    return [sequence[:-1] for sequence, _ in completion.sequences(sample.prompt)]

@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from swift_megatron.types import Completion, Sample
+from swift_megatron.types import Completion, Fork, Sample
 
 # Samples that stay together in one micro-batch: a row, or with `--packing` a pack of rows.
 PackGroup = list[Sample]
@@ -63,7 +63,7 @@ class StepBatch(list[PackGroup]):
                 "weights": each.weights.tolist(),
                 "token_values": {name: array.tolist() for name, array in each.token_values.items()},
                 "values": dict(each.values),
-            }
+            } | ({"forks": [list(map(int, fork)) for fork in each.forks]} if each.forks else {})
 
         def sample(each: Sample) -> dict[str, Any]:
             completions = list(map(completion, each.completions))
@@ -76,7 +76,8 @@ class StepBatch(list[PackGroup]):
         def completion(each: dict[str, Any]) -> Completion:
             token_values = {name: np.array(array, np.float32) for name, array in each["token_values"].items()}
             tokens, weights = np.array(each["tokens"], np.int32), np.array(each["weights"], np.float32)
-            return Completion(tokens, weights, token_values, each["values"])
+            forks = tuple(Fork(*fork) for fork in each.get("forks", ()))
+            return Completion(tokens, weights, token_values, each["values"], forks)
 
         def sample(each: dict[str, Any]) -> Sample:
             completions = tuple(map(completion, each["continuations"]))
