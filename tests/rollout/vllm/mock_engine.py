@@ -41,7 +41,7 @@ class Engine032:
         assert "enable_extensible_kv_cache" not in options
         Engine032.latest = self
         self.options, self.resident, self.weights, self.sampled_with = options, set(PARTS), None, []
-        self.llm_engine = SimpleNamespace(engine_core=SimpleNamespace(_finalizer=weakref.finalize(self, list)))
+        self.llm_engine = _StepEngine(self)
         self._change_the_process()
         self.observe("start")
         free, total = torch.cuda.mem_get_info()
@@ -96,6 +96,35 @@ class Engine032:
         self.observe(call)
 
 
+class _StepEngine:
+    """`LLM.llm_engine`. Each step gives every request one more token.
+
+    Attributes:
+        steps_left: By request.
+        prompts: Of every request that it was given.
+    """
+
+    def __init__(self, llm):
+        self.llm, self.options, self.steps_left, self.prompts = llm, {}, {}, []
+        self.engine_core = SimpleNamespace(_finalizer=weakref.finalize(llm, list))
+
+    def add_request(self, request_id, prompt, params):
+        assert isinstance(request_id, str) and params["output_kind"] == "final"
+        self.options[request_id], self.steps_left[request_id] = params, params["max_tokens"]
+        self.prompts.append(prompt["prompt_token_ids"])
+
+    def abort_request(self, request_ids):
+        for each in request_ids:
+            del self.steps_left[each]
+
+    def step(self):
+        assert self.llm.resident == PARTS and torch.cuda.current_stream() == self.llm.settings["stream"]
+        self.llm.observe("step")
+        ended = [each for each, left in self.steps_left.items() if left == 1]
+        self.steps_left = {each: left - 1 for each, left in self.steps_left.items() if left > 1}
+        return [SimpleNamespace(request_id=each, outputs=[_output(self.options[each], 0)]) for each in ended]
+
+
 class Engine036(Engine032):
     def __init__(self, enable_extensible_kv_cache=None, **options):
         assert enable_extensible_kv_cache is False, "by default 0.36 caps torch's allocator, and so the trainer"
@@ -116,3 +145,4 @@ def install_module(name, **members):
 def install_engine(engine=Engine036, observe=lambda call: None):
     Engine032.observe = staticmethod(observe)
     install_module("vllm", LLM=engine, SamplingParams=dict)
+    install_module("vllm.sampling_params", RequestOutputKind=SimpleNamespace(FINAL_ONLY="final"))

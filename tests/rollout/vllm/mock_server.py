@@ -3,6 +3,7 @@
 import json
 import math
 import queue
+import select
 import threading
 from collections import defaultdict, deque
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -27,9 +28,10 @@ class MockServer(ThreadingHTTPServer):
     Attributes:
         script: By path, replies to give before the normal one: (status, body), HANG_UP or STALL.
         broadcasts: The bytes of each NCCL broadcast that the server has yet to receive.
+        aborted: The bodies of stalled requests whose client has closed the connection.
     """
 
-    request_queue_size = 64
+    request_queue_size = 256
 
     def __init__(self, release="0.36"):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -39,6 +41,7 @@ class MockServer(ThreadingHTTPServer):
         self.paused = False
         self.script = defaultdict(deque)
         self.calls = []
+        self.aborted = queue.SimpleQueue()
         self.model_config = {"logprobs_mode": "processed_logprobs", "max_model_len": 16}
         self.transfer_config = None
         self.workers = 1
@@ -149,8 +152,10 @@ class _Handler(BaseHTTPRequestHandler):
             reply = script.popleft() if script else (200, self.server.answer(path, body))
         except Refusal as refusal:
             reply = 500, str(refusal)
-        if reply == STALL:
-            self.server.stopped.wait()
+        while reply == STALL and not self.server.stopped.is_set():
+            if select.select([self.connection], [], [], 0.05)[0]:
+                self.server.aborted.put(body)
+                break
         if reply in (STALL, HANG_UP):
             return
         status, content = reply

@@ -1,5 +1,6 @@
 """A tiny Llama and the check that both modes must pass. Run as a module, it is one rank of a colocated engine."""
 
+import asyncio
 import gc
 import os
 import sys
@@ -11,7 +12,7 @@ import torch.distributed as dist
 
 from swift_megatron.rollout.engines.interface import SamplingParams
 from swift_megatron.rollout.engines.vllm import check_vllm, create_vllm_sampler
-from tests.rollout.vllm.support import IdleTrainer, ModuleWeights, request, vllm_config
+from tests.rollout.vllm.support import IdleTrainer, ModuleWeights, play, request, turn, vllm_config
 
 CONTEXT = 128
 PADDING_IDS = 40
@@ -84,6 +85,58 @@ def assert_log_probs_follow_the_weights(sampler, model, params):
         assert largest_gap(model, sampler.generate(REQUESTS, params), params) < 1e-4
 
 
+def assert_turns_follow_the_weights(sampler, model, params):
+    """Each rank plays two episodes of three turns, and gives up a third in mid-turn."""
+    first = 3 * dist.get_rank()
+
+    async def episode(engine, number):
+        prompt, turns = REQUESTS[0].prompt.tolist(), []
+        for _ in range(3):
+            output = await engine.generate(turn(prompt, 12, number, group=number, seed=number))
+            turns.append((prompt, output))
+            prompt = [*prompt, *output.tokens, *[50 + number] * 20]
+        engine.release(number)
+        return turns
+
+    async def episodes(engine):
+        given_up = asyncio.ensure_future(engine.generate(turn([1, 5], 120, first + 2)))
+        await engine.generate(turn([1, 6], 1, first + 2))
+        given_up.cancel()
+        engine.release(first + 2)
+        return await asyncio.gather(episode(engine, first), episode(engine, first + 1))
+
+    for _ in range(2):
+        for turns in play(sampler, episodes, params):
+            for prompt, output in turns:
+                expected = logprobs(model, prompt, output.tokens, params.temperature, params.vocab_size)
+                assert np.abs(expected - output.logprobs).max() < 1e-4
+        with torch.no_grad():
+            for weight in model.parameters():
+                weight.mul_(1.1)
+        sampler.sync()
+
+
+def note_cached_tokens(llm_engine):
+    """By prompt length, the least that the prefix cache served."""
+    cached, step = {}, llm_engine.step
+
+    def noting():
+        results = step()
+        for each in results:
+            length = len(each.prompt_token_ids)
+            cached[length] = min(each.num_cached_tokens, cached.get(length, length))
+        return results
+
+    llm_engine.step = noting
+    return cached
+
+
+def assert_later_turns_were_cached(cached):
+    """An episode's prompts have 48 tokens, then up to 80 and 112, and a block has 32."""
+    later = {length: tokens for length, tokens in cached.items() if length > 48}
+    assert min(later.values()) >= 32 and later[max(later)] >= 64, cached
+
+
 def run_colocated(folder, engine_ranks):
     dist.init_process_group("gloo")
     model = load(folder)
@@ -101,6 +154,9 @@ def run_colocated(folder, engine_ranks):
     assert (dict(os.environ), torch.get_num_threads()) == before
     sampler.sync()
     assert_log_probs_follow_the_weights(sampler, model, default_params(model))
+    cached = note_cached_tokens(sampler._engine.llm_engine)
+    assert_turns_follow_the_weights(sampler, model, default_params(model))
+    assert_later_turns_were_cached(cached)
     sampler.close()
     gc.collect()
     # The trainer's process group outlives the engine.

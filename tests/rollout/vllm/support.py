@@ -1,5 +1,6 @@
 """Weights, requests and configs for the vLLM tests."""
 
+import asyncio
 import socket
 
 import numpy as np
@@ -7,6 +8,8 @@ from safetensors.torch import save_file
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.rollout.engines.interface import Request, SamplingParams
+from swift_megatron.types import TurnRequest
+from swift_megatron.utils.background import in_background
 
 PARAMS = SamplingParams(max_tokens=3, eos_ids=(2, 9), vocab_size=50)
 
@@ -51,6 +54,37 @@ class IdleTrainer:
 
 def request(prompt, count=1, seed=0):
     return Request(np.array(prompt, np.int32), count, seed)
+
+
+def turn(prompt, max_tokens=3, episode=0, group=0, seed=0):
+    return TurnRequest(episode, group, np.array(prompt, np.int32), max_tokens, seed)
+
+
+def play(sampler, episodes, params=PARAMS):
+    """One rollout, in which `episodes(engine)` runs on a loop of its own. Returns what that returns."""
+    engine, loop = sampler.engine(params), asyncio.new_event_loop()
+    in_background(loop.run_forever)
+    playing = asyncio.run_coroutine_threadsafe(episodes(engine), loop)
+    try:
+        engine.serve(playing)
+        return playing.result()
+    finally:
+        asyncio.run_coroutine_threadsafe(_cancel_others(), loop).result()
+        loop.call_soon_threadsafe(loop.stop)
+
+
+async def _cancel_others():
+    others = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in others:
+        task.cancel()
+    await asyncio.gather(*others, return_exceptions=True)
+
+
+def all_at_once(*turns):
+    async def episodes(engine):
+        return await asyncio.gather(*map(engine.generate, turns))
+
+    return episodes
 
 
 def vllm_config(**flags):

@@ -1,12 +1,15 @@
 """HTTP calls to one `vllm serve`, with time-outs and bounded retries."""
 
+import asyncio
+import json
 import time
 from dataclasses import dataclass
 from typing import Any
 
-import requests
+import aiohttp
 
 from swift_megatron.errors import RunError
+from swift_megatron.rollout.engines.vllm.together import wait_for
 
 RETRY_PAUSES = (1.0, 4.0)
 POLL_PAUSE = 0.5
@@ -21,6 +24,8 @@ class _PassingError(RunError):
 
 @dataclass(frozen=True)
 class Client:
+    """Every call goes through `_send`. The methods that are not async wait for it on a thread of their own."""
+
     url: str
     timeout: float
 
@@ -28,7 +33,7 @@ class Client:
         """Whether /health answered before `time.monotonic()` reached the deadline."""
         while (left := deadline - time.monotonic()) > 0:
             try:
-                self._send("GET", "/health", None, left)
+                wait_for(self._send("GET", "/health", None, left))
             except RunError:
                 time.sleep(min(POLL_PAUSE, left))
             else:
@@ -36,14 +41,25 @@ class Client:
         return False
 
     def get(self, path: str) -> Any:
-        return self._repeat("GET", path, None, self.timeout)
+        return wait_for(self.call("GET", path))
 
-    def post(self, path: str, body: Any = None, extra_seconds: float = 0.0) -> Any:
+    def post(self, path: str, body: Any = None) -> Any:
         """A call that is safe to repeat."""
-        return self._repeat("POST", path, body, self.timeout + extra_seconds)
+        return wait_for(self.call("POST", path, body))
 
     def post_once(self, path: str, body: Any = None) -> Any:
-        return self._json(path, self._send("POST", path, body, self.timeout))
+        return self._json(path, wait_for(self._send("POST", path, body, self.timeout)))
+
+    async def call(self, method: str, path: str, body: Any = None, extra_seconds: float = 0.0) -> Any:
+        """The reply's JSON. A failure that may pass is retried, so the call must be safe to repeat."""
+        pauses = list(RETRY_PAUSES)
+        while True:
+            try:
+                return self._json(path, await self._send(method, path, body, self.timeout + extra_seconds))
+            except _PassingError as error:
+                if not pauses:
+                    raise RunError(f"{error} Gave up after {len(RETRY_PAUSES) + 1} attempts.") from error
+                await asyncio.sleep(pauses.pop(0))
 
     def field(self, response: Any, path: str, *keys: str) -> Any:
         """`response[keys[0]][keys[1]]...`, where the response came from `path`."""
@@ -56,40 +72,33 @@ class Client:
             ) from None
         return response
 
-    def _repeat(self, method: str, path: str, body: Any, timeout: float) -> Any:
-        pauses = list(RETRY_PAUSES)
-        while True:
-            try:
-                return self._json(path, self._send(method, path, body, timeout))
-            except _PassingError as error:
-                if not pauses:
-                    raise RunError(f"{error} Gave up after {len(RETRY_PAUSES) + 1} attempts.") from error
-                time.sleep(pauses.pop(0))
+    async def _send(self, method: str, path: str, body: Any, timeout: float) -> str:
+        """On a connection of its own, which no pool limits and no server has closed while it was idle.
 
-    def _send(self, method: str, path: str, body: Any, timeout: float) -> requests.Response:
+        aiohttp ignores HTTP_PROXY, which on a cluster leads outside and cannot reach the server.
+        """
         address = self.url + path
+        limits = aiohttp.ClientTimeout(total=timeout, connect=self.timeout)
         try:
-            with requests.Session() as session:
-                # A cluster's HTTP_PROXY leads outside and cannot reach the server.
-                session.trust_env = False
-                response = session.request(method, address, json=body, timeout=(min(self.timeout, timeout), timeout))
-        except requests.Timeout as error:
+            async with aiohttp.request(method, address, json=body, timeout=limits) as response:
+                text = await response.text("utf-8", errors="replace")
+        except TimeoutError as error:
             raise RunError(
                 f"{address} did not answer in time. If the server is only slow, raise --vllm_server_timeout."
             ) from error
-        except requests.RequestException as error:
+        except aiohttp.ClientError as error:
             raise _PassingError(f"no connection to {address} ({error}). See the server's log.") from error
         if response.ok:
-            return response
-        message = f"{address} answered {response.status_code}: {response.text[:QUOTED_CHARACTERS]}"
-        if response.status_code == 404:
+            return text
+        message = f"{address} answered {response.status}: {text[:QUOTED_CHARACTERS]}"
+        if response.status == 404:
             message += " Run a stock `vllm serve`, 0.32 or later, with VLLM_SERVER_DEV_MODE=1."
-        raise (_PassingError if response.status_code in PASSING_STATUSES else RunError)(message)
+        raise (_PassingError if response.status in PASSING_STATUSES else RunError)(message)
 
-    def _json(self, path: str, response: requests.Response) -> Any:
+    def _json(self, path: str, text: str) -> Any:
         try:
-            return response.json()
+            return json.loads(text)
         except ValueError as error:
             raise RunError(
-                f"{self.url}{path} answered with something other than JSON: {response.text[:QUOTED_CHARACTERS]!r}"
+                f"{self.url}{path} answered with something other than JSON: {text[:QUOTED_CHARACTERS]!r}"
             ) from error

@@ -17,18 +17,19 @@ import torch.distributed as dist
 from swift_megatron.config import TrainConfig
 from swift_megatron.errors import ConfigError, RunError
 from swift_megatron.models.files.wrappers import is_wrapper
-from swift_megatron.rollout.engines.interface import PolicyWeights, Request, SamplingParams
+from swift_megatron.rollout.engines.interface import InferenceEngine, PolicyWeights, Request, SamplingParams
+from swift_megatron.rollout.engines.vllm.colocated_turns import ColocatedEngine, VllmBatcher
 from swift_megatron.rollout.engines.vllm.memory import TrainerMemory, engine_share, release_cached_memory
 from swift_megatron.rollout.engines.vllm.process_state import VllmProcessState
 from swift_megatron.rollout.engines.vllm.sampling import (
     INSTALL_COMMAND,
     LOGPROBS_MODE,
     EngineLimits,
-    read_completions,
+    read_engine_output,
     read_model_config,
     sampling_options,
 )
-from swift_megatron.rollout.engines.vllm.together import on_cuda, on_every_rank
+from swift_megatron.rollout.engines.vllm.together import SAMPLE, on_cuda, on_every_rank
 from swift_megatron.rollout.engines.vllm.weight_sync.packing import tensor_bytes
 from swift_megatron.types import CompletionOutput
 
@@ -146,23 +147,34 @@ class ColocatedSampler:
             self._load()
 
     def generate(self, requests: Sequence[Request], params: SamplingParams) -> list[list[CompletionOutput]]:
-        if not self._synced:
-            raise RunError("vLLM does not hold the policy's weights: no sync has succeeded since they changed.")
         engines = dist.get_world_size() // self._engine_ranks
         share = requests[dist.get_rank() // self._engine_ranks :: engines]
-        with self._engines_turn():
-            if not self._loaded:
-                self._load()
-            self._offload_trainer(keep_policy=False)
-            by_rank = on_every_rank("Sampling from vLLM", partial(self._generate, share, params))
+        with self._awake():
+            by_rank = on_every_rank(SAMPLE, partial(self._generate, share, params))
         by_engine = by_rank[:: self._engine_ranks]
         return [by_engine[index % engines][index // engines] for index in range(len(requests))]
+
+    def engine(self, params: SamplingParams) -> InferenceEngine:
+        batcher = VllmBatcher(self._engine.llm_engine, self._engine_ranks, self._state, params, self._limits)
+        return ColocatedEngine(batcher, self._limits, self._awake)
 
     def close(self) -> None:
         if self._engine is not None:
             with self._state.active():
                 self._engine.collective_rpc("shutdown")
             self._engine = None
+
+    @contextmanager
+    def _awake(self) -> Iterator[None]:
+        """Within the block, the engine has the policy's weights and its KV cache."""
+        if not self._synced:
+            raise RunError("vLLM does not hold the policy's weights: no sync has succeeded since they changed.")
+        with self._engines_turn():
+            if not self._loaded:
+                self._load()
+            self._offload_trainer(keep_policy=False)
+            on_every_rank("Waking vLLM", self._wake_fully)
+            yield
 
     @contextmanager
     def _engines_turn(self) -> Iterator[None]:
@@ -223,16 +235,19 @@ class ColocatedSampler:
 
         options = [sampling_options(request, params, self._limits) for request in requests]
         with self._state.active():
-            self._wake("weights", "kv_cache")
             results = self._engine.generate(
                 [{"prompt_token_ids": request.prompt.tolist()} for request in requests],
                 [vllm.SamplingParams(**each, detokenize=False) for each in options],
                 use_tqdm=False,
             )
         return [
-            read_completions([_answer(output) for output in result.outputs], request, params, each["max_tokens"])
-            for result, request, each in zip(results, requests, options, strict=True)
+            read_engine_output(result, request, params, self._limits)
+            for result, request in zip(results, requests, strict=True)
         ]
+
+    def _wake_fully(self) -> None:
+        with self._state.active():
+            self._wake("weights", "kv_cache")
 
     def _sleep(self) -> None:
         if self._engine is not None and self._sleep_level and "weights" not in self._asleep:
@@ -247,8 +262,3 @@ class ColocatedSampler:
             release_cached_memory()
             self._engine.wake_up(tags=sleeping)
             self._asleep.difference_update(sleeping)
-
-
-def _answer(output: Any) -> tuple[list[int], list[float]]:
-    ids = list(output.token_ids)
-    return ids, [step[token].logprob for token, step in zip(ids, output.logprobs, strict=True)]

@@ -25,29 +25,26 @@ class VllmProcessState:
     """
 
     def __init__(self, *, cuda: bool) -> None:
-        self._settings = _HOST_SETTINGS + (_CUDA_SETTINGS if cuda else [])
-        self._values: list[Any] | None = None
+        self._settings = _TORCH_SETTINGS + (_CUDA_SETTINGS if cuda else [])
+        self._values: dict[_Setting, Any] = {}
         # vLLM makes a stream of its own only if none was set since its import, and cannot capture on the default one.
         self._stream = torch.cuda.Stream() if cuda else None
 
     @contextmanager
-    def active(self) -> Iterator[None]:
-        trainers = self._read()
+    def active(self, *, beside_episodes: bool = False) -> Iterator[None]:
+        """Tools run on other threads `beside_episodes`, so the settings that they use too then stay the trainer's."""
+        settings = self._settings if beside_episodes else _PYTHON_SETTINGS + self._settings
+        trainers = {setting: setting.read() for setting in settings}
         trainers_stream = _switch_stream(self._stream)
         try:
-            self._write(self._values or trainers)
+            for setting in settings:
+                setting.write(self._values.get(setting, trainers[setting]))
             yield
         finally:
             self._stream = _switch_stream(trainers_stream)
-            self._values = self._read()
-            self._write(trainers)
-
-    def _read(self) -> list[Any]:
-        return [setting.read() for setting in self._settings]
-
-    def _write(self, values: list[Any]) -> None:
-        for setting, value in zip(self._settings, values, strict=True):
-            setting.write(value)
+            self._values |= {setting: setting.read() for setting in settings}
+            for setting in settings:
+                setting.write(trainers[setting])
 
 
 def _switch_stream(stream: torch.cuda.Stream | None) -> torch.cuda.Stream | None:
@@ -76,14 +73,16 @@ def _attribute(owner: Any, name: str) -> _Setting:
     return _option(partial(getattr, owner, name), partial(setattr, owner, name))
 
 
-# Functions that vLLM or a device's backend may replace are looked up at each call.
-_HOST_SETTINGS = [
+_PYTHON_SETTINGS = [
     # Starting an engine reseeds every generator, alike on all ranks.
     _Setting(random.getstate, random.setstate),
     _Setting(np.random.get_state, np.random.set_state),
-    _Setting(torch.get_rng_state, torch.set_rng_state),
     # It limits Inductor to one compile thread, and moves Inductor's and Triton's caches into its own.
     _Setting(os.environ.copy, _set_environment),
+]
+# Functions that vLLM or a device's backend may replace are looked up at each call.
+_TORCH_SETTINGS = [
+    _Setting(torch.get_rng_state, torch.set_rng_state),
     _option(torch.get_num_threads, lambda count: torch.set_num_threads(count)),
     _option(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
     _option(torch.backends.cuda.cudnn_sdp_enabled, torch.backends.cuda.enable_cudnn_sdp),

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +10,12 @@ import numpy as np
 import torch.distributed as dist
 
 from swift_megatron.config import TrainConfig
+from swift_megatron.envs.limits import LimitReached
 from swift_megatron.errors import ConfigError, RunError
 from swift_megatron.models.families import FAMILIES
 from swift_megatron.models.files.model_config import read_config
 from swift_megatron.rollout.engines.interface import Request, SamplingParams
-from swift_megatron.types import CompletionOutput
+from swift_megatron.types import CompletionOutput, TurnRequest
 
 logger = logging.getLogger(__name__)
 
@@ -49,6 +50,14 @@ class EngineLimits:
                 f"{MAX_BANNED_IDS}. Use the built-in sampler: --use_vllm false."
             )
 
+    def check_turn(self, turn: TurnRequest) -> None:
+        """An episode that has outgrown the context ends with the turns that it has."""
+        if len(turn.prompt) >= self.context:
+            raise LimitReached("vLLM's max_model_len")
+
+    def max_tokens(self, request: Request, params: SamplingParams) -> int:
+        return min(params.max_tokens, self.context - len(request.prompt))
+
     def warn_if_shorter_than(self, needed: int) -> None:
         if self.context < needed and dist.get_rank() == 0:
             logger.warning(
@@ -56,6 +65,10 @@ class EngineLimits:
                 self.context,
                 needed,
             )
+
+
+def turn_as_request(turn: TurnRequest, params: SamplingParams) -> tuple[Request, SamplingParams]:
+    return Request(turn.prompt, 1, turn.seed), replace(params, max_tokens=turn.max_tokens)
 
 
 def sampling_options(request: Request, params: SamplingParams, limits: EngineLimits) -> dict[str, Any]:
@@ -68,7 +81,7 @@ def sampling_options(request: Request, params: SamplingParams, limits: EngineLim
         "n": _distinct_count(request, params),
         # vLLM samples completion i from seed + i, so requests with neighbouring seeds would share their noise.
         "seed": int(np.random.SeedSequence(request.seed).generate_state(1, np.uint64)[0]) >> 2,
-        "max_tokens": min(params.max_tokens, limits.context - len(request.prompt)),
+        "max_tokens": limits.max_tokens(request, params),
         "temperature": params.temperature,
         "top_k": max(params.top_k, 0),
         "top_p": params.top_p,
@@ -85,14 +98,28 @@ def sampling_options(request: Request, params: SamplingParams, limits: EngineLim
 
 
 def read_completions(
-    outputs: Sequence[tuple[Sequence[int], Sequence[float]]], request: Request, params: SamplingParams, max_tokens: int
+    outputs: Sequence[tuple[Sequence[int], Sequence[float]]],
+    request: Request,
+    params: SamplingParams,
+    limits: EngineLimits,
 ) -> list[CompletionOutput]:
     """A request's completions from vLLM's (ids, log-probs), refusing any that the options cannot have produced."""
-    count = _distinct_count(request, params)
+    count, max_tokens = _distinct_count(request, params), limits.max_tokens(request, params)
     if len(outputs) != count:
         raise RunError(f"vLLM returned {len(outputs)} completions for a request of {count}.")
     completions = [_completion(ids, logprobs, params, max_tokens) for ids, logprobs in outputs]
     return completions * (request.count // count)
+
+
+def read_engine_output(
+    result: Any, request: Request, params: SamplingParams, limits: EngineLimits
+) -> list[CompletionOutput]:
+    """From a `vllm.RequestOutput`."""
+    outputs = [
+        (each.token_ids, [step[token].logprob for token, step in zip(each.token_ids, each.logprobs, strict=True)])
+        for each in result.outputs
+    ]
+    return read_completions(outputs, request, params, limits)
 
 
 def _distinct_count(request: Request, params: SamplingParams) -> int:

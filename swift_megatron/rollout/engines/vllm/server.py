@@ -1,5 +1,6 @@
-"""A sampler that asks one or more stock `vllm serve` processes. Only rank 0 talks to them."""
+"""A sampler that asks one or more stock `vllm serve` processes. Rank 0 sends the weights and single-turn prompts."""
 
+import asyncio
 import json
 import logging
 import shlex
@@ -15,7 +16,7 @@ from urllib.parse import urlsplit
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.errors import ConfigError, RunError
-from swift_megatron.rollout.engines.interface import PolicyWeights, Request, SamplingParams
+from swift_megatron.rollout.engines.interface import InferenceEngine, PolicyWeights, Request, SamplingParams
 from swift_megatron.rollout.engines.vllm.client import Client
 from swift_megatron.rollout.engines.vllm.sampling import (
     INSTALL_COMMAND,
@@ -26,7 +27,8 @@ from swift_megatron.rollout.engines.vllm.sampling import (
     sampling_options,
 )
 from swift_megatron.rollout.engines.vllm.served_model import ConfigChanges
-from swift_megatron.rollout.engines.vllm.together import concurrently, on_cuda, on_first_rank
+from swift_megatron.rollout.engines.vllm.server_turns import ServerEngine
+from swift_megatron.rollout.engines.vllm.together import SAMPLE, concurrently, on_cuda, on_first_rank, wait_for
 from swift_megatron.rollout.engines.vllm.weight_sync.nccl_versions import nccl_mismatch
 from swift_megatron.rollout.engines.vllm.weight_sync.transfer import SYNC, FolderTransfer, NcclTransfer
 from swift_megatron.types import CompletionOutput
@@ -76,9 +78,12 @@ class ServerSampler:
         self._version = on_first_rank(SYNC, self._publish)
 
     def generate(self, requests: Sequence[Request], params: SamplingParams) -> list[list[CompletionOutput]]:
-        if self._version is None:
-            raise RunError("vLLM does not hold the policy's weights: no sync has succeeded since they changed.")
-        return on_first_rank("Sampling from vLLM", partial(self._generate, requests, params))
+        self._require_sync()
+        return on_first_rank(SAMPLE, partial(self._generate, requests, params))
+
+    def engine(self, params: SamplingParams) -> InferenceEngine:
+        self._require_sync()
+        return ServerEngine(self._clients, self._complete, self._check_weights, params, self._limits)
 
     def close(self) -> None:
         self._transfer.close()
@@ -99,16 +104,31 @@ class ServerSampler:
             client.post("/resume")
         return version
 
-    def _generate(self, requests: Sequence[Request], params: SamplingParams) -> list[list[CompletionOutput]]:
-        shares = zip(cycle(self._clients), requests, strict=False)
-        groups = concurrently([partial(self._complete, *share, params) for share in shares], PROMPTS_IN_FLIGHT)
-        # A retry can reach a restarted server, which answers from the weights that it started with.
+    def _require_sync(self) -> None:
+        if self._version is None:
+            raise RunError("vLLM does not hold the policy's weights: no sync has succeeded since they changed.")
+
+    def _check_weights(self) -> None:
+        """A retry can reach a restarted server, which answers from the weights that it started with."""
         for client in self._clients:
             if client.field(client.get("/weight_info"), "/weight_info", "weight_version") != self._version:
                 raise RunError(f"{client.url} lost this run's weights: it was restarted, or another run uses it too.")
+
+    def _generate(self, requests: Sequence[Request], params: SamplingParams) -> list[list[CompletionOutput]]:
+        sockets = asyncio.Semaphore(PROMPTS_IN_FLIGHT)
+
+        async def complete(client: Client, request: Request) -> list[CompletionOutput]:
+            async with sockets:
+                return await self._complete(client, request, params)
+
+        async def complete_all() -> list[list[CompletionOutput]]:
+            return await asyncio.gather(*map(complete, cycle(self._clients), requests))
+
+        groups = wait_for(complete_all())
+        self._check_weights()
         return groups
 
-    def _complete(self, client: Client, request: Request, params: SamplingParams) -> list[CompletionOutput]:
+    async def _complete(self, client: Client, request: Request, params: SamplingParams) -> list[CompletionOutput]:
         path = "/v1/completions"
         options = sampling_options(request, params, self._limits)
         body = {
@@ -117,13 +137,13 @@ class ServerSampler:
             "return_token_ids": True,
             "return_tokens_as_token_ids": True,
         }
-        reply = client.post(path, body, extra_seconds=SECONDS_PER_TOKEN * options["max_tokens"])
+        reply = await client.call("POST", path, body, extra_seconds=SECONDS_PER_TOKEN * options["max_tokens"])
         choices = sorted(client.field(reply, path, "choices"), key=lambda choice: client.field(choice, path, "index"))
         outputs = [
             (client.field(choice, path, "token_ids"), client.field(choice, path, "logprobs", "token_logprobs"))
             for choice in choices
         ]
-        return read_completions(outputs, request, params, options["max_tokens"])
+        return read_completions(outputs, request, params, self._limits)
 
 
 def check_servers(config: TrainConfig, changes: ConfigChanges) -> int:

@@ -1,7 +1,7 @@
 """Work on threads and ranks whose first failure reaches everyone who waits for it."""
 
-import threading
-from collections.abc import Callable, Sequence
+import asyncio
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import FIRST_EXCEPTION, wait
 from typing import Any, TypeVar
 
@@ -11,34 +11,24 @@ from swift_megatron.errors import RunError, SwiftMegatronError
 from swift_megatron.utils.background import in_background
 
 T = TypeVar("T")
+SAMPLE = "Sampling from vLLM"
 
 
 def on_cuda() -> bool:
     return "nccl" in dist.get_backend()
 
 
-def concurrently(jobs: Sequence[Callable[[], T]], limit: int | None = None) -> list[T]:
-    """Results in order, from at most `limit` jobs at a time. The first failure is raised at once."""
-    results: dict[int, T] = {}
-    waiting = list(enumerate(jobs))
-    lock = threading.Lock()
+def wait_for(work: Coroutine[Any, Any, T]) -> T:
+    """On a thread of its own, because the caller's may already run an event loop, as a notebook's does."""
+    return in_background(lambda: asyncio.run(work)).result()
 
-    def work_through() -> None:
-        while True:
-            with lock:
-                if not waiting:
-                    return
-                index, job = waiting.pop(0)
-            results[index] = job()
 
-    workers = [in_background(work_through) for _ in range(min(limit or len(jobs), len(jobs)))]
-    try:
-        for worker in wait(workers, return_when=FIRST_EXCEPTION).done:
-            worker.result()
-    finally:
-        with lock:
-            waiting.clear()
-    return [results[index] for index in range(len(jobs))]
+def concurrently(jobs: Sequence[Callable[[], T]]) -> list[T]:
+    """Results in order. The first failure is raised at once."""
+    futures = [in_background(job) for job in jobs]
+    for future in wait(futures, return_when=FIRST_EXCEPTION).done:
+        future.result()
+    return [future.result() for future in futures]
 
 
 def on_every_rank(action: str, work: Callable[[], T]) -> list[T]:
@@ -62,10 +52,14 @@ def on_first_rank(action: str, work: Callable[[], T]) -> T:
     return shared[0]
 
 
+def describe_failure(action: str, error: Exception) -> SwiftMegatronError:
+    if isinstance(error, SwiftMegatronError):
+        return type(error)(f"{action} failed: {error}")
+    return RunError(f"{action} failed: {type(error).__name__}: {error}")
+
+
 def _attempt(action: str, work: Callable[[], T]) -> tuple[T | SwiftMegatronError, Exception | None]:
     try:
         return work(), None
-    except SwiftMegatronError as error:
-        return type(error)(f"{action} failed: {error}"), error
     except Exception as error:
-        return RunError(f"{action} failed: {type(error).__name__}: {error}"), error
+        return describe_failure(action, error), error
