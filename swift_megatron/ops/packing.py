@@ -14,8 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from swift_megatron.cpu.attention import Tile
+from swift_megatron.types import common_prefix_length
 
 Indices = NDArray[np.int64]
+# Gathering a query and merging its output once more moves about as much memory as copying this many keys.
+_KEYS_FOR_A_QUERY = 4
 
 
 @dataclass(frozen=True)
@@ -63,13 +66,33 @@ class PackLayout:
                     rows.append(slice(start, start + count))
         return own + [Tile(each, slice(*run), causal=False) for run, rows in readers.items() for each in rows]
 
-    def shared_prefixes(self) -> list[tuple[Indices, Indices]]:
-        """Each list of keys that comes before a span's own, once, after the rows of all the queries that see it."""
+    def shared_prefixes(self) -> list[list[tuple[Indices, Indices]]]:
+        """The keys that come before the spans' own, in blocks: the rows of some queries, and of keys that all see.
+
+        Blocks come in rounds, within which no query occurs twice. Mostly one round has each prefix whole. In a deep
+        tree that would repeat the keys near the root for each leaf, so the prefixes are sorted and halved again and
+        again, and what a half has in common becomes a block. That takes at most log2(prefixes) + 1 rounds.
+        """
         readers: dict[bytes, list[Indices]] = {}
         for start, count, keys in self._spans():
             if len(keys) > count:
                 readers.setdefault(keys[:-count].tobytes(), []).append(np.arange(start, start + count))
-        return [(np.concatenate(rows), np.frombuffer(keys, np.int64)) for keys, rows in readers.items()]
+        rounds: dict[int, list[tuple[Indices, Indices]]] = {}
+
+        def cover(prefixes: list[bytes], done: int, number: int) -> None:
+            first, last = (np.frombuffer(prefixes[end], np.int64)[done:] for end in (0, -1))
+            common = common_prefix_length(first, last)
+            rows = np.concatenate([each for prefix in prefixes for each in readers[prefix]])
+            if common and (len(prefixes) == 1 or common * (len(prefixes) - 1) > _KEYS_FOR_A_QUERY * len(rows)):
+                rounds.setdefault(number, []).append((rows, first[:common]))
+                done, number = done + common, number + 1
+            if half := len(prefixes) // 2:
+                cover(prefixes[:half], done, number)
+                cover(prefixes[half:], done, number)
+
+        if readers:
+            cover(sorted(readers), 0, 0)
+        return list(rounds.values())
 
     def in_window(self, window: int, most_queries: int | None = None) -> "PackLayout":
         """The same attention without the keys that a window hides from a whole span. Long spans can be cut first."""

@@ -1,8 +1,8 @@
-"""Attention over a pack on CUDA, in two calls of a fused kernel that are merged by log-sum-exp.
+"""Attention over a pack on CUDA, in a few calls of a fused kernel that are merged by log-sum-exp.
 
 In the first, each span attends causally to its own tokens. In the second, all the spans behind one prefix attend to it
-together, so a prompt's keys are read once for its whole group. Under CP only the second needs other ranks' keys, and
-their exchange overlaps the first.
+together, so a prompt's keys are read once for its whole group. A deep tree spreads its prefixes over more such calls.
+Under CP the first call needs no other rank's keys, and their exchange overlaps it.
 """
 
 from collections.abc import Sequence
@@ -30,18 +30,18 @@ class _Prefixes:
 
 
 class PrefixSpans:
-    """The spans of both calls."""
+    """The spans of each call."""
 
     def __init__(self, layout: PackLayout, device: torch.device, cp_group: dist.ProcessGroup | None) -> None:
         """`cp_group` is None without CP."""
         self.cp_group = cp_group
         self.own = Spans(layout.query_lengths, layout.query_lengths, device)
-        self.prefixes = None
-        if shared := layout.shared_prefixes():
-            queries, keys = zip(*shared, strict=True)
+        self.rounds: list[_Prefixes] = []
+        for blocks in layout.shared_prefixes():
+            queries, keys = zip(*blocks, strict=True)
             spans = Spans(list(map(len, queries)), list(map(len, keys)), device)
             rows = (to_device(np.concatenate(each), device) for each in (queries, keys))
-            self.prefixes = _Prefixes(spans, *rows)
+            self.rounds.append(_Prefixes(spans, *rows))
 
 
 @compiled_on_cuda
@@ -67,7 +67,7 @@ class PrefixAttention:
         output, logsumexp = kernel.forward(query, key, value, pack.own, True)
         if gathering:
             gathering.wait()
-        if prefixes := pack.prefixes:
+        for prefixes in pack.rounds:
             keys, values = (each.index_select(0, prefixes.keys) for each in (all_keys, all_values))
             result = kernel.forward(query.index_select(0, prefixes.queries), keys, values, prefixes.spans, False)
             _merge(output, logsumexp, prefixes.queries, *result)
@@ -75,25 +75,27 @@ class PrefixAttention:
 
     def backward(self, grad: Tensor, saved: Sequence[Tensor]) -> tuple[Tensor, ...]:
         query, key, value, output, logsumexp, all_keys, all_values = saved
-        pack, kernel, prefixes, group = self.pack, self.kernel, self.pack.prefixes, self.pack.cp_group
+        pack, kernel, group = self.pack, self.kernel, self.pack.cp_group
         shared = summing = None
-        if prefixes or group:
+        from_prefixes = []
+        if pack.rounds or group:
             # In fp32, because a system prompt's keys get a share from every prompt behind it.
             shared = key.new_zeros(len(all_keys), 2, *key.shape[1:], dtype=torch.float32)
-        if prefixes and shared is not None:
-            its_grad, its_query, *results = (
-                each.index_select(0, prefixes.queries) for each in (grad, query, output, logsumexp)
-            )
-            keys = (each.index_select(0, prefixes.keys) for each in (all_keys, all_values))
-            from_prefixes, *of_keys = kernel.backward(its_grad, (its_query, *keys, *results), prefixes.spans, False)
-            shared.index_add_(0, prefixes.keys, torch.stack(of_keys, dim=1).float())
+            for prefixes in pack.rounds:
+                its_grad, its_query, *results = (
+                    each.index_select(0, prefixes.queries) for each in (grad, query, output, logsumexp)
+                )
+                keys = (each.index_select(0, prefixes.keys) for each in (all_keys, all_values))
+                of_query, *of_keys = kernel.backward(its_grad, (its_query, *keys, *results), prefixes.spans, False)
+                shared.index_add_(0, prefixes.keys, torch.stack(of_keys, dim=1).float())
+                from_prefixes.append(of_query)
         if group and shared is not None:
             everyones, shared = shared.to(key.dtype), key.new_empty(len(key), *shared.shape[1:])
             summing = reduce_scatter_single(shared, everyones, group=group, async_op=True)
         own = query, key, value, output, logsumexp
         grad_query, grad_key, grad_value = kernel.backward(grad, own, pack.own, True)
-        if prefixes:
-            grad_query.index_add_(0, prefixes.queries, from_prefixes)
+        for prefixes, of_query in zip(pack.rounds, from_prefixes, strict=True):
+            grad_query.index_add_(0, prefixes.queries, of_query)
         if summing:
             summing.wait()
         if shared is not None:

@@ -134,6 +134,10 @@ def test_attention_does_not_copy_or_merge_once_for_each_level_of_a_deep_tree():
     layout = lay_out(runs.segments)
     merged = sum(tile.queries.stop - tile.queries.start for tile in layout.tiles() if not tile.causal)
     assert merged <= 2 * runs.length
+    rounds = layout.shared_prefixes()
+    gathered = sum(len(rows) + len(keys) for blocks in rounds for rows, keys in blocks)
+    # A copy of each leaf's prefix would be over 40 times the pack.
+    assert sum(layout.key_lengths) > 40 * runs.length and gathered < 8 * runs.length and len(rounds) <= 9
 
 
 def test_forks_survive_a_checkpoint_and_older_checkpoints_have_none():

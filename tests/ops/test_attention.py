@@ -29,6 +29,17 @@ def random_pack(rng, multiple):
     return [*segments, Segment(-sum(segment.length for segment in segments) % multiple)]
 
 
+def deep_pack(rng, multiple):
+    """Short turns behind a long system prompt, each with a leaf. CUDA takes its prefixes in several rounds."""
+    segments = [Segment(30)]
+    for _ in range(2):
+        trunk = 0
+        for _ in range(rng.randint(4, 8)):
+            segments += [Segment(rng.randint(1, 3), trunk), Segment(rng.randint(0, 2), len(segments))]
+            trunk = len(segments) - 2
+    return [*segments, Segment(-sum(segment.length for segment in segments) % multiple)]
+
+
 def histories(segments):
     """For each token, the tokens of its own sequence up to and including it."""
     whole, seen = {None: []}, []
@@ -43,7 +54,7 @@ def histories(segments):
 @pytest.mark.parametrize("cp", [1, 2, 3])
 def test_every_token_is_on_one_rank_and_sees_exactly_its_own_sequence(cp):
     for seed in range(100):
-        segments = random_pack(random.Random(seed), 2 * cp)
+        segments = (random_pack if seed % 5 else deep_pack)(random.Random(seed), 2 * cp)
         expected = histories(segments)
         layouts = [lay_out(segments, cp, rank) for rank in range(cp)]
         gathered = np.concatenate([layout.tokens for layout in layouts])
@@ -67,9 +78,11 @@ def test_every_token_is_on_one_rank_and_sees_exactly_its_own_sequence(cp):
                 for start, stop in itertools.pairwise(np.cumsum([0, *layout.query_lengths]))
                 for row in range(start, stop)
             ]
-            for rows, prefix in layout.shared_prefixes():
-                for row in rows:
-                    behind_prefixes[row][:0] = gathered[prefix].tolist()
+            for blocks in reversed(layout.shared_prefixes()):
+                assert np.bincount(np.concatenate([rows for rows, _ in blocks])).max() == 1
+                for rows, prefix in blocks:
+                    for row in rows:
+                        behind_prefixes[row][:0] = gathered[prefix].tolist()
             assert behind_prefixes == seen
 
 
@@ -85,9 +98,8 @@ def test_attention_work_follows_each_sequence_and_not_the_pack():
 
 def test_a_group_reads_its_prompt_once_on_cuda_too():
     layout = lay_out([Segment(6), Segment(10, 0), *(Segment(5, 1) for _ in range(8))])
-    assert [(rows.tolist(), keys.tolist()) for rows, keys in layout.shared_prefixes()] == [
-        ([*range(21, 56)], [*range(16)])
-    ]
+    [[(rows, keys)]] = layout.shared_prefixes()
+    assert (rows.tolist(), keys.tolist()) == ([*range(21, 56)], [*range(16)])
 
 
 @pytest.mark.parametrize("tokens", [1_600, 16_000])
@@ -142,7 +154,8 @@ def compare_with_a_dense_mask(device, dtype, tolerance, engine):
     cp = dist.get_world_size()
     behind_a_short_prefix = [Segment(20), Segment(3, 0), Segment(601, 0)]
     packs = [*(random_pack(random.Random(n), 2 * cp) for n in range(5)), behind_a_short_prefix, [Segment(1)] * 4]
-    cases = list(itertools.product(packs, [None, 4, 300]))
+    cases = [*itertools.product(packs, [None, 4, 300]), (deep := deep_pack(random.Random(0), 2 * cp), None)]
+    assert cp > 1 or len(lay_out(deep).shared_prefixes()) > 1
     for seed, (segments, window) in enumerate(cases):
         torch.manual_seed(seed)
         compare_case(segments, Case(window), torch.device(device), dtype, tolerance, engine)
@@ -187,7 +200,7 @@ ON_EVERY_KERNEL = pytest.mark.parametrize(
 @pytest.mark.parametrize("cp", [1, 2])
 @ON_EVERY_KERNEL
 def test_outputs_and_gradients_match_a_dense_mask_in_float64(device, dtype, tolerance, cp):
-    assert run_ranks(cp, compare_with_a_dense_mask, device, dtype, tolerance, False, cuda=device == "cuda") == [21] * cp
+    assert run_ranks(cp, compare_with_a_dense_mask, device, dtype, tolerance, False, cuda=device == "cuda") == [22] * cp
 
 
 @pytest.mark.slow
@@ -200,7 +213,7 @@ def test_sinks_softcaps_head_sizes_and_the_all_to_all_match_float64(device, dtyp
 @pytest.mark.gpu
 def test_transformer_engines_attention_matches_a_dense_mask_in_float64():
     require_card("transformer_engine")
-    assert run_ranks(1, compare_with_a_dense_mask, "cuda", torch.bfloat16, 5e-2, True, cuda=True) == [21]
+    assert run_ranks(1, compare_with_a_dense_mask, "cuda", torch.bfloat16, 5e-2, True, cuda=True) == [22]
 
 
 def saved_elements(dtype, completions):
