@@ -105,7 +105,7 @@ def streamed_fingerprint(sources: Sequence[Source], first: Sequence[Sample]) -> 
 def cache_key(
     config: TrainConfig, tokenizer: Any, encoder: RowEncoder, train: Sequence[Source], val: Sequence[Source]
 ) -> str:
-    described = [
+    described: list[Any] = [
         [__version__, version("transformers"), version("tokenizers"), version("trl")],
         config.model_dump(include=_FLAGS_THAT_SHAPE_ROWS),
         [encoder.kind, encoder.keeps_ending, encoder.max_length, encoder.system, encoder.placeholders],
@@ -119,6 +119,8 @@ def cache_key(
             for group in (train, val)
         ],
     ]
+    if encoder.plays_episodes:
+        described.append([encoder.needs_prompt, getattr(tokenizer, "response_template", None)])
     return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:32]
 
 

@@ -1,23 +1,34 @@
 """A conversation while it is being sampled: messages become the next prompt, and sampled ids become a message."""
 
-import json
-import re
+import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from swift_megatron.config import TrainConfig
-from swift_megatron.data.chat.conversation import Conversation
+from swift_megatron.data.chat.control_tokens import ControlTokens, unescape
 from swift_megatron.data.chat.formats import ChatFormats
-from swift_megatron.data.chat.rendering import render_prompt
-from swift_megatron.data.chat.template import Message, Tools
-from swift_megatron.data.formats.turns import parse_turns
+from swift_megatron.data.chat.history import History, map_strings
+from swift_megatron.data.chat.parsers import read_message
+from swift_megatron.data.chat.prompters import PlainPrompter, Prompter, TemplatePrompter
+from swift_megatron.data.chat.sampled_turns import Context, SampledTurn
+from swift_megatron.data.chat.template import Message, Tools, message
+from swift_megatron.data.formats.rows import RowParser
+from swift_megatron.data.formats.turns import BadRow, Turn, parse_turns
 from swift_megatron.data.tokenize.stop_words import StopWords
+from swift_megatron.data.tokenize.tokenizer import text_or_file
+from swift_megatron.data.tokenize.tokens import added_ids
+from swift_megatron.errors import ConfigError
 from swift_megatron.types import CompletionOutput, Sample, Tokens
 
-_CALL = re.compile(r"<tool_call>(.*?)</tool_call>", re.DOTALL)
+_log = logging.getLogger(__name__)
+
+
+class BadMessages(ValueError):
+    """The messages are no conversation, or the chat template refuses them."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,11 +37,12 @@ class TurnPrompt:
 
     tokens: Tokens
     opening: str = ""
+    context: Context | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
 class Reply:
-    """A sampled turn, read.
+    """A sampled turn, read. Either `message`, or an assistant message that holds `text`, stands for it later.
 
     Attributes:
         text: The opening and all that was sampled but the end token, unparsed.
@@ -44,14 +56,51 @@ class Reply:
 
 
 class Dialogues:
-    """What all of a run's conversations share."""
+    """What all of a run's conversations share. `--truncation_strategy left` cuts first prompts to `max_length`."""
 
-    def __init__(self, config: TrainConfig, tokenizer: Any) -> None:
+    def __init__(self, config: TrainConfig, tokenizer: Any, max_length: int | None = None) -> None:
         self.config, self.tokenizer = config, tokenizer
-        self.formats = ChatFormats(tokenizer, config.response_prefix)
+        self.cut_to = (max_length or config.max_length) if config.truncation_strategy == "left" else None
+        source = getattr(tokenizer, "untrained_chat_template", None) or tokenizer.chat_template
+        self.formats = ChatFormats(tokenizer, config.response_prefix, parses_calls=True, source=source)
+        self.controls = ControlTokens(tokenizer, str(source or ""))
+        self.system = None if config.system is None else text_or_file(config.system, "system")
+        self.stop_words = lru_cache(maxsize=64)(partial(StopWords, tokenizer))
+        # A template writes its own BOS.
+        self.first_ids = [] if config.use_chat_template else list(added_ids(tokenizer.backend_tokenizer)[0])
+        self._saves_tools = False
+        self.prompter([], (), {})  # Refuses a model without a template.
 
     def start(self, sample: Sample) -> "Dialogue":
         return Dialogue(self, sample)
+
+    def check_tools(self, tools: Tools) -> None:
+        """Call it before weights load. Raises `ConfigError` if the chat template cannot show these schemas."""
+        turns = [Turn("user", "question")]
+        try:
+            self.prompter(turns, tools, {}).prompt(turns)
+        except BadRow as error:
+            raise ConfigError(
+                f"The chat template cannot show the tools ({error.detail}). Describe each tool and each of its "
+                "arguments, or give another template with --chat_template."
+            ) from None
+
+    def prompter(self, turns: Sequence[Turn], tools: Tools, arguments: Mapping[str, Any]) -> Prompter:
+        config = self.config
+        if not config.use_chat_template:
+            return PlainPrompter(tools, self.tokenizer.eos_token, config.response_prefix or "")
+        chat = self.formats.for_row(turns, bool(tools))
+        if chat.tools_as_text and not self._saves_tools:
+            self._saves_tools = True
+            self.tokenizer.untrained_chat_template = self.formats.source
+            self.tokenizer.chat_template = self.formats.source_to_save(tools_as_text=True)
+            if chat.replaces_calls:
+                _log.warning(
+                    "No response template reads this chat template's tool calls, so the model is asked for JSON in "
+                    "<tool_call> tags. To keep its own syntax, add a response_template to its tokenizer_config.json."
+                )
+        thinking = {} if config.enable_thinking is None else {"enable_thinking": config.enable_thinking}
+        return TemplatePrompter(chat, tools, {**thinking, **arguments})
 
 
 class Dialogue:
@@ -62,31 +111,101 @@ class Dialogue:
     """
 
     def __init__(self, shared: Dialogues, sample: Sample) -> None:
-        self._shared, self._tokenizer = shared, shared.tokenizer
-        self.row_tools: Tools = ()
+        self._shared, self._controls = shared, shared.controls
+        row, columns = RowParser(dict(sample.columns), "prompt", {}), sample.columns
+        self.row_tools: Tools = row.tools()
+        self._row_arguments = row.template_arguments()
+        self._row_turns = parse_turns(columns.get("messages") or [], "messages")
+        prompt = columns.get("prompt")
+        has_prefill = isinstance(prompt, list) and len(prompt) > len(self._row_turns) > 0
+        self._row_prefill = parse_turns(columns["prompt"][-1:], "prompt") if has_prefill else []
+        given = [*self._row_turns, *self._row_prefill, *([Turn("system", shared.system)] if shared.system else [])]
+        self._history = History(self._controls, given, shared.first_ids)
+        self._cut_off: list[Tokens] = []
 
-    def prompt(self, messages: Sequence[Message], tools: Tools, arguments: Mapping[str, Any]) -> TurnPrompt:
-        """For the assistant's next turn, or for the rest of it if `messages` end with the assistant."""
-        turns = parse_turns(list(messages), "messages")
-        chat = self._shared.formats.for_row(turns, bool(tools))
-        rendered = render_prompt(Conversation(chat, turns, tools, arguments), [])
-        tokens = self._tokenizer(rendered.text, add_special_tokens=False)["input_ids"]
-        return TurnPrompt(np.array(tokens, np.int32), rendered.opening)
+    def prompt(
+        self, messages: Sequence[Message], tools: Tools, arguments: Mapping[str, Any], call: str | None = None
+    ) -> TurnPrompt:
+        """For the assistant's next turn, or for the rest of it if `messages` end with the assistant.
+
+        With `call`, a new turn is opened as a tool call, up to the end of that name, which may be empty.
+
+        Raises:
+            BadMessages: With the cause.
+        """
+        try:
+            turns = self._completed(parse_turns(list(messages), "messages"))
+            shown = [tool if tool in self.row_tools else map_strings(self._controls.escape, tool) for tool in tools]
+            prompter = self._shared.prompter(turns, shown, {**self._row_arguments, **arguments})
+            context = self._history.context(turns, prompter, call)
+        except BadRow as error:
+            reason = error.reason.replace("the row", "them")
+            raise BadMessages(
+                f"The messages give no prompt: {reason}{f' ({error.detail})' * bool(error.detail)}."
+            ) from None
+        opening = unescape(context.opening + context.prefill)
+        return TurnPrompt(self._fitted(context.tokens, turns), opening if opening.strip() else "", context)
 
     def cut(self, output: CompletionOutput, stop: Sequence[str]) -> CompletionOutput:
         """The turn up to the end of its first stop word, from `--stop_words` or `stop`."""
-        words = [*self._shared.config.stop_words, *stop]
-        length = StopWords(self._tokenizer, words)(output.tokens.tolist()) if words else None
+        words = tuple(filter(None, (*self._shared.config.stop_words, *stop)))
+        length = self._shared.stop_words(words)(output.tokens.tolist()) if words else None
         return output if length is None else CompletionOutput(output.tokens[:length], output.logprobs[:length], False)
 
     def reply(self, prompt: TurnPrompt, output: CompletionOutput, tools: Tools) -> Reply:
-        tokens = output.tokens.tolist()
-        ended = not output.truncated and tokens[-1] in self._tokenizer.all_special_ids
-        text = prompt.opening + self._tokenizer.decode(tokens[:-1] if ended else tokens)
+        """Read a turn, and remember its ids. They need not be sampled ones; of equal turns the latest counts."""
+        turn, end = self._sampled(prompt, output.tokens, may_end=not output.truncated)
+        context, error = turn.context, None
+        before = context.text.removesuffix(context.prefill)
+        opening = context.opening if prompt.opening else ""
         try:
-            calls = [{"type": "function", "function": json.loads(body)} for body in _CALL.findall(text)]
-        except ValueError as error:
-            return Reply(text, {"role": "assistant", "content": text}, str(error))
-        if not calls:
-            return Reply(text, {"role": "assistant", "content": text})
-        return Reply(text, {"role": "assistant", "content": _CALL.sub("", text).strip(), "tool_calls": calls})
+            parsed = read_message(context.prompter.parser, before, opening, turn.escaped[len(opening) :], end, tools)
+            parsed = map_strings(unescape, parsed)
+        except ValueError as cause:
+            parsed, error = message("assistant", self._without_special(turn)), unescape(str(cause))
+        calls = parsed.get("tool_calls")
+        texts = turn.text, turn.text.removeprefix(unescape(context.opening)), self._without_special(turn)
+        forms = [parsed, *(message("assistant", text, tool_calls=each) for text in texts for each in (None, calls))]
+        self._history.add(turn, [parse_turns(form, "reply")[0] for form in forms])
+        return Reply(turn.text, parsed, error)
+
+    def _sampled(self, prompt: TurnPrompt, tokens: Tokens, *, may_end: bool) -> tuple[SampledTurn, str]:
+        """The turn, and its end token if it has one."""
+        context, controls = prompt.context, self._controls
+        assert context, "The prompt is not from this dialogue."
+        end = controls.spellings.get(int(tokens[-1]), "") if may_end and len(tokens) else ""
+        if end and end not in context.prompter.stops:
+            # A stop word may be a special token that closes a call, and is then part of the turn.
+            is_word = end in self._shared.config.stop_words and end != self._shared.tokenizer.eos_token
+            end = "" if is_word or end not in controls.special else end
+        tokens = tokens[:-1] if end else tokens
+        opening = context.opening + context.prefill if prompt.opening else ""
+        escaped = opening + controls.decode(tokens.tolist(), goes_on=bool(opening))
+        return SampledTurn(context, tokens, bool(end), escaped, unescape(escaped)), end
+
+    def _without_special(self, turn: SampledTurn) -> str:
+        special = self._controls.special
+        return unescape(self._controls.pattern.sub(lambda found: found[0] * (found[0] not in special), turn.escaped))
+
+    def _completed(self, turns: list[Turn]) -> list[Turn]:
+        """With `--system`, and with the row's prefill behind the row's prompt."""
+        if not turns:
+            raise BadRow("there are none")
+        if self._shared.system is not None and turns[0].role != "system":
+            turns = [Turn("system", self._shared.system), *turns]
+        row = self._row_turns
+        if self._row_prefill and turns[:-1] == row[:-1] and turns[-1].content.startswith(row[-1].content):
+            return [*turns, *self._row_prefill]
+        return turns
+
+    def _fitted(self, tokens: Tokens, turns: Sequence[Turn]) -> Tokens:
+        """Later prompts lose the same start as the first one did, so that they still go on from it."""
+        if (limit := self._shared.cut_to) is None:
+            return tokens
+        for start in self._cut_off:
+            if len(start) < len(tokens) and np.array_equal(tokens[: len(start)], start):
+                return tokens[len(start) :]
+        if len(tokens) <= limit or self._history.has_sampled(turns):
+            return tokens
+        self._cut_off.append(tokens[:-limit])
+        return tokens[-limit:]

@@ -6,9 +6,10 @@ from typing import Any
 
 from swift_megatron.data.chat.edits import with_response_prefix, with_string_content, with_tools_as_text
 from swift_megatron.data.chat.endings import Endings
+from swift_megatron.data.chat.parsers import FallbackParser, ReplyParser, find_parser
 from swift_megatron.data.chat.reasoning import THINKING, ReasoningForm, find_opening, trl_training_source
-from swift_megatron.data.chat.template import MARK, Message, Template, message
-from swift_megatron.data.chat.tool_forms import SAMPLE_CALL, ToolForms
+from swift_megatron.data.chat.template import MARK, Message, Template, after_mark, message
+from swift_megatron.data.chat.tool_forms import SAMPLE_CALL, SAMPLE_TOOLS, ToolForms
 from swift_megatron.data.formats.turns import Turn
 from swift_megatron.errors import ConfigError
 
@@ -25,10 +26,21 @@ def text_template(tokenizer: Any, source: str) -> Template:
 
 
 class ChatFormat:
-    """With `tools_as_text`, the template is given a way to write the parts of tool use that it lacks."""
+    """With `tools_as_text`, the template is given a way to write the parts of tool use that it lacks.
 
-    def __init__(self, tokenizer: Any, source: str, response_prefix: str | None, *, tools_as_text: bool) -> None:
-        self._tokenizer, self._source = tokenizer, source
+    With `parses_calls`, it lacks all of them if no parser can read the calls that it writes.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        source: str,
+        response_prefix: str | None,
+        *,
+        tools_as_text: bool,
+        parses_calls: bool = False,
+    ) -> None:
+        self._tokenizer, self._source, self._parses_calls = tokenizer, source, parses_calls
         self._prefix, self.tools_as_text = response_prefix, tools_as_text
         self._openings: dict[str, str] = {}
 
@@ -51,7 +63,32 @@ class ChatFormat:
 
     @cached_property
     def tool_forms(self) -> ToolForms:
+        if self._parses_calls and self.replaces_calls:
+            return ToolForms(system=self._own_forms.system)
+        return self._own_forms
+
+    @cached_property
+    def parser(self) -> ReplyParser:
+        if self._own_parser:
+            return self._own_parser
+        tail = after_mark(self._own.probe([message("user", "question"), message("assistant", MARK)]))
+        return FallbackParser(self.reasoning.has_tags, tail.rpartition(self.endings.text.token)[0])
+
+    @cached_property
+    def replaces_calls(self) -> bool:
+        """Whether the template has a syntax for calls that must give way to the fallback format."""
+        if self._own_forms.calls:
+            return self._own_parser is None
+        listing = self._own.probe([message("user", MARK)], SAMPLE_TOOLS, generation_prompt=True)
+        return self._own_forms.listing and "<tool_call>" not in listing
+
+    @cached_property
+    def _own_forms(self) -> ToolForms:
         return ToolForms.of(self._own)
+
+    @cached_property
+    def _own_parser(self) -> ReplyParser | None:
+        return find_parser(self._own, self._source, self._own_forms) if self._own_forms.calls else None
 
     @cached_property
     def reasoning(self) -> ReasoningForm:
@@ -90,11 +127,15 @@ class ChatFormat:
 class ChatFormats:
     """The formats of a tokenizer's template as it is now. A tokenizer may hold several templates, by name."""
 
-    def __init__(self, tokenizer: Any, response_prefix: str | None) -> None:
-        self._source = tokenizer.chat_template
-        named = self._source if isinstance(self._source, dict) else {"default": self._source}
+    def __init__(
+        self, tokenizer: Any, response_prefix: str | None, *, parses_calls: bool = False, source: Any = None
+    ) -> None:
+        self.source = source or tokenizer.chat_template
+        named = self.source if isinstance(self.source, dict) else {"default": self.source}
         self._formats = {
-            (name, as_text): ChatFormat(tokenizer, source, response_prefix, tools_as_text=as_text)
+            (name, as_text): ChatFormat(
+                tokenizer, source, response_prefix, tools_as_text=as_text, parses_calls=parses_calls
+            )
             for name, source in named.items()
             for as_text in (False, True)
             if source
@@ -112,8 +153,8 @@ class ChatFormats:
     def source_to_save(self, *, tools_as_text: bool) -> str | dict[str, str] | None:
         """What `tokenizer.chat_template` must be to render the prompts that were trained."""
         sources = {
-            name: each.template.source if name in ("default", "tool_use") else self._source[name]
+            name: each.template.source if name in ("default", "tool_use") else self.source[name]
             for (name, as_text), each in self._formats.items()
             if as_text == tools_as_text
         }
-        return sources if isinstance(self._source, dict) else sources.get("default")
+        return sources if isinstance(self.source, dict) else sources.get("default")

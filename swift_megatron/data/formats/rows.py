@@ -35,7 +35,8 @@ class Row:
 
     Attributes:
         shape: The detected format, for the report.
-        prompt: Empty for plain text, which is then the one completion. A bare prompt may end in a prefill.
+        prompt: Empty for plain text, which is then the one completion, and where a plugin gives the prompt. A bare
+            prompt may end in a prefill.
         completions: Empty for a bare prompt, one completion, or (chosen, rejected).
         train_history: False where the row itself says which turns are the prompt, as TRL's rows do.
         columns: What rewards receive; filled for bare prompts only.
@@ -61,12 +62,21 @@ class RowParser(Fields):
 
     parse_turns, parse_nested = staticmethod(parse_turns), staticmethod(parse_nested)
 
-    def __init__(self, raw: Any, kind: SampleKind, renames: Mapping[str, str], *, templated: bool = True) -> None:
+    def __init__(
+        self,
+        raw: Any,
+        kind: SampleKind,
+        renames: Mapping[str, str],
+        *,
+        templated: bool = True,
+        needs_prompt: bool = True,
+    ) -> None:
         if not isinstance(raw, dict):
             raise BadRow("the row is not an object with named columns", shown(raw))
         renamed = columns.rename(raw, renames) if renames else raw
         super().__init__(renamed)
         self.raw, self.kind, self.templated = raw | renamed, kind, templated
+        self.needs_prompt = needs_prompt
 
     def parse(self) -> Row:
         """Raises BadRow with the cause if the row does not give what its `kind` needs."""
@@ -98,12 +108,8 @@ class RowParser(Fields):
                     prompt[:-1],
                     tuple(_continued(prompt[-1], completion) for completion in completions),
                 )
-        if prompt and not any(turn.content.strip() for turn in prompt):
-            raise BadRow("the prompt is empty")
-        if not prompt and not completions:
-            raise BadRow(f"no column holds a prompt or a text; {_NAME_THE_COLUMNS}", self.listing())
-        if not prompt and kind in ("pair", "labelled", "prompt"):
-            raise BadRow(f"the row has no prompt; if columns hold one, {_NAME_THE_COLUMNS}", self.listing())
+        if self.needs_prompt:
+            self._check_prompt(prompt, completions)
         if kind != "prompt":
             self._check(completions)
 
@@ -111,10 +117,11 @@ class RowParser(Fields):
         margin = self.take("margin") if kind == "pair" else None
         if prompt and prompt[0].role != "system" and (system := self.take(self.find(columns.SYSTEM) or "system")):
             prompt = (Turn("system", parse_text(system, "system")), *prompt)
-        tools, template_arguments = self._tools(), self._template_arguments()
+        tools, template_arguments = self.tools(), self.template_arguments()
         unused = [name for name in self.values if name not in self.read and self.filled(name)]
+        shape = shape if prompt else "no prompt" if kind == "prompt" else "plain text"
         return Row(
-            shape=(shape if prompt else "plain text") + (" with a label" if label is not None else ""),
+            shape=shape + (" with a label" if label is not None else ""),
             prompt=prompt,
             completions=completions,
             train_history=not shape.startswith("prompt"),
@@ -144,7 +151,7 @@ class RowParser(Fields):
             query = "" if query is None else parse_text(query, name)
         else:
             return "", (), None
-        if not query:
+        if not query and self.needs_prompt:
             raise BadRow("the prompt is empty")
         history = self._history()
         return "query/response" if history else shape, (*history, Turn("user", query)), query
@@ -231,6 +238,14 @@ class RowParser(Fields):
         self._note_replaced_prompt(prompt, chosen)
         return split_dialogues(chosen, rejected)
 
+    def _check_prompt(self, prompt: Turns, completions: tuple[Turns, ...]) -> None:
+        if prompt and not any(turn.content.strip() for turn in prompt):
+            raise BadRow("the prompt is empty")
+        if not prompt and not completions:
+            raise BadRow(f"no column holds a prompt or a text; {_NAME_THE_COLUMNS}", self.listing())
+        if not prompt and self.kind in ("pair", "labelled", "prompt"):
+            raise BadRow(f"the row has no prompt; if columns hold one, {_NAME_THE_COLUMNS}", self.listing())
+
     def _check(self, completions: tuple[Turns, ...]) -> None:
         if not completions:
             raise BadRow(f"the row has no completion; if a column holds one, {_NAME_THE_COLUMNS}", self.listing())
@@ -262,14 +277,14 @@ class RowParser(Fields):
             remedy = """if it does not rate the completion, set it aside with --columns '{"label": "_"}'"""
             raise BadRow(f"{error.reason}; {remedy}", error.detail) from None
 
-    def _tools(self) -> list[dict[str, Any]]:
+    def tools(self) -> list[dict[str, Any]]:
         given = self.parse_nested(self.take("tools") or [], "tools") or []
         tools = [self.parse_nested(tool, "tools") for tool in (given if isinstance(given, list) else [given])]
         if not all(isinstance(tool, dict) for tool in tools):
             raise BadRow("`tools` is not a list of tool descriptions", shown(given))
         return [self._with_decoded_schema(tool if "function" in tool else _as_function(tool)) for tool in tools]
 
-    def _template_arguments(self) -> dict[str, Any]:
+    def template_arguments(self) -> dict[str, Any]:
         arguments = self.parse_nested(self.take("chat_template_kwargs") or {}, "chat_template_kwargs")
         if not isinstance(arguments, dict):
             raise BadRow("`chat_template_kwargs` is not an object", shown(arguments))

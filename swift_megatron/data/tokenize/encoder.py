@@ -67,7 +67,14 @@ class RowEncoder:
         self.renames = plain_renames(config.columns)
         self.system = None if config.system is None else text_or_file(config.system, "system")
         self._config, self._tokenizer = config, tokenizer
-        self.formats = ChatFormats(tokenizer, config.response_prefix) if config.use_chat_template else None
+        self.plays_episodes = kind == "prompt" and config.plays_episodes
+        # An agent, an environment or a scheduler may write the prompt.
+        self.needs_prompt = not (
+            self.plays_episodes and (config.agent or config.environment_factory or config.multi_turn_scheduler)
+        )
+        self.formats = None
+        if config.use_chat_template:
+            self.formats = ChatFormats(tokenizer, config.response_prefix, parses_calls=self.plays_episodes)
         self._arguments = {} if config.enable_thinking is None else {"enable_thinking": config.enable_thinking}
         self._loss_scale = LossScale.parse(config.loss_scale)
         names = {"{{NAME}}": config.model_name, "{{AUTHOR}}": config.model_author}
@@ -109,7 +116,8 @@ class RowEncoder:
         return replace(found, samples=tuple(kept), shape=row.shape, notes=list(dict.fromkeys(found.notes)))
 
     def _parse(self, raw: Any) -> Row:
-        return RowParser(raw, self.kind, self.renames, templated=self.formats is not None).parse()
+        templated = self.formats is not None
+        return RowParser(raw, self.kind, self.renames, templated=templated, needs_prompt=self.needs_prompt).parse()
 
     def _fit(self, sample: Sample, found: Outcome) -> list[Sample]:
         chunks = fit(sample, self.max_length, self._config.truncation_strategy)
@@ -156,16 +164,20 @@ class RowEncoder:
             )
 
     def _prompt(self, row: Row, found: Outcome) -> Sample:
-        conversation = self._conversation(row, row.prompt, found)
+        shown = row.prompt
+        if not self.needs_prompt and not any(turn.role != "system" and turn.content.strip() for turn in shown):
+            # A sample needs some token, though an episode renders its own prompts.
+            shown = (*(turn for turn in shown[:1] if turn.role == "system"), Turn("user", "?"))
+        conversation = self._conversation(replace(row, prompt=shown), shown, found)
         if conversation:
             rendered = render_prompt(conversation, found.notes)
         else:
-            rendered = render_plain_prompt(row.prompt, row.tools, self._eos(), self._config.response_prefix or "")
+            rendered = render_plain_prompt(shown, row.tools, self._eos(), self._config.response_prefix or "")
         found.end_tokens |= rendered.end_tokens
         tokens = self._builder.prompt(rendered.text, plain=not conversation)
         turns = [turn.as_message() for turn in row.prompt]
         # Rewards add the completion to `messages`, and find a prefill in the completion's opening.
-        columns = {"messages": turns[:-1] if row.prompt[-1].prefill else turns, "prompt": turns, **row.columns}
+        columns = {"messages": turns[:-1] if shown[-1].prefill else turns, "prompt": turns, **row.columns}
         if RESPONSE_PREFIX in columns:
             columns[OWN_RESPONSE_PREFIX] = columns.pop(RESPONSE_PREFIX)
         if rendered.opening:

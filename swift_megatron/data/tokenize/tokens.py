@@ -70,7 +70,7 @@ class TextEncoder:
 
     def _in_chunks(self, text: str, special: bool) -> Encoded | None:
         """None if two chunks disagree about the tokens where they meet, as they may inside one endless word."""
-        before, after = self._added_ids() if special else ([], [])
+        before, after = added_ids(self._backend) if special else ([], [])
         ids, offsets = [np.array(before, np.int32)], [np.zeros((len(before), 2), np.int32)]
         origin, start, overlap = 0, 0, np.zeros((0, 2), np.int32)
         while True:
@@ -90,8 +90,9 @@ class TextEncoder:
             offsets.append(places[first:last])
             origin, start, overlap = int(places[context, 0]), int(places[last, 0]), places[last : last + 8]
 
-    def _added_ids(self) -> tuple[Sequence[int], Sequence[int]]:
-        """What the tokenizer puts before and after a text."""
-        sample = self._backend.encode("a")
-        own = [index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None]
-        return sample.ids[: own[0]], sample.ids[own[-1] + 1 :]
+
+def added_ids(backend: Any) -> tuple[Sequence[int], Sequence[int]]:
+    """What the tokenizer puts before and after a text."""
+    sample = backend.encode("a")
+    own = [index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None]
+    return sample.ids[: own[0]], sample.ids[own[-1] + 1 :]

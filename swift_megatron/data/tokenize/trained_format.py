@@ -24,6 +24,7 @@ class TrainedFormat:
     def keep_in(self, tokenizer: Any) -> None:
         """From now on the tokenizer's `chat_template` and `trained_end_token_ids` say what is trained."""
         self._tokenizer = tokenizer
+        tokenizer.untrained_chat_template = self._formats and self._formats.source
         self._update()
 
     def _update(self) -> None:
