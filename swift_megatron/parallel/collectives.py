@@ -29,11 +29,11 @@ def gather_rows(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
     return gathered.view(group.size(), *tensor.shape)
 
 
-def gather_objects(item: T) -> list[T]:
-    """Every rank's item, in rank order."""
+def gather_objects(item: T, group: dist.ProcessGroup | None = None) -> list[T]:
+    """Every rank's item, in rank order. With `Topology.host` as the group, none passes through a GPU."""
     items: list[Any] = [item] * dist.get_world_size()
     if len(items) > 1:
-        dist.all_gather_object(items, item)
+        dist.all_gather_object(items, item, group)
     return items
 
 

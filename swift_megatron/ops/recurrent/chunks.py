@@ -29,6 +29,7 @@ class Chunks:
 
     Attributes:
         real: [chunks, 1, size, 1] false at those repeats.
+        first_segments: The segment of each chunk of the first wave.
         last_segments: The segment of each chunk that nothing continues, in the order of the chunks.
     """
 
@@ -49,6 +50,7 @@ class Chunks:
         tokens = firsts[:, None] + np.arange(size)
         real = tokens < stops[:, None]
         self.size, self.real = size, to_device(real[:, None, :, None], device)
+        self.first_segments = owners[self.waves[0].chunks]
         self.last_segments = np.concatenate([owners[wave.chunks][wave.continued :] for wave in self.waves])
         self._tokens = to_device(np.minimum(tokens, stops[:, None] - 1), device)
         self._places = to_device(np.flatnonzero(real)[np.argsort(tokens[real])], device)

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from swift_megatron.ops.packing import Segment
 from swift_megatron.ops.recurrent.chunks import Chunks, Wave
+from swift_megatron.utils.transfer import to_device
 
 # Smaller chunks take less arithmetic and padding, and more launches.
 CHUNK_SIZES = {"cpu": 32, "cuda": 64}
@@ -35,10 +36,17 @@ class ChunkedDeltaRule:
         """[t, value heads, value_dim]."""
         return _DeltaRule.apply(inputs, gates, key_dim, self._chunks)
 
-    def with_final_states(self, inputs: Tensor, gates: Tensor, key_dim: int) -> tuple[Tensor, Tensor]:
-        """Also [segments, value heads, key_dim, value_dim]. No segment may be empty or have a prefix. No gradient."""
+    def with_final_states(
+        self, inputs: Tensor, gates: Tensor, key_dim: int, initial: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Also [segments, value heads, key_dim, value_dim], as `initial` is if the segments do not start from zeros.
+
+        No segment may be empty or have a prefix. No gradient.
+        """
         finals: list[Tensor] = []
-        output, _, _ = _forward(_Operands(inputs, gates, key_dim, self._chunks), finals)
+        if initial is not None:
+            initial = initial.index_select(0, to_device(self._chunks.first_segments, initial.device)).flatten(0, 1)
+        output, _, _ = _forward(_Operands(inputs, gates, key_dim, self._chunks), finals, initial)
         states = [state for each in finals for state in each.split(gates.shape[1])]
         return output, torch.stack([states[place] for place in self._chunks.last_segments.argsort()])
 
@@ -105,14 +113,15 @@ class _Operands:
         return self.chunks.joined(chunked.unflatten(0, (-1, self.heads)), dtype)
 
 
-def _forward(x: _Operands, finals: list[Tensor] | None = None) -> tuple[Tensor, Tensor, Tensor]:
+def _forward(
+    x: _Operands, finals: list[Tensor] | None = None, states: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
     """The output, each token's update, and the inverse of each chunk's system. `finals` takes the last states."""
     identity = torch.eye(x.chunks.size, device=x.key.device)
     # The decays factor out of the inverse.
     inverse = x.between * torch.linalg.solve_triangular(x.overlaps * x.beta, identity, upper=False, unitriangular=True)
     weighted = inverse * x.beta.mT
     updates, output = torch.empty_like(x.value), torch.zeros_like(x.value)
-    states = None
     for wave in x.chunks.waves:
         rows = x.rows(wave)
         if states is not None:

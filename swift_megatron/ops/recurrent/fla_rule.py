@@ -61,18 +61,22 @@ class FlaDeltaRule:
     def __call__(self, inputs: Tensor, gates: Tensor, key_dim: int) -> Tensor:
         return self._run(inputs, gates, key_dim, keep_states=False)[0]
 
-    def with_final_states(self, inputs: Tensor, gates: Tensor, key_dim: int) -> tuple[Tensor, Tensor]:
-        output, states = self._run(inputs, gates, key_dim, keep_states=True)
+    def with_final_states(
+        self, inputs: Tensor, gates: Tensor, key_dim: int, initial: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        output, states = self._run(inputs, gates, key_dim, initial, keep_states=True)
         assert states is not None
         return output, states
 
-    def _run(self, inputs: Tensor, gates: Tensor, key_dim: int, *, keep_states: bool) -> tuple[Tensor, Tensor | None]:
+    def _run(
+        self, inputs: Tensor, gates: Tensor, key_dim: int, states: Tensor | None = None, *, keep_states: bool
+    ) -> tuple[Tensor, Tensor | None]:
         from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
         if self._orders:
             inputs, gates = (each.index_select(0, self._orders[0]) for each in (inputs, gates))
         sizes = [int(level.host_bounds[-1]) for level in self._levels]
-        outputs, states = [], None
+        outputs = []
         for level, own, own_gates in zip(self._levels, inputs.split(sizes), gates.split(sizes), strict=True):
             query, key, value = own[None].split([key_dim, key_dim, own.shape[2] - 2 * key_dim], -1)
             log_decay, beta = own_gates[None].unbind(-1)
@@ -82,7 +86,9 @@ class FlaDeltaRule:
                 value.reshape(*beta.shape, -1),
                 g=log_decay,
                 beta=beta.to(own.dtype),
-                initial_state=None if states is None else states.index_select(0, level.parents),
+                initial_state=states
+                if states is None or level.parents is None
+                else states.index_select(0, level.parents),
                 output_final_state=keep_states or level is not self._levels[-1],
                 use_qk_l2norm_in_kernel=True,
                 cu_seqlens=level.bounds,

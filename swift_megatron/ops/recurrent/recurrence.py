@@ -56,13 +56,25 @@ class PackedRecurrence:
 
     @torch.no_grad()
     def mix_and_keep(
-        self, inputs: Tensor, weight: Tensor, gates: Tensor, key_dim: int
+        self, inputs: Tensor, weight: Tensor, gates: Tensor, key_dim: int, initial: tuple[Tensor, Tensor] | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """`mix` of whole sequences on one rank, with each one's last convolution inputs and its final state."""
-        convolution = self._convolution(weight)
+        """`mix` of whole sequences on one rank, with each one's last convolution inputs and its final state.
+
+        The sequences go on from `initial`, if it holds those two results of an earlier call.
+        """
         rule = self._rule(inputs, gates, key_dim)
-        output, states = rule.with_final_states(convolution(inputs, weight), gates, key_dim)
-        return output, convolution.last_inputs(inputs), states
+        if initial is None:
+            convolution = self._convolution(weight)
+            output, states = rule.with_final_states(convolution(inputs, weight), gates, key_dim)
+            return output, convolution.last_inputs(inputs), states
+        # Each history is a segment before the pack's own, and the prefix of one of them.
+        (history, states), count = initial, len(self._segments)
+        behind = [Segment(len(weight) - 1)] * count + [
+            Segment(each.length, at) for at, each in enumerate(self._segments)
+        ]
+        convolution, joined = PackedConvolution(behind, len(weight), weight.device), torch.cat([*history, inputs])
+        output, states = rule.with_final_states(convolution(joined, weight)[-len(inputs) :], gates, key_dim, states)
+        return output, convolution.last_inputs(joined)[count:], states
 
     def _convolution(self, weight: Tensor) -> PackedConvolution:
         if len(weight) not in self._convolutions:

@@ -3,76 +3,128 @@
 import asyncio
 import dataclasses
 import itertools
+import signal
 import threading
 from concurrent.futures import Future
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch.distributed as dist
 
 from swift_megatron.parallel.collectives import gather_objects
+from swift_megatron.parallel.stop_requests import AbandonedStep, pending_signal
 from swift_megatron.rollout.engines.interface import Request, Sampler, SamplingParams, TurnBatcher
 from swift_megatron.types import CompletionOutput, TurnRequest
 
-# With nothing to decode, the ranks meet this often.
+# With nothing to decode, the ranks meet this often, and look for a stop signal.
 _IDLE_SECONDS = 0.02
 # Episodes that got their turns together mostly come back together, so the first waits this long for the next.
 _SETTLE_SECONDS = 0.005
+_MOST_SETTLES = 64
+
+
+@dataclass
+class _News:
+    """What one rank brings to a meeting. It numbers its own turns."""
+
+    asked: dict[int, TurnRequest] = field(default_factory=dict)
+    cancelled: list[int] = field(default_factory=list)
+    released: list[int] = field(default_factory=list)
+    finished: bool = False
+    stop_signal: int = 0
+    failure: str | None = None
 
 
 class CollectiveEngine:
-    """Each round, the ranks share the turns that their episodes have asked for, and then run the batcher one step."""
+    """The ranks meet to share the turns that their episodes have asked for, and then run the batcher one step."""
 
-    def __init__(self, batcher: TurnBatcher) -> None:
-        self._batcher = batcher
+    def __init__(self, batcher: TurnBatcher, host_group: dist.ProcessGroup | None = None) -> None:
+        self._batcher, self._host_group = batcher, host_group
         self._changed = threading.Condition()
-        self._asked: list[tuple[TurnRequest, Future[CompletionOutput]]] = []
-        self._released: list[int] = []
+        self._news, self._numbers = _News(), itertools.count()
+        self._futures: dict[int, Future[CompletionOutput]] = {}
+        self._loop: asyncio.AbstractEventLoop | None = None
 
     async def generate(self, request: TurnRequest) -> CompletionOutput:
+        self._loop = asyncio.get_running_loop()
         future: Future[CompletionOutput] = Future()
         with self._changed:
-            self._asked.append((request, future))
+            number = next(self._numbers)
+            self._news.asked[number], self._futures[number] = request, future
             self._changed.notify()
-        return await asyncio.wrap_future(future)
+        try:
+            return await asyncio.wrap_future(future)
+        except asyncio.CancelledError:
+            with self._changed:
+                self._futures.pop(number, None)
+                self._news.cancelled.append(number)
+            raise
 
     def release(self, episode: int) -> None:
         with self._changed:
-            self._released.append(episode)
+            self._news.released.append(episode)
 
     def serve(self, done: Future[Any]) -> None:
-        tickets = itertools.count()
-        # Every turn in the batcher, with a future on the rank that asked for it.
-        running: dict[int, Future[CompletionOutput] | None] = {}
+        ranks, own_rank = dist.get_world_size(), dist.get_rank()
+        # The episode of every turn in the batcher. A ticket tells which rank asked for it.
+        running: dict[int, int] = {}
         try:
             while True:
-                finished = done.done()
-                asked, released = self._take(wait=not running)
-                own = [request for request, _ in asked]
-                shares = gather_objects((own, released, finished))
-                if all(finished for _, _, finished in shares):
+                everyones = gather_objects(self._take(done, wait=not running), self._host_group)
+                if all(news.finished for news in everyones):
                     return
-                for rank, (requests, ended, _) in enumerate(shares):
-                    for index, request in enumerate(requests):
-                        ticket = next(tickets)
-                        running[ticket] = asked[index][1] if rank == dist.get_rank() else None
-                        self._batcher.add(ticket, request)
-                    for episode in ended:
-                        self._batcher.release(episode)
+                _check(everyones)
+                for rank, news in enumerate(everyones):
+                    for number, request in news.asked.items():
+                        running[number * ranks + rank] = request.episode
+                        self._batcher.add(number * ranks + rank, request)
+                    self._drop(running, {number * ranks + rank for number in news.cancelled}, news.released)
                 for ticket, output in self._batcher.step().items() if running else ():
-                    future = running.pop(ticket)
-                    if future and future.set_running_or_notify_cancel():
-                        future.set_result(output)
+                    if running.pop(ticket, None) is not None and ticket % ranks == own_rank:
+                        self._answer(ticket // ranks, output)
         finally:
             self._batcher.close()
 
-    def _take(self, *, wait: bool) -> tuple[list[tuple[TurnRequest, Future[CompletionOutput]]], list[int]]:
+    def _take(self, done: Future[Any], *, wait: bool) -> _News:
         with self._changed:
-            if wait and self._changed.wait_for(lambda: self._asked, _IDLE_SECONDS):
-                while self._changed.wait(_SETTLE_SECONDS):
-                    pass
-            taken = self._asked, self._released
-            self._asked, self._released = [], []
-        return taken
+            # A rank that plays nothing waits for the others in the meeting instead.
+            if wait and not done.done() and self._changed.wait_for(lambda: self._news.asked, _IDLE_SECONDS):
+                for _ in range(_MOST_SETTLES):
+                    if not self._changed.wait(_SETTLE_SECONDS):
+                        break
+            news, self._news = self._news, _News()
+        is_dead = self._loop is not None and not self._loop.is_running()
+        news.finished, news.stop_signal = done.done(), pending_signal()
+        if not news.finished:
+            news.failure = "their event loop has stopped" if is_dead else None
+        elif done.cancelled():
+            news.failure = "they were cancelled"
+        elif error := done.exception():
+            news.failure = f"{type(error).__name__}: {error}"
+        return news
+
+    def _drop(self, running: dict[int, int], cancelled: set[int], released: list[int]) -> None:
+        """An agent may end while a call of its own is still open, so a released episode can have turns too."""
+        if cancelled or released:
+            for ticket in [ticket for ticket, episode in running.items() if ticket in cancelled or episode in released]:
+                del running[ticket]
+                self._batcher.cancel(ticket)
+        for episode in released:
+            self._batcher.release(episode)
+
+    def _answer(self, number: int, output: CompletionOutput) -> None:
+        with self._changed:
+            future = self._futures.pop(number, None)
+        if future and future.set_running_or_notify_cancel():
+            future.set_result(output)
+
+
+def _check(everyones: list[_News]) -> None:
+    if number := max(news.stop_signal for news in everyones):
+        raise AbandonedStep(f"{signal.Signals(number).name} arrived while episodes were being played.", number)
+    for rank, news in enumerate(everyones):
+        if news.failure:
+            raise AbandonedStep(f"The episodes of rank {rank} broke off: {news.failure}")
 
 
 class WholeCallBatcher:
@@ -85,17 +137,24 @@ class WholeCallBatcher:
     def add(self, ticket: int, request: TurnRequest) -> None:
         self._waiting[ticket] = request
 
+    def cancel(self, ticket: int) -> None:
+        del self._waiting[ticket]
+
     def step(self) -> dict[int, CompletionOutput]:
-        waiting, self._waiting, outputs = self._waiting, {}, {}
-        for limit in sorted({request.max_tokens for request in waiting.values()}):
-            turns = {ticket: request for ticket, request in waiting.items() if request.max_tokens == limit}
-            requests = [Request(request.prompt, 1, request.seed) for request in turns.values()]
-            sampled = self._sampler.generate(requests, dataclasses.replace(self._params, max_tokens=limit))
-            outputs |= {ticket: output for ticket, (output,) in zip(turns, sampled, strict=True)}
-        return outputs
+        turns, self._waiting = self._waiting, {}
+        requests = [Request(turn.prompt, 1, turn.seed, turn.max_tokens) for turn in turns.values()]
+        params = dataclasses.replace(self._params, max_tokens=max(turn.max_tokens for turn in turns.values()))
+        sampled = zip(turns.items(), self._sampler.generate(requests, params), strict=True)
+        return {ticket: _within(output, turn.max_tokens) for (ticket, turn), (output,) in sampled}
 
     def release(self, episode: int) -> None:
         pass
 
     def close(self) -> None:
-        pass
+        self._waiting = {}
+
+
+def _within(output: CompletionOutput, limit: int) -> CompletionOutput:
+    if len(output.tokens) <= limit:
+        return output
+    return CompletionOutput(output.tokens[:limit], output.logprobs[:limit], truncated=True)

@@ -50,11 +50,16 @@ class SamplingParams:
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """A prompt, the number of completions wanted, and the seed that decides them."""
+    """A prompt, the number of completions wanted, and the seed that decides them.
+
+    Attributes:
+        max_tokens: At most the parameters'. The caller discards any tokens beyond it, so a sampler may stop there.
+    """
 
     prompt: Tokens
     count: int
     seed: int
+    max_tokens: int | None = None
 
 
 class PolicyWeights(Protocol):
@@ -95,7 +100,10 @@ class InferenceEngine(Protocol):
         """On that loop: the episode will ask for no more turns."""
 
     def serve(self, done: Future[Any]) -> None:
-        """Collective, on the main thread. Returns once every rank's `done` is, and leaves nothing cached."""
+        """Collective, on the main thread. Returns once every rank's `done` is, and leaves nothing cached.
+
+        If sampling fails or is given up, this raises, and the turns that were asked for stay pending.
+        """
 
 
 @runtime_checkable
@@ -114,7 +122,11 @@ class TurnBatcher(Protocol):
     def step(self) -> dict[int, CompletionOutput]:
         """Work a little, so that new turns can join soon. Returns the turns that ended, by ticket."""
 
-    def release(self, episode: int) -> None: ...
+    def cancel(self, ticket: int) -> None:
+        """Nobody waits for the turn any longer."""
+
+    def release(self, episode: int) -> None:
+        """The episode has no turns left, and will ask for none."""
 
     def close(self) -> None:
         """Forget all turns, finished or not."""

@@ -15,6 +15,11 @@ class Cache:
         self.kv, self.states = KVCache(model, slots, length), StateCache(model, slots)
         self.nbytes = self.kv.nbytes + self.states.nbytes
 
+    def copy_all(self, smaller: "Cache") -> None:
+        self.kv.reach(smaller.kv.reached)
+        self.kv.copy_all(smaller.kv, smaller.kv.reached)
+        self.states.copy_all(smaller.states)
+
     def move(self, moves: Sequence[Move]) -> None:
         self.kv.move(moves)
         self.states.move(moves)

@@ -35,7 +35,7 @@ class KVCache:
     """
 
     def __init__(self, model: ShardedModel, slots: int, length: int) -> None:
-        self.length, self._reached = length, 0
+        self.slots, self.length, self.reached = slots, length, 0
         self.shapes: dict[int, SlotShape] = {}
         # Keys and values of one shape share a tensor, so that a move is one copy for all of them.
         alike: dict[tuple[int, int, int], list[tuple[int, str]]] = defaultdict(list)
@@ -56,14 +56,14 @@ class KVCache:
         self.nbytes = sum(tensor.nbytes for tensor in self._tensors)
 
     def clear(self) -> None:
-        self._reached = 0
+        self.reached = 0
 
     def reach(self, length: int) -> None:
         """Make `length` positions readable: masked garbage could still be NaN. Untouched pages cost a CPU nothing."""
-        if length > self._reached:
+        if length > self.reached:
             for tensor in self._tensors:
-                tensor[..., self._reached : length, :].zero_()
-            self._reached = length
+                tensor[..., self.reached : length, :].zero_()
+            self.reached = length
 
     def places(self, shape: SlotShape, slots: Tensor, positions: Tensor) -> Tensor:
         """Where `write` puts [n] tokens in the layers of one shape."""
@@ -74,6 +74,17 @@ class KVCache:
     def write(self, layer: int, places: Tensor, key: Tensor, value: Tensor) -> None:
         for role, new in zip(_ROLES, (key, value), strict=True):
             self._tracks[layer, role].flatten(0, 1).index_copy_(0, places, new.flatten(0, 1))
+
+    def take(self, layer: int, places: Tensor) -> tuple[Tensor, Tensor]:
+        """The [n, heads, d] keys and values that `write` put there."""
+        heads = self.shapes[layer].heads
+        keys, values = (self._tracks[layer, role].flatten(0, 1).index_select(0, places) for role in _ROLES)
+        return keys.unflatten(0, (-1, heads)), values.unflatten(0, (-1, heads))
+
+    def copy_all(self, smaller: "KVCache", length: int) -> None:
+        """Take the first `length` positions of all its slots."""
+        for name, theirs in smaller._tracks.items():
+            self._tracks[name][: len(theirs), : min(length, theirs.shape[1])] = theirs[:, :length]
 
     def read(self, layer: int, slots: int, length: int) -> tuple[Tensor, Tensor]:
         """[tracks, up to length, d] keys and values of the first `slots` slots."""

@@ -1,6 +1,7 @@
 """The two forward passes of sampling, on this rank's chunks. Neither makes the host wait for the device."""
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from swift_megatron.cpu.matmul import linear
 from swift_megatron.models.model import ShardedModel
+from swift_megatron.ops.attention import AttentionContext
 from swift_megatron.ops.logprobs import soft_capped
 from swift_megatron.parallel.collectives import gather_rows
 from swift_megatron.rollout.engines.built_in.attention import DecodeAttention, PrefillAttention
@@ -21,6 +23,7 @@ from swift_megatron.rollout.engines.built_in.scheduler import Prefill
 from swift_megatron.rollout.engines.built_in.state import DecodeState, hidden_buffer, token_history
 from swift_megatron.rollout.engines.built_in.state_cache import PrefillRecurrence
 from swift_megatron.rollout.engines.interface import SamplingParams
+from swift_megatron.types import Tokens
 from swift_megatron.utils.buckets import round_up
 from swift_megatron.utils.transfer import to_device
 
@@ -47,14 +50,10 @@ class PrefillPass:
         return hidden_buffer(self.model, self._padded(sum(self.prefill.lengths)))
 
     def forward(self, vp_stage: int, received: Tensor | None) -> Tensor:
-        prefill, lengths, device = self.prefill, self.prefill.lengths, self.model.topology.device
-        padding = self._padded(sum(lengths)) - sum(lengths)
-        tokens = np.concatenate([*(share.request.prompt for share in prefill.slots), np.zeros(padding, np.int64)])
-        slots = list(prefill.slots.values())
-        attention = PrefillAttention(self.prompts.kv, slots, lengths, padding, device)
-        attention.recurrence = PrefillRecurrence(
-            self.prompts.states, min(slots, default=0), len(slots), attention.layout.pack
-        )
+        prefill, real, device = self.prefill, sum(self.prefill.lengths), self.model.topology.device
+        padding = self._padded(real) - real
+        prompts, attention = self._inputs(padding)
+        tokens = np.concatenate([*prompts, np.zeros(padding, np.int64)])
         most_tokens = self._padded(self.most_tokens)
         hidden = _run_chunk(self.model, vp_stage, to_device(tokens, device), attention, received, most_tokens)
         if self.model.chunks[vp_stage].post_process and prefill.completions:
@@ -63,13 +62,27 @@ class PrefillPass:
                 self.next_tokens.copy_(self.samples[0, : len(prefill.rows)])
         return hidden
 
+    def _inputs(self, padding: int) -> tuple[Sequence[Tokens], AttentionContext]:
+        """The tokens to compute of each prompt, and their attention."""
+        prefill, slots = self.prefill, list(self.prefill.slots.values())
+        attention = PrefillAttention(self.prompts.kv, slots, prefill.lengths, padding, self.model.topology.device)
+        attention.recurrence = PrefillRecurrence(
+            self.prompts.states, min(slots, default=0), len(slots), attention.layout.pack
+        )
+        return [share.request.prompt for share in prefill.slots], attention
+
+    def _readers(self) -> list[int]:
+        """How many of the completions follow each prompt."""
+        return [len(share.members) for share in self.prefill.slots]
+
     def _sample(self, hidden: Tensor) -> Tensor:
         completions, lengths, device = self.prefill.completions, self.prefill.lengths, hidden.device
-        last_tokens = np.repeat(np.cumsum(lengths) - 1, [len(share.members) for share in self.prefill.slots])
+        last_tokens = np.repeat(np.cumsum(lengths) - 1, self._readers())
         uniforms = to_device(np.array([completion.uniforms[0] for completion in completions]), device)
         history = None
         if self.params.repetition_penalty != 1:
-            history = to_device(token_history(completions, len(completions), max(lengths), spare=0), device)
+            longest = max(len(completion.text()) for completion in completions)
+            history = to_device(token_history(completions, len(completions), longest, spare=0), device)
         return sample_from_hidden(
             self.model, hidden.index_select(0, to_device(last_tokens, device)), uniforms, history, self.params
         )
@@ -131,7 +144,7 @@ def _run_chunk(
     model: ShardedModel,
     vp_stage: int,
     tokens: Tensor,
-    attention: PrefillAttention | DecodeAttention,
+    attention: AttentionContext,
     received: Tensor | None,
     most_tokens: int,
 ) -> Tensor:

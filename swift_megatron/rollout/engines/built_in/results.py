@@ -31,16 +31,20 @@ def gather_completions(
     for place, each in placed.items():
         samples[:, bounds[place] : bounds[place + 1]] = each.tokens, each.logprobs
     tokens, logprobs = _sum_over_ranks(samples, device)
-    if not np.isfinite(logprobs).all():
-        raise RunError(
-            "The policy gave a log-prob that is not a finite number while sampling. Its weights may have "
-            "diverged: lower --lr, or use --torch_dtype bfloat16 if float16 overflowed."
-        )
+    check_finite(logprobs)
     completions = [
         CompletionOutput(tokens[start:end].astype(np.int32), logprobs[start:end].copy(), truncated=not ended)
         for (start, end), ended in zip(itertools.pairwise(bounds), stopped, strict=True)
     ]
     return [completions[start:end] for start, end in itertools.pairwise(firsts)]
+
+
+def check_finite(logprobs: NDArray[np.float32]) -> None:
+    if not np.isfinite(logprobs).all():
+        raise RunError(
+            "The policy gave a log-prob that is not a finite number while sampling. Its weights may have "
+            "diverged: lower --lr, or use --torch_dtype bfloat16 if float16 overflowed."
+        )
 
 
 def _sum_over_ranks(values: NDArray[Any], device: torch.device) -> NDArray[Any]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +13,7 @@ from swift_megatron.rollout.engines.built_in.cache import Cache
 from swift_megatron.rollout.engines.built_in.graphs import GraphPool
 from swift_megatron.rollout.engines.built_in.passes import DecodePass, PrefillPass
 from swift_megatron.rollout.engines.built_in.pipeline import Pass
-from swift_megatron.rollout.engines.built_in.scheduler import DecodeBatch, Prefill, Round, RoundSize
+from swift_megatron.rollout.engines.built_in.scheduler import DecodeBatch, Move, Prefill, Round, RoundSize
 from swift_megatron.rollout.engines.built_in.shapes import DecodeShape, buckets, smallest_bucket
 from swift_megatron.rollout.engines.built_in.state import DecodeState
 from swift_megatron.rollout.engines.interface import SamplingParams
@@ -26,6 +27,26 @@ class Workspace:
         self.prompts = Cache(model, capacity.prompts, capacity.prompt_length)
         self.completions = Cache(model, capacity.rows, capacity.completion_length)
         self._captured: dict[tuple[DecodeShape, SamplingParams], DecodePass] = {}
+
+    @property
+    def nbytes(self) -> int:
+        return self.prompts.nbytes + self.completions.nbytes
+
+    def grow(self, capacity: DecodeShape) -> None:
+        """The caches keep their contents. The graphs are lost, so the pool must be this workspace's own."""
+        if self.pool is not None:
+            self.pool.close()
+            self.pool, self._captured = GraphPool(), {}
+        self.prompts = self._enlarged(self.prompts, capacity.prompts, capacity.prompt_length)
+        self.completions = self._enlarged(self.completions, capacity.rows, capacity.completion_length)
+        self.capacity = capacity
+
+    def _enlarged(self, cache: Cache, slots: int, length: int) -> Cache:
+        if (slots, length) == (cache.kv.slots, cache.kv.length):
+            return cache
+        larger = Cache(self.model, slots, length)
+        larger.copy_all(cache)
+        return larger
 
     def decode_pass(self, planned: Round, shape: DecodeShape, params: SamplingParams) -> DecodePass:
         """The pass that runs a round's steps. With graphs, the first use of a shape is collective."""
@@ -84,16 +105,13 @@ class BatchRunner:
         """The planned round, filled up to `size`."""
         workspace, params = self.workspace, self.batch.params
         self._steps, self._decode = size.steps, None
+        shape = size.decode_shape(self.batch.limit.completion_length).padded(self._multiple)
+        shape = self._prepare(shape) if size.passes else shape
         if size.steps:
-            shape = size.decode_shape(params.max_tokens).padded(self._multiple)
-            shape = smallest_bucket(shape, self._buckets) if self._buckets else shape
             self._decode = workspace.decode_pass(self._round, shape, params)
             self._decode.starts = self._round.starts() if workspace.completions.states.layers else []
         filler = [Prefill()] * (size.prefills - len(self._round.prefills))
-        self._prefills = [
-            PrefillPass(workspace.model, workspace.prompts, each, params, size.prefill_tokens, self._tokens_of(each))
-            for each in self._round.prefills + filler
-        ]
+        self._prefills = [self._prefill_pass(each, size.prefill_tokens) for each in self._round.prefills + filler]
         return [*self._prefills, *([self._decode] * size.steps if self._decode else [])]
 
     @property
@@ -112,9 +130,19 @@ class BatchRunner:
         """Take the joined parts of `samples`, as the host has read them."""
         rows = len(self._round.running)
         first, decoded = np.split(samples, [self.sample_count - rows * self._steps], axis=1)
-        moved_completions, moved_prompts = self.batch.record(self._round, first, decoded.reshape(2, rows, self._steps))
-        self.workspace.completions.move(moved_completions)
-        self.workspace.prompts.move(moved_prompts)
+        self._move(*self.batch.record(self._round, first, decoded.reshape(2, rows, self._steps)))
+
+    def _prepare(self, needed: DecodeShape) -> DecodeShape:
+        """The shape in which the round decodes."""
+        return smallest_bucket(needed, self._buckets) if self._buckets else needed
+
+    def _prefill_pass(self, prefill: Prefill, most_tokens: int) -> PrefillPass:
+        workspace, params = self.workspace, self.batch.params
+        return PrefillPass(workspace.model, workspace.prompts, prefill, params, most_tokens, self._tokens_of(prefill))
+
+    def _move(self, completions: Sequence[Move], prompts: Sequence[Move]) -> None:
+        self.workspace.completions.move(completions)
+        self.workspace.prompts.move(prompts)
 
     def _tokens_of(self, prefill: Prefill) -> Tensor | None:
         rows = prefill.rows

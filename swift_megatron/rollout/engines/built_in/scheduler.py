@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from swift_megatron.rollout.engines.built_in.shapes import DecodeShape
 from swift_megatron.rollout.engines.interface import PROMPT_SLACK, Request, SamplingParams
+from swift_megatron.types import Tokens
 
 T = TypeVar("T")
 
@@ -35,9 +36,18 @@ class RequestPart:
     members: range
 
 
+def draw_uniforms(seed: int, member: int, count: int) -> NDArray[np.float64]:
+    """The number in (0, 1] that decides each token of a completion. The first ones do not depend on `count`."""
+    return 1 - np.random.default_rng([seed, member]).random(count)
+
+
 @dataclass(eq=False)
 class PartialCompletion:
-    """`uniforms` holds the number in (0, 1] that decides each token; `stopped` is set by an end token or stop word."""
+    """Attributes:
+    uniforms: One for each token that it may have.
+    stopped: Set by an end token or a stop word.
+    lead: The end of a turn's prompt, after the shared part. It comes first in the completion's row of the cache.
+    """
 
     share: RequestPart
     member: int
@@ -45,11 +55,21 @@ class PartialCompletion:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     stopped: bool = False
+    lead: Tokens = field(default_factory=lambda: np.zeros(0, np.int32))
 
     @classmethod
     def start(cls, share: RequestPart, member: int, params: SamplingParams) -> "PartialCompletion":
-        generator = np.random.default_rng([share.request.seed, member])
-        return cls(share, member, 1 - generator.random(params.max_tokens))
+        request = share.request
+        return cls(share, member, draw_uniforms(request.seed, member, request.max_tokens or params.max_tokens))
+
+    def text(self) -> Tokens:
+        """The whole prompt and the tokens so far."""
+        return np.concatenate([self.share.request.prompt, self.lead, np.array(self.tokens, np.int32)])
+
+    @property
+    def offset(self) -> int:
+        """The place in its row of the token that the next decode step reads."""
+        return len(self.lead) + self.length_before_decode - 1
 
     @property
     def length_before_decode(self) -> int:
@@ -105,8 +125,8 @@ class RoundSize(NamedTuple):
     def passes(self) -> int:
         return self.prefills + self.steps
 
-    def decode_shape(self, max_tokens: int) -> DecodeShape:
-        reached = min(self.completion_length + self.steps - 1, max_tokens)
+    def decode_shape(self, longest_row: int) -> DecodeShape:
+        reached = min(self.completion_length + self.steps - 1, longest_row)
         return DecodeShape(self.rows, self.prompts, self.width, self.prompt_length, reached)
 
 
@@ -121,7 +141,7 @@ class Round:
 
     def starts(self) -> list[tuple[slice, int]]:
         """Each run of rows that has yet to read a token after one prompt, and that prompt's slot."""
-        owners = [self.slots[each.share] if each.length_before_decode == 1 else None for each in self.running]
+        owners = [self.slots[each.share] if each.offset == 0 else None for each in self.running]
         runs = ((slot, list(rows)) for slot, rows in itertools.groupby(range(len(owners)), owners.__getitem__))
         return [(slice(rows[0], rows[-1] + 1), slot) for slot, rows in runs if slot is not None]
 
@@ -134,8 +154,8 @@ class Round:
             rows=len(owners),
             prompts=max(owners) + 1,
             width=int(np.bincount(owners).max()),
-            prompt_length=max((len(share.request.prompt) for share in self.slots), default=1),
-            completion_length=max((completion.length_before_decode for completion in self.running), default=1),
+            prompt_length=max([1, *(len(share.request.prompt) for share in self.slots)]),
+            completion_length=max((completion.offset + 1 for completion in self.running), default=1),
         )
 
 
@@ -181,7 +201,7 @@ class DecodeBatch:
         prefills: list[Prefill] = []
         while len(prefills) < max_steps and (prefill := self._next_prefill()):
             prefills.append(prefill)
-        left = max((self.params.max_tokens - each.length_before_decode for each in self._running), default=0)
+        left = max((len(each.uniforms) - each.length_before_decode for each in self._running), default=0)
         slots = {share: slot for slot, share in enumerate(self._stored)}
         return Round(prefills, min(max_steps - bool(prefills), left), self._running, slots)
 
@@ -205,7 +225,7 @@ class DecodeBatch:
         needed = {each.share for each in (*self._running, *self._waiting)}
         self._stored, moved_slots = _close_gaps([share if share in needed else None for share in self._stored])
         return (
-            [Move(source, target, len(self._running[target].tokens) - 1) for source, target in moved_rows],
+            [Move(source, target, self._running[target].offset) for source, target in moved_rows],
             [Move(source, target, len(self._stored[target].request.prompt)) for source, target in moved_slots],
         )
 

@@ -44,6 +44,14 @@ def enclosing(shapes: Iterable[DecodeShape]) -> DecodeShape:
     return DecodeShape(*(max(sizes) for sizes in zip(*shapes, strict=True)))
 
 
+def grown(capacity: DecodeShape, needed: DecodeShape, most_rows: int) -> DecodeShape:
+    """The next capacity of a cache that grows while it is used. Sizes double, so that it seldom does."""
+    counts = max(needed.rows, FEWEST_ROWS), needed.prompts, needed.width
+    rows, prompts, width = (min(1 << (count - 1).bit_length(), most_rows) for count in counts)
+    lengths = graph_prompt_length(needed.prompt_length), graph_prompt_length(needed.completion_length)
+    return enclosing([capacity, needed, DecodeShape(rows, prompts, width, *lengths)])
+
+
 def buckets(capacity: DecodeShape, prompts: int, row_multiple: int) -> list[DecodeShape]:
     """Shapes, largest first, that serve every step of a batch with up to `prompts` prompts in a cache of `capacity`.
 

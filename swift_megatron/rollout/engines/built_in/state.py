@@ -18,7 +18,7 @@ class DecodeState:
 
     Attributes:
         tokens: [rows] the next step's input. It is current on the first and the last pipeline stage.
-        offsets: [rows] the place of that token in its completion.
+        offsets: [rows] the place of that token in its row.
         slots, columns: [rows] each row's cell in `grid`, which holds the rows of each prompt.
         samples: [steps, 2, rows] the tokens and log-probs of the steps so far.
         received: Room for the hidden states that the stage before sends.
@@ -30,8 +30,8 @@ class DecodeState:
         device, rows = model.topology.device, shape.rows
         self.shape = shape
         self._table = to_device(_table(planned, shape), device)
-        by_row, grid, self._step = self._table.split([5 * rows, shape.prompts * shape.width, 1])
-        self.tokens, self.prompt_lengths, self.offsets, self.slots, self.columns = by_row.view(5, rows)
+        by_row, grid, self._step = self._table.split([6 * rows, shape.prompts * shape.width, 1])
+        self.tokens, self.prompt_lengths, self.offsets, self.slots, self.columns, self._ends = by_row.view(6, rows)
         self.grid = grid.view(shape.prompts, shape.width)
         self._uniforms = to_device(_uniforms(planned.running, rows, max_steps), device)
         self._history = None
@@ -62,8 +62,8 @@ class DecodeState:
 
     def advance(self) -> None:
         self._step.add_(1)
-        # A completion that has reached the length limit must stay inside its row of the cache.
-        self.offsets.add_(1).clamp_(max=self.shape.completion_length - 1)
+        # A completion that has reached the length limit must stay inside its row of the cache, and the model's context.
+        torch.minimum(self.offsets + 1, self._ends, out=self.offsets)
 
 
 def hidden_buffer(model: ShardedModel, tokens: int) -> Tensor | None:
@@ -79,20 +79,21 @@ def token_history(completions: Sequence[PartialCompletion], rows: int, length: i
     """[rows, spare + length] each prompt and completion, padded on the left with a repeat, which changes no penalty."""
     history = np.zeros((rows, spare + length), np.int64)
     for row, completion in zip(history, completions, strict=False):
-        ids = np.concatenate([completion.share.request.prompt, np.array(completion.tokens, np.int64)])
+        ids = completion.text()
         row[: -len(ids)], row[-len(ids) :] = ids[0], ids
     return history
 
 
 def _table(planned: Round, shape: DecodeShape) -> NDArray[np.int64]:
-    rows = np.zeros((shape.rows, 5), np.int64)
+    rows = np.zeros((shape.rows, 6), np.int64)
     grid = np.zeros((shape.prompts, shape.width), np.int64)
     filled = [0] * shape.prompts
     for row, completion in enumerate(planned.running):
         slot, prompt_length = planned.slots[completion.share], len(completion.share.request.prompt)
         # A new completion's token is filled in on the device, by its prefill.
         token = completion.tokens[-1] if completion.tokens else 0
-        rows[row] = token, prompt_length, completion.length_before_decode - 1, slot, filled[slot]
+        end = min(len(completion.lead) + len(completion.uniforms), shape.completion_length) - 1
+        rows[row] = token, prompt_length, completion.offset, slot, filled[slot], end
         grid[slot, filled[slot]] = row
         filled[slot] += 1
     return np.concatenate([rows.T.ravel(), grid.ravel(), [0]])

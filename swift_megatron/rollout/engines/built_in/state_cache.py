@@ -26,6 +26,7 @@ class StateCache:
 
     def __init__(self, model: ShardedModel, slots: int) -> None:
         device, tp = model.topology.device, model.topology.layout.tp
+        self.slots = slots
         # Layers of one shape share their tensors, so that a move is one copy for all of them.
         alike: dict[StateSpec, list[int]] = defaultdict(list)
         for index in (layer.layer_number - 1 for chunk in model.chunks for layer in chunk.decoder.layers):
@@ -61,6 +62,10 @@ class StateCache:
             copies, zip(self._tensors, other._tensors, strict=True)
         ):
             own[:, targets] = theirs[:, source, None]
+
+    def copy_all(self, smaller: "StateCache") -> None:
+        for own, theirs in zip(self._tensors, smaller._tensors, strict=True):
+            own[:, : smaller.slots] = theirs
 
     def move(self, moves: Iterable[Move]) -> None:
         # A completion that has read no token yet will take its prompt's state when it does.

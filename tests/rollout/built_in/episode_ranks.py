@@ -1,0 +1,161 @@
+"""Episodes on token ids that the built-in engine's tests play on ranks."""
+
+import asyncio
+import contextlib
+import dataclasses
+from typing import NamedTuple
+from unittest import mock
+
+import numpy as np
+import torch.distributed as dist
+
+from swift_megatron.rollout.engines.built_in import scheduler, shapes
+from swift_megatron.rollout.engines.built_in.attention import DecodeAttention
+from swift_megatron.rollout.engines.built_in.sampler import BuiltInSampler
+from swift_megatron.rollout.engines.interface import Request
+from swift_megatron.types import TurnRequest
+from swift_megatron.utils.background import in_background
+from tests.rollout.built_in.built_in_ranks import load_model
+
+SYSTEM = np.random.default_rng(0).integers(0, 40, 13, dtype=np.int32)
+GROUPS, MEMBERS, TURNS = 3, 2, 3
+
+
+class Rollout(NamedTuple):
+    """`turns` maps (episode, turn, call) to a request and its output; the counts are of this rank's first chunk."""
+
+    turns: dict
+    prefilled: int
+    eager_steps: int
+
+
+def appended(prompt, answer, observation, rng):
+    return np.concatenate([prompt, answer, observation])
+
+
+def without_reasoning(prompt, answer, observation, rng):
+    return np.concatenate([prompt[:-2], answer[len(answer) // 2 :], observation])
+
+
+def anywhere(prompt, answer, observation, rng):
+    text = np.concatenate([prompt, answer])
+    return np.concatenate([text[: rng.integers(len(text))], observation[: rng.integers(1, 4)]])
+
+
+def first_prompt(group):
+    return np.concatenate([SYSTEM, np.full(1 + 2 * group, 40 + group, np.int32)])
+
+
+async def play(engine, episode, history, turns):
+    """With history rewritten `anywhere`, each turn is two calls side by side."""
+    rng, group = np.random.default_rng(episode), episode // MEMBERS
+    prompt = first_prompt(group)
+    for turn in range(TURNS):
+        prompts = [prompt, prompt[:-1] if turn else prompt[:1]] if history is anywhere else [prompt]
+        requests = [
+            TurnRequest(episode, group, each, int(rng.integers(1, 11)), int(rng.integers(999))) for each in prompts
+        ]
+        outputs = await asyncio.gather(*map(engine.generate, requests))
+        turns |= {(episode, turn, call): pair for call, pair in enumerate(zip(requests, outputs, strict=True))}
+        prompt = history(prompt, outputs[0].tokens, rng.integers(0, 40, 11, dtype=np.int32), rng)
+        prompt = prompt if len(prompt) > 1 else np.tile(prompt, 2)
+    engine.release(episode)
+
+
+def serve(engine, *episodes):
+    async def together():
+        await asyncio.gather(*episodes)
+
+    done = in_background(lambda: asyncio.run(together()))
+    engine.serve(done)
+    done.result()
+
+
+@contextlib.contextmanager
+def passes_of(model):
+    """Gives a list of (whether it decodes, its tokens) for each pass that runs in Python."""
+    passes = []
+
+    def note(_, inputs):
+        passes.append((isinstance(inputs[1], DecodeAttention), len(inputs[0])))
+
+    with model.chunks[0].register_forward_pre_hook(note):
+        yield passes
+
+
+def play_rollouts(config, jobs):
+    """A `Rollout` for each (history, params, max_sequences). Jobs with the same last number share a sampler."""
+    model, samplers, results = load_model(config), {}, []
+    topology = model.topology
+    groups = range(GROUPS)[topology.dp.rank() :: topology.dp.size()] if topology.is_replica_leader else ()
+    # Sizes at which these short episodes make the caches grow, and need several prefills.
+    with (
+        mock.patch.multiple(shapes, FEWEST_ROWS=2, SHORTEST_LENGTH=16),
+        mock.patch.object(scheduler, "PREFILL_TOKENS", 24),
+    ):
+        for history, params, limit in jobs:
+            engine, turns = samplers.setdefault(limit, BuiltInSampler(model, limit)).engine(params), {}
+            episodes = [group * MEMBERS + member for group in groups for member in range(MEMBERS)]
+            with passes_of(model) as passes:
+                serve(engine, *(play(engine, episode, history, turns) for episode in episodes))
+            prefilled = sum(tokens for decodes, tokens in passes if not decodes)
+            results.append(Rollout(turns, prefilled, sum(decodes for decodes, _ in passes)))
+    for sampler in samplers.values():
+        sampler.close()
+    return results
+
+
+def sample_each_alone(config, requests, params):
+    """What single-turn `generate` makes of each turn."""
+    sampler = BuiltInSampler(load_model(config), 64)
+    groups = sampler.generate([Request(each.prompt, 1, each.seed, each.max_tokens) for each in requests], params)
+    return [output for (output,) in groups]
+
+
+def order_of_events(config, params):
+    """One episode waits on its tool, one decodes a long turn, and one gives up a longer turn, while a fourth plays."""
+    model, events = load_model(config), []
+    engine = BuiltInSampler(model, 4).engine(dataclasses.replace(params, eos_ids=()))
+
+    def turn(episode, max_tokens):
+        return engine.generate(TurnRequest(episode, 0, first_prompt(0), max_tokens, episode))
+
+    async def long_turn():
+        await turn(0, 160)
+        events.append("long turn")
+
+    async def slow_tool(answered):
+        await turn(1, 2)
+        await answered.wait()
+        await turn(1, 2)
+        events.append("slow tool")
+
+    async def episodes():
+        answered = asyncio.Event()
+        others = asyncio.gather(long_turn(), slow_tool(answered))
+        given_up = asyncio.ensure_future(turn(2, 100_000))
+        for _ in range(3):
+            await turn(3, 2)
+        events.append("quick")
+        given_up.cancel()
+        answered.set()
+        await others
+
+    with passes_of(model) as passes:
+        serve(engine, *([episodes()] if dist.get_rank() == 0 else []))
+    return events, [tokens for decodes, tokens in passes if decodes]
+
+
+def play_across_an_update(config, params):
+    """The same episode before and after the weights change, and that of a new sampler after it."""
+    model = load_model(config)
+
+    def logprobs(sampler):
+        engine, turns = sampler.engine(params), {}
+        serve(engine, play(engine, 0, appended, turns))
+        return np.concatenate([output.logprobs for _, output in turns.values()])
+
+    with contextlib.closing(BuiltInSampler(model, 4)) as kept, contextlib.closing(BuiltInSampler(model, 4)) as new:
+        before = logprobs(kept)
+        model.chunks[0].decoder.layers[0].self_attention.linear_qkv.weight.mul_(2)
+        return before, logprobs(kept), logprobs(new)

@@ -1,0 +1,95 @@
+"""What ends `serve`, and what reaches the batcher, on one rank without a model."""
+
+import asyncio
+import signal
+from concurrent.futures import Future
+from types import SimpleNamespace as Has
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from swift_megatron.parallel.stop_requests import AbandonedStep
+from swift_megatron.rollout.engines import collective
+from swift_megatron.rollout.engines.collective import CollectiveEngine, WholeCallBatcher
+from swift_megatron.rollout.engines.interface import SamplingParams
+from swift_megatron.types import CompletionOutput, TurnRequest
+from swift_megatron.utils.background import in_background
+
+
+@pytest.fixture
+def batcher(monkeypatch):
+    """It never ends a turn."""
+    monkeypatch.setattr(collective, "dist", Has(get_world_size=lambda: 1, get_rank=lambda: 0))
+    monkeypatch.setattr(collective, "gather_objects", lambda item, group: [item])
+    return mock.Mock(**{"step.return_value": {}})
+
+
+def turn(episode=0, max_tokens=4):
+    return TurnRequest(episode, 0, np.ones(3, np.int32), max_tokens, seed=0)
+
+
+async def until(condition):
+    while not condition():
+        await asyncio.sleep(0.001)
+
+
+def test_a_cancelled_turn_and_those_of_a_released_episode_leave_the_batcher(batcher):
+    engine = CollectiveEngine(batcher)
+
+    async def play():
+        calls = [asyncio.ensure_future(engine.generate(turn(episode))) for episode in (0, 1, 1)]
+        await until(lambda: batcher.add.call_count == 3)
+        calls[0].cancel()
+        engine.release(1)
+        await until(lambda: batcher.cancel.call_count == 3 and batcher.release.called)
+        steps = batcher.step.call_count
+        await asyncio.sleep(0.05)
+        return batcher.step.call_count - steps
+
+    engine.serve(done := in_background(lambda: asyncio.run(play())))
+    assert done.result() == 0
+    assert sorted(batcher.cancel.call_args_list) == [mock.call(ticket) for ticket in range(3)]
+    batcher.close.assert_called_once()
+
+
+def test_a_stop_signal_ends_serving(batcher, monkeypatch):
+    monkeypatch.setattr(collective, "pending_signal", lambda: signal.SIGTERM)
+    with pytest.raises(AbandonedStep, match="SIGTERM") as caught:
+        CollectiveEngine(batcher).serve(Future())
+    assert caught.value.stop_signal == signal.SIGTERM
+    batcher.close.assert_called_once()
+
+
+def test_an_event_loop_that_died_ends_serving(batcher):
+    engine = CollectiveEngine(batcher)
+
+    async def exit_during_a_turn():
+        call = asyncio.ensure_future(engine.generate(turn()))
+        await until(lambda: batcher.add.called or call.done())
+        raise SystemExit
+
+    in_background(lambda: asyncio.run(exit_during_a_turn()))
+    with pytest.raises(AbandonedStep, match="event loop has stopped"):
+        engine.serve(Future())
+
+
+def test_another_ranks_failure_ends_serving(batcher, monkeypatch):
+    failed = Future()
+    failed.set_exception(KeyError("tool"))
+    theirs = CollectiveEngine(batcher)._take(failed, wait=False)
+    monkeypatch.setattr(collective, "gather_objects", lambda item, group: [item, theirs])
+    with pytest.raises(AbandonedStep, match="rank 1 broke off: KeyError: 'tool'"):
+        CollectiveEngine(batcher).serve(Future())
+
+
+def test_turns_with_different_limits_share_one_call():
+    whole = CompletionOutput(np.arange(5), np.zeros(5), truncated=False)
+    sampler = mock.Mock(**{"generate.return_value": [[whole]] * 2})
+    batcher = WholeCallBatcher(sampler, SamplingParams(99, (4,), 9))
+    for limit in (2, 7):
+        batcher.add(limit, turn(max_tokens=limit))
+    outputs = {ticket: (len(each.tokens), each.truncated) for ticket, each in batcher.step().items()}
+    assert outputs == {2: (2, True), 7: (5, False)}
+    [((requests, params), _)] = sampler.generate.call_args_list
+    assert [request.max_tokens for request in requests] == [2, 7] and params.max_tokens == 7
