@@ -3,7 +3,7 @@
 import copy
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -140,6 +140,9 @@ class Transcript:
         turns: The sampled ids of each turn.
         infos: ms-swift's `rollout_infos`.
         environment: TRL's environment, which only the rank that played the episode has.
+        forked_turns: The turns, counted from 1, whose prompt did not go on from the turn before.
+        limit: The flag whose limit ended the episode, if one did.
+        parse_errors: Why turns that looked like tool calls were not read as such.
     """
 
     messages: list[dict[str, Any]]
@@ -147,11 +150,14 @@ class Transcript:
     turns: tuple[Tokens, ...]
     infos: Mapping[str, Any] = field(default_factory=dict)
     environment: Any = None
+    forked_turns: tuple[int, ...] = ()
+    limit: str | None = None
+    parse_errors: tuple[str, ...] = ()
 
     def portable(self) -> "Transcript":
         """With nothing but JSON in it, so that it can go to other ranks and into logs."""
         messages, infos = json.loads(json.dumps([self.messages, dict(self.infos)], default=str, skipkeys=True))
-        return Transcript(messages, self.prompt_length, self.turns, infos)
+        return replace(self, messages=messages, infos=infos, environment=None)
 
 
 def row_columns(sample: Sample) -> dict[str, Any]:

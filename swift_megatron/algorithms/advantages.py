@@ -59,7 +59,8 @@ def generalised_advantages(rewards: Array, values: Array, *, gamma: float, lam: 
 
 def moments(values: Array) -> tuple[int, float, float]:
     """The count, the mean and the sum of squared deviations: what `whitening` needs to know of one sequence."""
-    return len(values), values.mean(), np.square(values - values.mean()).sum()
+    mean = values.mean() if len(values) else 0.0
+    return len(values), mean, np.square(values - mean).sum()
 
 
 def whitening(sequences: Sequence[tuple[int, float, float]]) -> tuple[float, float]:

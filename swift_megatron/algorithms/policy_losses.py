@@ -55,7 +55,7 @@ def register_policy_loss(name: str, fn: PolicyLoss, *, reduction: Reduction = "t
     Args:
         fn: Takes a `PolicyLossInputs` and returns a loss for each of its tokens.
         reduction: Over the whole step: "token_mean"; "sequence_mean", the mean of each completion's token mean; or
-            "max_length", the sum divided by completions x `--max_completion_length`.
+            "max_length", the sum divided by completions x the most tokens that one may sample.
     """
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name) or not callable(fn):
         raise ConfigError(f"register_policy_loss takes a one-word name and then a function, but got {name!r}, {fn!r}.")

@@ -18,6 +18,7 @@ _ROLLOUT = ["global_batch_size", "num_generations", "generation_batch_size", "nu
 _REWARDS = ["reward_funcs", "reward_model", "reward_weights", "beta", "kl_coef", "log_kl", "temperature"]
 _REWARDS += ["kl_in_reward", "advantage_estimator", "scale_rewards", "overlong_filter"]
 _REWARDS += ["gamma", "lam", "whiten_advantages"]
+_REWARDS += ["tools", "environment_factory", "multi_turn_scheduler", "gym_env", "use_gym_env", "agent"]
 # They say where the run is, not what it does.
 _PLACES = [
     "output_dir",

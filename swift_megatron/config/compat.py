@@ -120,6 +120,7 @@ ACCEPTED = (
         "the model's own config and chat template decide",
         {"model_type": str, "template": str, "agent_template": str},
     ),
+    Accepted("schedulers run beside the trainer and always get the row", _switches("vllm_server_pass_dataset")),
 )
 
 
@@ -172,6 +173,11 @@ UNSUPPORTED = (
     Unsupported(
         "sampling does not overlap training. --steps_per_generation samples less often", {"async_generate": _OFF}
     ),
+    Unsupported(
+        "the chat template decides whether earlier reasoning stays, as it will in inference. To keep it, give a "
+        "--chat_template that does",
+        {"preserve_thinking": (*_UNSET, *_OFF)},
+    ),
     Unsupported(_FIXED_REFERENCE, {"sync_ref_model": _OFF}),
     Unsupported(
         "the real and fipo losses are not supported. The nearest are --loss_type sapo and dapo",
@@ -213,7 +219,10 @@ SKIPPABLE = (
     Unsupported(NO_DISTILLATION, {"teacher_*": (), "gkd_logits_topk": _UNSET, "sft_alpha": ("0", "0.0")}),
     Unsupported(_NO_MTP, {"mtp_decoder_input_detach": _OFF, "mtp_shared_weights": _OFF}),
     Unsupported(_NO_HEADS, {"mrl_dims": _UNSET}),
-    Unsupported("schedulers run beside the trainer and always get the row", {"vllm_server_pass_dataset": _OFF + _ON}),
+    Unsupported(
+        "ms-swift 4 removed it. Rewrite the history in a --multi_turn_scheduler",
+        {"context_manager": _UNSET, "multi_turn_func": _UNSET},
+    ),
     Unsupported(_FIXED_REFERENCE, {"ref_model_sync_steps": ("512",), "ref_model_mixup_alpha": ("0.6",)}),
     Unsupported(
         _TEXT_ONLY,
@@ -317,6 +326,8 @@ TRL_NAMES = {
     "assistant_only_loss": "loss_scale",
     "completion_only_loss": "loss_scale",
     "mask_truncated_completions": "overlong_filter",
+    "max_concurrent_rollouts": "max_concurrent_episodes",
+    "rollout_func": "agent",
     "lora_modules_to_save": "modules_to_save",
 }
 

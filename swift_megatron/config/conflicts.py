@@ -9,6 +9,8 @@ from swift_megatron.config.wording import did_you_mean, unknown_metric_message
 
 LOSS_SCALES = ("default", "last_round", "all")
 LOSS_SCALE_MODIFIERS = ("ignore_empty_think", "hermes", "react")
+# In a rollout, ms-swift reads only whether a weight is 0, so there these are `default`.
+UNWEIGHTED_LOSS_SCALES = ("hermes", "default+hermes")
 STATE_DTYPES = ("main_grads_dtype", "exp_avg_dtype", "exp_avg_sq_dtype")
 
 
@@ -17,7 +19,7 @@ def conflicts(config: Flags) -> Iterator[str]:
     for check in (_model, _data, _schedule, _optimizer, _layout, _objective, _reference):
         yield from check(config)
     if config.task_spec.online:
-        for check in (_rollout, _rewards, _vllm):
+        for check in (_rollout, _episodes, _rewards, _vllm):
             yield from check(config)
 
 
@@ -178,6 +180,32 @@ def _rollout(c: Flags) -> Iterator[str]:
         yield (
             f"A rollout's {c.generation_batch_size} completions (--generation_batch_size, or --global_batch_size "
             f"times --steps_per_generation) must be a multiple of --num_generations {c.num_generations}."
+        )
+
+
+def _episodes(c: Flags) -> Iterator[str]:
+    styles = [
+        flag
+        for flag, given in (
+            ("--tools" if c.tools else "--environment_factory", c.tools or c.environment_factory),
+            ("--gym_env" if c.gym_env else "--multi_turn_scheduler", c.multi_turn_scheduler),
+            ("--agent", c.agent),
+        )
+        if given
+    ]
+    if not styles:
+        return
+    if len(styles) > 1:
+        yield f"{' and '.join(styles)} are different ways to play an episode, and a run has one. Keep one."
+    if (rounds := c.max_tool_calling_iterations) is not None and c.max_turns != rounds + 1:
+        yield (
+            f"--max_tool_calling_iterations {rounds} means --max_turns {rounds + 1}, not --max_turns {c.max_turns}. "
+            "Keep one."
+        )
+    if c.loss_scale not in (*UNWEIGHTED_LOSS_SCALES, "default", *["last_round"] * bool(c.multi_turn_scheduler)):
+        yield (
+            f"--loss_scale {c.loss_scale} cannot work with {styles[0]}: an episode trains every sampled token alike. "
+            "Use default; a --multi_turn_scheduler also takes last_round, and may mask turns itself."
         )
 
 

@@ -144,4 +144,6 @@ def _implied(c: TrainConfig) -> dict[str, Any]:
         implied["num_train_epochs" if c.streaming else "train_iters"] = None
     if "generation_batch_size" in c.model_fields_set and "steps_per_generation" not in c.model_fields_set:
         implied["steps_per_generation"] = max(1, c.generation_batch_size // c.global_batch_size)
+    if c.plays_episodes and "loss_scale" not in c.model_fields_set:
+        implied["loss_scale"] = "default"
     return implied

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
+from swift_megatron.config.conflicts import UNWEIGHTED_LOSS_SCALES
 from swift_megatron.config.tasks import BUILT_IN
 from swift_megatron.config.train_config import TrainConfig
 
@@ -15,6 +16,10 @@ _LORA = "lora_* use_rslora target_* modules_to_save merge_lora"
 _ADAPTER = "lora_rank lora_alpha lora_dropout lora_bias use_rslora target_* modules_to_save"
 _REFERENCE = "ref_model ref_adapters mcore_ref_* reference_pass"
 _COLOCATED = "vllm_gpu_* vllm_max_* vllm_tensor_* vllm_enable_* vllm_enforce_* vllm_engine_* sleep_level"
+_EPISODES = (
+    "max_turns max_tool_calling_iterations completion_length_limit_scope tool_timeout episode_timeout "
+    "max_observation_length max_*_episodes"
+)
 _OFFLOAD = "offload_model offload_optimizer"
 
 
@@ -27,7 +32,7 @@ def unused_reason(name: str, config: TrainConfig) -> str | None:
 
 
 def rules(config: TrainConfig) -> list[Rule]:
-    return [*_common(config), *_objective(config), *_online(config)]
+    return [*_common(config), *_objective(config), *_online(config), *_episodes(config)]
 
 
 def _common(c: TrainConfig) -> Iterator[Rule]:
@@ -96,3 +101,14 @@ def _online(c: TrainConfig) -> Iterator[Rule]:
     yield c.vllm_mode == "server", _COLOCATED, "--vllm_mode is server; give engine settings to `vllm serve`"
     yield c.vllm_mode == "colocate", "vllm_server_*", "--vllm_mode is colocate"
     yield c.vllm_server_base_url, "vllm_server_port", "--vllm_server_base_url has the port"
+
+
+def _episodes(c: TrainConfig) -> Iterator[Rule]:
+    if not c.task_spec.online:
+        return
+    single_turn = "without --tools, --environment_factory, --multi_turn_scheduler or --agent an episode has one turn"
+    yield not c.plays_episodes, _EPISODES, single_turn
+    yield not c.multi_turn_scheduler, "gym_env", "--use_gym_env is off, and there is no --multi_turn_scheduler"
+    yield c.agent, "tool_timeout", "an --agent runs its own tools; --episode_timeout limits it"
+    alike = not c.plays_episodes or c.loss_scale in UNWEIGHTED_LOSS_SCALES
+    yield alike, "loss_scale", "every sampled token is trained alike"

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from swift_megatron.envs.session import Session
+from swift_megatron.types import Sample
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,9 @@ class Player(ABC):
     """
 
     reward_names: Sequence[str] = ()
+
+    def check_row(self, sample: Sample) -> None:
+        """Refuse, before weights load, a row that it cannot play. The message names `sample.row`."""
 
     async def open(self) -> None:
         """Once, before the first episode."""

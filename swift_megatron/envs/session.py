@@ -3,7 +3,6 @@
 import asyncio
 import copy
 import hashlib
-import inspect
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -15,8 +14,9 @@ import numpy as np
 
 from swift_megatron.data.chat.dialogue import Dialogue, Reply, TurnPrompt
 from swift_megatron.data.chat.template import Message, Tools
-from swift_megatron.envs.limits import Limits
-from swift_megatron.envs.worker import Worker
+from swift_megatron.envs.calls import Calls
+from swift_megatron.envs.calls import CallTimeout as CallTimeout
+from swift_megatron.envs.limits import LimitReached, Limits
 from swift_megatron.types import CompletionOutput, Sample, Tokens, TurnRequest, row_columns
 
 
@@ -43,9 +43,13 @@ class Generation:
 
 
 class Session:
-    """Attributes:
-    row: A copy of the dataset row: `messages`, `prompt` and its other columns.
-    tool_calls: For the logs; the player counts them, and `tool_failures` too.
+    """One episode.
+
+    Attributes:
+        row: A copy of the dataset row: `messages`, `prompt` and its other columns.
+        tool_calls: For the logs; the player counts them, and `tool_failures` too.
+        limit: The flag that cut off the last turn or refused the next. A player that stops at a limit sets it too.
+        sampler_failure: What the sampler raised. It is the run's failure, whatever the player makes of it.
     """
 
     def __init__(
@@ -64,17 +68,27 @@ class Session:
         self.row = row_columns(sample)
         self.tool_calls = self.tool_failures = 0
         self.sampling_seconds = 0.0
-        self._sampler, self._worker = sampler, Worker()
+        self.limit: str | None = None
+        self.sampler_failure: Exception | None = None
+        self.close_errors: list[Exception] = []
+        self._sampler, self._calls = sampler, Calls()
         # In the order of the calls, which an agent may make side by side. None until the turn is sampled.
-        self._turns: list[Generation | None] = []
+        self._turns: dict[TurnRequest, Generation | None] = {}
         self._first_prompt = self._sampling = 0
-        self._sampling_since = 0.0
+        self._sampling_since = self._sampled_at = 0.0
+        self._ended = False
+        self._closing: asyncio.Task[None] | None = None
         self._asked: Counter[bytes] = Counter()
         self._closers: list[Callable[[], Any]] = []
 
     @property
     def generations(self) -> list[Generation]:
-        return [turn for turn in self._turns if turn]
+        return [turn for turn in self._turns.values() if turn]
+
+    @property
+    def truncated(self) -> bool:
+        """Whether it ran out of tokens. One that only ran out of turns did not."""
+        return self.generations[-1].output.truncated or self.limit in ("--max_completion_length", "--max_length")
 
     def prompt_messages(self) -> list[Message]:
         """A copy of the row's conversation, for the player to add to."""
@@ -88,33 +102,48 @@ class Session:
         max_tokens: int | None = None,
         stop: Sequence[str] = (),
         template_arguments: Mapping[str, Any] | None = None,
+        call: str | None = None,
     ) -> Generation:
         """Sample the assistant's next turn, or the rest of it if `messages` end with the assistant.
+
+        Args:
+            call: The tool that the turn must call, or "" for any.
 
         Raises:
             LimitReached: No turn fits.
         """
-        prompt = self.dialogue.prompt(messages, tools, template_arguments or {})
+        self._require_running()
+        prompt = self.dialogue.prompt(messages, tools, template_arguments or {}, call=call)
         room = self.room(prompt.tokens)
         self._first_prompt = self._first_prompt or len(prompt.tokens)
         request = TurnRequest(
             self.episode, self.group, prompt.tokens, min(room, max_tokens or room), self._turn_seed(prompt.tokens)
         )
-        place = len(self._turns)
-        self._turns.append(None)
-        output = self.dialogue.cut(await self._sample(request), stop)
-        reply = self.dialogue.reply(prompt, output, tools)
-        turn = self._turns[place] = Generation(prompt, output, reply, np.ones(len(output.tokens), bool))
+        self._turns[request] = None
+        try:
+            output = self.dialogue.cut(await self._sample(request), stop)
+            self._require_running()
+            reply = self.dialogue.reply(prompt, output, tools)
+        except BaseException:
+            del self._turns[request]
+            raise
+        turn = self._turns[request] = Generation(prompt, output, reply, np.ones(len(output.tokens), bool))
+        cut_off = output.truncated and request.max_tokens == room
+        self.limit = self.limits.cut_by(len(prompt.tokens) + room) if cut_off else None
         return turn
 
     def room(self, prompt: Tokens) -> int:
         """The most tokens that a turn behind `prompt` may have. Raises `LimitReached` rather than return 0."""
-        return self.limits.room(
-            turns=len(self._turns),
-            prompt=len(prompt),
-            first_prompt=self._first_prompt or len(prompt),
-            sampled=sum(len(turn.output.tokens) for turn in self.generations),
-        )
+        try:
+            return self.limits.room(
+                turns=len(self._turns),
+                prompt=len(prompt),
+                first_prompt=self._first_prompt or len(prompt),
+                sampled=sum(len(turn.output.tokens) for turn in self.generations),
+            )
+        except LimitReached as reached:
+            self.limit = reached.flag
+            raise
 
     def observation(self, text: str) -> str:
         """The text within `--max_observation_length`. Its start and its end, where errors stand, are kept."""
@@ -129,30 +158,47 @@ class Session:
         """Users' code, sync or async, within `--tool_timeout`. Sync calls of one episode share one thread.
 
         Raises:
-            TimeoutError: It took too long.
+            CallTimeout: It took too long.
+            Exception: What it raised. `SystemExit`, `CancelledError` and the like become a `RuntimeError`.
         """
-        async with asyncio.timeout(self.limits.tool_timeout):
-            return await self.call_untimed(function, *args, **kwargs)
+        return await self._calls.run(partial(function, *args, **kwargs), self.limits.tool_timeout)
 
     async def call_untimed(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        bound = partial(function, *args, **kwargs)
-        result = bound() if inspect.iscoroutinefunction(function) else await self._worker.run(bound)
-        return await result if inspect.isawaitable(result) else result
+        return await self._calls.run(partial(function, *args, **kwargs), None)
+
+    def waiting_for(self) -> tuple[str, float] | None:
+        """The function that holds the episode up, and for how many seconds it has. Any thread may ask."""
+        if self._sampling or not (calls := list(self._calls.running.copy().values())):
+            return None
+        name, since = calls[-1]
+        return name, time.perf_counter() - max(since, self._sampled_at)
 
     def on_close(self, close: Callable[[], Any]) -> None:
-        """Have this called after the rewards, however the episode ends."""
+        """Have this called however the episode ends: at once, or after the rewards if they get its environment."""
         self._closers.append(close)
 
+    def end(self) -> None:
+        """No turn counts from here on, not even one that an agent has left running."""
+        self._ended = True
+        self._sampler.release(self.episode)
+
     async def close(self) -> list[Exception]:
-        """Returns what the closers raised."""
-        errors = []
+        """Returns what the closers raised. Each runs once, and to its end even if this call is cancelled."""
+        self._closing = self._closing or asyncio.create_task(self._run_closers())
+        await asyncio.shield(self._closing)
+        return self.close_errors
+
+    async def _run_closers(self) -> None:
         while self._closers:
             try:
                 await self.call(self._closers.pop())
             except Exception as error:
-                errors.append(error)
-        self._worker.close()
-        return errors
+                self.close_errors.append(error)
+        self._calls.close()
+
+    def _require_running(self) -> None:
+        if self._ended:
+            raise RuntimeError("the episode has ended")
 
     async def _sample(self, request: TurnRequest) -> CompletionOutput:
         if not self._sampling:
@@ -160,10 +206,17 @@ class Session:
         self._sampling += 1
         try:
             return await self._sampler.generate(request)
+        except LimitReached as reached:
+            self.limit = reached.flag
+            raise
+        except Exception as error:
+            self.sampler_failure = error
+            raise
         finally:
+            self._sampled_at = time.perf_counter()
             self._sampling -= 1
             if not self._sampling:
-                self.sampling_seconds += time.perf_counter() - self._sampling_since
+                self.sampling_seconds += self._sampled_at - self._sampling_since
 
     def _turn_seed(self, prompt: Tokens) -> int:
         """From the prompt rather than the turn's number, so that the order of parallel calls does not matter."""

@@ -21,6 +21,7 @@ class Trajectory:
         trained: [n] true on those of them that get a loss.
         logprobs: [n] the sampler's; 0 on observations.
         forks: The places where a turn's context did not go on from the turn before.
+        forked_turns: The turn, counted from 1, that each fork leads to.
     """
 
     prompt: Tokens
@@ -29,23 +30,27 @@ class Trajectory:
     trained: NDArray[np.bool_]
     logprobs: Floats
     forks: tuple[Fork, ...]
+    forked_turns: tuple[int, ...]
 
     @classmethod
     def of(cls, turns: Sequence[Generation]) -> "Trajectory":
         """From at least one turn."""
         prompt = sequence = turns[0].prompt.tokens
-        tokens, sampled, trained, logprobs, forks = [], [], [], [], []
+        tokens, sampled, trained, logprobs, forks = [], [], [], [], {}
         length = 0
-        for turn in turns:
+        for number, turn in enumerate(turns, 1):
             context, output = turn.prompt.tokens, turn.output
             kept = common_prefix_length(sequence, context)
             if kept < len(sequence):
-                forks.append(Fork(length, kept))
+                forks[number] = Fork(length, kept)
             unsampled = np.zeros(len(context) - kept, bool)
             tokens += [context[kept:], output.tokens]
             sampled += [unsampled, np.ones(len(output.tokens), bool)]
-            trained += [unsampled, turn.trained]
+            trained += [unsampled, np.asarray(turn.trained, bool).reshape(len(output.tokens))]
             logprobs += [unsampled.astype(np.float32), output.logprobs]
             length += len(unsampled) + len(output.tokens)
             sequence = np.concatenate([context, output.tokens])
-        return cls(prompt, *map(np.concatenate, (tokens, sampled, trained, logprobs)), tuple(forks))  # type: ignore[call-arg]
+        join = np.concatenate
+        return cls(
+            prompt, join(tokens), join(sampled), join(trained), join(logprobs), tuple(forks.values()), tuple(forks)
+        )

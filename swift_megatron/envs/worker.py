@@ -4,12 +4,13 @@ import asyncio
 import queue
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any
 
 from swift_megatron.utils.background import in_background
 
-T = TypeVar("T")
-_Jobs = queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None]
+# A result or an error. As a future's exception, some errors would be refused and others lose their traceback.
+_Ending = tuple[Any, BaseException | None]
+_Jobs = queue.SimpleQueue[tuple[Callable[[], Any], Future[_Ending]] | None]
 
 
 class Worker:
@@ -21,17 +22,21 @@ class Worker:
     def __init__(self) -> None:
         self._jobs: _Jobs | None = None
 
-    async def run(self, work: Callable[[], T]) -> T:
-        if self._jobs is None:
+    async def run(self, work: Callable[[], Any]) -> Any:
+        if (jobs := self._jobs) is None:
             jobs = self._jobs = _Jobs()
             in_background(lambda: _serve(jobs))
-        future: Future[T] = Future()
-        self._jobs.put((work, future))
+        future: Future[_Ending] = Future()
+        jobs.put((work, future))
         try:
-            return await asyncio.wrap_future(future)
+            result, error = await asyncio.wrap_future(future)
         except asyncio.CancelledError:
-            self.close()
+            if future.running() and jobs is self._jobs:
+                self.close()
             raise
+        if error is not None:
+            raise error
+        return result
 
     def close(self) -> None:
         if self._jobs is not None:
@@ -44,9 +49,6 @@ def _serve(jobs: _Jobs) -> None:
         work, future = job
         if future.set_running_or_notify_cancel():
             try:
-                future.set_result(work())
-            except (SystemExit, StopIteration) as error:
-                # The first would end the event loop, and a future cannot hold the second.
-                future.set_exception(RuntimeError(f"it raised {error!r}"))
+                future.set_result((work(), None))
             except BaseException as error:
-                future.set_exception(error)
+                future.set_result((None, error))

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from swift_megatron.algorithms.advantages import Array, centre, total_rewards
 from swift_megatron.rewards.reward_log import Reported
-from swift_megatron.rollout.metrics import LOGGED
+from swift_megatron.rollout.metrics import DROPPED, LOGGED, episode_values
 from swift_megatron.types import Completion, Floats, Fork, Sample, Tokens, Transcript
 
 
@@ -48,7 +48,7 @@ class Episode:
 
     @classmethod
     def dropped(cls, prompt: Sample, weight_version: int, rewards: Array, failure: str) -> "Episode":
-        """It keeps its place, so that a rollout keeps its shape, with one token that is not scored."""
+        """It keeps its place, so that a rollout keeps its shape, with one token that is never trained on."""
         token = prompt.prompt[:1]
         return cls(
             token, np.zeros(1, bool), np.zeros(1, np.float32), weight_version, rewards, prompt=token, failure=failure
@@ -75,8 +75,9 @@ class Group:
 
     @functools.cached_property
     def std(self) -> float:
-        """Of the totals; a lone episode has none."""
-        return centre(self.totals, axis=None)[1].item() if len(self.episodes) > 1 else math.nan
+        """Of the totals; a lone episode has none, whether or not others were dropped."""
+        sound = sum(not episode.failure for episode in self.episodes)
+        return centre(self.totals, axis=None)[1].item() if sound > 1 else math.nan
 
 
 def training_sample(group: Group, index: int, reward_names: Sequence[str], step: int) -> Sample:
@@ -85,6 +86,10 @@ def training_sample(group: Group, index: int, reward_names: Sequence[str], step:
     values = {f"rewards/{name}": float(value) for name, value in zip(reward_names, episode.rewards, strict=True)}
     values |= {"reward": float(group.totals[index]), "group_std": group.std, "truncated": float(episode.truncated)}
     values["staleness"] = step - episode.weight_version
+    if episode.failure:
+        values[DROPPED] = 1.0
+    if episode.transcript:
+        values |= episode_values(episode.transcript, episode.stats)
     if episode.reported:
         values |= {LOGGED + name: value for name, value in episode.reported.metrics.items()}
     completion = Completion(

@@ -6,11 +6,34 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from swift_megatron.types import Transcript
 from swift_megatron.utils.metrics import Metric, maximum, mean, minimum, total
 
 # Marks what a reward gave to `log_metric`, until it is known that no other key has that name.
 LOGGED = "logged/"
 _ADDED_LATER = ("step", "iteration", "learning_rate", "mfu", "elapsed_time", "remaining_time", "train_speed(s/it)")
+# Marks the sample that holds a dropped episode's place.
+DROPPED = "dropped"
+_CALLS, _FAILURES = "tools/call_frequency", "tools/failure_frequency"
+_LIMITS = ("max_turns", "max_completion_length", "max_length")
+_EPISODE_MEANS = ("num_turns", "tools/", "episodes/")
+
+
+def episode_values(transcript: Transcript, stats: Mapping[str, float]) -> dict[str, float]:
+    """A multi-turn episode's scalars, most of them under the key that their mean is logged with."""
+    return {
+        "sampled_length": sum(map(len, transcript.turns)),
+        "num_turns": len(transcript.turns),
+        _CALLS: stats["tool_calls"],
+        _FAILURES: stats["tool_failures"],
+        "episodes/forks": len(transcript.forked_turns),
+        **{f"episodes/reached_{flag}": float(transcript.limit == f"--{flag}") for flag in _LIMITS},
+    }
+
+
+def with_failures_per_call(values: dict[str, float]) -> dict[str, float]:
+    """A ratio of two means, which can be formed only after they are reduced. As in TRL, it is 0 without calls."""
+    return values | {_FAILURES: values[_FAILURES] / values[_CALLS]} if values.get(_CALLS) else values
 
 
 def completion_metrics(episodes: Sequence[Mapping[str, float]], reward_names: Sequence[str]) -> dict[str, Metric]:
@@ -20,7 +43,7 @@ def completion_metrics(episodes: Sequence[Mapping[str, float]], reward_names: Se
         values = torch.tensor([each.get(name, math.nan) for each in episodes], dtype=torch.float64)
         return values, ~values.isnan()
 
-    lengths = torch.tensor([each["length"] for each in episodes])
+    lengths = torch.tensor([each.get("sampled_length", each["length"]) for each in episodes])
     std, has_std = column("group_std")
     metrics = {
         "reward": mean(*column("reward")),
@@ -35,7 +58,7 @@ def completion_metrics(episodes: Sequence[Mapping[str, float]], reward_names: Se
         values, present = column(name)
         metrics[f"{name}/mean"], metrics[f"{name}/square"] = mean(values, present), mean(values.square(), present)
         metrics[f"{name}/count"] = total(present, present)
-    for name in dict.fromkeys(name for each in episodes for name in each if name.startswith(LOGGED)):
+    for name in dict.fromkeys(name for each in episodes for name in each if name.startswith((LOGGED, *_EPISODE_MEANS))):
         metrics[name] = mean(*column(name))
     return metrics
 

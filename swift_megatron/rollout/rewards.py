@@ -20,6 +20,8 @@ from swift_megatron.types import RESPONSE_PREFIX, CompletionOutput, Sample, Tran
 
 T = TypeVar("T")
 Scores = tuple[Array, list[Reported]]
+# An episode's row need not have a prompt.
+_ANY_EPISODE = Transcript([{"role": role, "content": "A turn."} for role in ("user", "assistant")], 1, ())
 
 
 class RolloutRewards:
@@ -33,7 +35,7 @@ class RolloutRewards:
         for sample in [*(rows[0] for rows in (data.train, data.val) if rows is not None), *islice(data.live or (), 1)]:
             self.functions.check_columns(sample)
             for model in self.models:
-                model.sample(sample, "A completion.")
+                model.sample(sample, _ANY_EPISODE if config.plays_episodes else "A completion.")
         suffixes = [""] if len(self.models) == 1 else [f"_{n + 1}" for n in range(len(self.models))]
         self.names = [*self.functions.names, *(f"reward_model{suffix}" for suffix in suffixes)]
 

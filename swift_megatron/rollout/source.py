@@ -17,6 +17,7 @@ from swift_megatron.rollout.engines.vllm.colocation import Resident
 from swift_megatron.rollout.episodes import Group
 from swift_megatron.rollout.reward_models import RewardModel
 from swift_megatron.types import Sample
+from swift_megatron.utils.metrics import Metric
 
 
 @dataclass(frozen=True)
@@ -66,12 +67,23 @@ class RolloutSource(ABC):
         """The rewards that gave a number since the last call; None if none was asked."""
         return None
 
+    def take_metrics(self) -> dict[str, Metric]:
+        """What it has counted since the last call that its groups do not show."""
+        return {}
+
+    def summary(self) -> dict[str, str]:
+        """Its own rows in the run's summary."""
+        return {}
+
     def state_dict(self) -> dict[str, Any]:
         """JSON that a resumed run needs, beside the data's position."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """`state` is empty in a checkpoint from before there were sources."""
+
+    def abandon(self) -> None:
+        """The one method that is not collective: close this rank's environments, because the run has failed."""
 
     def close(self) -> None:
         """Release samplers."""

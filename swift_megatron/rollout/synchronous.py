@@ -79,13 +79,11 @@ class SynchronousSource(RolloutSource):
         groups, version = [[self.params.cut(each) for each in group] for group in groups], self._weight_version
         with self._stopwatch.phase("rewards"):
             rewards, reported = self.rewards.score(prompts, groups, version)
-        self._scored = {*(self._scored or ()), *compress(self.reward_names, map(np.any, ~np.isnan(rewards.T)))}
         episodes = [
             Episode(each.tokens, np.ones(len(each.tokens), bool), each.logprobs, version, values, each.truncated, log)
             for each, values, log in zip(chain(*groups), rewards, reported, strict=True)
         ]
-        weights = self.config.reward_weights
-        return [Group(prompt, episodes[n * count : (n + 1) * count], weights) for n, prompt in enumerate(prompts)]
+        return self._grouped(prompts, episodes)
 
     def take_rewards_with_values(self) -> set[str] | None:
         scored, self._scored = self._scored, None
@@ -93,6 +91,12 @@ class SynchronousSource(RolloutSource):
 
     def close(self) -> None:
         self.sampler.close()
+
+    def _grouped(self, prompts: Sequence[Sample], episodes: Sequence[Episode]) -> list[Group]:
+        has_value = ~np.isnan([each.rewards for each in episodes]).all(axis=0)
+        self._scored = {*(self._scored or ()), *compress(self.reward_names, has_value)}
+        weights, count = self.reward_weights(self.config), len(episodes) // len(prompts)
+        return [Group(prompt, episodes[n * count : (n + 1) * count], weights) for n, prompt in enumerate(prompts)]
 
     def _sample_next_prompts(self) -> list[Group]:
         position = self._prompts.position

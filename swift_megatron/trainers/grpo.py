@@ -28,7 +28,8 @@ class MegatronGRPOTrainer(MegatronOnlineTrainer):
         """[prompts, generations] advantages of a whole rollout. Every rank calls it, and must get the same result.
 
         Args:
-            rewards: [prompts, generations, rewards] before `--reward_weights`; NaN where a reward gave None.
+            rewards: [prompts, generations, rewards] before `--reward_weights`; NaN where a reward gave None, and
+                throughout for a dropped episode.
             penalties: [prompts, generations] what `--kl_in_reward` takes off each total reward; otherwise zeros.
         """
         config, weights = self.config, np.array(self.rollouts.reward_weights(self.config))
@@ -110,12 +111,12 @@ class MegatronGRPOTrainer(MegatronOnlineTrainer):
 
     def _reduce(self, losses: Tensor, batch: RolloutMicroBatch) -> Tensor:
         """This micro-batch's share of the step's loss."""
-        losses = torch.where(batch.kept, losses, 0)
+        losses, samples = torch.where(batch.kept, losses, 0), max(1, self.totals.samples)
         match POLICY_LOSSES[self.config.loss_type[0]][1]:
             case "sequence_mean":
-                return batch.pack.sequences.mean(losses).sum() / self.totals.samples
+                return batch.pack.sequences.mean(losses).sum() / samples
             case "max_length":
-                return losses.sum() / (self.totals.samples * self.config.max_completion_length)
+                return losses.sum() / (samples * self.config.most_sampled_tokens)
         return losses.sum() / self.kept_tokens
 
     def _with_uncertain_tokens(self, step_batch: StepBatch) -> StepBatch:
@@ -130,7 +131,7 @@ class MegatronGRPOTrainer(MegatronOnlineTrainer):
             self.policy.sync_params()
             scored = self.pipeline.compute_token_values(self.policy.chunks, step_batch, "entropy", entropy)
         own = (each.scored("entropy") if each.values["kept"] else None for each in scored.completions)
-        kept = [values for values in scored.gather(own) if values is not None]
+        kept = [values for values in scored.gather(own) if values is not None and len(values)]
         threshold = np.inf
         if kept:
             threshold = float(np.quantile(np.concatenate(kept), 1 - self.config.top_entropy_quantile)) - _ENTROPY_TIE

@@ -1,5 +1,7 @@
 """What GRPO and PPO share: the RL loop, and the parts of the loss around the policy term."""
 
+import copy
+import math
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,8 +21,9 @@ from swift_megatron.engine.learner import Learner, Update
 from swift_megatron.engine.scoring import Forward
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.ops.logprobs import EntropyUse
+from swift_megatron.rollout.completion_rows import completion_row
 from swift_megatron.rollout.episodes import Group, training_sample
-from swift_megatron.rollout.metrics import completion_metrics, with_reward_stds
+from swift_megatron.rollout.metrics import DROPPED, completion_metrics, with_failures_per_call, with_reward_stds
 from swift_megatron.rollout.multi_turn import MultiTurnSource
 from swift_megatron.rollout.source import RolloutSource, TrainerResources
 from swift_megatron.rollout.synchronous import SynchronousSource
@@ -89,6 +92,7 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
             self.topology.seed_step(self.config.seed, self.step)
             self.rollouts.sync(self.step)  # Give the sampler the weights of the last update.
             groups = self.rollouts.next_groups()  # Collect episodes with their rewards.
+            self.record(self.rollouts.take_metrics())
             rollout = self.with_logprobs(self._own_share(groups, self.config.global_batch_size))
             self._rollout, self._steps_taken = self.with_advantages(rollout, groups), 0
             self._log_completions(self._rollout, groups)
@@ -138,11 +142,15 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
             return StepBatch()
         self.rollouts.sync(self.step)
         groups = self.rollouts.evaluation_groups(prompts)
+        self.record(self.rollouts.take_metrics())
         return self.with_advantages(self.with_logprobs(self._own_share(groups)), groups)
 
     def prepare_step(self, step_batch: StepBatch) -> StepBatch:
         assert isinstance(step_batch, ReplicaBatch)
-        values = step_batch.all_values
+        # A dropped episode has kept the rollout's shape so far. Not even a router's loss is to see it.
+        step_batch = copy.copy(step_batch)
+        step_batch[:] = [[each for each in group if DROPPED not in each.completions[0].values] for group in step_batch]
+        values = [each for each in step_batch.all_values if DROPPED not in each]
         length, read = (int(sum(each[name] for each in values)) for name in ("length", "tokens_read"))
         # The base class has counted only this replica's samples.
         self.totals = Totals(len(values), length, read)
@@ -186,7 +194,8 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
         return weights, metrics | mismatch.diagnostics()
 
     def custom_log(self, values: dict[str, float]) -> dict[str, float]:
-        return with_reward_stds(with_effective_sample_size(values), self.rollouts.reward_names)
+        values = with_failures_per_call(with_effective_sample_size(values))
+        return with_reward_stds(values, self.rollouts.reward_names)
 
     def summary(self) -> dict[str, str]:
         config = self.config
@@ -198,6 +207,7 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
         return super().summary() | {
             "Sampler": sampler,
             "Rollout": rollout,
+            **self.rollouts.summary(),
             "Rewards": ", ".join(self.rollouts.reward_names),
         }
 
@@ -226,7 +236,7 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
 
     def _is_kept(self, values: Mapping[str, float]) -> bool:
         """Whether the episode with these scalars counts in the loss."""
-        return not (self.config.overlong_filter and values["truncated"])
+        return DROPPED not in values and not (self.config.overlong_filter and values["truncated"])
 
     def _own_share(self, groups: list[Group], step_size: int | None = None) -> ReplicaBatch:
         names = self.rollouts.reward_names
@@ -240,17 +250,11 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
     def _log_completions(self, rollout: ReplicaBatch, groups: list[Group]) -> None:
         if not self.config.log_completions:
             return
-        means = (float(each.scored("advantage").mean()) for each in rollout.completions)
-        episodes = [(group.prompt, episode) for group in groups for episode in group.episodes]
+        scored = (each.scored("advantage") for each in rollout.completions)
+        means = rollout.gather((float(each.mean()) if len(each) else math.nan for each in scored), everywhere=False)
+        places = [(group, index) for group in groups for index in range(len(group.episodes))]
         # Only the main rank gets advantages, and so only it decodes.
-        for index, advantage in enumerate(rollout.gather(means, everywhere=False)):
-            prompt, episode = episodes[index]
-            row = {
-                "prompt": prompt.columns["prompt"],
-                "completion": self.setup.tokenizer.decode(episode.tokens, skip_special_tokens=True),
-                "reward": rollout.all_values[index]["reward"],
-                "advantage": advantage,
-                "rewards": dict(zip(self.rollouts.reward_names, episode.rewards.tolist(), strict=True)),
-            }
-            extras = episode.reported and episode.reported.extras
-            self._completions.append(row | ({"extras": extras} if extras else {}))
+        self._completions += [
+            completion_row(*place, advantage, self.rollouts.reward_names, self.setup.tokenizer)
+            for place, advantage in zip(places, means, strict=False)
+        ]

@@ -82,6 +82,8 @@ class MegatronPPOTrainer(MegatronOnlineTrainer):
 
     def _episode_advantages(self, completion: Completion) -> Array:
         """Observations are no time steps: the token after one follows directly on the token before it."""
+        if not completion.weights.any():
+            return np.zeros(0)
         scores = {name: completion.scored(name).astype(np.float64) for name in completion.token_values}
         rewards = np.zeros_like(scores["value"])
         if self.kl_in_reward:

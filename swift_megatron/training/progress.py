@@ -49,6 +49,9 @@ class Progress:
         # Every replica adds its work, and rank 0 alone the time.
         work = Metric("mean", _number(trainer.pipeline.take_flops()), _number(seconds * self._main))
         trainer.metrics.add({"flops_per_second": work})
+        if trainer.config.share_prompts:
+            saved = Metric("mean", _number(trainer.pipeline.tokens_saved), _number(self._main))
+            trainer.metrics.add({"tokens_saved": saved})
         if self._main:
             self._terminal.advance(trainer.step)
             if rows := trainer.take_completions():

@@ -104,6 +104,8 @@ def _train(trainer: "BaseMegatronTrainer", run_folder: RunFolder, saved: SavedRu
             # Closing a sampler may wait for other ranks, which know nothing of one rank's failure.
             if topology.layout.world == 1 or isinstance(error, StoppedError):
                 trainer.close()
+            elif rollouts := getattr(trainer, "rollouts", None):
+                rollouts.abandon()
             raise
         trainer.close()
     return folder

@@ -172,7 +172,9 @@ class _OnTurns:
 
 
 class _GRPO(_OnTurns, oracle.GRPO):
-    pass
+    def longest(self):
+        turns = self.config.max_turns if self.config.completion_length_limit_scope == "per_round" else None
+        return self.config.max_completion_length * (turns or 1)
 
 
 class _PPO(_OnTurns, oracle.PPO):

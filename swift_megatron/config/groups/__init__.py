@@ -53,5 +53,11 @@ class Flags(
         reads_reference = self.log_kl or kl_weight if spec.online else not self.reference_free
         return tuple(role for role in spec.roles if role != "reference" or reads_reference)
 
+    @property
+    def most_sampled_tokens(self) -> int:
+        """The constant that `dr_grpo` divides by. Where nothing limits an episode's turns, it is that of one turn."""
+        per_round = self.plays_episodes and self.completion_length_limit_scope == "per_round"
+        return self.max_completion_length * (self.max_turns or 1 if per_round else 1)
+
 
 GROUPS = tuple(base for base in reversed(Flags.__bases__) if issubclass(base, FlagGroup))

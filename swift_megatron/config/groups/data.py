@@ -43,7 +43,7 @@ class DataFlags(FlagGroup):
     system: str | None = flag(None, "System prompt for rows that have none, or a .txt file that holds it.")
     loss_scale: str = derived(
         lambda c: task_spec(c["task"]).default_loss_scale,
-        "default for sft; all for pt; else last_round",
+        "default for sft and multi-turn episodes; all for pt; else last_round",
         "Tokens to train: default (every assistant turn), last_round or all. Add +ignore_empty_think to skip "
         "empty thinking, and +hermes or +react to double the weight of tool calls.",
     )

@@ -51,7 +51,7 @@ class RewardFlags(FlagGroup):
     reward_weights: list[float] = derived(
         lambda c: [1.0] * (len(c["reward_funcs"]) + len(c["reward_model"])),
         "1 each",
-        "Weight of each reward function, then of each reward model.",
+        "Weight of each reward function, then of each reward model, then optionally of an environment or agent.",
         tasks=ONLINE,
     )
     reward_timeout: float | None = online(

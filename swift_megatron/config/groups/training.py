@@ -41,12 +41,16 @@ class CheckpointFlags(FlagGroup):
 class ScheduleFlags(FlagGroup):
     title = "Batches and schedule"
 
-    micro_batch_size: int = flag(1, "Rows in one forward pass of one data-parallel rank.", ge=1)
+    micro_batch_size: int = flag(
+        1, "Rows in one forward pass of one data-parallel rank. For multi-turn episodes it scales a token budget.", ge=1
+    )
     global_batch_size: int = flag(16, "Rows in one optimizer step; completions for grpo and ppo.", ge=1)
     max_tokens_per_microbatch: int | None = flag(
         None, "Fill micro-batches up to this many tokens instead of by --micro_batch_size.", ge=2
     )
-    share_prompts: bool = flag(True, "Compute once a prompt that completions share, or a start that prompts share.")
+    share_prompts: bool = flag(
+        True, "Compute once each prefix that sequences share: a system prompt, a prompt, an episode's history."
+    )
     train_iters: int | None = flag(None, "Optimizer steps, over as many epochs as they need.", ge=1)
     num_train_epochs: int | None = derived(
         lambda c: None if c["train_iters"] else 1,

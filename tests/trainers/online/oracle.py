@@ -56,7 +56,7 @@ def answers_of(config, group, step):
 
 def correction_weights(old, sampled, mode, cap):
     rho = np.exp(np.clip(old - sampled, -20, 20))
-    overall = math.exp(np.log(rho).mean())
+    overall = math.exp(np.log(rho).mean()) if len(rho) else 1.0
     return {
         None: np.ones_like(rho),
         "token_truncate": np.minimum(rho, cap),
@@ -241,10 +241,10 @@ class PPO(Oracle):
         for answer in answers:
             values = answer.values(self.critic)
             earned = -config.kl_coef * (answer.fixed["old"] - answer.fixed["reference"])
-            earned[-1] += answer.reward or 0.0
+            earned[-1:] += answer.reward or 0.0
             errors = earned + config.gamma * torch.cat([values[1:], torch.zeros(1)]) - values
             decay = (config.gamma * config.lam) ** torch.arange(len(errors)).double()
-            advantage = torch.stack([errors[t:] @ decay[: len(errors) - t] for t in range(len(errors))])
+            advantage = errors.new_tensor([errors[t:] @ decay[: len(errors) - t] for t in range(len(errors))])
             answer.fixed |= {"value": values, "advantage": advantage, "return": advantage + values}
         if config.whiten_advantages:
             counted = torch.cat([answer.fixed["advantage"] for answer in filter(self.kept, answers)])
