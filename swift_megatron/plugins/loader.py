@@ -93,6 +93,7 @@ def _describe_failure(path: Path, error: BaseException) -> str:
     if isinstance(error, ImportError) and (error.name or "").partition(".")[0] == "swift":
         remedy = (
             "Without ms-swift installed, a plugin can import ORM, AsyncORM, orms and the built-in reward classes "
-            "from swift.rewards or swift.plugin, and get_logger from swift.utils. Remove the other imports."
+            "from swift.rewards or swift.plugin, schedulers and environments from swift.rollout, and get_logger from "
+            "swift.utils. Remove the other imports."
         )
     return f"The plugin {place} failed to load: {type(error).__name__}: {error}. {remedy}"

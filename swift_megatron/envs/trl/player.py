@@ -1,39 +1,118 @@
 """Plays an episode with `--tools` and `--environment_factory`."""
 
-import contextlib
-
-from transformers.utils import get_json_schema
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+from typing import Any
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.data.chat.dialogue import Dialogues
+from swift_megatron.data.chat.template import Message, Tools
 from swift_megatron.envs.limits import LimitReached
 from swift_megatron.envs.player import Outcome, Player
 from swift_megatron.envs.session import Session
+from swift_megatron.envs.trl.environments import EnvironmentPool
+from swift_megatron.envs.trl.tools import Function, answer_calls, as_text, refuse_duplicates, tool_name, tool_schema
+from swift_megatron.errors import ConfigError, DataError
 from swift_megatron.plugins.loader import find_in_plugins
+from swift_megatron.types import Sample
 
 
 class ToolPlayer(Player):
     def __init__(self, config: TrainConfig, dialogues: Dialogues) -> None:
         functions = [find_in_plugins("--tools", name) for name in config.tools]
-        self._functions = {function.__name__: function for function in functions}
-        self._schemas = [get_json_schema(function) for function in functions]
+        self._schemas = [
+            tool_schema(each, f"--tools {name}") for name, each in zip(config.tools, functions, strict=True)
+        ]
+        refuse_duplicates(self._schemas, "--tools")
+        self._functions = dict(zip(map(tool_name, self._schemas), functions, strict=True))
+        self._place = f"--environment_factory {config.environment_factory}"
+        self._pools: dict[Any, EnvironmentPool] = {}
+        self._by_column = False
+        if config.environment_factory:
+            self._add_pools(find_in_plugins("--environment_factory", config.environment_factory))
+        for own in [pool.schemas for pool in self._pools.values()] or [[]]:
+            dialogues.check_tools(self._schemas + own)
+        self._rewarding = list(dict.fromkeys(pool.kind for pool in self._pools.values() if pool.gives_reward))
+        self.reward_names = [kind.__name__ for kind in self._rewarding]
+        if not (self.reward_names or config.reward_funcs or config.reward_model):
+            raise ConfigError("Nothing rewards the episodes. Give --reward_funcs, or an environment with `get_reward`.")
+
+    def check_row(self, sample: Sample) -> None:
+        self._pool(sample)
 
     async def play(self, session: Session) -> Outcome:
         messages = session.prompt_messages()
-        prompt_length = len(messages)
-        with contextlib.suppress(LimitReached):
-            while True:
-                reply = (await session.generate(messages, self._schemas)).reply
-                messages.append(reply.message)
-                if not (calls := reply.message.get("tool_calls")):
-                    break
-                for call in calls:
-                    name, arguments = call["function"]["name"], call["function"]["arguments"]
-                    session.tool_calls += 1
-                    try:
-                        result = await session.call(self._functions[name], **arguments)
-                    except Exception as error:
-                        session.tool_failures += 1
-                        result = {"error": str(error)}
-                    messages.append({"role": "tool", "name": name, "content": session.observation(str(result))})
-        return Outcome(messages, prompt_length)
+        if not (pool := self._pool(session.sample)):
+            return Outcome(*await _converse(session, messages, self._schemas, self._functions, session.call))
+        environment = await pool.take(session)
+        row = {name: value for name, value in session.row.items() if not (self._by_column and name == "environment")}
+        messages = messages or [{"role": "user", "content": ""}]
+        if (observation := await environment.reset(session, row)) is not None:
+            if not isinstance(observation, str | list):
+                raise TypeError(
+                    f"{pool.kind.__name__}.reset must return text or None, not {type(observation).__name__}"
+                )
+            messages[-1]["content"] += session.observation(as_text(observation))
+        schemas, functions = self._schemas + pool.schemas, self._functions | pool.tools(environment)
+        call = partial(environment.call, session)
+        messages, prompt_length = await _converse(session, messages, schemas, functions, call)
+        reward = await call(environment.instance.get_reward) if pool.gives_reward else None
+        environment.ready = True
+        rewards = [reward if kind is pool.kind else None for kind in self._rewarding]
+        return Outcome(messages, prompt_length, rewards, environment=environment.instance)
+
+    async def close(self) -> None:
+        for pool in self._pools.values():
+            await pool.close()
+
+    def _add_pools(self, given: Any) -> None:
+        self._by_column = isinstance(given, Mapping)
+        if self._by_column and not given:
+            raise ConfigError(
+                f"{self._place} is an empty dict. Add a class for each value of the `environment` column."
+            )
+        for name, factory in given.items() if self._by_column else [(None, given)]:
+            place = f"{self._place}[{name!r}]" if self._by_column else self._place
+            pool = self._pools[name] = EnvironmentPool(factory, place)
+            refuse_duplicates(self._schemas + pool.schemas, f"With --tools, {place}")
+
+    def _pool(self, sample: Sample) -> EnvironmentPool | None:
+        if not self._by_column:
+            return self._pools.get(None)
+        name = sample.columns.get("environment")
+        if name not in list(self._pools):
+            has = "none" if name is None else repr(name)
+            raise DataError(
+                f"{self._place} is a dict, so each row's `environment` column must be one of "
+                f"{', '.join(map(str, self._pools))}. Dataset row {sample.row} has {has}."
+            )
+        return self._pools[name]
+
+
+async def _converse(
+    session: Session,
+    messages: list[Message],
+    schemas: Tools,
+    functions: Mapping[str, Function],
+    call: Callable[..., Awaitable[Any]],
+) -> tuple[list[Message], int]:
+    """The conversation, once a turn calls no tool or a limit ends it, and how many of its messages are the prompt."""
+    schemas = [*schemas, *(each for each in session.dialogue.row_tools if tool_name(each) not in list(functions))]
+    reply = (await session.generate(messages, schemas)).reply
+    if messages[-1]["role"] == "assistant":
+        messages = messages[:-1]  # The reply has continued it.
+    prompt_length = len(messages)
+    messages = [*messages, reply.message]
+    while calls := messages[-1].get("tool_calls"):
+        if len(session.generations) == session.limits.max_turns:
+            session.limit = "--max_turns"
+            break
+        results = await answer_calls(session, calls, functions, call)
+        try:
+            reply = (await session.generate(messages + results, schemas)).reply
+        except LimitReached as reached:
+            # As in TRL, the results are taken back, and an episode whose last turn is whole is not truncated.
+            session.limit = f"{reached.flag} with the tools' results"
+            break
+        messages += [*results, reply.message]
+    return messages, prompt_length
