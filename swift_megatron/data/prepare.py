@@ -119,6 +119,8 @@ def cache_key(
             for group in (train, val)
         ],
     ]
+    if encoder.makes_trees:
+        described.append(["prefix trees", encoder.tree_budget])
     if encoder.plays_episodes:
         described.append([encoder.needs_prompt, getattr(tokenizer, "response_template", None)])
     return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:32]

@@ -4,6 +4,7 @@ import itertools
 
 from tokenizers import processors
 
+from swift_megatron.types import Completion, Sample
 from tests.support.tokenizer import tiny_tokenizer
 
 # Writes its own BOS, trims every turn and prints the date.
@@ -65,6 +66,18 @@ def assistant(content, **keys):
 
 def numbered(count):
     return [{"query": f"q{index}", "response": "a" * (1 + index % 7)} for index in range(count)]
+
+
+def separate(samples):
+    """Each sequence of each prefix tree as a sample whose prompt ends at its first trained token."""
+    for sample in samples:
+        if not any(each.forks for each in sample.completions):
+            yield sample
+            continue
+        (tree,) = sample.completions
+        for sequence, part in tree.sequences(sample.prompt):
+            weights = tree.weights[part][(tree.weights[part] != 0).argmax() :]
+            yield Sample(sample.row, sequence[: -len(weights)], (Completion(sequence[-len(weights) :], weights),))
 
 
 def ids(sample, side=0):

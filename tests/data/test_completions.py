@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.data.real_templates import EOS, encode, prompt_of, real_tokenizer, text_of
-from tests.data.support import assistant, ids, summary, system, tokenizer_with_bos, trained, user, weighted
+from tests.data.support import assistant, ids, separate, summary, system, tokenizer_with_bos, trained, user, weighted
 from tests.support.tokenizer import CHATML, tiny_tokenizer
 
 END, DEEPSEEK_END = "<|im_end|>", "<｜end▁of▁sentence｜>"
@@ -19,11 +19,16 @@ def call(arguments):
 
 
 def answers(tokenizer, outcome):
-    return [text for sample in outcome.samples for text in trained(tokenizer, sample)]
+    return [text for sample in separate(outcome.samples) for text in trained(tokenizer, sample)]
 
 
 def prompts(tokenizer, outcome):
-    return [tokenizer.decode(sample.prompt) for sample in outcome.samples]
+    samples = separate(outcome.samples)
+    return [tokenizer.decode(sample.prompt) for sample in samples]
+
+
+def last_ids(outcome):
+    return ids(list(separate(outcome.samples))[-1])
 
 
 def told(outcome, words):
@@ -89,18 +94,18 @@ def test_a_system_prompt_that_only_generation_gets_is_trained_with(name, kind):
 @pytest.mark.parametrize(
     ("name", "flags"), [("mistral_v2v3", {}), ("qwen3_thinking_2507", {}), ("qwen3", {"enable_thinking": False})]
 )
-def test_answers_that_one_text_cannot_serve_become_rows_of_their_own(name, flags):
+def test_answers_that_one_text_cannot_serve_become_branches(name, flags):
     tokenizer, chat = real_tokenizer(name), [system("Be brief."), *TWO_ROUNDS]
     outcome = encode(tokenizer, {"messages": chat}, **flags)
     whole = encode(tokenizer, {"messages": chat}, split_answers=False, **flags)
 
     assert prompts(tokenizer, outcome) == [prompt_of(tokenizer, chat[:end], **flags) for end in (2, 4)]
-    assert ["Two." in text for text in answers(tokenizer, outcome)] == [True, False] and told(outcome, "of their own")
-    assert ids(*whole.samples) == ids(outcome.samples[1]) and told(whole, "trained as it shows them")
+    assert ["Two." in text for text in answers(tokenizer, outcome)] == [True, False] and told(outcome, "branches")
+    assert ids(*whole.samples) == last_ids(outcome) and told(whole, "trained as it shows them")
     assert answers(tokenizer, whole)[0].strip() == "Two." + next(iter(whole.end_tokens))
 
 
-def test_reasoning_that_history_drops_is_named_or_gets_a_row_of_its_own():
+def test_reasoning_that_history_drops_is_named_or_gets_a_branch():
     tokenizer, row = real_tokenizer("qwen3"), {"messages": [OWLS, REASONED, OWLS, REASONED]}
     whole, split = encode(tokenizer, row), encode(tokenizer, row, split_answers=True)
 
@@ -115,7 +120,7 @@ def test_a_change_far_back_in_a_long_chat_is_seen():
     tokenizer, reply = real_tokenizer("qwen3"), {"role": "tool", "content": "5"}
     steps = [call({"a": 0}) | {"reasoning_content": "Plan."}, reply, *[call({"a": 1}), reply] * 9, assistant("Done.")]
     chat = [OWLS, *steps, *TWO_ROUNDS]
-    first, second = encode(tokenizer, {"messages": chat}).samples
+    first, second = separate(encode(tokenizer, {"messages": chat}).samples)
 
     assert [len(trained(tokenizer, sample)) for sample in (first, second)] == [11, 2]
     assert tokenizer.decode(ids(first)) == text_of(tokenizer, chat[:-4]).rstrip()
@@ -191,7 +196,7 @@ def test_a_last_answer_may_end_in_another_token_than_earlier_ones(name, expected
     tokenizer = real_tokenizer(name)
     outcome = encode(tokenizer, {"messages": TWO_ROUNDS})
     assert answers(tokenizer, outcome) == expected
-    assert tokenizer.decode(ids(outcome.samples[-1])) == text_of(tokenizer, TWO_ROUNDS)
+    assert tokenizer.decode(last_ids(outcome)) == text_of(tokenizer, TWO_ROUNDS)
 
 
 def test_reasoning_reaches_the_key_that_the_template_reads():
@@ -299,7 +304,7 @@ def test_many_different_names_crowd_out_no_other_note(prepare):
 def test_a_tool_reply_is_encoded_as_transformers_encodes_it(name, reply):
     tokenizer, chat = real_tokenizer(name), [OWLS, call({"a": 2}), {"role": "tool", "content": reply}, assistant("4")]
     if name == "gptoss" or not isinstance(reply, int):
-        assert tokenizer.decode(ids(encode(tokenizer, {"messages": chat}).samples[-1])) == text_of(tokenizer, chat)
+        assert tokenizer.decode(last_ids(encode(tokenizer, {"messages": chat}))) == text_of(tokenizer, chat)
     else:
         assert prompts(tokenizer, encode(tokenizer, {"messages": chat}, "prompt")) == [prompt_of(tokenizer, chat[:3])]
 
@@ -324,7 +329,7 @@ def test_arguments_take_the_form_that_the_template_wants(name, wanted, times):
         [OWLS, call(each), {"role": "tool", "content": "4"}, assistant("4")] for each in (arguments, wanted)
     )
     outcome = encode(tokenizer, {"messages": chat})
-    assert tokenizer.decode(ids(outcome.samples[-1])) == text_of(tokenizer, expected).rstrip()
+    assert tokenizer.decode(last_ids(outcome)) == text_of(tokenizer, expected).rstrip()
     assert not outcome.tools_as_text
 
 

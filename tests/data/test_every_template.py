@@ -15,7 +15,7 @@ from swift_megatron.data.tokenize.encoder import RowEncoder
 from swift_megatron.data.tokenize.trained_format import TrainedFormat
 from tests.data.conftest import make_config
 from tests.data.real_templates import PATHS, prompt_of, real_tokenizer, text_of
-from tests.data.support import assistant, system, user
+from tests.data.support import assistant, separate, system, user
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "description": "Where."}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "count_owls", "description": "Counts.", "parameters": SCHEMA}}]
@@ -97,7 +97,7 @@ def generation_prompts(tokenizer, messages, **arguments):
 
 def trained_stretches(tokenizer, samples):
     """(the text before it, its ids) for each run of trained tokens."""
-    for sample in samples:
+    for sample in separate(samples):
         (answer,) = sample.completions
         tokens = sample.prompt.tolist() + answer.tokens.tolist()
         weights, start = [0] * len(sample.prompt) + answer.weights.tolist(), 0
@@ -143,7 +143,7 @@ def verdict(tokenizer, source, encoder, chat):
     if missing:
         return f"named in the summary ({', '.join(sorted(missing))})"
     assert "of a completion" not in notes
-    return "right" if len(outcome.samples) == 1 else "right, as several rows"
+    return "right, as a tree" if outcome.samples[0].completions[0].forks else "right"
 
 
 def check(names):
@@ -169,4 +169,4 @@ def test_a_few_templates(name):
 def test_every_template():
     counts = check(PATHS)
     print(f"\n{len(PATHS)} templates", *(f"{count:6} {what}" for what, count in counts.most_common()), sep="\n")
-    assert counts["right"] + counts["right, as several rows"] > 0.85 * counts.total()
+    assert counts["right"] + counts["right, as a tree"] > 0.85 * counts.total()

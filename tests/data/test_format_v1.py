@@ -55,7 +55,8 @@ def test_a_correction_to_shared_code_leaves_format_1_as_it_was():
 
 
 def test_the_warning_says_when_the_number_of_rows_changed(resume):
-    assert "now 4 training rows instead of 2" in resume("history") and "instead of" not in resume("mask")
+    assert "now 4 training rows instead of 2" in resume("history", packing=True, packing_length=20)
+    assert "instead of" not in resume("history") + resume("mask")
 
 
 def test_other_flags_or_a_newer_checkpoint_get_no_such_allowance(resume):

@@ -16,7 +16,18 @@ from swift_megatron.tasks.setup import Setup
 from tests.checkpoint.support import resumable, run
 from tests.data.conftest import make_config
 from tests.data.real_templates import PATHS, encode, prompt_of, real_tokenizer, text_of
-from tests.data.support import LLAMA_LIKE, MISTRAL_LIKE, assistant, ids, numbered, summary, system, trained, user
+from tests.data.support import (
+    LLAMA_LIKE,
+    MISTRAL_LIKE,
+    assistant,
+    ids,
+    numbered,
+    separate,
+    summary,
+    system,
+    trained,
+    user,
+)
 from tests.support.models import save_tiny_model
 from tests.support.tokenizer import CHATML, tiny_tokenizer
 
@@ -70,7 +81,9 @@ def test_the_saved_template_renders_the_tools_that_were_trained(set_up, write, t
     prompt = prompt_of(tokenizer, chat[: len(opening) + 1], tools=TOOLS)
 
     assert tokenizer.decode(setup.data.train[0].prompt) == prompt and "Adds é." in prompt
-    assert tokenizer.decode(ids(setup.data.train[-1])).startswith(prompt_of(tokenizer, chat[:-1], tools=TOOLS))
+    assert tokenizer.decode(ids(list(separate(setup.data.train))[-1])).startswith(
+        prompt_of(tokenizer, chat[:-1], tools=TOOLS)
+    )
     assert text_of(tokenizer, CHAT["messages"]) == text_of(tokenizer, CHAT["messages"], chat_template=template)
     # Training again from the checkpoint needs no second addition.
     again = set_up([{"messages": chat, "tools": TOOLS}], chat_template=str(tmp_path / "saved"))

@@ -33,7 +33,7 @@ class DataFlags(FlagGroup):
     )
     split_answers: bool | None = flag(
         None,
-        "Train an earlier assistant turn as a row of its own where the template rewrites it in later turns. "
+        "Train an earlier assistant turn on its own branch of a prefix tree where the template rewrites it later. "
         "Unset: if its prompt or end token changes; true: also if it loses its reasoning; false: never.",
         tasks=("sft",),
     )

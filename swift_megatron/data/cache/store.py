@@ -5,14 +5,16 @@ import hashlib
 import json
 import struct
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from swift_megatron.types import Completion, Sample
+from swift_megatron.types import Completion, Fork, Sample
 
 SAMPLES_FILE = "samples.bin"
 _INDEX_FILE = "index.bin"
@@ -22,6 +24,8 @@ _ENTRY = struct.Struct("<qqiib8s")
 _INDEX = np.dtype(
     [("offset", "<i8"), ("line", "<i8"), ("file", "<i4"), ("length", "<i4"), ("label", "i1"), ("digest", "<u8")]
 )
+# Forks are stored with the columns, so a record without any is the same as before there were forks.
+_FORKS = "forks of each completion, format 1"
 Indices = NDArray[np.int64]
 
 
@@ -31,7 +35,9 @@ def sample_length(sample: Sample) -> int:
 
 def to_record(sample: Sample) -> bytes:
     completions = sample.completions
-    columns = json.dumps(sample.columns, default=str).encode() if sample.columns else b""
+    forks = [completion.forks for completion in completions]
+    stored = {**sample.columns, _FORKS: forks} if any(forks) else sample.columns
+    columns = json.dumps(stored, default=str).encode() if stored else b""
     lengths = [len(completion.tokens) for completion in completions] + [0] * (2 - len(completions))
     label = -1 if sample.label is None else int(sample.label)
     header = _HEADER.pack(sample.margin, label, len(columns), len(sample.prompt), *lengths)
@@ -55,6 +61,11 @@ def from_record(buffer: Any, offset: int, row: int) -> Sample:
     prompt = read(np.int32, prompt_length)
     completions = tuple(Completion(read(np.int32, length), read(np.float32, length)) for length in lengths if length)
     columns = json.loads(bytes(buffer[offset : offset + column_bytes])) if column_bytes else {}
+    if completions and (forks := columns.pop(_FORKS, None)):
+        completions = tuple(
+            replace(completion, forks=tuple(starmap(Fork, own)))
+            for completion, own in zip(completions, forks, strict=True)
+        )
     return Sample(row, prompt, completions, None if label < 0 else bool(label), margin, columns)
 
 
@@ -104,7 +115,7 @@ class SampleSet:
 
     @cached_property
     def lengths(self) -> NDArray[np.int64]:
-        """Tokens in each row, with the prompt counted once."""
+        """Tokens in each row, with the prompt, and what a fork keeps, counted once."""
         return self._column("length").astype(np.int64)
 
     @cached_property

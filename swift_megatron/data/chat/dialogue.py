@@ -10,12 +10,13 @@ import numpy as np
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.data.chat.control_tokens import ControlTokens, unescape
-from swift_megatron.data.chat.formats import ChatFormats
+from swift_megatron.data.chat.formats import ChatFormat, ChatFormats
 from swift_megatron.data.chat.history import History, map_strings
 from swift_megatron.data.chat.parsers import read_message
 from swift_megatron.data.chat.prompters import PlainPrompter, Prompter, TemplatePrompter
 from swift_megatron.data.chat.sampled_turns import Context, SampledTurn
 from swift_megatron.data.chat.template import Message, Tools, message
+from swift_megatron.data.chat.tool_forms import SAMPLE_CALL
 from swift_megatron.data.formats.rows import RowParser
 from swift_megatron.data.formats.turns import BadRow, Turn, parse_turns
 from swift_megatron.data.tokenize.stop_words import StopWords
@@ -24,6 +25,7 @@ from swift_megatron.data.tokenize.tokens import added_ids
 from swift_megatron.errors import ConfigError
 from swift_megatron.types import CompletionOutput, Sample, Tokens
 
+_TOOL_USE = (Turn("assistant", "", (SAMPLE_CALL,)), Turn("tool", ""))
 _log = logging.getLogger(__name__)
 
 
@@ -69,7 +71,12 @@ class Dialogues:
         # A template writes its own BOS.
         self.first_ids = [] if config.use_chat_template else list(added_ids(tokenizer.backend_tokenizer)[0])
         self._saves_tools = False
-        self.prompter([], (), {})  # Refuses a model without a template.
+        if config.use_chat_template:
+            # Now, since the rank that saves may play no episode. A scheduler's model keeps its own syntax until needed.
+            may_call = config.tools or config.environment_factory or config.agent
+            chat = self.formats.for_row(_TOOL_USE, has_tools=True)
+            if chat.tools_as_text and (may_call or not chat.replaces_calls):
+                self._save_tools_as_text(chat)
 
     def start(self, sample: Sample) -> "Dialogue":
         return Dialogue(self, sample)
@@ -91,16 +98,20 @@ class Dialogues:
             return PlainPrompter(tools, self.tokenizer.eos_token, config.response_prefix or "")
         chat = self.formats.for_row(turns, bool(tools))
         if chat.tools_as_text and not self._saves_tools:
-            self._saves_tools = True
-            self.tokenizer.untrained_chat_template = self.formats.source
-            self.tokenizer.chat_template = self.formats.source_to_save(tools_as_text=True)
-            if chat.replaces_calls:
-                _log.warning(
-                    "No response template reads this chat template's tool calls, so the model is asked for JSON in "
-                    "<tool_call> tags. To keep its own syntax, add a response_template to its tokenizer_config.json."
-                )
+            self._save_tools_as_text(chat)
         thinking = {} if config.enable_thinking is None else {"enable_thinking": config.enable_thinking}
         return TemplatePrompter(chat, tools, {**thinking, **arguments})
+
+    def _save_tools_as_text(self, chat: ChatFormat) -> None:
+        """Checkpoints save the tokenizer's template, which must render the prompts that were trained."""
+        self._saves_tools = True
+        self.tokenizer.untrained_chat_template = self.formats.source
+        self.tokenizer.chat_template = self.formats.source_to_save(tools_as_text=True)
+        if chat.replaces_calls:
+            _log.warning(
+                "No response template reads this chat template's tool calls, so the model is asked for JSON in "
+                "<tool_call> tags. To keep its own syntax, add a response_template to its tokenizer_config.json."
+            )
 
 
 class Dialogue:
@@ -136,7 +147,8 @@ class Dialogue:
         try:
             turns = self._completed(parse_turns(list(messages), "messages"))
             shown = [tool if tool in self.row_tools else map_strings(self._controls.escape, tool) for tool in tools]
-            prompter = self._shared.prompter(turns, shown, {**self._row_arguments, **arguments})
+            arguments = self._row_arguments | map_strings(self._controls.escape, dict(arguments))
+            prompter = self._shared.prompter(turns, shown, arguments)
             context = self._history.context(turns, prompter, call)
         except BadRow as error:
             reason = error.reason.replace("the row", "them")
@@ -205,7 +217,7 @@ class Dialogue:
         for start in self._cut_off:
             if len(start) < len(tokens) and np.array_equal(tokens[: len(start)], start):
                 return tokens[len(start) :]
-        if len(tokens) <= limit or self._history.has_sampled(turns):
+        if len(tokens) <= limit or self._history.has_sampled(turns[:-1]):
             return tokens
         self._cut_off.append(tokens[:-limit])
         return tokens[-limit:]

@@ -125,7 +125,7 @@ class EarlierTurns:
             return None
         if not with_reasoning:
             missing.discard(REASONING)
-        if missing:  # That is no reason for a row of its own if the template always leaves those parts out.
+        if missing:  # That is no reason for a sequence of its own if the template always leaves those parts out.
             prompt = self._prompt(index, self._since(index))
             missing -= set(
                 missing_parts([turn], opening + conversation.completion(index, prompt, [], self._since(index)))

@@ -23,7 +23,8 @@ class History:
         self._sampled: list[SampledTurn] = []
         # Several turns may read the same, in one branch or in several. The latest comes first.
         self._by_key: dict[Key, list[SampledTurn]] = {}
-        self._numbers: dict[tuple[int, Key], int] = {}
+        # None for a turn that stood there before the model wrote the same, such as an example in the prompt.
+        self._numbers: dict[tuple[int, Key], int | None] = {}
 
     def add(self, turn: SampledTurn, forms: Sequence[Turn]) -> None:
         self._sampled.append(turn)
@@ -31,7 +32,7 @@ class History:
             self._by_key.setdefault(key, []).insert(0, turn)
 
     def has_sampled(self, turns: Sequence[Turn]) -> bool:
-        return any(map(self._origins, turns))
+        return bool(self._numbered(turns))
 
     def context(self, turns: Sequence[Turn], prompter: Prompter, call: str | None) -> Context:
         if turns[-1].role != "assistant":
@@ -46,15 +47,9 @@ class History:
         return self._rest_of_turn(turns, self._next_turn(turns[:-1], prompter))
 
     def _next_turn(self, turns: Sequence[Turn], prompter: Prompter) -> Context:
-        numbers = {
-            index: self._numbers.setdefault((index, key_of(turn)), len(self._numbers))
-            for index, turn in enumerate(turns)
-            if self._origins(turn)
-        }
+        numbers = self._numbered(turns)
         outlined = [
-            stand_in(_mapped(self._controls.escape, turn, texts=False), numbers[index], prompter)
-            if index in numbers
-            else self._escaped(turn)
+            stand_in(turn, numbers[index], prompter, self._controls) if index in numbers else self._escaped(turn)
             for index, turn in enumerate(turns)
         ]
         outline, opening = prompter.prompt(outlined)
@@ -66,7 +61,16 @@ class History:
         if kept and (end := end_in(text, outlined[index], numbers[index], prompter, ended=kept.ended)) is not None:
             start, tokens = end, kept.sequence
         text += opening
-        return Context(prompter, outline, text, self._encode(text, start, tokens), opening)
+        return Context(prompter, len(turns), outline, text, self._encode(text, start, tokens), opening)
+
+    def _numbered(self, turns: Sequence[Turn]) -> dict[int, int]:
+        """For the index of each sampled turn, the number in its stand-in's marks."""
+        numbers = {}
+        for index, key in ((index, key_of(turn)) for index, turn in enumerate(turns) if turn.role == "assistant"):
+            number = self._numbers.setdefault((index, key), len(self._numbers) if key in self._by_key else None)
+            if number is not None:
+                numbers[index] = number
+        return numbers
 
     def _last_kept(
         self, turns: Sequence[Turn], outlined: Sequence[Turn], numbers: dict[int, int], outline: str
@@ -74,7 +78,7 @@ class History:
         """The last sampled turn that the outline goes on from, and its index."""
         last_question = max((index for index, turn in enumerate(turns) if turn.role in ("user", "system")), default=-1)
         for index, number in reversed(numbers.items()):
-            for origin in self._origins(turns[index]):
+            for origin in (each for each in self._origins(turns[index]) if each.context.index == index):
                 if origin.shown_whole(outlined[index], number, outline, in_tool_loop=index > last_question):
                     return index, origin
         return -1, None
@@ -109,7 +113,7 @@ class History:
         if last.reasoning or last in self._given or prefill.lstrip()[:1] not in starts:
             prefill = context.prompter.prefill([*map(self._bare, turns[:-1]), escaped]) if last.content else ""
         text = context.text + prefill
-        if last in self._given and not self.has_sampled(turns):
+        if last in self._given and not self.has_sampled(turns[:-1]):
             tokens = self._encode(text, 0, self._first_ids)  # As one text, like the same row in a run of one turn.
         else:
             tokens = self._encode(text, len(context.text), context.tokens)
@@ -157,8 +161,8 @@ def map_strings(change: Callable[[str], str], value: Any) -> Any:
     return change(value) if isinstance(value, str) else value
 
 
-def _mapped(change: Callable[[str], str], turn: Turn, *, texts: bool = True) -> Turn:
-    """Every string of the turn changed; without `texts`, all but its content and reasoning."""
+def _mapped(change: Callable[[str], str], turn: Turn) -> Turn:
+    """The turn with every string changed."""
     strings = partial(map_strings, change)
     calls = tuple(
         replace(
@@ -171,4 +175,4 @@ def _mapped(change: Callable[[str], str], turn: Turn, *, texts: bool = True) -> 
         for call in turn.calls
     )
     extras = tuple((key, change(value)) for key, value in turn.extras)
-    return replace(turn, content=change(turn.content) if texts else turn.content, calls=calls, extras=extras)
+    return replace(turn, content=change(turn.content), calls=calls, extras=extras)

@@ -62,7 +62,9 @@ def render_completions(
             wanted.pop()
             continue
         if not first:
-            notes.append(f"{_REWRITES}, so completions that one text cannot serve are trained as rows of their own")
+            notes.append(
+                f"{_REWRITES}, so completions that one text cannot serve are trained as branches of a prefix tree"
+            )
         first = False
         text, turn = prompt + completion, current.turns[index]
         _note_prompt(current, index, prompt, notes)

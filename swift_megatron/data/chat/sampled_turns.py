@@ -7,14 +7,14 @@ however odd, plays no part in finding where the turn ends and whether the templa
 import json
 import os
 from bisect import bisect_right
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from swift_megatron.data.chat.control_tokens import RESERVED, ControlTokens
 from swift_megatron.data.chat.prompters import Prompter
 from swift_megatron.data.chat.reasoning import CLOSE, OPEN, has_reasoning
-from swift_megatron.data.formats.turns import Turn
+from swift_megatron.data.formats.turns import ToolCall, Turn
 from swift_megatron.types import Tokens
 
 Key = tuple[str, str, str]
@@ -25,6 +25,7 @@ class Context:
     """What a turn is sampled behind. Its texts are escaped.
 
     Attributes:
+        index: The turn's, among the messages.
         outline: The generation prompt up to `opening`, with a stand-in for every sampled turn.
         text: What `tokens` stand for. It has stand-ins only for the turns whose sampled ids they hold.
         opening: The template's own.
@@ -32,6 +33,7 @@ class Context:
     """
 
     prompter: Prompter
+    index: int
     outline: str
     text: str
     tokens: Tokens
@@ -93,18 +95,21 @@ class SampledTurn:
 def key_of(turn: Turn) -> Key:
     """What stays the same when a message comes back with call ids, string arguments or other outer white space."""
     calls = [[call.name, call.arguments] for call in turn.calls]
-    return turn.reasoning.strip(), turn.content.strip(), json.dumps(calls, default=str) if calls else ""
+    return turn.reasoning.strip(), turn.content.strip(), json.dumps(calls, default=str, sort_keys=True) if calls else ""
 
 
-def stand_in(turn: Turn, number: int, prompter: Prompter) -> Turn:
+def stand_in(turn: Turn, number: int, prompter: Prompter, controls: ControlTokens) -> Turn:
     """It has no text beside its calls, which some templates drop and others move behind the tools' replies."""
-    calls = tuple(replace(call, arguments={"key": _text_mark(number)}, arguments_json=None) for call in turn.calls)
+    calls = tuple(
+        ToolCall(controls.escape(call.name), {"key": _text_mark(number)}, call.id and controls.escape(call.id))
+        for call in turn.calls
+    )
     content, reasoning = "" if calls else _text_mark(number), ""
     if prompter.knows_reasoning and turn.reasoning.strip():
         reasoning = _reasoning_mark(number)
     elif prompter.knows_reasoning and CLOSE in turn.content:
         content = f"{OPEN}\n{_reasoning_mark(number) * has_reasoning(turn)}\n{CLOSE}\n\n{content}"
-    return replace(turn, calls=calls).with_reasoning(reasoning, content)
+    return Turn("assistant", "", calls).with_reasoning(reasoning, content)
 
 
 def end_in(text: str, turn: Turn, number: int, prompter: Prompter, *, ended: bool) -> int | None:

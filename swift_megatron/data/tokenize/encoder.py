@@ -28,6 +28,7 @@ from swift_megatron.data.io.records import Unreadable
 from swift_megatron.data.tokenize.loss_scale import LossScale
 from swift_megatron.data.tokenize.samples import CompletionText, SampleBuilder
 from swift_megatron.data.tokenize.tokenizer import text_or_file
+from swift_megatron.data.tokenize.trees import as_trees, tree_budget
 from swift_megatron.data.tokenize.truncation import Dropped, fit
 from swift_megatron.errors import ConfigError, ModelError
 from swift_megatron.types import OWN_RESPONSE_PREFIX, RESPONSE_PREFIX, Sample, SampleKind
@@ -82,8 +83,10 @@ class RowEncoder:
         self._builder = SampleBuilder(config, tokenizer, max_length, scores_last_token=self.keeps_ending)
         self._special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._control_tokens: dict[frozenset[str], re.Pattern[str]] = {}
-        # Only a plain completion can become several samples, and `all` would train their shared turns each time.
+        # Only a plain completion can become several sequences, and `all` would train their shared turns each time.
         self._split = config.split_answers if kind == "completion" and self._loss_scale.base != "all" else False
+        self.makes_trees = self._split is not False and config.use_chat_template
+        self.tree_budget = tree_budget(config, max_length)
 
     def encode(self, raw: Any) -> Outcome:
         if isinstance(raw, Unreadable):
@@ -112,7 +115,9 @@ class RowEncoder:
             part = "One side of a pair" if self.kind == "labelled" else "An earlier assistant turn"
             found.notes.append(f"{part} is dropped: {reason}")
         if self.kind == "completion":
-            kept.reverse()
+            kept = as_trees(kept[::-1], self.tree_budget)
+            if len(kept) > 1:
+                found.notes.append(f"A prefix tree of over {self.tree_budget} tokens is cut into several rows")
         return replace(found, samples=tuple(kept), shape=row.shape, notes=list(dict.fromkeys(found.notes)))
 
     def _parse(self, raw: Any) -> Row:
