@@ -67,11 +67,12 @@ class Pipeline:
             return self.fixed_plan
         if isinstance(step_batch, ReplicaBatch):
             return [[index] if group else [] for index, group in enumerate(step_batch)]
+        budget = self._token_budget(step_batch.samples)
         plan = plan_step(
-            [packed_length(pack_group, self.config.share_prompts) for pack_group in step_batch],
+            [packed_length(pack_group, self.config.share_prompts) if budget else 0 for pack_group in step_batch],
             ranks=self.topology.layout.dp,
             micro_batch_size=self.config.micro_batch_size,
-            max_tokens=self._token_budget(step_batch.samples),
+            max_tokens=budget,
             multiple_of=self.topology.layout.micro_batch_multiple,
         )
         return [sorted(indices) for indices in plan.micro_batches[self.topology.dp.rank()]]
@@ -187,7 +188,7 @@ class Pipeline:
         lengths = [(each.length, first) for each, first in zip(segments, first_positions(segments), strict=True)]
         self._flops += passes * forward_flops(architecture, lengths, len(batch.weights))
         if torch.is_grad_enabled():
-            self.tokens_saved += packed_length(batch.samples, False) - sum(each.length for each in segments)
+            self.tokens_saved += packed_length(batch.samples, share_prompts=False) - sum(each.length for each in segments)
 
     def _schedule(
         self,

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.engine.forks import random_groups, separate_sequences, train_on
+from tests.families.oracle import gradients
 from tests.models import oracle
 from tests.support.training import assert_same_run, assert_same_tensors, make_config, train
 
@@ -19,20 +20,20 @@ MODELS = {
     "latent": ("deepseek_v3", {}),
     "recurrent": ("qwen3_5_text", {}),
     "hosted": ("gemma2", {"head_dim": 8, "sliding_window": 5, "attn_logit_softcapping": 2.0}),
-    "hosted_convolution": ("lfm2", {"full_attn_idxs": [1, 3], "block_multiple_of": 16}),
+    "hosted_convolution": ("lfm2", {"full_attn_idxs": (1, 3), "block_multiple_of": 16}),
     "hosted_rows": ("bloom", {}),
 }
-LAYOUTS = {"one": {}, "tp2_pp2": {"tp": 2, "pp": 2}, "cp2": {"cp": 2}}
+LAYOUTS = {"one": {}, "tp2_pp2": {"tp": 2, "sp": True, "pp": 2}, "cp2": {"cp": 2}}
 OTHERS = {
     "dense-unshared": ("dense", {"share_prompts": False}),
-    "dense-cut": ("dense", {"micro_batch_size": 3}),
-    "dense-vpp_sp": ("dense", {"tp": 2, "sp": True, "pp": 2, "vpp": 2, "recompute_granularity": "full"}),
+    "dense-cut": ("dense", {"micro_batch_size": 2}),
+    "dense-tp2_vpp2": ("dense", {"tp": 2, "pp": 2, "vpp": 2, "recompute_granularity": "full"}),
     "windowed-a2a": ("windowed", {"cp": 2, "cp_comm_type": "a2a"}),
     "moe-ep2": ("moe", {"ep": 2, "micro_batch_size": 4}),
     "hosted_convolution-pp2": ("hosted_convolution", {"pp": 2}),
     "hosted_rows-one": ("hosted_rows", {}),
     "hosted-one": ("hosted", {}),
-    "hosted-tp2_pp2": ("hosted", LAYOUTS["tp2_pp2"]),
+    "hosted-tp2_pp2": ("hosted", {"tp": 2, "pp": 2}),
 }
 FIRST_CLASS = [kind for kind in MODELS if not kind.startswith("hosted")]
 CASES = {f"{kind}-{name}": (kind, flags) for kind in FIRST_CLASS for name, flags in LAYOUTS.items()} | OTHERS
@@ -50,15 +51,15 @@ def in_float64(folder):
     model = oracle.load(folder, torch.float64)
     loss = -oracle.logprobs(model, separate_sequences(SAMPLES)).mean()
     loss.backward()
-    return loss.item(), oracle.gradients(model)
+    return loss.item(), model
 
 
-def assert_equals_float64(kind, tiny_model, dataset, tolerance=1e-4, **flags):
+def assert_equals_float64(kind, tiny_model, dataset, **flags):
     family, options = MODELS[kind]
     trace = trained(tiny_model(family, **options), dataset, SAMPLES, **flags)
-    loss, gradients = in_float64(tiny_model(family, **options))
-    assert trace.lines[0]["loss"] == pytest.approx(loss, rel=tolerance / 10)
-    assert_same_tensors(trace.gradients[0], gradients, tolerance)
+    loss, model = in_float64(tiny_model(family, **options))
+    assert trace.lines[0]["loss"] == pytest.approx(loss, rel=1e-5)
+    assert_same_tensors(trace.gradients[0], gradients(model, trace.gradients[0]))
 
 
 @pytest.mark.parametrize(
