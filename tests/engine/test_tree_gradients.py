@@ -8,6 +8,7 @@ import torch
 from tests.engine.forks import random_groups, separate_sequences, train_on
 from tests.families.oracle import gradients
 from tests.models import oracle
+from tests.support.models import save_tiny_model
 from tests.support.training import assert_same_run, assert_same_tensors, make_config, train
 
 # Turns are longer than the windows here, and the system prompt is longer than a chunk of the delta rule.
@@ -20,7 +21,7 @@ MODELS = {
     "latent": ("deepseek_v3", {}),
     "recurrent": ("qwen3_5_text", {}),
     "hosted": ("gemma2", {"head_dim": 8, "sliding_window": 5, "attn_logit_softcapping": 2.0}),
-    "hosted_convolution": ("lfm2", {"full_attn_idxs": (1, 3), "block_multiple_of": 16}),
+    "hosted_convolution": ("lfm2", {"full_attn_idxs": [1, 3], "block_multiple_of": 16}),
     "hosted_rows": ("bloom", {}),
 }
 LAYOUTS = {"one": {}, "tp2_pp2": {"tp": 2, "sp": True, "pp": 2}, "cp2": {"cp": 2}}
@@ -40,6 +41,16 @@ CASES = {f"{kind}-{name}": (kind, flags) for kind in FIRST_CLASS for name, flags
 MEDIUM = ("dense-one", "recurrent-one", "dense-cp2")
 
 
+@pytest.fixture(scope="module")
+def model_of(tmp_path_factory):
+    @functools.cache
+    def build(kind):
+        family, options = MODELS[kind]
+        return save_tiny_model(tmp_path_factory.mktemp(kind), family, **options)
+
+    return build
+
+
 def trained(model, dataset, samples, cuda=False, **flags):
     flags = {"micro_batch_size": 8, "train_iters": 1, "moe_aux_loss_coeff": 0.0} | flags
     config = make_config("sft", model, dataset("sft"), **flags)
@@ -54,10 +65,9 @@ def in_float64(folder):
     return loss.item(), model
 
 
-def assert_equals_float64(kind, tiny_model, dataset, **flags):
-    family, options = MODELS[kind]
-    trace = trained(tiny_model(family, **options), dataset, SAMPLES, **flags)
-    loss, model = in_float64(tiny_model(family, **options))
+def assert_equals_float64(folder, dataset, **flags):
+    trace = trained(folder, dataset, SAMPLES, **flags)
+    loss, model = in_float64(folder)
     assert trace.lines[0]["loss"] == pytest.approx(loss, rel=1e-5)
     assert_same_tensors(trace.gradients[0], gradients(model, trace.gradients[0]))
 
@@ -65,17 +75,17 @@ def assert_equals_float64(kind, tiny_model, dataset, **flags):
 @pytest.mark.parametrize(
     "case", [pytest.param(case, marks=pytest.mark.medium if case in MEDIUM else pytest.mark.slow) for case in CASES]
 )
-def test_a_tree_has_the_gradients_of_its_separate_sequences(case, tiny_model, dataset):
+def test_a_tree_has_the_gradients_of_its_separate_sequences(case, model_of, dataset):
     kind, flags = CASES[case]
-    assert_equals_float64(kind, tiny_model, dataset, **flags)
+    assert_equals_float64(model_of(kind), dataset, **flags)
 
 
 @pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", ["dense-one", "dense-cp2", "sinks-one", "recurrent-one"])
-def test_a_tree_has_them_on_cuda(case, tiny_model, dataset):
+def test_a_tree_has_them_on_cuda(case, model_of, dataset):
     kind, flags = CASES[case]
-    assert_equals_float64(kind, tiny_model, dataset, cuda=True, **flags)
+    assert_equals_float64(model_of(kind), dataset, cuda=True, **flags)
 
 
 @pytest.mark.slow
