@@ -62,4 +62,6 @@ class UpdateOnlyTrainer(MegatronGRPOTrainer):
 
 
 register_trainer("grpo", UpdateOnlyTrainer)
-register_flag("episode_shape", [], "System tokens, turns, and a turn's observation, reasoning and answer.", type=list[int])
+register_flag(
+    "episode_shape", [], "System tokens, turns, and a turn's observation, reasoning and answer.", type=list[int]
+)

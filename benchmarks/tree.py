@@ -39,7 +39,7 @@ def main() -> None:
     for way, result in results.items():
         line = result.lines[0]
         # Equal norms show that each way has computed the same update.
-        checks = round(line["tokens_saved"]), f"{line['grad_norm']:.6g}"
+        checks = round(line.get("tokens_saved", 0)), f"{line['grad_norm']:.6g}"
         table.append([way, result.seconds, separate / result.seconds, result.gib, *checks])
     print_table(["8 episodes", "Update, s", "Speed-up", "GiB", "Tokens saved", "Gradient norm"], table)
 

@@ -188,7 +188,9 @@ class Pipeline:
         lengths = [(each.length, first) for each, first in zip(segments, first_positions(segments), strict=True)]
         self._flops += passes * forward_flops(architecture, lengths, len(batch.weights))
         if torch.is_grad_enabled():
-            self.tokens_saved += packed_length(batch.samples, share_prompts=False) - sum(each.length for each in segments)
+            self.tokens_saved += packed_length(batch.samples, share_prompts=False) - sum(
+                each.length for each in segments
+            )
 
     def _schedule(
         self,
