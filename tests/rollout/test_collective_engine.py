@@ -1,7 +1,6 @@
 """What ends `serve`, and what reaches the batcher, on one rank without a model."""
 
 import asyncio
-import signal
 from concurrent.futures import Future
 from types import SimpleNamespace as Has
 from unittest import mock
@@ -9,7 +8,6 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from swift_megatron.parallel.stop_requests import AbandonedStep
 from swift_megatron.rollout.engines import collective
 from swift_megatron.rollout.engines.collective import CollectiveEngine, WholeCallBatcher
 from swift_megatron.rollout.engines.interface import SamplingParams
@@ -53,34 +51,19 @@ def test_a_cancelled_turn_and_those_of_a_released_episode_leave_the_batcher(batc
     batcher.close.assert_called_once()
 
 
-def test_a_stop_signal_ends_serving(batcher, monkeypatch):
-    monkeypatch.setattr(collective, "pending_signal", lambda: signal.SIGTERM)
-    with pytest.raises(AbandonedStep, match="SIGTERM") as caught:
-        CollectiveEngine(batcher).serve(Future())
-    assert caught.value.stop_signal == signal.SIGTERM
-    batcher.close.assert_called_once()
+def test_serving_ends_when_told_to_although_a_turn_is_open(batcher):
+    engine, done = CollectiveEngine(batcher), Future()
 
-
-def test_an_event_loop_that_died_ends_serving(batcher):
-    engine = CollectiveEngine(batcher)
-
-    async def exit_during_a_turn():
+    async def give_up():
         call = asyncio.ensure_future(engine.generate(turn()))
-        await until(lambda: batcher.add.called or call.done())
-        raise SystemExit
+        await until(lambda: batcher.step.called)
+        done.set_result(None)
+        await until(lambda: batcher.close.called)
+        return call.done()
 
-    in_background(lambda: asyncio.run(exit_during_a_turn()))
-    with pytest.raises(AbandonedStep, match="event loop has stopped"):
-        engine.serve(Future())
-
-
-def test_another_ranks_failure_ends_serving(batcher, monkeypatch):
-    failed = Future()
-    failed.set_exception(KeyError("tool"))
-    theirs = CollectiveEngine(batcher)._take(failed, wait=False)
-    monkeypatch.setattr(collective, "gather_objects", lambda item, group: [item, theirs])
-    with pytest.raises(AbandonedStep, match="rank 1 broke off: KeyError: 'tool'"):
-        CollectiveEngine(batcher).serve(Future())
+    answered = in_background(lambda: asyncio.run(give_up()))
+    engine.serve(done)
+    assert answered.result() is False
 
 
 def test_turns_with_different_limits_share_one_call():

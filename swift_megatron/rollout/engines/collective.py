@@ -3,7 +3,6 @@
 import asyncio
 import dataclasses
 import itertools
-import signal
 import threading
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -12,11 +11,10 @@ from typing import Any
 import torch.distributed as dist
 
 from swift_megatron.parallel.collectives import gather_objects
-from swift_megatron.parallel.stop_requests import AbandonedStep, pending_signal
 from swift_megatron.rollout.engines.interface import Request, Sampler, SamplingParams, TurnBatcher
 from swift_megatron.types import CompletionOutput, TurnRequest
 
-# With nothing to decode, the ranks meet this often, and look for a stop signal.
+# With nothing to decode, the ranks meet this often.
 _IDLE_SECONDS = 0.02
 # Episodes that got their turns together mostly come back together, so the first waits this long for the next.
 _SETTLE_SECONDS = 0.005
@@ -31,8 +29,6 @@ class _News:
     cancelled: list[int] = field(default_factory=list)
     released: list[int] = field(default_factory=list)
     finished: bool = False
-    stop_signal: int = 0
-    failure: str | None = None
 
 
 class CollectiveEngine:
@@ -43,10 +39,8 @@ class CollectiveEngine:
         self._changed = threading.Condition()
         self._news, self._numbers = _News(), itertools.count()
         self._futures: dict[int, Future[CompletionOutput]] = {}
-        self._loop: asyncio.AbstractEventLoop | None = None
 
     async def generate(self, request: TurnRequest) -> CompletionOutput:
-        self._loop = asyncio.get_running_loop()
         future: Future[CompletionOutput] = Future()
         with self._changed:
             number = next(self._numbers)
@@ -73,7 +67,6 @@ class CollectiveEngine:
                 everyones = gather_objects(self._take(done, wait=not running), self._host_group)
                 if all(news.finished for news in everyones):
                     return
-                _check(everyones)
                 for rank, news in enumerate(everyones):
                     for number, request in news.asked.items():
                         running[number * ranks + rank] = request.episode
@@ -87,20 +80,12 @@ class CollectiveEngine:
 
     def _take(self, done: Future[Any], *, wait: bool) -> _News:
         with self._changed:
-            # A rank that plays nothing waits for the others in the meeting instead.
             if wait and not done.done() and self._changed.wait_for(lambda: self._news.asked, _IDLE_SECONDS):
                 for _ in range(_MOST_SETTLES):
                     if not self._changed.wait(_SETTLE_SECONDS):
                         break
             news, self._news = self._news, _News()
-        is_dead = self._loop is not None and not self._loop.is_running()
-        news.finished, news.stop_signal = done.done(), pending_signal()
-        if not news.finished:
-            news.failure = "their event loop has stopped" if is_dead else None
-        elif done.cancelled():
-            news.failure = "they were cancelled"
-        elif error := done.exception():
-            news.failure = f"{type(error).__name__}: {error}"
+        news.finished = done.done()
         return news
 
     def _drop(self, running: dict[int, int], cancelled: set[int], released: list[int]) -> None:
@@ -117,14 +102,6 @@ class CollectiveEngine:
             future = self._futures.pop(number, None)
         if future and future.set_running_or_notify_cancel():
             future.set_result(output)
-
-
-def _check(everyones: list[_News]) -> None:
-    if number := max(news.stop_signal for news in everyones):
-        raise AbandonedStep(f"{signal.Signals(number).name} arrived while episodes were being played.", number)
-    for rank, news in enumerate(everyones):
-        if news.failure:
-            raise AbandonedStep(f"The episodes of rank {rank} broke off: {news.failure}")
 
 
 class WholeCallBatcher:

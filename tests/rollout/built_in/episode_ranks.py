@@ -9,24 +9,25 @@ from unittest import mock
 import numpy as np
 import torch.distributed as dist
 
-from swift_megatron.rollout.engines.built_in import scheduler, shapes
+from swift_megatron.engine.pipeline import evaluating
+from swift_megatron.rollout.engines.built_in import scheduler, shapes, turn_prefill
 from swift_megatron.rollout.engines.built_in.attention import DecodeAttention
 from swift_megatron.rollout.engines.built_in.sampler import BuiltInSampler
 from swift_megatron.rollout.engines.interface import Request
 from swift_megatron.types import TurnRequest
 from swift_megatron.utils.background import in_background
 from tests.rollout.built_in.built_in_ranks import load_model
+from tests.support.training import start_trainer
 
 SYSTEM = np.random.default_rng(0).integers(0, 40, 13, dtype=np.int32)
 GROUPS, MEMBERS, TURNS = 3, 2, 3
 
 
 class Rollout(NamedTuple):
-    """`turns` maps (episode, turn, call) to a request and its output; the counts are of this rank's first chunk."""
+    """`turns` maps (episode, turn, call) to a request and its output; `prefilled` counts tokens."""
 
     turns: dict
     prefilled: int
-    eager_steps: int
 
 
 def appended(prompt, answer, observation, rng):
@@ -92,6 +93,7 @@ def play_rollouts(config, jobs):
     with (
         mock.patch.multiple(shapes, FEWEST_ROWS=2, SHORTEST_LENGTH=16),
         mock.patch.object(scheduler, "PREFILL_TOKENS", 24),
+        mock.patch.object(turn_prefill, "_MASKED_QUERIES", 7),
     ):
         for history, params, limit in jobs:
             engine, turns = samplers.setdefault(limit, BuiltInSampler(model, limit)).engine(params), {}
@@ -99,17 +101,20 @@ def play_rollouts(config, jobs):
             with passes_of(model) as passes:
                 serve(engine, *(play(engine, episode, history, turns) for episode in episodes))
             prefilled = sum(tokens for decodes, tokens in passes if not decodes)
-            results.append(Rollout(turns, prefilled, sum(decodes for decodes, _ in passes)))
+            results.append(Rollout(turns, prefilled))
     for sampler in samplers.values():
         sampler.close()
     return results
 
 
-def sample_each_alone(config, requests, params):
-    """What single-turn `generate` makes of each turn."""
-    sampler = BuiltInSampler(load_model(config), 64)
-    groups = sampler.generate([Request(each.prompt, 1, each.seed, each.max_tokens) for each in requests], params)
+def as_single_turns(sampler, turns, params):
+    groups = sampler.generate([Request(each.prompt, 1, each.seed, each.max_tokens) for each in turns], params)
     return [output for (output,) in groups]
+
+
+def sample_single_turns(config, jobs):
+    sampler = BuiltInSampler(load_model(config), 64)
+    return [as_single_turns(sampler, turns, params) for turns, params in jobs]
 
 
 def order_of_events(config, params):
@@ -146,16 +151,20 @@ def order_of_events(config, params):
     return events, [tokens for decodes, tokens in passes if decodes]
 
 
-def play_across_an_update(config, params):
-    """The same episode before and after the weights change, and that of a new sampler after it."""
-    model = load_model(config)
-
-    def logprobs(sampler):
-        engine, turns = sampler.engine(params), {}
-        serve(engine, play(engine, 0, appended, turns))
-        return np.concatenate([output.logprobs for _, output in turns.values()])
-
-    with contextlib.closing(BuiltInSampler(model, 4)) as kept, contextlib.closing(BuiltInSampler(model, 4)) as new:
-        before = logprobs(kept)
-        model.chunks[0].decoder.layers[0].self_attention.linear_qkv.weight.mul_(2)
-        return before, logprobs(kept), logprobs(new)
+def play_while_training(config, params):
+    """After each step: an episode's log-probs, those of its prompts as single turns, and the eager decode steps."""
+    trainer, steps = start_trainer(config), []
+    model = trainer.policy.model
+    with contextlib.closing(BuiltInSampler(model, 4)) as kept, contextlib.closing(BuiltInSampler(model, 4)) as plain:
+        while trainer.step < trainer.total_steps:
+            trainer.train_step()
+            trainer.policy.sync_params()
+            engine, turns = kept.engine(params), {}
+            with evaluating(trainer.policy.chunks):
+                with passes_of(model) as passes:
+                    serve(engine, play(engine, 0, appended, turns))
+                requests, outputs = zip(*turns.values(), strict=True)
+                both = outputs, as_single_turns(plain, requests, params)
+            logprobs = [np.concatenate([output.logprobs for output in each]) for each in both]
+            steps.append((*logprobs, sum(decodes for decodes, _ in passes)))
+    return steps

@@ -10,8 +10,10 @@ from swift_megatron.rollout.engines.interface import Request
 from tests.rollout.built_in import episode_ranks
 from tests.rollout.built_in.built_in_ranks import on_ranks, through_second_even_id
 from tests.rollout.built_in.episode_ranks import GROUPS, MEMBERS, TURNS, anywhere, appended, without_reasoning
-from tests.rollout.built_in.oracle import WARM, assert_logprobs_match, slow
+from tests.rollout.built_in.oracle import LORA, WARM, assert_logprobs_match, slow
+from tests.support.ranks import run_ranks
 from tests.support.shrunken import save_shrunken
+from tests.support.training import make_config
 
 FILTERED = dataclasses.replace(WARM, top_k=20, top_p=0.9, repetition_penalty=1.3, stop_length=through_second_even_id)
 # With one or two rows the prefix cache holds as many texts, so most turns find theirs evicted.
@@ -19,18 +21,21 @@ JOBS = [(appended, WARM, 8), (without_reasoning, WARM, 8), (anywhere, FILTERED, 
 
 
 def assert_turns_are_exact(folder, jobs, **layout):
-    ranks = on_ranks(episode_ranks.play_rollouts, folder, jobs, **layout)
+    ranks, asked, sampled = on_ranks(episode_ranks.play_rollouts, folder, jobs, **layout), [], []
     for (history, params, _), rollouts in zip(jobs, zip(*ranks, strict=True), strict=True):
-        requests, outputs = zip(*(pair for rollout in rollouts for pair in rollout.turns.values()), strict=True)
-        assert len(requests) == GROUPS * MEMBERS * TURNS * (2 if history is anywhere else 1)
+        turns, outputs = zip(*(pair for rollout in rollouts for pair in rollout.turns.values()), strict=True)
+        assert len(turns) == GROUPS * MEMBERS * TURNS * (2 if history is anywhere else 1)
         assert_logprobs_match(
-            folder, [Request(each.prompt, 1, 0) for each in requests], params, [[each] for each in outputs]
+            folder, [Request(each.prompt, 1, 0) for each in turns], params, [[each] for each in outputs]
         )
-        [alone] = on_ranks(episode_ranks.sample_each_alone, folder, requests, params)
-        assert [(each.tokens.tolist(), each.truncated) for each in outputs] == [
-            (each.tokens.tolist(), each.truncated) for each in alone
-        ]
-    return ranks
+        asked.append((turns, params))
+        sampled.append(outputs)
+    [alone] = on_ranks(episode_ranks.sample_single_turns, folder, asked)
+    assert list(map(endings, sampled)) == list(map(endings, alone))
+
+
+def endings(outputs):
+    return [(each.tokens.tolist(), each.truncated) for each in outputs]
 
 
 @pytest.mark.medium
@@ -38,9 +43,9 @@ def assert_turns_are_exact(folder, jobs, **layout):
     ("family", "layout"),
     [
         ("llama", {}),
-        ("mistral", {}),
         ("qwen3_5_text", {}),
-        ("qwen3_moe", {"ep": 2}),
+        slow("mistral", {}),
+        slow("qwen3_moe", {"ep": 2}),
         slow("deepseek_v3", {}),
         slow("gpt_oss", {}),
         slow("gemma4_text", {"pp": 2}),
@@ -69,7 +74,7 @@ def test_a_hosted_model_resumes_from_its_keys(tmp_path):
     ids=str,
 )
 def test_graphs_sample_the_same_turns(tiny_model, family, layout):
-    assert_turns_are_exact(tiny_model(family, num_hidden_layers=2), JOBS[:3], cuda=True, **layout)
+    assert_turns_are_exact(tiny_model(family), JOBS[:3], cuda=True, **layout)
 
 
 @pytest.mark.gpu
@@ -115,8 +120,14 @@ def test_a_slow_episode_holds_up_no_other_and_a_cancelled_turn_gives_up_its_row(
     assert max(rows) >= 3 and rows[-1] == 1
 
 
-@pytest.mark.parametrize("cuda", [slow(False), pytest.param(True, marks=[pytest.mark.gpu, pytest.mark.slow])])
-def test_nothing_cached_survives_an_update(tiny_model, cuda):
-    [(before, kept, new)] = on_ranks(episode_ranks.play_across_an_update, tiny_model("llama"), WARM, cuda=cuda)
-    np.testing.assert_allclose(kept, new, rtol=0, atol=1e-5)
-    assert abs(before[0] - kept[0]) > 1e-3
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "cuda"), [("deepseek_v3", False), pytest.param("llama", "emulated", marks=pytest.mark.gpu)]
+)
+def test_turns_follow_a_training_adapter_and_only_graphs_outlast_a_rollout(tiny_model, dataset, family, cuda):
+    config = make_config("sft", tiny_model(family, num_hidden_layers=2), dataset("sft"), lr=0.02, train_iters=2, **LORA)
+    [(first, second)] = run_ranks(1, episode_ranks.play_while_training, config, WARM, cuda=cuda)
+    for in_episode, alone, _ in first, second:
+        np.testing.assert_allclose(in_episode, alone, rtol=0, atol=1e-4)
+    assert abs(first[0][0] - second[0][0]) > 1e-2
+    assert first[2] > 0 and (second[2] == 0) == bool(cuda)

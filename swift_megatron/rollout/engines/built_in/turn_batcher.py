@@ -88,14 +88,13 @@ class BuiltInBatcher:
             TurnRunner(workspace, TurnBatch(rows, params, traits))
             for workspace, rows in zip(workspaces, row_limits, strict=True)
         ]
-        self._turn_of_group: dict[int, int] = {}
+        self._arrival_of_group: dict[int, int] = {}
         self._all_small = True
 
     def add(self, ticket: int, request: TurnRequest) -> None:
         replicas = self._topology.dp_cp
-        batch, replica = divmod(
-            self._turn_of_group.setdefault(request.group, len(self._turn_of_group)), replicas.size()
-        )
+        arrival = self._arrival_of_group.setdefault(request.group, len(self._arrival_of_group))
+        batch, replica = divmod(arrival, replicas.size())
         if replica == replicas.rank():
             self._runners[batch % len(self._runners)].batch.add(ticket, request)
 

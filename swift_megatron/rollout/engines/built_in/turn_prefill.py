@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from swift_megatron.ops.attention import Phase, fused_kernel
-from swift_megatron.ops.attention_kernels import FlashInWindow, Spans, as_batch, for_each_head
+from swift_megatron.ops.attention_kernels import FlashInWindow, Spans
 from swift_megatron.ops.packing import Segment
 from swift_megatron.ops.plain_attention import PlainAttention, visible_keys
 from swift_megatron.ops.recurrent.recurrence import PackedRecurrence, Recurrence
@@ -123,16 +123,16 @@ def _attend_masked(query: Tensor, key: Tensor, value: Tensor, scale: float, wind
     if key.shape[2] != width:
         # Fused kernels take one head size, and zeros change neither the scores nor the other channels.
         query, key, value = (F.pad(each, (0, depth - each.shape[2])) for each in (query, key, value))
-    if query.is_cuda:
-        key, value = (for_each_head(each, query.shape[1]) for each in (key, value))
-    outputs, stop = [], len(key) - len(query)
-    for chunk in query.split(_MASKED_QUERIES):
-        seen = slice(max(0, stop - window + 1) if window else 0, stop + len(chunk))
-        mask = visible_keys(len(chunk), seen.stop - seen.start, window, query.device)
-        operands = as_batch(chunk), as_batch(key[seen]), as_batch(value[seen])
-        output = F.scaled_dot_product_attention(*operands, attn_mask=mask, scale=scale, enable_gqa=query.is_cpu)
-        outputs.append(output[0].transpose(0, 1)[..., :width])
-        stop = seen.stop
+    # As [groups, heads of a group, t, d], each head has a view of its group's keys rather than a copy.
+    query = query.unflatten(1, (key.shape[1], -1)).movedim(0, 2)
+    key, value = (each.transpose(0, 1)[:, None].expand(-1, query.shape[1], -1, -1) for each in (key, value))
+    outputs, stop = [], key.shape[2] - query.shape[2]
+    for chunk in query.split(_MASKED_QUERIES, 2):
+        start, stop = max(0, stop - window + 1) if window else 0, stop + chunk.shape[2]
+        mask = visible_keys(chunk.shape[2], stop - start, window, query.device)
+        seen = key[:, :, start:stop], value[:, :, start:stop]
+        output = F.scaled_dot_product_attention(chunk, *seen, attn_mask=mask, scale=scale)
+        outputs.append(output.movedim(2, 0).flatten(1, 2)[..., :width])
     return torch.cat(outputs)
 
 

@@ -89,7 +89,7 @@ class TurnBatch(DecodeBatch):
         self._turns: dict[int, TurnRequest] = {}
         self._tickets: dict[PartialCompletion, int] = {}
         self._first_prompts: dict[int, Tokens] = {}
-        self._steps_waited = 0
+        self._steps_waited, self._may_wait = 0, False
 
     def add(self, ticket: int, turn: TurnRequest) -> None:
         self._turns[ticket] = turn
@@ -119,6 +119,10 @@ class TurnBatch(DecodeBatch):
             del self._turns[ticket]
         return finished
 
+    def plan(self, max_steps: int) -> Round:
+        self._may_wait = self._steps_waited + max_steps <= JOIN_STEPS
+        return super().plan(max_steps)
+
     def record(
         self, done: Round, first: NDArray[np.float32], decoded: NDArray[np.float32]
     ) -> tuple[list[Move], list[Move]]:
@@ -141,7 +145,7 @@ class TurnBatch(DecodeBatch):
 
     def _next_prefill(self) -> Prefill | None:
         first_row, budget = len(self._running), scheduler.PREFILL_TOKENS
-        if self._steps_waited < JOIN_STEPS and JOIN_STEPS * len(self._queue) < first_row:
+        if self._may_wait and JOIN_STEPS * len(self._queue) < first_row:
             return None
         self.prefixes.start_pass()
         slots: dict[RequestPart, int] = {}
