@@ -1,4 +1,4 @@
-"""Provides the `swift.*` imports of reward plugins where no installed package does."""
+"""Provides the `swift.*` imports of plugins where no installed package does."""
 
 import functools
 import logging
@@ -13,10 +13,16 @@ from typing import Any, NoReturn
 from swift_megatron.errors import ConfigError
 
 REWARD_MODULES = ("swift.rewards", "swift.rewards.orm", "swift.plugin", "swift.plugin.orm")
-# By name, as rewards read the config, which loads plugins.
+ROLLOUT_MODULES = (
+    *("swift.rollout", "swift.rollout.multi_turn", "swift.rollout.gym_env"),
+    *("swift.plugin", "swift.plugin.multi_turn", "swift.plugin.env"),
+)
+# By name, as these read the config, which loads plugins.
 _REWARD_NAMES = "swift_megatron.rewards.orm_table:SWIFT_NAMES"
-# Example plugins also define reward-model plugins, schedulers and environments. No flag can select those.
-_UNREAD_TABLES = ("rm_plugins", "prms", "multi_turns", "envs", "context_managers")
+_ROLLOUT_NAMES = "swift_megatron.envs.swift.names:SWIFT_NAMES"
+_OPENENV_WRAPPER = "swift_megatron.envs.swift.openenv_wrapper:OpenEnvWrapper"
+# Example plugins also define reward-model plugins and context managers. No flag can select those.
+_UNREAD_TABLES = ("rm_plugins", "prms", "context_managers")
 _UNAVAILABLE_FUNCTIONS = ("to_device", "get_template", "get_model_tokenizer", "get_model_processor")
 
 
@@ -30,14 +36,13 @@ def _get_logger(*args: Any, **kwargs: Any) -> logging.Logger:
 _MODULES: dict[str, dict[str, Any]] = {
     "swift": {"get_logger": _get_logger},
     "swift.utils": {"get_logger": _get_logger},
-    **{name: {} for name in REWARD_MODULES},
+    **{name: {} for name in (*REWARD_MODULES, *ROLLOUT_MODULES)},
     **{
         f"swift.{name}": {}
         for name in (
             *("infer_engine", "infer_engine.protocol", "template", "model", "rewards.rm_plugin", "rewards.prm"),
-            *("rollout", "rollout.multi_turn", "rollout.gym_env"),
-            *("llm", "llm.infer", "llm.infer.protocol", "llm.template", "plugin.rm_plugin", "plugin.multi_turn"),
-            *("plugin.env", "plugin.context_manager"),
+            *("llm", "llm.infer", "llm.infer.protocol", "llm.template", "plugin.rm_plugin"),
+            *("plugin.context_manager", "rollout.openenv_wrapper"),
         )
     },
 }
@@ -52,7 +57,7 @@ def _placeholder(name: str) -> Any:
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:
         raise ConfigError(
             f"A plugin uses ms-swift's {name}, which exists here only so that the plugin can be imported. "
-            "Install ms-swift, or write the reward without it."
+            "Install ms-swift, or write the plugin without it."
         )
 
     return refuse if name in _UNAVAILABLE_FUNCTIONS else type(name, (), {"__init__": refuse, "__module__": "swift.llm"})
@@ -66,6 +71,11 @@ class _StandIns(MetaPathFinder, Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         def missing(name: str) -> Any:
+            if name == "OpenEnvWrapper":
+                return pkgutil.resolve_name(_OPENENV_WRAPPER)
+            # ms-swift offers each of these from several modules, and from others in each release.
+            if not name.startswith("_") and name in (names := pkgutil.resolve_name(_ROLLOUT_NAMES)):
+                return names[name]
             if name[0].isupper() or name in (*_UNREAD_TABLES, *_UNAVAILABLE_FUNCTIONS):
                 return _placeholder(name)
             raise AttributeError(name)

@@ -144,7 +144,7 @@ class Length(ORM):
 
 class Asks(Length):
     def __init__(self):
-        self.request = RequestConfig()
+        self.template = Template()
 
 rm_plugins["judge"], multi_turns["tips"], envs["maze"], context_managers["short"] = Judge, Tips, Maze, Short
 orms.update(length=Length, asks=Asks)
@@ -156,5 +156,5 @@ def test_a_plugin_with_ms_swifts_other_hooks_loads_and_using_one_is_refused(plug
     header = "".join(f"from swift.{module} import {names}\n" for module, names in imports.items())
     load_plugins([plugin(header + EVERY_KIND_OF_PLUGIN)])
     assert score(scorer("length"), ["abc"]).item() == 3
-    with pytest.raises(ConfigError, match="ms-swift's RequestConfig.*Install ms-swift"):
+    with pytest.raises(ConfigError, match="ms-swift's Template.*Install ms-swift"):
         scorer("asks")

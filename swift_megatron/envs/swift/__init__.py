@@ -1,0 +1,1 @@
+"""Schedulers and gym environments as ms-swift takes them."""
