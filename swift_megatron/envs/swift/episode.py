@@ -2,11 +2,11 @@
 
 import contextlib
 import contextvars
+import functools
 import inspect
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial, update_wrapper
 from typing import Any
 
 import numpy as np
@@ -78,9 +78,10 @@ class SchedulerEpisode:
 
     async def call(self, hook: Callable[..., Any], *args: Any) -> Any:
         """`Session.call`, with `current` at hand on the episode's thread too."""
-        if not inspect.iscoroutinefunction(hook):
-            hook = update_wrapper(partial(contextvars.copy_context().run, hook), hook, updated=())
-        return await self.session.call(hook, *args)
+        if inspect.iscoroutinefunction(hook):
+            return await self.session.call(hook, *args)
+        context = contextvars.copy_context()
+        return await self.session.call(functools.wraps(hook, updated=())(lambda: context.run(hook, *args)))
 
     def limit_prompt(self) -> None:
         """The first prompt is an environment's observation, so the size limit covers it too."""

@@ -35,6 +35,8 @@ async def play_turns(scheduler: Any, request: Any, settings: Any) -> RolloutOutp
             raise SchedulerError(f"on_turn_end must return a dict, not {type(ended).__name__}")
         record.read(ended, turn, request.messages)
         done = await episode.call(scheduler.check_finished, *arguments)
+        if not ended.get("done") and number == episode.session.limits.max_turns:
+            episode.session.limit = "--max_turns"
         if ended.get("done", done) or (scheduler.max_turns and number >= scheduler.max_turns):
             return record.output(request.messages)
         stepped = _step_result(await episode.call(scheduler.step, *arguments))
@@ -81,6 +83,9 @@ class _Record:
 
     def output(self, messages: Messages) -> RolloutOutput:
         turns = list(self.ids)
+        for turn in set(self.episode.turns) - set(turns):
+            # A hook asked the model for it, as a judge perhaps.
+            turn.generation.trained[:] = False
         if self.episode.last_round:
             train_last_message(turns, but=self.masked)
         output = RolloutOutput(turns[-1].response, messages, rollout_infos={**self.infos, "num_turns": len(turns)})

@@ -4,7 +4,6 @@ import copy
 import functools
 import inspect
 import json
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 from uuid import uuid4
@@ -22,6 +21,7 @@ from swift_megatron.envs.swift.masks import train_last_message, train_on
 from swift_megatron.envs.swift.protocol import RolloutOutput, records
 from swift_megatron.envs.swift.registry import find_env, find_scheduler, is_library
 from swift_megatron.errors import ConfigError
+from swift_megatron.types import Sample, row_columns
 
 
 class SchedulerPlayer(Player):
@@ -40,8 +40,13 @@ class SchedulerPlayer(Player):
         if self._is_gym:
             scheduler._create_env = _closed_with_episode(scheduler._create_env)
 
-    def check_row(self, row: dict[str, Any]) -> None:
-        columns = _data_dict(row)
+    def check_row(self, sample: Sample) -> None:
+        try:
+            self._check_columns(_data_dict(row_columns(sample)))
+        except ConfigError as error:
+            raise ConfigError(f"Row {sample.row}: {error}") from None
+
+    def _check_columns(self, columns: Mapping[str, Any]) -> None:
         reader = env_class(columns.get("env_config", {}), self._config.gym_env) if self._reads_envs else self._scheduler
         for column in getattr(reader, "required_columns", None) or ():
             if column not in columns:
@@ -83,14 +88,19 @@ class SchedulerPlayer(Player):
 
     async def _run(self, episode: SchedulerEpisode, request: Any, settings: Any) -> list[Any]:
         uuid, result, interrupted = request.uuid, None, False
-        try:
-            result = await episode.session.call_untimed(self._scheduler.run, request, settings)
-        except* EpisodeOver:
-            interrupted = True
+
+        async def run() -> None:
+            nonlocal result, interrupted
+            try:
+                result = await self._scheduler.run(request, settings)
+            except* EpisodeOver:
+                interrupted = True
+
+        await episode.session.call_untimed(run)
         if interrupted:
             if self._last_round:
                 train_last_message(episode.turns)
-            total = (getattr(self._scheduler, "_total_rewards", None) or {}).get(uuid, math.nan)
+            total = (getattr(self._scheduler, "_total_rewards", None) or {}).get(uuid)
             infos = {"num_turns": len(episode.turns)} | ({"total_reward": total} if self.reward_names else {})
             return [RolloutOutput(episode.turns[-1].response, episode.conversation, rollout_infos=infos)]
         outputs = result if isinstance(result, list) else [result]
@@ -134,6 +144,8 @@ def _build(config: TrainConfig, engine: InferEngine) -> Any:
         raise ConfigError(f"{flag}: {kind.__name__} is not a scheduler. Derive it from MultiTurnScheduler.")
     if not own_run and (not hasattr(kind, "step") or _inherits(scheduler, "MultiTurnScheduler.step")):
         raise ConfigError(f"{flag}: {kind.__name__} defines neither step nor run. Define one of them.")
+    if own_run and not inspect.iscoroutinefunction(inspect.unwrap(kind.run)):
+        raise ConfigError(f"{flag}: {kind.__name__}.run must be defined with `async def`.")
     if hasattr(kind, "async_infer") and not is_library(kind.async_infer):
         raise ConfigError(
             f"{flag}: {kind.__name__} overrides async_infer, but episodes are played one by one here, never as a "
@@ -207,7 +219,4 @@ def _as_object(value: Any, column: str) -> dict[str, Any]:
 def _total_reward(infos: Mapping[str, Any]) -> float | None:
     if "total_reward" not in infos:
         raise SchedulerError("--use_gym_env needs total_reward in rollout_infos, and the scheduler gave none")
-    total = infos["total_reward"]
-    if total is not None and math.isinf(total := float(total)):
-        raise SchedulerError(f"the environment's total reward is {total}")
-    return total
+    return infos["total_reward"]

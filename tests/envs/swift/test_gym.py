@@ -1,6 +1,8 @@
+import numpy as np
 import pytest
 
 from swift_megatron.errors import ConfigError
+from swift_megatron.types import Sample
 from tests.envs.swift.playing import END, contents, play, play_rows, prompts, runner_for, trained
 
 COUNTER = """
@@ -124,4 +126,4 @@ def test_math_env_asks_until_the_answer_is_right():
 )
 def test_a_bad_environment_or_row_is_refused(closed, flags, row, message):
     with pytest.raises(ConfigError, match=message):
-        runner_for(**flags).player.check_row(row)
+        runner_for(**flags).player.check_row(Sample(0, np.ones(1, np.int32), columns=row))

@@ -23,7 +23,7 @@ ASKS_AGAIN = """
 """
 APPENDS_IDS = """
     def step(self, request, choice, turn):
-        ids, added = choice.token_ids[:-1], self.infer_engine.default_template.tokenizer.encode(request.data_dict["add"])
+        ids, added = choice.token_ids[:-1], self.infer_engine.template.tokenizer.encode(request.data_dict["add"])
         mask = [0] + [1] * (len(ids) - 1) + [1] * len(added)
         return {"infer_request": request, "response_token_ids": ids + added, "response_loss_mask": mask}
 """
@@ -260,7 +260,7 @@ def test_masks_find_their_turns_among_observations(turns):
         (ASKS_AGAIN.replace("return", 'request.images.append("a.png"); return'), "only text"),
         ("    async def run(self, *_): return 3", "RolloutOutput"),
         (
-            "    async def run(self, request, _): await self.infer_engine.infer_async(request, RequestConfig(temperature=0))",
+            "    async def run(self, r, _): await self.infer_engine.infer_async(r, RequestConfig(temperature=0))",
             "temperature=0",
         ),
     ],
