@@ -138,6 +138,7 @@ def test_the_flag_reference_is_current():
 def test_every_declared_flag_is_read():
     """A read is `<...config>.flag` or `args.flag` outside config/, where checking a flag would count as using it."""
     read = {"ignore_args_error"}  # Its whole job is done while parsing.
+    read.add("max_tool_calling_iterations")  # So is this one's, which only sets --max_turns.
     paths = [path for path in PACKAGE.rglob("*.py") if PACKAGE / "config" not in path.parents]
     # `roles` checks nothing: it tells the trainers what the flags call for.
     for source in [

@@ -12,6 +12,9 @@ from swift_megatron.envs.limits import LimitReached
 from swift_megatron.envs.player import Outcome, Player
 
 
+A_WHILE = 12
+
+
 def add(a: int, b: int) -> int:
     """Add two numbers.
 
@@ -77,7 +80,7 @@ def hang(episode):
 
 
 def take_a_while(episode):
-    time.sleep(4)
+    time.sleep(A_WHILE)
 
 
 async def block_the_loop(episode):
