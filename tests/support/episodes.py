@@ -51,6 +51,8 @@ class Scenario:
 
     def __init__(self, model, dataset, script, task="grpo", prepare=None, **flags):
         defaults = {"train_iters": 2, "micro_batch_size": 4, "max_completion_length": 400, "max_length": 3000}
+        # The oracle for PPO also gives the entropy.
+        defaults["log_entropy"] = task == "ppo"
         self._arguments, self._flags = (task, model, dataset), PLAIN_SGD | defaults | {"reward_funcs": []} | flags
         self.script, self.prepare = script, prepare
 
