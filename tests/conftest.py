@@ -10,7 +10,9 @@ from swift_megatron.config.tasks import BUILT_IN, TASKS
 from swift_megatron.plugins import loader
 from tests.support import cards
 
-pytest.register_assert_rewrite("tests.support.training", "tests.support.episodes", "tests.trainers.online.runs", "tests.cuda.support")
+pytest.register_assert_rewrite(
+    "tests.support.training", "tests.support.episodes", "tests.trainers.online.runs", "tests.cuda.support"
+)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -49,6 +49,7 @@ class Session:
         row: A copy of the dataset row: `messages`, `prompt` and its other columns.
         tool_calls: For the logs; the player counts them, and `tool_failures` too.
         limit: The flag that cut off the last turn or refused the next. A player that stops at a limit sets it too.
+        rolled_back: Whether the player took back the observations that did not fit. To TRL that is no truncation.
         sampler_failure: What the sampler raised. It is the run's failure, whatever the player makes of it.
     """
 
@@ -69,6 +70,7 @@ class Session:
         self.tool_calls = self.tool_failures = 0
         self.sampling_seconds = 0.0
         self.limit: str | None = None
+        self.rolled_back = False
         self.sampler_failure: Exception | None = None
         self.close_errors: list[Exception] = []
         self._sampler, self._calls = sampler, Calls()
@@ -88,7 +90,8 @@ class Session:
     @property
     def truncated(self) -> bool:
         """Whether it ran out of tokens. One that only ran out of turns did not."""
-        return self.generations[-1].output.truncated or self.limit in ("--max_completion_length", "--max_length")
+        no_room = self.limit in ("--max_completion_length", "--max_length") and not self.rolled_back
+        return self.generations[-1].output.truncated or no_room
 
     def prompt_messages(self) -> list[Message]:
         """A copy of the row's conversation, for the player to add to."""

@@ -82,7 +82,14 @@ def as_async(function):
 @pytest.mark.parametrize("kind", [lambda function: function, as_async], ids=["sync", "async"])
 @pytest.mark.parametrize(
     "error",
-    [KeyError("k"), TimeoutError("mine"), SystemExit(0), KeyboardInterrupt(), asyncio.CancelledError(), StopIteration()],
+    [
+        KeyError("k"),
+        TimeoutError("mine"),
+        SystemExit(0),
+        KeyboardInterrupt(),
+        asyncio.CancelledError(),
+        StopIteration(),
+    ],
     ids=repr,
 )
 def test_whatever_users_code_raises_drops_one_episode_names_its_line_and_closes_it(error, kind, play):
@@ -248,7 +255,10 @@ def test_a_first_prompt_that_is_too_long_names_the_flag(play):
 
 def test_a_long_observation_keeps_its_start_and_its_end(play):
     session = play(Talkative(), max_turns=1, max_observation_length=5)[0].session
-    assert [session.observation(text) for text in ("12345", "123456789")] == ["12345", "123\n[4 characters left out]\n89"]
+    assert [session.observation(text) for text in ("12345", "123456789")] == [
+        "12345",
+        "123\n[4 characters left out]\n89",
+    ]
 
 
 def test_async_code_that_blocks_the_loop_is_found(loop):

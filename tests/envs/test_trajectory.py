@@ -27,7 +27,9 @@ def random_turns(rng):
 
 @pytest.fixture(scope="module")
 def episodes():
-    return [(turns, Trajectory.of(turns)) for seed in range(400) for turns in [random_turns(np.random.default_rng(seed))]]
+    return [
+        (turns, Trajectory.of(turns)) for seed in range(400) for turns in [random_turns(np.random.default_rng(seed))]
+    ]
 
 
 def test_each_sampled_token_stands_once_behind_the_context_that_it_was_sampled_in(episodes):

@@ -110,9 +110,8 @@ async def _converse(
         results = await answer_calls(session, calls, functions, call)
         try:
             reply = (await session.generate(messages + results, schemas)).reply
-        except LimitReached as reached:
-            # As in TRL, the results are taken back, and an episode whose last turn is whole is not truncated.
-            session.limit = f"{reached.flag} with the tools' results"
+        except LimitReached:
+            session.rolled_back = True
             break
         messages += [*results, reply.message]
     return messages, prompt_length

@@ -11,7 +11,6 @@ from pathlib import Path
 from swift_megatron.envs.limits import LimitReached
 from swift_megatron.envs.player import Outcome, Player
 
-
 A_WHILE = 12
 
 

@@ -193,7 +193,9 @@ def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(flags, saved, ti
 
     def start(folder, **environment):
         command = [sys.executable, "-m", "swift_megatron", *words.split(), "--output_dir", str(tmp_path / folder)]
-        return psutil.Popen(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""} | environment, stdout=subprocess.DEVNULL)
+        return psutil.Popen(
+            command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""} | environment, stdout=subprocess.DEVNULL
+        )
 
     assert start("unbroken").wait() == 0
     doomed = start("killed", HANG_IN_THIRD_ROLLOUT=str(tmp_path / "hanging"))
