@@ -77,7 +77,12 @@ class Display:
         table = Table.grid(Column(style="cyan", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
         table.add_row("prompt", literal(self._decoded(row.prompt)))
         for name, completion in zip(names, row.completions, strict=True):
-            table.add_row(name, Text().join(self._marked(completion.tokens, (completion.weights != 0) & (not scalar))))
+            trained = (completion.weights != 0) & (not scalar)
+            for at, (sequence, own) in enumerate(completion.sequences(row.prompt)):
+                if at:
+                    kept = len(sequence) - (own.stop - own.start)
+                    table.add_row("fork", literal(f"A new sequence keeps the first {kept:,} tokens.", "yellow"))
+                table.add_row(name, Text().join(self._marked(completion.tokens[own], trained[own])))
         self._indented(table)
 
     def steps(self) -> None:
@@ -107,6 +112,11 @@ class Display:
         device = "GPU" if self.plan.memory.on_gpu else "CPU"
         self._section(f"Memory of each rank: {layout.world} x {device}, {layout}")
         self._indented(table)
+        if self.config.plays_episodes:
+            longest = self.plan.memory.workload.longest_sequence(self.config)
+            total = self.config.completion_length_limit_scope == "total"
+            limit = "--max_completion_length" if total else "--max_length"
+            self._indented(literal(f"This is for episodes that grow to {longest:,} tokens. {limit} lowers that."))
         if gpu_gib is not None:
             room = usable_bytes(self.config, self.plan.memory, gpu_gib * GIB)
             beside = " left beside vLLM" if room < gpu_gib * GIB else ""

@@ -72,7 +72,9 @@ class MemoryEstimator:
         load = self.workload.load(config, layout)
         estimates = [Activations(each.source, config, layout, item_size(self.dtype), self.on_gpu) for each in trained]
         training = max(estimate.peak_bytes(stage, load) for estimate in estimates)
-        cache = sampler_cache_bytes(estimates[0], stage, int(self.workload.lengths.max()))
+        prompt = self.workload.longest_prompt()
+        episode = self.workload.longest_sequence(config) if config.plays_episodes else None
+        cache = sampler_cache_bytes(estimates[0], stage, prompt, episode)
         # Sampling and training take turns, so the larger of them counts, unless CUDA graphs keep the cache alive.
         activations = int(
             training + cache if uses_graphs(self.on_gpu, config.transformer_impl) else max(training, cache)
@@ -92,8 +94,10 @@ class MemoryEstimator:
         return [self.stage(config, layout, stage) for stage in range(layout.pp)]
 
 
-def sampler_cache_bytes(policy: Activations, stage: int, longest_prompt: int) -> float:
-    """The built-in sampler's."""
+def sampler_cache_bytes(
+    policy: Activations, stage: int, longest_prompt: int, longest_episode: int | None = None
+) -> float:
+    """The built-in sampler's. `longest_episode` is for a run that plays episodes."""
     config, layout, architecture = policy.config, policy.layout, policy.source.architecture
     if not config.task_spec.online or config.use_vllm:
         return 0
@@ -102,10 +106,16 @@ def sampler_cache_bytes(policy: Activations, stage: int, longest_prompt: int) ->
     prompts = min(groups, PROMPT_SLACK * -(-completions // config.num_generations))
     if uses_graphs(policy.on_gpu, config.transformer_impl):
         longest_prompt = graph_prompt_length(longest_prompt)
-    texts = (completions, config.max_completion_length), (prompts, longest_prompt)
+        longest_episode = longest_episode and graph_prompt_length(longest_episode)
+    texts = [(completions, config.max_completion_length), (prompts, longest_prompt)]
+    held_states = completions + prompts
+    if longest_episode:
+        # Between its turns an episode waits in the prefix cache: token by token, whatever the window, with 3 states.
+        texts = [(completions, longest_episode), (groups, longest_prompt), (completions * longest_episode, 1)]
+        held_states = 4 * completions + groups
     held = [index for chunk in policy.chunks(stage) for index in chunk]
     keys, layers = architecture.caches(held).values(), [architecture.layers[index] for index in held]
     states = filter(None, (layer.self_attention.state() for layer in layers if isinstance(layer, Layer)))
     elements = sum(count * spec.elements(length, layout.tp) for spec in keys for count, length in texts)
     state_bytes = sum(spec.nbytes(layout.tp, policy.itemsize) for spec in states)
-    return elements * policy.itemsize + (completions + prompts) * state_bytes
+    return elements * policy.itemsize + held_states * state_bytes

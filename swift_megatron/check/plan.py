@@ -1,11 +1,12 @@
 """Everything that `megatron check` finds out about a run."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from swift_megatron.check.memory import MemoryEstimator
 from swift_megatron.check.outline import Models, Outline
+from swift_megatron.check.rehearsal import Rehearsal, Stage
 from swift_megatron.check.workload import Workload
 from swift_megatron.checkpoint.changes import compare_flags, with_origin
 from swift_megatron.checkpoint.run_folder import RunFolder
@@ -15,6 +16,7 @@ from swift_megatron.config.train_config import with_plugins
 from swift_megatron.data.prepare import PreparedData
 from swift_megatron.data.report import imbalance_warning
 from swift_megatron.data.stream import open_stream
+from swift_megatron.envs.limits import Limits
 from swift_megatron.errors import ConfigError, UserError
 from swift_megatron.parallel.layout import Layout
 from swift_megatron.reporting.dashboards import check_dashboards
@@ -27,6 +29,7 @@ class Plan:
     """Attributes:
     layout: The command's, or why it cannot work. The rest is still worth seeing then.
     pack_groups_per_epoch: Rows, or packs; None when streaming.
+    stage: For a run that plays episodes.
     """
 
     config: TrainConfig
@@ -37,6 +40,7 @@ class Plan:
     pack_groups_per_epoch: int | None
     memory: MemoryEstimator
     warnings: list[str]
+    stage: Stage | None
 
     @classmethod
     def of(cls, config: TrainConfig, world: int, *, on_gpu: bool) -> "Plan":
@@ -48,12 +52,26 @@ class Plan:
         workload, pack_groups = Workload.of(data), open_stream(config, data).pack_groups_per_epoch
         if config.task_spec.online:
             RewardScorer(config, tokenizer).check_columns(workload.first_rows[0])
+        limits = Limits.of(config, data.max_length, setup.source.architecture.max_positions)
+        stage = Stage(config, tokenizer, limits, workload.first_rows) if config.plays_episodes else None
         weights = config.desirable_weight, config.undesirable_weight
         imbalance = imbalance_warning(data.report.desirable, data.report.undesirable, *weights)
         memory = MemoryEstimator(models, workload, setup.dtype_name, on_gpu=on_gpu)
         layout = _layout(config, world, models)
         warnings = [*filter(None, [imbalance]), *_obstacles(config, models)]
-        return cls(config, tokenizer, data, layout, count_steps(config, pack_groups), pack_groups, memory, warnings)
+        steps = count_steps(config, pack_groups)
+        return cls(config, tokenizer, data, layout, steps, pack_groups, memory, warnings, stage)
+
+    def rehearse(self, turns: Sequence[str], seconds: float) -> Rehearsal:
+        """Play the first row's episode. The memory estimate then knows what the plugin adds, and whether it forks."""
+        assert self.stage
+        workload = self.memory.workload
+        rehearsal = self.stage.rehearse(workload.first_rows[0], turns, seconds)
+        if (played := rehearsal.played) and (trajectory := played.trajectory):
+            added = max(0, len(trajectory.prompt) - len(played.session.sample.prompt))
+            sequences = len(played.session.generations) if trajectory.forks else 1
+            self.memory.workload = replace(workload, added_to_prompt=added, scripted_sequences=sequences)
+        return rehearsal
 
 
 def _obstacles(config: TrainConfig, models: Models) -> Iterator[str]:

@@ -16,6 +16,7 @@ from swift_megatron.launch.cluster import Cluster, wants_torchrun
 from swift_megatron.reporting.startup import waiting_for
 from swift_megatron.utils.system import may_have_gpu
 
+_CALL_SECONDS = 30.0
 _WITH_TORCH = "import sys, torch; from swift_megatron.cli.main import main; sys.exit(main())"
 
 
@@ -25,6 +26,14 @@ def build_parser() -> OptionParser:
     parser.add_argument("--gpus", type=positive(int, 2**16), metavar="N", help=ranks)
     size = "each GPU's memory, to list the layouts that fit (default: this machine's GPU, or else plan for its CPU)"
     parser.add_argument("--gpu_memory", type=positive(float, 2**16), metavar="GIB", help=size)
+    turn = (
+        'the next turn of the scripted episode: text, or a call as {"name": ..., "arguments": {...}}; may be repeated'
+    )
+    parser.add_argument("--turn", action="append", default=[], metavar="TEXT", help=turn)
+    wait = f"seconds that each call of your code may take in the scripted episode (default: {_CALL_SECONDS:g})"
+    parser.add_argument("--call_timeout", type=positive(float, 10**5), metavar="SECONDS", help=wait)
+    skip = "do not play the scripted episode, which calls your tools, environment or agent"
+    parser.add_argument("--no_episode", action="store_true", help=skip)
     return parser
 
 
@@ -34,6 +43,12 @@ def main(argv: list[str]) -> int:
     config = parsed.config
     if config.print_config:
         raise ConfigError("--print_config belongs to the training command itself. Remove it, or leave out `check`.")
+    plays = config.plays_episodes and not options.no_episode
+    if (options.turn or options.call_timeout) and not plays:
+        raise ConfigError(
+            f"{'--turn' if options.turn else '--call_timeout'} is for the scripted episode, which needs --tools, "
+            "--environment_factory, --multi_turn_scheduler, --gym_env or --agent, and no --no_episode. Remove it."
+        )
     world = options.gpus or (Cluster.from_environment().world_size if wants_torchrun() else _fewest_ranks(config))
 
     # Imports are most of the wait, and collecting garbage among their objects a sixth of that.
@@ -41,11 +56,14 @@ def main(argv: list[str]) -> int:
     atexit.register(gc.freeze)
     waiting_for("Importing transformers")
     gpu_gib = options.gpu_memory or _own_gpu_gib()
-    torchless = not (config.external_plugins or config.trust_remote_code or "torch" in sys.modules)
+    torchless = not (
+        config.external_plugins or config.trust_remote_code or config.plays_episodes or "torch" in sys.modules
+    )
     if torchless:
         _import_transformers_without_torch()
 
     from swift_megatron.check.display import Display
+    from swift_megatron.check.episode_display import EpisodeDisplay
     from swift_megatron.check.fitting import fitting_layouts
     from swift_megatron.check.plan import Plan
     from swift_megatron.reporting.terminal import report_console
@@ -62,7 +80,12 @@ def main(argv: list[str]) -> int:
     display = Display(plan, report_console())
     display.model(parsed.notes)
     display.data()
-    display.sample()
+    if plays:
+        episode, seconds = EpisodeDisplay(plan, display.console), options.call_timeout or _CALL_SECONDS
+        episode.announce(seconds)
+        episode.episode(plan.rehearse(options.turn, seconds))
+    else:
+        display.sample()
     display.steps()
     if not isinstance(plan.layout, ConfigError):
         display.memory(plan.layout, gpu_gib)

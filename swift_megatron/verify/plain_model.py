@@ -92,11 +92,12 @@ class PlainModel(nn.Module):
         end = None if self.architecture.length_limit and self.architecture.head == "vocabulary" else -1
         for sample in batch.samples:
             for completion in sample.completions:
-                scored = np.flatnonzero(completion.weights)
-                tokens = batch.tensor(np.concatenate([sample.prompt, completion.tokens[:end]]), torch.int64)
-                inputs = tokens, batch.tensor(len(sample.prompt) - 1 + scored, torch.int64)
-                outputs.append(torch.func.functional_call(self.network, adapted, inputs, tie_weights=False))
-                targets.append(batch.tensor(completion.tokens[scored], torch.int64))
+                for sequence, own in completion.sequences(sample.prompt):
+                    weights = completion.weights[own]
+                    scored = len(sequence) - len(weights) + np.flatnonzero(weights)
+                    inputs = batch.tensor(sequence[:end], torch.int64), batch.tensor(scored - 1, torch.int64)
+                    outputs.append(torch.func.functional_call(self.network, adapted, inputs, tie_weights=False))
+                    targets.append(batch.tensor(sequence[scored], torch.int64))
         return PlainForward(batch, torch.cat(outputs), torch.cat(targets))
 
     def _adapted_weights(self) -> dict[str, Tensor]:

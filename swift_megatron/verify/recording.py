@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from swift_megatron.models.files.tensor_files import TensorFiles, TensorInfo, write_tensors
-from swift_megatron.rollout.episodes import Group
+from swift_megatron.rollout.episodes import Episode, Group
 from swift_megatron.rollout.source import RolloutSource, TrainerResources
 from swift_megatron.types import Sample
 
@@ -24,6 +24,7 @@ class Recording:
         rollouts: Each one's groups, in order.
         plans: For each step, the pack groups in each round of micro-batches that the data-parallel ranks ran together.
         scores: For each step and role, the log-prob or value of every scored token.
+        sampler_errors: For each step that began a rollout, how far the sampler's log-probs were off on each turn.
         lines: Each step's metrics.
     """
 
@@ -31,6 +32,7 @@ class Recording:
     rollouts: list[list[Group]] = field(default_factory=list)
     plans: dict[int, list[list[int]]] = field(default_factory=dict)
     scores: dict[tuple[int, str], Tensor] = field(default_factory=dict)
+    sampler_errors: dict[int, dict[str, float]] = field(default_factory=dict)
     lines: list[dict[str, float]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -63,13 +65,16 @@ class RecordingSource(RolloutSource):
 
     def next_groups(self) -> list[Group]:
         groups, rollouts = self._source.next_groups(), self._recording.rollouts
-        if not np.ptp(np.nan_to_num([group.totals for group in groups]), axis=self._axis).any():
+        totals = np.ma.masked_invalid([group.totals for group in groups])
+        totals[np.array([[bool(each.failure) for each in group.episodes] for group in groups])] = np.ma.masked
+        if not np.ma.filled(totals.max(axis=self._axis) > totals.min(axis=self._axis), False).any():
             self._recording.note("Equal rewards leave no gradient to compare, so random rewards replaced them.")
             random, count = np.random.default_rng(len(rollouts)).random, len(self.reward_names)
-            groups = [
-                replace(group, episodes=[replace(each, rewards=random(count)) for each in group.episodes])
-                for group in groups
-            ]
+
+            def rewarded(episode: Episode) -> Episode:
+                return episode if episode.failure else replace(episode, rewards=random(count))
+
+            groups = [replace(group, episodes=list(map(rewarded, group.episodes))) for group in groups]
         rollouts.append(groups)
         return groups
 

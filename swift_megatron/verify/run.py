@@ -17,7 +17,7 @@ from swift_megatron.reporting.startup import waiting_for
 from swift_megatron.utils.quiet import ignore_megatron_warnings
 from swift_megatron.verify.differences import TOLERANCES, Difference
 from swift_megatron.verify.trial import TrialSetup, describe_changes
-from swift_megatron.verify.verdict import Verdict
+from swift_megatron.verify.verdict import SAMPLER, Verdict
 
 
 def verify(
@@ -38,6 +38,7 @@ def _compare(setup: TrialSetup, slack: float, say: Callable[[str], None]) -> Ver
     waiting_for("Importing Megatron-Core")
     # Megatron takes seconds to import, which a mistake in the flags or the data should not wait for.
     from swift_megatron.parallel.topology import join_ranks
+    from swift_megatron.verify.episodes import describe_episodes
     from swift_megatron.verify.recording import Recording
     from swift_megatron.verify.runs import OneRank, Replay, RequestedLayout, Transformers
 
@@ -73,5 +74,13 @@ def _compare(setup: TrialSetup, slack: float, say: Callable[[str], None]) -> Ver
     differences = replay(OneRank(setup, recording, tolerance)) if setup.layout.world > 1 else []
     differences += replay(Transformers(setup, recording, tolerance, sources))
     dist.destroy_process_group()
+    # Neither the sampler nor the trainer is exact, so each gets the limit for its own rounding.
+    differences += [
+        Difference(step + 1, "log-probs", SAMPLER, errors, 2 * tolerance.values)
+        for step, errors in recording.sampler_errors.items()
+        if errors
+    ]
+    if config.plays_episodes:
+        recording.note(describe_episodes(recording.rollouts))
     learned = any(line.get("grad_norm") for line in recording.lines)
     return Verdict(str(setup.layout), setup.dtype_name, differences, learned, recording.notes)

@@ -20,6 +20,7 @@ from swift_megatron.models.source import ModelSource
 from swift_megatron.models.weights.full_tensors import FullTensorGather
 from swift_megatron.parallel.collectives import gather_objects, reduce_metrics
 from swift_megatron.parallel.topology import Topology
+from swift_megatron.rollout.multi_turn import MultiTurnSource
 from swift_megatron.rollout.source import ReplayedSource
 from swift_megatron.utils.metrics import MetricWindow, resolve
 from swift_megatron.verify.differences import (
@@ -30,6 +31,7 @@ from swift_megatron.verify.differences import (
     relative,
     update_errors,
 )
+from swift_megatron.verify.episodes import Prolonging, sampler_errors, turn_logprobs
 from swift_megatron.verify.plain_engine import PlainLearner, PlainPipeline
 from swift_megatron.verify.plain_model import PlainModel
 from swift_megatron.verify.recording import Kind, Recording, RecordingSource
@@ -62,6 +64,9 @@ class VerificationRun:
     def begin_step(self, step: int) -> None:
         """Before anything of the step has run."""
 
+    def before_backward(self, step: int, role: str, step_batch: StepBatch) -> None:
+        """The last chance for a forward pass."""
+
     def observe(self, step: int, role: str, step_batch: StepBatch, scores: Tensor) -> None:
         """Between backward and the update. `scores` has the log-prob, or the value, of each scored token."""
 
@@ -74,6 +79,7 @@ class VerificationRun:
         score = Forward.values if learner.model.architecture.head == "scalar" else lambda each: each.logprobs()
         scored = self.trainer.pipeline.compute_token_values(learner.chunks, step_batch, "score", score)
         scores = np.concatenate(scored.gather(each.scored("score") for each in scored.completions))
+        self.before_backward(self.trainer.step, role, step_batch)
         # Scoring comes first: Megatron would take a forward after backward for the next step's gather of weights.
         yield
         self.observe(self.trainer.step, role, step_batch, torch.from_numpy(scores))
@@ -83,11 +89,21 @@ class RequestedLayout(VerificationRun):
     def __init__(self, setup: TrialSetup, recording: Recording) -> None:
         super().__init__(setup, recording)
         if self.config.task_spec.online:
+            if isinstance(source := self.trainer.rollouts, MultiTurnSource):
+                source.runner.player = Prolonging(source.runner.player)
             in_groups = "critic" not in self.config.roles
             self.trainer.rollouts = RecordingSource(self.trainer.rollouts, recording, compared_in_groups=in_groups)
 
     def sources(self) -> dict[str, ModelSource]:
         return {role: learner.model.source for role, learner in self.trainer.learners.items()}
+
+    def before_backward(self, step: int, role: str, step_batch: StepBatch) -> None:
+        if self.config.task_spec.online and role == "policy" and step % self.trainer.steps_per_rollout == 0:
+            chunks, temperature = self.trainer.policy.chunks, self.config.temperature
+            scored = self.trainer.pipeline.compute_token_values(
+                chunks, step_batch, "score", lambda each: each.logprobs(temperature)
+            )
+            self.recording.sampler_errors[step] = sampler_errors(scored.gather(map(turn_logprobs, scored.completions)))
 
     def observe(self, step: int, role: str, step_batch: StepBatch, scores: Tensor) -> None:
         learner = self.trainer.learners[role]

@@ -88,6 +88,11 @@ def describe_changes(config: TrainConfig, layers: int | None) -> list[str]:
         notes.append("The stages share the cut model's layers evenly, whatever sizes the command gives them.")
     if config.task_spec.online:
         notes.append("The built-in sampler runs once; its completions and their rewards are then replayed.")
+    if config.plays_episodes:
+        notes.append(
+            "Your tools, environments or agent really ran, once. An episode that had one turn, or no fork, was given "
+            "more sampled turns behind made-up observations."
+        )
     if config.task_spec.base_task == "kto" and config.reference_pass == "inline" and config.calculate_KL:
         notes.append(
             "Inline KTO takes its baseline over the micro-batches that the data-parallel ranks run together, so the "

@@ -9,6 +9,7 @@ from rich.table import Column, Table
 from swift_megatron.reporting.terminal import literal
 from swift_megatron.verify.differences import Difference
 
+SAMPLER = "the sampler"
 # Within a step, each of these follows from the ones before it.
 _CAUSE_FIRST = ("values", "log-probs", "loss", "gradients", "grad_norm", "update")
 
@@ -36,11 +37,12 @@ class Verdict:
         if not failed:
             return [f"PASSED: {self.layout} agrees with {' and with '.join(self._runs())}."]
         lines = [f"FAILED: the first disagreement is in {_place(failed[0])}."]
-        if tensors := next((difference for difference in failed if "" not in difference.errors), None):
-            name, error = next(iter(tensors.failures.items()))
+        if named := next((difference for difference in failed if "" not in difference.errors), None):
+            name, error = next(iter(named.failures.items()))
+            kind = "turn" if named.against == SAMPLER else "tensor"
             lines.append(
-                f"The first tensor that disagrees is {name}, by {error:.1e}, in {_place(tensors)} "
-                f"({len(tensors.failures)} of {len(tensors.errors)} tensors disagree there)."
+                f"The first {kind} that disagrees is {name}, by {error:.1e}, in {_place(named)} "
+                f"({len(named.failures)} of {len(named.errors)} {kind}s disagree there)."
             )
         if self.dtype != "float32":
             lines.append(f"To tell a fault from the rounding of {self.dtype}, verify with --torch_dtype float32.")
@@ -50,11 +52,11 @@ class Verdict:
         runs = self._runs()
         figures = [Column(name, justify="right", no_wrap=True) for name in (*(f"vs {run}" for run in runs), "Limit")]
         table = Table("Step", Column("Quantity", no_wrap=True), *figures, box=box.SIMPLE_HEAD, pad_edge=False)
-        table.add_column("Worst tensor", overflow="fold")
-        rows: dict[tuple[int, str], dict[str, Difference]] = {}
-        for difference in self._in_order():
-            rows.setdefault((difference.step, difference.quantity), {})[difference.against] = difference
-        for (step, quantity), row in rows.items():
+        table.add_column("Worst tensor or turn" if SAMPLER in runs else "Worst tensor", overflow="fold")
+        rows: dict[tuple[int, str, float], dict[str, Difference]] = {}
+        for each in self._in_order():
+            rows.setdefault((each.step, each.quantity, each.limit), {})[each.against] = each
+        for (step, quantity, _), row in rows.items():
             cells = {
                 run: literal(f"{each.worst[1]:.1e}", "bold red" if each.failures else "") for run, each in row.items()
             }

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections import Counter
 from collections.abc import Sequence
 from html import escape
 from importlib.resources import files
@@ -10,17 +11,29 @@ from typing import Any
 
 from swift_megatron.reporting.formatting import format_number
 from swift_megatron.reporting.html.charts import MAX_POINTS, Series, render_chart
+from swift_megatron.reporting.html.episodes import clipped, render_episode
 from swift_megatron.reporting.html.runs import Run, as_number
 
 MAX_TEXT_LENGTH = 20_000
 # The stylesheet has this many colours, as classes run0, run1, ...
 _COLOURS = 10
+_LISTED_CAUSES = 5
+_EPISODE_KEYS = ("num_turns", "tool_calls", "tool_failures")
 
 # A key goes to the first section that has a pattern for it, and takes that pattern's place there.
 _SECTIONS = {
     "Training": ("loss", "grad_norm", "learning_rate", ".*_loss"),
     "Rewards and KL": ("reward", "kl", "rewards/.*", "reward_.*", "frac_reward_.*"),
-    "Throughput": ("tokens_per_second", "step_time", r"memory\(GiB\)", "(?i).*(mfu|flop).*", "time/.*", ".*_time"),
+    "Episodes": ("num_turns", "tools/.*", "episodes/.*"),
+    "Throughput": (
+        "tokens_per_second",
+        "tokens_saved",
+        "step_time",
+        r"memory\(GiB\)",
+        "(?i).*(mfu|flop).*",
+        "time/.*",
+        ".*_time",
+    ),
     "Rollout mismatch": ("rollout_correction/(kl|k3_kl)", "rollout_correction/.*"),
     "Other metrics": ("(?s).*",),
 }
@@ -143,17 +156,31 @@ def _completions(index: int, run: Run) -> str:
     last_step = max(run.completions)
     steps = [
         f"<details{' open' if step == last_step else ''}><summary>Step {step:,} <small>{len(rows)} sampled, "
-        f"from the highest reward to the lowest</small></summary>{''.join(map(_completion, rows))}</details>"
+        f"from the highest reward to the lowest</small></summary>{_dropped(run.failures[step])}"
+        f"{''.join(map(_completion, rows))}</details>"
         for step, rows in run.completions.items()
     ]
     return f"<h3>{_run_label(index, run)}</h3>{''.join(steps)}"
+
+
+def _dropped(causes: Counter[str]) -> str:
+    if not causes:
+        return ""
+    items = "".join(f"<li>{count:,} x {clipped(cause)}</li>" for cause, count in causes.most_common(_LISTED_CAUSES))
+    return f'<div class="dropped warning">Episodes dropped in this step: {causes.total():,}<ul>{items}</ul></div>'
 
 
 def _completion(row: dict[str, Any]) -> str:
     scores = [(key, row[key]) for key in ("reward", "advantage") if key in row]
     if isinstance(row.get("rewards"), dict):
         scores += row["rewards"].items()
+    scores += [(key, row[key]) for key in _EPISODE_KEYS if key in row]
     chips = "".join(f"<span>{escape(name)} <b>{_number(value)}</b></span>" for name, value in scores)
+    if row.get("messages") or row.get("failure"):
+        prompt = row.get("prompt", "")
+        asked = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
+        row = row if row.get("messages") else row | {"messages": asked, "prompt_length": len(asked)}
+        return f'<article><p class="scores">{chips}</p>{render_episode(row)}</article>'
     # A browser drops one newline after <pre>, which must not be the text's own.
     texts = "".join(
         f'<div><h4>{key}</h4><pre class="{key}">\n{escape(_text(row.get(key, "")))}</pre></div>'

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +28,7 @@ class Run:
     Attributes:
         last_line: The log's line of the latest step.
         completions: A sample of each sampled step's completions, best reward first.
+        failures: For each of those steps, how many episodes were dropped for each cause.
         damaged_lines: How many lines of the log could not be read.
     """
 
@@ -35,6 +37,7 @@ class Run:
     curves: dict[str, Curve]
     last_line: dict[str, Any]
     completions: dict[int, list[dict[str, Any]]]
+    failures: dict[int, Counter[str]]
     damaged_lines: int
 
 
@@ -85,8 +88,10 @@ def _load(folder: Path, name: str) -> Run:
             f"{folder / LOG_FILE} has no JSON line with a numeric `step`. Give a run that has logged at least one step."
         )
     curves = {key: sorted(values.items()) for key, values in points.items()}
-    completions = _sample_completions(folder / COMPLETIONS_FILE)
-    return Run(name, _read_flags(folder / "args.json"), curves, last_line, completions, damaged_lines)
+    rows = _rows_of_sampled_steps(folder / COMPLETIONS_FILE)
+    completions = {step: _spread(sorted(found, key=_best_first), SAMPLES_PER_STEP) for step, found in rows.items()}
+    failures = {step: Counter(str(row["failure"]) for row in rows[step] if row.get("failure")) for step in rows}
+    return Run(name, _read_flags(folder / "args.json"), curves, last_line, completions, failures, damaged_lines)
 
 
 def _read_flags(path: Path) -> dict[str, Any]:
@@ -102,14 +107,14 @@ def _read_flags(path: Path) -> dict[str, Any]:
     return flags
 
 
-def _sample_completions(path: Path) -> dict[int, list[dict[str, Any]]]:
+def _rows_of_sampled_steps(path: Path) -> dict[int, list[dict[str, Any]]]:
     # The file can be far larger than memory: one pass picks the steps and another keeps only their rows.
     steps = _spread(sorted({row["step"] for row in read_records(path) if row}), SAMPLED_STEPS)
     rows: dict[int, list[dict[str, Any]]] = {step: [] for step in steps}
     for row in read_records(path):
         if row and row["step"] in rows:
             rows[row["step"]].append(row)
-    return {step: _spread(sorted(found, key=_best_first), SAMPLES_PER_STEP) for step, found in rows.items()}
+    return rows
 
 
 def _best_first(row: dict[str, Any]) -> float:
