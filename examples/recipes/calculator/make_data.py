@@ -8,7 +8,11 @@ from typing import Any
 
 SIZES = {"held_out": 96, "train": 400}
 QUESTIONS = {
-    "+": ["What is {a} plus {b}?", "What is the sum of {a} and {b}?", "I have {a} coins and find {b} more. How many now?"],
+    "+": [
+        "What is {a} plus {b}?",
+        "What is the sum of {a} and {b}?",
+        "I have {a} coins and find {b} more. How many now?",
+    ],
     "-": ["What is {a} minus {b}?", "Take {b} away from {a}.", "I have {a} coins and lose {b}. How many are left?"],
     "*": ["What is {a} times {b}?", "Multiply {a} by {b}.", "There are {a} bags of {b} coins. How many coins in all?"],
     "/": ["What is {a} divided by {b}?", "Divide {a} by {b}.", "Share {a} coins among {b} people. How many each?"],

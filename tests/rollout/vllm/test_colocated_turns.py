@@ -38,7 +38,7 @@ def wakes_once(folder):
         outputs = [await turns.generate(turn([5] * length, seed=length)) for length in (1, 2)]
         assert len(engine.steps_left) == 2
         endless[0].cancel()
-        turns.release(1)
+        await asyncio.wait(endless[:1])
         outputs.append(await turns.generate(turn([5] * 3, seed=3)))
         assert len(engine.steps_left) == 1
         return outputs

@@ -14,6 +14,8 @@ import numpy as np
 import pytest
 import torch
 
+from swift_megatron.envs.limits import LimitReached
+from swift_megatron.envs.player import Outcome, Player
 from swift_megatron.errors import RunError
 from swift_megatron.rollout.engines.vllm import check_vllm, create_vllm_sampler
 from swift_megatron.rollout.engines.vllm.client import Client
@@ -22,7 +24,9 @@ from tests.rollout.vllm.real_engine import (
     PADDING_IDS,
     REQUESTS,
     VLLM_ENV,
+    assert_later_turns_were_cached,
     assert_log_probs_follow_the_weights,
+    assert_turns_follow_the_weights,
     default_params,
     load,
     logprobs,
@@ -30,6 +34,7 @@ from tests.rollout.vllm.real_engine import (
     token_lists,
 )
 from tests.rollout.vllm.support import IdleTrainer, ModuleWeights, free_port, request, vllm_config
+from tests.support.episodes import Scenario
 
 VLLM = os.environ.get("SWIFT_MEGATRON_VLLM")
 pytestmark = [
@@ -48,7 +53,7 @@ def serve(folder):
     port, log = free_port(), folder.with_suffix(".log")
     command = [VLLM, "serve", str(folder), "--host", "127.0.0.1", "--port", str(port), "--dtype", "float32"]
     command += ["--logprobs-mode", "processed_logprobs", "--enforce-eager", "--max-num-seqs", "16"]
-    command += ["--gpu-memory-utilization", "0.2", "--block-size", "32"]
+    command += ["--gpu-memory-utilization", "0.2", "--block-size", "32", "--enable-prompt-tokens-details"]
     env = {**os.environ, **VLLM_ENV, "VLLM_SERVER_DEV_MODE": "1"}
     with log.open("w") as output:
         process = subprocess.Popen(command, env=env, stdout=output, stderr=subprocess.STDOUT, start_new_session=True)
@@ -104,6 +109,21 @@ def sampler(one_rank, padded_port, padded_folder, model, tmp_path):
 
 def test_log_probs_follow_the_weights_after_each_sync(sampler, model, params):
     assert_log_probs_follow_the_weights(sampler, model, params)
+
+
+def test_turns_follow_the_weights_and_later_ones_come_from_the_prefix_cache(sampler, model, params, monkeypatch):
+    cached, call = {}, Client.call
+
+    async def noting(*arguments, **keywords):
+        reply = await call(*arguments, **keywords)
+        if usage := (reply or {}).get("usage"):
+            length, tokens = usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"]
+            cached[length] = min(tokens, cached.get(length, length))
+        return reply
+
+    monkeypatch.setattr(Client, "call", noting)
+    assert_turns_follow_the_weights(sampler, model, params)
+    assert_later_turns_were_cached(cached)
 
 
 def test_a_seed_decides_the_completions_and_neighbouring_seeds_share_none(sampler, params):
@@ -203,3 +223,54 @@ def test_three_training_steps_sample_from_the_current_weights(port, model_folder
     text = list(range(3, 60))
     before, after = (logprobs(load(folder), [1], text) for folder in (model_folder, output / "checkpoint-3"))
     assert np.abs(after - before).mean() > 0.1
+
+
+class AskAgain(Player):
+    """A random model calls no tool, so this one goes on until a limit ends the episode."""
+
+    async def play(self, session):
+        messages = session.prompt_messages()
+        with suppress(LimitReached):
+            while True:
+                turn = await session.generate(messages)
+                messages += [turn.reply.message, {"role": "user", "content": "more"}]
+        return Outcome(messages, 1)
+
+
+def ask_again(trainer):
+    trainer.rollouts.runner.player = AskAgain()
+
+
+def test_episodes_train_on_two_replicas_until_they_fill_the_servers_context(port, model_folder, tmp_path):
+    rows = [{"messages": [{"role": "user", "content": f"hello {number}"}]} for number in range(8)]
+    (tmp_path / "prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (tmp_path / "plugin.py").write_text(f'{REWARD}\ndef unused() -> str:\n    """Does nothing."""\n')
+    scenario = Scenario(
+        model_folder,
+        tmp_path / "prompts.jsonl",
+        script=None,
+        prepare=ask_again,
+        external_plugins=[str(tmp_path / "plugin.py")],
+        tools=["unused"],
+        reward_funcs=["low_ids"],
+        use_vllm=True,
+        vllm_server_base_url=[f"http://127.0.0.1:{port}"],
+        max_completion_length=8,
+        completion_length_limit_scope="per_round",
+        max_length=2 * CONTEXT,
+        temperature=0.7,
+        output_dir=str(tmp_path / "output"),
+    )
+    run = scenario.assert_equals_float64(dp=2)
+    assert not any(episode.failure for episode in run.episodes)
+    assert min(len(turns) for rollout in run.turns for turns in rollout.values()) >= 3
+    initial = load(model_folder)
+
+    def gaps(rollout):
+        turns = [turn for own in rollout.values() for turn in own]
+        return [np.abs(logprobs(initial, each.context, each.tokens, 0.7) - each.logprobs).max() for each in turns]
+
+    # The server samples from the weights of the step: the source's at first, and then the trainer's.
+    assert max(gaps(run.turns[0])) < 1e-4 < min(gaps(run.turns[1]))
+    for line in scenario.run(log_rollout_offpolicy_metrics=True).trace.lines:
+        assert line["rollout_correction/k3_kl"] < 1e-8

@@ -77,7 +77,7 @@ def test_a_slow_turn_holds_up_no_other_and_is_aborted_when_given_up(sampler, moc
 def test_an_episode_that_outgrows_the_context_is_cut_and_then_ended(sampler, mock):
     async def episodes(engine):
         last = await engine.generate(turn([5] * 15))
-        with pytest.raises(LimitReached, match="max_model_len"):
+        with pytest.raises(LimitReached, match="--max_length"):
             await engine.generate(turn([5] * 16))
         return last
 

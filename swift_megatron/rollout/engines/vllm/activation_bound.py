@@ -1,6 +1,7 @@
 """A generous bound on what a GPU holds during a step beside weights, gradients and optimizer state."""
 
 from swift_megatron.config import TrainConfig
+from swift_megatron.engine.batching.sharing import episode_budget
 from swift_megatron.models.activations import Activations, Load
 from swift_megatron.models.source import ModelSource
 from swift_megatron.parallel.layout import Layout
@@ -15,6 +16,8 @@ def activation_bound(source: ModelSource, config: TrainConfig, layout: Layout, i
     tokens = config.micro_batch_size * longest
     if config.max_tokens_per_microbatch:
         tokens = max(longest, min(config.max_tokens_per_microbatch, replica_rows * longest))
+    elif config.plays_episodes and config.share_prompts:
+        tokens = max(tokens, episode_budget(config, longest))
     if config.recompute_method != "uniform":
         # What the other kinds of recompute free stays spare.
         config = config.replace(recompute_granularity="none")

@@ -5,7 +5,6 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from typing import Any
 
-import numpy as np
 import torch.distributed as dist
 
 from swift_megatron.rollout.engines.collective import CollectiveEngine
@@ -22,7 +21,6 @@ from swift_megatron.types import CompletionOutput, TurnRequest
 
 # Of the engines, between two meetings of all ranks. A new turn waits for at most this many.
 _STEPS_IN_A_ROUND = 8
-_ABORTED = CompletionOutput(np.zeros(0, np.int32), np.zeros(0, np.float32), truncated=True)
 
 
 class VllmBatcher:
@@ -39,35 +37,41 @@ class VllmBatcher:
         # This engine's turns by ticket: those that it has yet to get, and those that it has.
         self._waiting: dict[int, TurnRequest] = {}
         self._running: dict[int, TurnRequest] = {}
-        self._unwanted: set[int] = set()
+        self._cancelled: list[int] = []
 
     def add(self, ticket: int, request: TurnRequest) -> None:
         if request.group % (dist.get_world_size() // self._engine_ranks) == dist.get_rank() // self._engine_ranks:
             self._waiting[ticket] = request
 
+    def cancel(self, ticket: int) -> None:
+        self._waiting.pop(ticket, None)
+        if self._running.pop(ticket, None):
+            self._cancelled.append(ticket)
+
     def release(self, episode: int) -> None:
-        turns = self._waiting | self._running
-        self._unwanted |= {ticket for ticket, turn in turns.items() if turn.episode == episode}
+        """vLLM evicts the blocks that were used longest ago."""
 
     def step(self) -> dict[int, CompletionOutput]:
         by_engine = on_every_rank(SAMPLE, self._step)[:: self._engine_ranks]
         return {ticket: output for ended in by_engine for ticket, output in ended.items()}
 
     def close(self) -> None:
-        if self._running:
-            with self._state.active(beside_episodes=True):
-                self._llm_engine.abort_request(list(map(str, self._running)))
-        self._waiting, self._running, self._unwanted = {}, {}, set()
+        self._cancelled += self._running
+        self._waiting, self._running = {}, {}
+        with self._state.active(beside_episodes=True):
+            self._abort_cancelled()
+
+    def _abort_cancelled(self) -> None:
+        cancelled, self._cancelled = self._cancelled, []
+        if cancelled:
+            self._llm_engine.abort_request(list(map(str, cancelled)))
 
     def _step(self) -> dict[int, CompletionOutput]:
-        ended = dict.fromkeys(sorted(self._unwanted), _ABORTED)
-        waiting, self._waiting, self._unwanted = self._waiting, {}, set()
+        waiting, self._waiting, ended = self._waiting, {}, {}
         with self._state.active(beside_episodes=True):
-            if aborted := [str(ticket) for ticket in ended if self._running.pop(ticket, None)]:
-                self._llm_engine.abort_request(aborted)
+            self._abort_cancelled()
             for ticket, turn in waiting.items():
-                if ticket not in ended:
-                    self._submit(ticket, turn)
+                self._submit(ticket, turn)
             for _ in range(_STEPS_IN_A_ROUND):
                 for result in self._llm_engine.step() if self._running else ():
                     ticket = int(result.request_id)

@@ -51,9 +51,9 @@ class EngineLimits:
             )
 
     def check_turn(self, turn: TurnRequest) -> None:
-        """An episode that has outgrown the context ends with the turns that it has."""
+        """An episode that has outgrown the context ends with the turns that it has, and is logged as too long."""
         if len(turn.prompt) >= self.context:
-            raise LimitReached("vLLM's max_model_len")
+            raise LimitReached("--max_length")
 
     def max_tokens(self, request: Request, params: SamplingParams) -> int:
         return min(params.max_tokens, self.context - len(request.prompt))
