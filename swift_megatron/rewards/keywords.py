@@ -81,7 +81,8 @@ class Keywords:
         opening, prompt = item.sample.columns.get(RESPONSE_PREFIX, ""), item.sample.columns.get("prompt")
         if len(episode.turns) > 1 and isinstance(prompt, list) and prompt and prompt[-1]["role"] == "assistant":
             opening = opening.removesuffix(prompt[-1]["content"])  # A prefill opens the first turn only.
-        return opening + self._text(episode.turns[-1], item.completion.truncated)
+        # An episode may be truncated although its last turn is whole.
+        return opening + self._text(episode.turns[-1], truncated=False)
 
     def _text(self, sampled: Tokens, truncated: bool) -> str:
         # Only the end token is left out: tags such as <answer> may be special tokens too.

@@ -26,7 +26,7 @@ def episode(tokenizer):
     tokens = np.concatenate([turns[0], np.array(tokenizer.encode("5" * 200), np.int32), turns[1]])
     sample = Sample(0, np.ones(1, np.int32), columns={"solution": "5", RESPONSE_PREFIX: "<think>"})
     transcript = Transcript([USER, *AFTER], 1, turns, {"total_reward": 2.0}, ENVIRONMENT)
-    return sample, CompletionOutput(tokens, np.zeros(len(tokens), np.float32), truncated=False), transcript
+    return sample, CompletionOutput(tokens, np.zeros(len(tokens), np.float32), truncated=True), transcript
 
 
 def score(scorer, episode):

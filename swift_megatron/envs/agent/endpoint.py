@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import os
+import resource
 import secrets
 import urllib.request
 from collections.abc import AsyncIterator
@@ -18,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 HOST = "127.0.0.1"
 MAX_BODY_BYTES = 16 * 2**20
+_OPEN_FILES = 65_536
 
 
 class Endpoint:
@@ -26,17 +28,18 @@ class Endpoint:
         self._model = model
         self._episodes: dict[str, Recorder] = {}
         self._warned: set[str] = set()
-
-    async def open(self) -> None:
         application = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[_errors_as_json])
         application.router.add_post("/v1/chat/completions", self._chat)
         application.router.add_get("/v1/models", self._models)
         self._runner = web.AppRunner(application, access_log=None, handler_cancellation=True, shutdown_timeout=1)
+
+    async def open(self) -> None:
         await self._runner.setup()
         # All of a rollout's agents connect at once.
         await web.TCPSite(self._runner, HOST, 0, backlog=4096).start()
         self.base_url = f"http://{HOST}:{self._runner.addresses[0][1]}/v1"
         _bypass_proxies()
+        _allow_open_files()
 
     async def close(self) -> None:
         await self._runner.cleanup()
@@ -114,3 +117,11 @@ def _bypass_proxies() -> None:
     for name in ("no_proxy", "NO_PROXY"):
         hosts = [host.strip() for host in (os.environ.get(name) or either).split(",") if host.strip()]
         os.environ[name] = ",".join(hosts if HOST in hosts or hosts == ["*"] else [*hosts, HOST])
+
+
+def _allow_open_files() -> None:
+    """An async agent holds five descriptors, so 200 episodes would use up the usual limit of 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 < soft < _OPEN_FILES:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(_OPEN_FILES, hard) if hard > 0 else _OPEN_FILES, hard))

@@ -85,6 +85,7 @@ class EnvironmentPool:
     Attributes:
         kind: Their class.
         schemas: Of their public methods.
+        required_columns: Those that `reset` cannot be called without.
     """
 
     def __init__(self, factory: Any, place: str) -> None:
@@ -102,6 +103,11 @@ class EnvironmentPool:
             self.schemas = [
                 tool_schema(getattr(probe, name), f"{place}: the method {name}", " Start its name with _ to hide it.")
                 for name in self._methods
+            ]
+            self.required_columns = [
+                each.name
+                for each in inspect.signature(probe.reset).parameters.values()
+                if each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
             ]
             self.gives_reward = callable(getattr(probe, "get_reward", None))
             if self.gives_reward and not _takes_nothing(probe.get_reward):

@@ -34,11 +34,14 @@ class ToolPlayer(Player):
             dialogues.check_tools(self._schemas + own)
         self._rewarding = list(dict.fromkeys(pool.kind for pool in self._pools.values() if pool.gives_reward))
         self.reward_names = [kind.__name__ for kind in self._rewarding]
-        if not (self.reward_names or config.reward_funcs or config.reward_model):
-            raise ConfigError("Nothing rewards the episodes. Give --reward_funcs, or an environment with `get_reward`.")
 
     def check_row(self, sample: Sample) -> None:
-        self._pool(sample)
+        pool = self._pool(sample)
+        for name in (name for name in (pool.required_columns if pool else ()) if name not in sample.columns):
+            raise DataError(
+                f"{self._place}: reset needs a `{name}` column, which dataset row {sample.row} lacks. "
+                f"Add the column, or give the parameter a default."
+            )
 
     async def play(self, session: Session) -> Outcome:
         messages = session.prompt_messages()

@@ -82,11 +82,9 @@ async def answer_calls(
     return messages + await asyncio.gather(*(answer(name, work) for name, work in later))
 
 
-def _bound(functions: Mapping[str, Function], name: Any, arguments: Any) -> Function:
-    if not isinstance(name, str) or name not in functions:
+def _bound(functions: Mapping[str, Function], name: str, arguments: dict[str, Any]) -> Function:
+    if name not in functions:
         raise ValueError(f"Tool {name} not found.")
-    if not isinstance(arguments, Mapping):
-        raise TypeError(f"The arguments of {name} must be an object.")
     # A copy, because the same objects are in the conversation's history.
     work = update_wrapper(partial(functions[name], **copy.deepcopy(arguments)), functions[name], updated=())
     if inspect.iscoroutinefunction(work):

@@ -56,6 +56,10 @@ async def rewriting(row, base_url, api_key):
             notes += [each["content"] for each in results(answer)]
 
 
+def brevity(completions, **kwargs):
+    return [-len(messages) / 10 for messages in completions]
+
+
 def script(prompt, rng):
     if rng.random() < 0.4:
         return "Done" + "!" * rng.integers(6)

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import math
 import os
+import resource
 import socket
 import ssl
 import threading
@@ -278,6 +279,22 @@ def test_an_async_agent_is_cancelled_when_its_episode_times_out():
 
     [played] = play({"agent": agent}, ["."], agent="agent", episode_timeout=0.2)
     assert played.failure and cleaned.wait(20)
+
+
+def test_many_agents_at_once_outgrow_a_low_limit_on_open_files():
+    barrier, limits = threading.Barrier(64, timeout=60), resource.getrlimit(resource.RLIMIT_NOFILE)
+
+    async def agent(row, base_url, api_key):
+        with connect(base_url, api_key) as client:
+            client.chat.completions.create(model="m", messages=QUESTION)
+            return barrier.wait()
+
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+    try:
+        played = play({"agent": agent}, ["."], [{}] * 64, agent="agent")
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert sorted(each.outcome.rewards[0] for each in played) == list(range(64))
 
 
 def test_a_proxy_is_not_used_for_the_endpoint(monkeypatch):

@@ -10,7 +10,7 @@ from tests.trainers.online.runs import cases
 
 @pytest.fixture
 def scenario(tiny_model, dataset):
-    flags = {"external_plugins": [plugin.__file__], "max_turns": 4}
+    flags = {"external_plugins": [plugin.__file__], "max_turns": 4, "reward_funcs": ["brevity"]}
     model = tiny_model("llama", **MODEL)
     return lambda agent, script=plugin.script, **own: Scenario(
         model, dataset("grpo"), script, agent=agent, **flags | own
@@ -24,8 +24,9 @@ def test_gradients_equal_float64(agent, scenario):
     assert not any(each.failure for each in run.episodes)
     assert any(each.forks for each in run.episodes) == (agent == "rewriting")
     for each in run.episodes:
-        # An agent that runs out of turns raises, which leaves its episode without a reward.
-        assert np.isnan(each.rewards[0]) == ("tool_calls" in each.transcript.messages[-1])
+        assert each.rewards[0] == (each.transcript.prompt_length - len(each.transcript.messages)) / 10
+        # An agent that runs out of turns raises, and so gives no reward of its own.
+        assert np.isnan(each.rewards[1]) == ("tool_calls" in each.transcript.messages[-1])
     assert all(line["num_turns"] > 1 and line["tools/call_frequency"] > 0 for line in run.trace.lines)
 
 

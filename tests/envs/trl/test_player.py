@@ -195,12 +195,15 @@ def test_a_close_that_needs_arguments_is_a_tool():
     assert results(played) == ["front shut"]
 
 
-def test_a_row_must_name_one_of_the_environments():
+def test_a_row_must_name_an_environment_and_have_its_columns():
     player = build_runner({"envs": BY_COLUMN}, environment_factory="envs").player
     assert player.reward_names == ["Counter"]
     for columns, has in (({}, "none"), ({"environment": ["x"]}, r"\['x'\]")):
         with pytest.raises(DataError, match=f"one of counter, silent. Dataset row 3 has {has}"):
             player.check_row(Sample(3, np.ones(1, np.int32), columns=columns))
+    player.check_row(Sample(3, np.ones(1, np.int32), columns={"environment": "silent"}))
+    with pytest.raises(DataError, match="reset needs a `target` column, which dataset row 3 lacks"):
+        player.check_row(Sample(3, np.ones(1, np.int32), columns={"environment": "counter"}))
 
 
 def unhinted(a):
@@ -254,7 +257,7 @@ class Adding(Counter):
         ({"environment_factory": "Needy"}, "could not be built.*size"),
         ({"environment_factory": "Judged"}, "get_reward must take no arguments"),
         ({"environment_factory": "Adding", "tools": ["add"]}, "two tools called add"),
-        ({"environment_factory": "silent", "reward_funcs": []}, "Nothing rewards"),
+        ({"environment_factory": "silent", "reward_funcs": []}, "needs a reward"),
     ],
 )
 def test_a_bad_plugin_is_refused(flags, message):
