@@ -6,13 +6,14 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Coroutine
-from concurrent.futures import Future
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, TypeVar
 
 from swift_megatron.envs.faults import place, users_frames
+from swift_megatron.utils.background import in_background
 
 T = TypeVar("T")
 
@@ -32,11 +33,19 @@ class Stall:
     own_seconds: float
 
 
+class DaemonExecutor(ThreadPoolExecutor):
+    """For `asyncio.to_thread`. The default has only a few threads, and one that hangs holds up the process's exit."""
+
+    def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        return in_background(lambda: function(*args, **kwargs))
+
+
 class EventLoop:
     """One for the whole run, because a tool's client sessions are tied to the loop that opened them."""
 
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
+        self._loop.set_default_executor(DaemonExecutor())
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
         self._unanswered_since: float | None = None

@@ -112,10 +112,10 @@ class Supervisor:
                     _say(f"Waiting for {waits}; {self._time_limits()}")
             states = self._gather((done, verdict))
             if verdicts := [each for _, each in states if each]:
-                working.cancel()
                 cause, number = verdicts[0]
                 # Only a rank that plays knows what its episodes wait for.
                 waits = self._waits(_STALL_SECONDS) if number else ""
+                working.cancel()
                 self.shut_down()
                 waits = next(filter(None, self._gather(waits)), "")
                 return cause + (f" They were waiting for {waits}." if waits else ""), number

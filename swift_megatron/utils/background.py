@@ -11,6 +11,8 @@ T = TypeVar("T")
 def in_background(work: Callable[[], T]) -> Future[T]:
     """An executor joins its threads at exit; this daemon lets a run stop while a dead peer blocks `work`."""
     future: Future[T] = Future()
+    # From here on it cannot be cancelled, which would leave the thread no place for its result.
+    future.set_running_or_notify_cancel()
 
     def run() -> None:
         try:

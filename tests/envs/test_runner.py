@@ -163,6 +163,16 @@ def test_sync_calls_of_all_episodes_run_side_by_side_and_each_episodes_on_one_th
     assert [each.outcome.rewards for each in play(Scripted(act), 64)] == [[1]] * 64
 
 
+def test_an_async_tools_threads_are_not_rationed_and_cannot_hold_up_the_exit(play):
+    everyone = threading.Barrier(64, timeout=50)
+
+    async def act(session):
+        await asyncio.to_thread(everyone.wait)
+        return {"rewards": [await asyncio.to_thread(lambda: threading.current_thread().daemon)]}
+
+    assert [each.outcome.rewards for each in play(Scripted(act), 64)] == [[1]] * 64
+
+
 def test_own_rewards_are_finite_numbers_or_missing(play):
     given = [True, np.float32(0.5), None, math.nan, math.inf, "1", [1.0], {"score": 1}, 10**400]
 
