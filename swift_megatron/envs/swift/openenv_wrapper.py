@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 _MAX_MESSAGE_BYTES = 100 * 2**20
 _CLOSE_SECONDS = 10
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
+_HUNG_UP, _MOST_HANG_UPS = "hung up", 8
 _starting = threading.Lock()
 
 
@@ -71,7 +72,7 @@ class OpenEnvWrapper:
         return self._running.result()
 
     async def _reset(self) -> dict[str, Any]:
-        pause = _FIRST_PAUSE
+        pause, hang_ups = _FIRST_PAUSE, 0
         while True:
             if self._connection is None:
                 self._connection = _Connection(self.base_url)
@@ -79,7 +80,9 @@ class OpenEnvWrapper:
             try:
                 return await self._connection.ask("reset", self.reset_kwargs)
             except OpenEnvError as error:
-                if error.code != "CAPACITY_REACHED":
+                # A full server hangs up at once, and its reason can be lost with the connection.
+                hang_ups = hang_ups + 1 if error.code == _HUNG_UP else 0
+                if error.code not in ("CAPACITY_REACHED", _HUNG_UP) or hang_ups > _MOST_HANG_UPS:
                     raise
             await self._disconnect()
             _warn_of_waiting(self.base_url)
@@ -114,7 +117,7 @@ class _Connection:
         await self._send({"type": kind, "data": data})
         if (text := await self._replies.get()) is None:
             self._replies.put_nowait(None)
-            raise OpenEnvError(f"the OpenEnv server at {self._base_url} closed the connection")
+            raise OpenEnvError(f"the OpenEnv server at {self._base_url} closed the connection", _HUNG_UP)
         reply = json.loads(text)
         result = reply.get("data", {})
         if reply.get("type") != "error":

@@ -1,5 +1,6 @@
 """The schedulers, the environment and the reward that test_training.py trains with."""
 
+from swift.rewards import ORM, orms
 from swift.rollout.gym_env import Env, envs
 from swift.rollout.multi_turn import MultiTurnScheduler, multi_turns
 
@@ -38,9 +39,11 @@ class Vowels(Env):
         pass
 
 
-def asked_length(completions, rollout_infos, **kwargs):
-    return [len(infos["asked"]) + sum(map(ord, infos["asked"])) % 7 / 7 for infos in rollout_infos]
+class AskedLength(ORM):
+    def __call__(self, completions, rollout_infos, **kwargs):
+        return [len(infos["asked"]) + sum(map(ord, infos["asked"])) % 7 / 7 for infos in rollout_infos]
 
 
 multi_turns.update(calculates=Calculates, summarises=Summarises)
+orms["asked_length"] = AskedLength
 envs["vowels"] = Vowels

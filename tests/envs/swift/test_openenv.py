@@ -110,7 +110,7 @@ def test_an_environments_error_drops_the_episode_and_frees_its_place(server):
 def test_a_session_outlives_the_servers_pings(server):
     wrapper = OpenEnvWrapper(row(server)["env_config"])
     wrapper.reset()
-    time.sleep(2.5)
+    time.sleep(4)
     assert wrapper.step({"number": 5})[1:3] == (1.0, True)
     wrapper.close()
 
