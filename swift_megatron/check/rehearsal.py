@@ -1,11 +1,8 @@
 """Plays one episode with the user's own plugin and a script in the model's place. Every wait has an end."""
 
-import asyncio
 import dataclasses
-from collections.abc import Callable, Coroutine, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Coroutine, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, TypeVar, cast
 
 from swift_megatron.check.script import Asked, Script
@@ -20,7 +17,6 @@ from swift_megatron.errors import RunError
 from swift_megatron.rewards.scorer import RewardScorer
 from swift_megatron.rewards.watchdog import BrokenOff
 from swift_megatron.types import CompletionOutput, Sample
-from swift_megatron.utils.background import in_background
 
 T = TypeVar("T")
 # An environment that the script never satisfies gets this many turns.
@@ -81,7 +77,6 @@ class Stage:
                 return None
 
         async def play() -> list[Played]:
-            asyncio.get_running_loop().set_default_executor(_DaemonExecutor())
             await self._player.open()
             return await runner.play([Assignment(sample, 0, 0, self._config.seed)], script)
 
@@ -115,13 +110,6 @@ class Stage:
         except (RunError, BrokenOff) as error:
             rehearsal.problems.append(str(error))
         rehearsal.rewards += zip(self._player.reward_names, outcome.rewards, strict=True)
-
-
-class _DaemonExecutor(ThreadPoolExecutor):
-    """For a plugin's `asyncio.to_thread`. The usual threads are joined at exit, even if they hang."""
-
-    def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
-        return in_background(partial(function, *args, **kwargs))
 
 
 def _lower(flag: Any, own: float) -> Any:

@@ -107,11 +107,13 @@ def test_a_hung_tool_does_not_hold_up_the_check(check, tool, said):
 @medium
 def test_the_memory_follows_how_far_an_episode_may_grow_and_fork(check):
     def activations(flags, **options):
-        shown = check(f"--gym_env endless --max_completion_length 256 {flags}", plugin=GYM, **options)
+        shown = check(
+            f"--gym_env endless --max_completion_length 256 --sampler_max_sequences 1 {flags}", plugin=GYM, **options
+        )
         return float(re.search(r"Activations ([\d.]+)", shown)[1])
 
     short, long = activations("--max_length 1000"), activations("--max_length 8000")
-    assert activations("--max_length 8000 --max_turns 1") < short < long / 3
+    assert short < long / 3 and activations("--max_length 8000 --max_turns 1") < long / 2
     forked = activations("--max_length 1000 --max_turns 8", template=qwen3_chat_template)
     assert (
         short

@@ -42,9 +42,14 @@ def test_an_episode_is_shown_whole_and_all_of_it_stays_text(tmp_path):
 
 def test_a_huge_episode_stays_small_and_keeps_its_ends():
     row = episode(f"start{'x' * 100_000}end")
-    shown = render_episode(row | {"messages": row["messages"] * 400})
+    shown = render_episode(row | {"messages": row["messages"] * 400, "num_turns": 800})
     assert len(shown) < 3 * MAX_EPISODE_LENGTH
     assert "1,960 more messages" in shown and "turn 800" in shown and "\nDone.<" in shown and "xend<" in shown
+
+
+def test_forks_are_listed_where_turns_have_no_messages_of_their_own():
+    shown = render_episode(episode("text") | {"num_turns": 5, "forks": [2, 5]})
+    assert "before turns [2, 5]" in shown and "· turn" not in shown
 
 
 def test_rows_of_any_shape_render():

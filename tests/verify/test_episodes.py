@@ -107,7 +107,7 @@ def test_a_model_that_calls_no_tool_is_still_compared_on_forked_episodes(verifie
     ids=["ppo", "reused", "experts"],
 )
 def test_a_random_environment_that_drops_an_episode_agrees(verified, flags):
-    verdict = verified(gym_env="dice", max_turns=3, max_completion_length=300, steps=2, **flags)
+    verdict = verified(gym_env="dice", max_turns=3, steps=2, **flags)
     assert_agrees(verdict)
     assert any("no dice" in note for note in verdict.notes)
 

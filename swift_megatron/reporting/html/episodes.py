@@ -20,15 +20,20 @@ def render_episode(row: dict[str, Any]) -> str:
     parts = {at: list(_parts(each)) for at, each in enumerate(messages) if at not in left_out}
     limit = _fair_length([len(text) for own in parts.values() for _, _, text in own])
     forks, turn, blocks = _listed(row.get("forks")), 0, []
+    # A turn that was continued, or that an agent left out of its history, has no message of its own.
+    replies = sum(each.get("role") == "assistant" for each in messages[prompt_length:])
+    numbered = row.get("num_turns", replies) == replies
     for at, message in enumerate(messages):
         sampled = at >= prompt_length and message.get("role") == "assistant"
         turn += sampled
         if at in parts:
-            if sampled and turn in forks:
+            if sampled and numbered and turn in forks:
                 blocks.append(f'<p class="fork">Fork: the history was rewritten before turn {turn}</p>')
-            blocks.append(_message(message, parts[at], limit, turn if sampled else None))
+            blocks.append(_message(message, parts[at], limit, sampled, turn * (sampled and numbered)))
         elif at == left_out.start:
             blocks.append(f'<p class="gap">{len(left_out):,} more messages in completions.jsonl</p>')
+    if forks and not numbered:
+        blocks.append(f'<p class="fork">Forks: the history was rewritten before turns {clipped(_as_text(forks))}</p>')
     return f'<div class="episode">{"".join([*blocks, *_remarks(row)])}</div>'
 
 
@@ -39,7 +44,7 @@ def clipped(text: str, limit: int = _MAX_LABEL_LENGTH) -> str:
     return escape(text)
 
 
-def _message(message: dict[str, Any], parts: list[tuple[str, str, str]], limit: int, turn: int | None) -> str:
+def _message(message: dict[str, Any], parts: list[tuple[str, str, str]], limit: int, sampled: bool, turn: int) -> str:
     role = message.get("role")
     details = [f"turn {turn}" if turn else None, message.get("name")]
     title = clipped(" · ".join(str(each) for each in (role, *details) if each))
@@ -48,7 +53,7 @@ def _message(message: dict[str, Any], parts: list[tuple[str, str, str]], limit: 
         f'{f"<small>{clipped(label)}</small>" if label else ""}<pre class="{kind}">\n{clipped(text, limit)}</pre>'
         for kind, label, text in parts
     )
-    classes = f"message {role if role in _ROLES else 'other'}{' sampled' if turn else ''}"
+    classes = f"message {role if role in _ROLES else 'other'}{' sampled' if sampled else ''}"
     return f'<div class="{classes}"><h4>{title}</h4><div>{body}</div></div>'
 
 
