@@ -14,7 +14,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from swift_megatron.cpu.attention import Tile
-from swift_megatron.types import common_prefix_length
 
 Indices = NDArray[np.int64]
 # Gathering a query and merging its output once more moves about as much memory as copying this many keys.
@@ -81,7 +80,7 @@ class PackLayout:
 
         def cover(prefixes: list[bytes], done: int, number: int) -> None:
             first, last = (np.frombuffer(prefixes[end], np.int64)[done:] for end in (0, -1))
-            common = common_prefix_length(first, last)
+            common = int((first[: len(last)] == last[: len(first)]).cumprod().sum())
             rows = np.concatenate([each for prefix in prefixes for each in readers[prefix]])
             if common and (len(prefixes) == 1 or common * (len(prefixes) - 1) > _KEYS_FOR_A_QUERY * len(rows)):
                 rounds.setdefault(number, []).append((rows, first[:common]))

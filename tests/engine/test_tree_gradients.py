@@ -9,7 +9,8 @@ from tests.engine.forks import random_groups, separate_sequences, train_on
 from tests.families.oracle import gradients
 from tests.models import oracle
 from tests.support.models import save_tiny_model
-from tests.support.training import assert_same_run, assert_same_tensors, make_config, train
+from tests.support.ranks import run_ranks
+from tests.support.training import assert_same_run, assert_same_tensors, make_config, start_trainer, train
 
 # Turns are longer than the windows here, and the system prompt is longer than a chunk of the delta rule.
 SAMPLES = random_groups(3, longest_turn=14, system=35)
@@ -96,3 +97,19 @@ def test_router_losses_count_each_fork_as_a_sequence(family, layout, tiny_model,
     assert {"load_balancing_loss", "z_loss"} <= tree.lines[0].keys()
     separate = trained(tiny_model(family), dataset, separate_sequences(SAMPLES), share_prompts=False, **losses)
     assert_same_run(tree, separate)
+
+
+def tokens_saved(config):
+    trainer = start_trainer(config)
+    train_on(SAMPLES, trainer)
+    trainer.train_step()
+    trainer.train_step()
+    return trainer.pipeline.tokens_saved
+
+
+@pytest.mark.slow
+def test_the_tokens_saved_are_one_steps_repeated_prefixes_counted_on_one_rank(model_of, dataset):
+    read = [ids[:-1].tolist() for ids, _ in oracle.sequences(SAMPLES)]
+    prefixes = [tuple(ids[: at + 1]) for ids in read for at in range(len(ids))]
+    config = make_config("sft", model_of("dense"), dataset("sft"), micro_batch_size=8, cp=2)
+    assert sorted(run_ranks(2, tokens_saved, config)) == [0, len(prefixes) - len(set(prefixes))]
