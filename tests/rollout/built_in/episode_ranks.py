@@ -7,15 +7,19 @@ from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
+import torch
 import torch.distributed as dist
 
 from swift_megatron.engine.pipeline import evaluating
+from swift_megatron.ops.recurrent import fla_rule
 from swift_megatron.rollout.engines.built_in import scheduler, shapes, turn_prefill
 from swift_megatron.rollout.engines.built_in.attention import DecodeAttention
 from swift_megatron.rollout.engines.built_in.sampler import BuiltInSampler
 from swift_megatron.rollout.engines.interface import Request
 from swift_megatron.types import TurnRequest
 from swift_megatron.utils.background import in_background
+from tests.ops.recurrent import fla_stand_in
+from tests.ops.recurrent.oracle import delta_rule
 from tests.rollout.built_in.built_in_ranks import load_model
 from tests.support.training import start_trainer
 
@@ -104,6 +108,22 @@ def play_rollouts(config, jobs):
             results.append(Rollout(turns, prefilled))
     for sampler in samplers.values():
         sampler.close()
+    return results
+
+
+def float32_kernel(q, k, v, g, beta, *, initial_state, cu_seqlens_cpu, **_):
+    q, k = (each.repeat_interleave(v.shape[2] // k.shape[2], 2) for each in (q, k))
+    operands = (each[0].split(cu_seqlens_cpu.diff().tolist()) for each in (q, k, v, g, beta))
+    outputs, finals = zip(*(delta_rule(*each) for each in zip(*operands, initial_state, strict=True)), strict=True)
+    return torch.cat(outputs)[None], torch.stack(finals)
+
+
+def play_with_the_recurrent_kernel(config, jobs):
+    """In float32, which the real kernel is never given, so that rounding cannot hide a wrong starting state."""
+    with fla_stand_in.installed() as kernel, mock.patch.object(fla_rule, "takes", return_value=True):
+        kernel.side_effect = float32_kernel
+        results = play_rollouts(config, jobs)
+    assert any(call.kwargs["initial_state"].any() for call in kernel.call_args_list)
     return results
 
 

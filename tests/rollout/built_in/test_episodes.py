@@ -86,6 +86,14 @@ def test_flash_attention_resumes_in_half_precision(tiny_model):
         assert_logprobs_match(folder, [Request(request.prompt, 1, 0)], WARM, [[output]], tolerance=0.15)
 
 
+@pytest.mark.slow
+def test_the_recurrent_kernel_starts_from_the_snapshots(tiny_model):
+    folder = tiny_model("qwen3_5_text")
+    [[rollout]] = on_ranks(episode_ranks.play_with_the_recurrent_kernel, folder, JOBS[1:2])
+    for request, output in rollout.turns.values():
+        assert_logprobs_match(folder, [Request(request.prompt, 1, 0)], WARM, [[output]])
+
+
 def least_prefill(turns):
     """Every prefix that no decode step has read, once, and a token for each prompt that was there in full."""
     seen, count = set(), 0
