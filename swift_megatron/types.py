@@ -107,11 +107,13 @@ class CompletionOutput:
         tokens: [n] sampled ids, the end token included when one was sampled.
         logprobs: [n] the sampler's log-prob of each id, after temperature.
         truncated: Whether the length limit, not an end token, stopped it.
+        versions: [n] the optimizer steps behind the weights that sampled each id, from a background sampler.
     """
 
     tokens: Tokens
     logprobs: Floats
     truncated: bool
+    versions: NDArray[np.int32] | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True, eq=False)
