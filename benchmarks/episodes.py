@@ -48,7 +48,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--groups", type=int, default=8, help="of 8 episodes each")
     parser.add_argument("--tools", nargs="+", default=["sync", "async"], choices=["sync", "async"])
-    parser.add_argument("--no-trl", action="store_true", help="TRL takes about a second for each episode")
+    parser.add_argument("--no-trl", action="store_true", help="leave TRL out")
     arguments = parser.parse_args()
     table: list[list[object]] = []
     with tempfile.TemporaryDirectory() as name:

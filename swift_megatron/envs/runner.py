@@ -111,7 +111,10 @@ class EpisodeRunner:
             async with deadline:
                 outcome = await self.player.play(session)
             played = self._judged(session, outcome, time.perf_counter() - start)
-        except Exception as error:
+        except (Exception, asyncio.CancelledError) as error:
+            # One that nobody asked for came from something that the player awaited.
+            if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()) and task.cancelling():
+                raise
             played = Played(session, failure=self._cause(session, error, timed_out=deadline.expired()))
         finally:
             session.end()
@@ -119,7 +122,7 @@ class EpisodeRunner:
             raise session.sampler_failure
         return played
 
-    def _cause(self, session: Session, error: Exception, *, timed_out: bool) -> str:
+    def _cause(self, session: Session, error: BaseException, *, timed_out: bool) -> str:
         if timed_out:
             return f"it did not end within --episode_timeout {self.limits.episode_timeout:g} seconds"
         if session.limit == "--max_length" and not session.generations:

@@ -97,7 +97,7 @@ class Supervisor:
             done, verdict = working.done(), None
             if number := pending_signal():
                 stop_at = stop_at or time.monotonic() + STOP_GRACE_SECONDS
-            error = broken.result() if broken.done() else working.exception() if done else None
+            error = broken.result() if broken.done() else _error_of(working) if done else None
             if isinstance(error, AbandonedStep) and error.stop_signal:
                 verdict = _BROKEN_OFF, error.stop_signal
             elif error:
@@ -154,6 +154,10 @@ class Supervisor:
         if (limit := limits.tool_timeout or limits.episode_timeout) and stall.own_seconds > limit:
             return f"{fault}, and has done so for {stall.own_seconds:.0f} s. {remedy}", 0
         return None
+
+
+def _error_of(finished: Future[Any]) -> BaseException | None:
+    return RuntimeError("a plugin cancelled their tasks") if finished.cancelled() else finished.exception()
 
 
 def _failure(error: BaseException) -> str:

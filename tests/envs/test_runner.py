@@ -119,6 +119,15 @@ def test_an_exit_in_a_task_that_a_tool_started_does_not_end_the_loop(play):
     assert play(Talkative(), max_turns=1)[0].failure is None
 
 
+def test_a_player_that_awaits_something_cancelled_loses_only_that_episode(play):
+    async def act(session):
+        if session.episode:
+            (cancelled := asyncio.Future()).cancel()
+            await cancelled
+
+    assert [(each.failure or "")[:14] for each in play(Scripted(act), 2)] == ["", "CancelledError"]
+
+
 def test_a_call_that_hangs_or_resists_times_out_and_the_episode_goes_on(play, monkeypatch):
     monkeypatch.setattr(calls, "_UNWIND_SECONDS", 0.01)
     release, texts = threading.Event(), []
