@@ -25,7 +25,7 @@ VLLM_ENV = {
 REQUESTS = [request([1, 40, 41, 42] * 12, count=4, seed=1), request([1, 90, 17], count=4, seed=2)]
 
 
-def make_model(folder, padding_ids):
+def make_model(folder, padding_ids, tied=False):
     from transformers import GenerationConfig, LlamaConfig, LlamaForCausalLM
 
     from tests.support.tokenizer import tiny_tokenizer
@@ -34,6 +34,7 @@ def make_model(folder, padding_ids):
     torch.manual_seed(0)
     shape = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
     ids = {"vocab_size": len(tokenizer) + padding_ids, "bos_token_id": None, "eos_token_id": tokenizer.eos_token_id}
+    shape["tie_word_embeddings"] = tied
     model = LlamaForCausalLM(LlamaConfig(**shape, **ids, max_position_embeddings=CONTEXT, initializer_range=0.1))
     # The server takes these as its defaults, and none may reach a rollout.
     model.generation_config = GenerationConfig(

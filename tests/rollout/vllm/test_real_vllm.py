@@ -69,7 +69,7 @@ def serve(folder):
 
 @pytest.fixture(scope="module")
 def model_folder(tmp_path_factory):
-    return make_model(tmp_path_factory.mktemp("model"), padding_ids=0)
+    return make_model(tmp_path_factory.mktemp("model"), padding_ids=0, tied=True)
 
 
 @pytest.fixture(scope="module")

@@ -1,3 +1,4 @@
+import json
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
@@ -34,6 +35,20 @@ def test_servers_share_the_requests_and_each_gets_the_weights(connect, start_moc
     assert [len(each.bodies(COMPLETIONS)) for each in mocks] == [2, 1]
     assert [len(each.bodies("/reset_prefix_cache")) for each in mocks] == [2, 2]
     assert not list((config_folder / "work").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("model_type", "tied", "sent"), [("llama", True, True), ("llama", False, False), ("gemma2", True, False)]
+)
+def test_a_cpu_server_gets_a_tied_head_under_its_own_name(
+    connect, mock, weights, config_folder, model_type, tied, sent
+):
+    (config_folder / "config.json").write_text(json.dumps({"model_type": model_type, "tie_word_embeddings": tied}))
+    embedding = torch.nn.Embedding(5, 2)
+    weights.module = torch.nn.ModuleDict({"model": torch.nn.ModuleDict({"embed_tokens": embedding})})
+    connect(mock).sync()
+    assert set(mock.weights) == {"model.embed_tokens.weight", *["lm_head.weight"] * sent}
+    assert all(torch.equal(tensor, embedding.weight) for tensor in mock.weights.values())
 
 
 def test_files_of_a_killed_run_are_not_loaded(sampler, mock, config_folder):

@@ -7,8 +7,11 @@ from swift_megatron.models.source import ModelSource
 from swift_megatron.rollout.engines.interface import PolicyWeights, Sampler
 from swift_megatron.rollout.engines.vllm.colocate import ColocatedSampler, check_colocate
 from swift_megatron.rollout.engines.vllm.memory import TrainerMemory
+from swift_megatron.rollout.engines.vllm.sampling import read_model_config
 from swift_megatron.rollout.engines.vllm.served_model import ConfigChanges, served_folder
 from swift_megatron.rollout.engines.vllm.server import ServerSampler, check_servers
+from swift_megatron.rollout.engines.vllm.together import on_cuda
+from swift_megatron.rollout.engines.vllm.weight_sync.tied_head import with_tied_head
 
 __all__ = ["check_vllm", "create_vllm_sampler", "served_folder"]
 
@@ -41,6 +44,8 @@ def create_vllm_sampler(
         work_dir: Where weights wait for a server that does not take them over NCCL.
         max_model_len: The longest prompt plus the longest completion.
     """
+    if not on_cuda():
+        weights = with_tied_head(weights, read_model_config(config, model_folder))
     if config.vllm_mode == "server":
         return ServerSampler(config, weights, model_folder, work_dir, max_model_len)
     return ColocatedSampler(config, weights, trainer, model_folder, max_model_len)
