@@ -14,7 +14,7 @@ KEPT = {"tools", "environment_factory", "agent", "reward_funcs", "max_turns", "m
 
 def script(prompt, rng):
     if "Find my number" in prompt:
-        return "Won." if "correct\n" in prompt else call_text("guess", number=int(rng.integers(1, 3)))
+        return "Won." if "\ncorrect" in prompt else call_text("guess", number=int(rng.integers(1, 3)))
     a, b = map(int, re.findall(r"(\d+) times (\d+)", prompt)[0])
     if str(a * b) in prompt:
         return f"{a * b:,}"
@@ -30,5 +30,5 @@ def test_an_example_trains(path, tiny_model):
     flags["external_plugins"] = [str(ROOT / each) for each in config.external_plugins]
     run = Scenario(tiny_model("llama", **MODEL), ROOT / config.dataset[0], script, train_iters=1, **flags).run()
     assert not any(each.failure for each in run.episodes)
-    assert max(each.rewards[0] for each in run.episodes) >= 0.8
+    assert max(each.rewards[0] for each in run.episodes) >= 0.8, [each.transcript.messages for each in run.episodes]
     assert run.trace.lines[0]["grad_norm"] > 0
