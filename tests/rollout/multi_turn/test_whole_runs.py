@@ -199,11 +199,14 @@ def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(flags, saved, ti
 
     assert start("unbroken").wait() == 0
     doomed = start("killed", HANG_IN_THIRD_ROLLOUT=str(tmp_path / "hanging"))
-    while doomed.poll() is None and not (tmp_path / "hanging").exists():
-        time.sleep(0.1)
-    for process in [doomed, *doomed.children(recursive=True)]:
-        process.send_signal(signal.SIGKILL)
-    doomed.wait()
+    try:
+        while not (tmp_path / "hanging").exists():
+            assert doomed.poll() is None
+            time.sleep(0.1)
+    finally:
+        for process in [doomed, *doomed.children(recursive=True)] if doomed.poll() is None else ():
+            process.send_signal(signal.SIGKILL)
+        doomed.wait()
     assert names(tmp_path / "killed") == [f"checkpoint-{saved}"]
     assert start("killed").wait() == 0
 
