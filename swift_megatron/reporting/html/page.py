@@ -171,7 +171,7 @@ def _dropped(causes: Counter[str]) -> str:
 
 
 def _completion(row: dict[str, Any]) -> str:
-    scores = [(key, row[key]) for key in ("reward", "advantage") if key in row]
+    scores: list[tuple[str, Any]] = [(key, row[key]) for key in ("reward", "advantage") if key in row]
     if isinstance(row.get("rewards"), dict):
         scores += row["rewards"].items()
     scores += [(key, row[key]) for key in _EPISODE_KEYS if key in row]
