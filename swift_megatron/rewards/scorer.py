@@ -8,6 +8,7 @@ import traceback
 import weakref
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
@@ -104,9 +105,7 @@ class RewardScorer:
             BrokenOff: A reward outlasted `--reward_timeout`, or a stop signal.
         """
         self.log = RewardLog()
-        inputs = [
-            RewardInput(*each) for each in zip(samples, completions, transcripts or [None] * len(samples), strict=True)
-        ]
+        inputs = [RewardInput(*each) for each in zip_longest(samples, completions, transcripts)]
         if not inputs or not self._rewards:
             return np.zeros((len(inputs), len(self._rewards)))
         state = TrainerState(step, total_steps)

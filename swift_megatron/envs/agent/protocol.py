@@ -127,7 +127,7 @@ def chunks(completion: Json, include_usage: bool) -> Iterator[Json]:
     if include_usage:
         head["usage"] = None
     for choice in completion["choices"]:
-        blank = {"index": choice["index"], "delta": {}, "logprobs": None, "finish_reason": None}
+        blank: dict[str, Any] = {"index": choice["index"], "delta": {}, "logprobs": None, "finish_reason": None}
         for delta in _deltas(choice["message"]):
             yield head | {"choices": [blank | {"delta": delta}]}
         yield head | {"choices": [blank | {name: choice[name] for name in ("logprobs", "finish_reason")}]}

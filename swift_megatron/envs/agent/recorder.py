@@ -105,7 +105,7 @@ class Recorder:
             raise ApiError(f"The messages cannot be read: {error.reason}{detail}.", param="messages") from None
         if not self._delivered():
             self._task_texts |= {each["content"] for each in messages if each["role"] == "user"}
-        names = {}
+        names: dict[str | None, str] = {}
         for message in messages:
             names |= {each.get("id"): each["function"]["name"] for each in message.get("tool_calls", ())}
             if message["role"] == "tool" and (name := names.get(message.get("tool_call_id"))):

@@ -184,7 +184,7 @@ def _context(instance: Any) -> tuple[Function, Function] | None:
 def _discard(instance: Any) -> None:
     """Close one that was never reset, which its author may not have foreseen."""
     context = _context(instance)
-    if close := _close_method(instance) or (context and context[1]):
+    if close := _close_method(instance) or (context[1] if context else None):
         with contextlib.suppress(Exception):
             if inspect.iscoroutine(closing := close()):
                 in_background(partial(asyncio.run, closing)).result()
