@@ -40,6 +40,11 @@ class SavedRun:
     def step(self) -> int:
         return self.state["trainer"]["step"]
 
+    @property
+    def tree_budget(self) -> int:
+        """A run from before prefix trees had each branch of a chat as a row of its own."""
+        return self.state["origin"].get("tree_budget", 0)
+
 
 def find_saved_run(config: TrainConfig) -> tuple[SavedRun | None, list[str]]:
     """What the command resumes, if anything, with a note for each damaged checkpoint that `auto` passed over."""

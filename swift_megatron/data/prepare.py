@@ -46,6 +46,7 @@ class PreparedData:
             and the first rows.
         trained: The template and the end tokens of these rows.
         live: When streaming, the training rows; each iteration reads them again from the start.
+        tree_budget: The most tokens of a row with forks. With 0, each branch is a row of its own.
     """
 
     train: SampleSet | None
@@ -55,13 +56,18 @@ class PreparedData:
     max_length: int
     trained: TrainedFormat
     live: Iterable[Sample] | None = None
+    tree_budget: int = 0
 
 
-def prepare_data(config: TrainConfig, tokenizer: Any, kind: SampleKind, max_length: int) -> PreparedData:
+def prepare_data(
+    config: TrainConfig, tokenizer: Any, kind: SampleKind, max_length: int, *, tree_budget: int | None = None
+) -> PreparedData:
     """Read, check and tokenise the datasets. Of the ranks on one machine, one does the work while the others wait."""
     if not config.dataset:
         raise ConfigError("--dataset is missing. Give a file, a folder or a hub id.")
     encoder = RowEncoder(config, tokenizer, kind, max_length)
+    if tree_budget is not None:
+        encoder.tree_budget = tree_budget
     train_sources = [resolve_source(spec, streaming=config.streaming) for spec in config.dataset]
     val_sources = [resolve_source(spec, validation=True) for spec in config.val_dataset]
     stored_sources = [] if config.streaming else train_sources
@@ -94,7 +100,7 @@ def prepare_data(config: TrainConfig, tokenizer: Any, kind: SampleKind, max_leng
         report.desirable, report.undesirable = train.label_counts()
     report.val_rows = len(val or ())
     report.warnings = _warnings(config, tokenizer, report, train_sources + val_sources)
-    return PreparedData(train, val, report, fingerprint, max_length, trained, live)
+    return PreparedData(train, val, report, fingerprint, max_length, trained, live, encoder.tree_budget)
 
 
 def streamed_fingerprint(sources: Sequence[Source], first: Sequence[Sample]) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from typing import Any
@@ -32,6 +33,7 @@ from swift_megatron.utils.metrics import Metric, MetricWindow
 
 LossOutput = tuple[Tensor, Tensor, dict[str, Metric]]
 ForwardStep = Callable[[Iterator[list[Sample]], nn.Module], tuple[Tensor, Callable[[Tensor], LossOutput]]]
+_log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
@@ -55,6 +57,7 @@ class Pipeline:
         self._flops = 0.0
         # How many tokens sharing spared the last pass with gradients. One rank holds each replica's.
         self.tokens_saved = 0
+        self._largest_told = 0
 
     def take_flops(self) -> float:
         """The necessary arithmetic since the last call, without recompute. One rank holds each replica's."""
@@ -79,6 +82,7 @@ class Pipeline:
 
     def distribute(self, samples: Sequence[Sample], step_size: int) -> ReplicaBatch:
         """Cut `samples` into steps, plan each, and keep only what this rank needs of them."""
+        self._tell_of_oversized(samples)
         steps = [samples[start : start + step_size] for start in range(0, len(samples), step_size)]
         return ReplicaBatch(list(map(self._pack_groups, steps)), self.plan, self.topology)
 
@@ -110,6 +114,8 @@ class Pipeline:
         Args:
             pipeline_tokens: How many tokens' states `forward_step` hands on. Without it the stages tell each other.
         """
+        if not isinstance(step_batch, ReplicaBatch):
+            self._tell_of_oversized(step_batch.samples)
         batches = [StepBatch([step_batch[index] for index in indices]).samples for indices in self.plan(step_batch)]
         if torch.is_grad_enabled():
             self.tokens_saved = 0
@@ -165,6 +171,27 @@ class Pipeline:
         lengths = [len(each.tokens) for pack_group in completions for each in pack_group]
         arrays = np.split(values.cpu().numpy(), np.cumsum(lengths))
         return step_batch.with_token_values(name, arrays)
+
+    def _tell_of_oversized(self, samples: Sequence[Sample]) -> None:
+        """Before the pass that may run out of memory, and again for a sample of twice the size."""
+        config = self.config
+        if not (budget := config.max_tokens_per_microbatch):
+            return
+        trees = (each for each in samples if config.plays_episodes or any(own.forks for own in each.completions))
+        size, row = max(((packed_length([each], config.share_prompts), each.row) for each in trees), default=(0, 0))
+        if size <= budget or size < 2 * self._largest_told or not self.topology.is_main:
+            return
+        self._largest_told = size
+        _log.warning(
+            "Warning: %s dataset row %d has %d tokens%s, more than --max_tokens_per_microbatch %d. It is never cut, so "
+            "it gets a micro-batch of that size. If memory runs out, lower %s, or use --recompute_granularity full.",
+            "an episode of" if config.plays_episodes else "the chat in",
+            row,
+            size,
+            "" if config.share_prompts else " without --share_prompts",
+            budget,
+            "--max_turns or --max_completion_length" if config.plays_episodes else "that flag",
+        )
 
     def _token_budget(self, step: Sequence[Sample]) -> int | None:
         config = self.config

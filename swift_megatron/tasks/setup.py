@@ -42,7 +42,8 @@ class Setup:
     data: PreparedData
 
     @classmethod
-    def prepare(cls, config: TrainConfig, world: int) -> "Setup":
+    def prepare(cls, config: TrainConfig, world: int, *, tree_budget: int | None = None) -> "Setup":
+        """A resumed run gives its `tree_budget`, because its position counts rows that were cut to it."""
         task = find_task(config.task)
         layout = Layout.of(config, world)
         _check_extras(config)
@@ -67,7 +68,7 @@ class Setup:
         max_length = source.architecture.max_length(
             config.max_length, _sampled_tokens(config), shared=config.share_prompts
         )
-        data = prepare_data(config, tokenizer, task.sample_kind, max_length)
+        data = prepare_data(config, tokenizer, task.sample_kind, max_length, tree_budget=tree_budget)
         data.trained.keep_in(tokenizer)
         return cls(config, layout, source, tokenizer, data)
 

@@ -78,6 +78,7 @@ class Origin:
             "base": source.with_adapter(None).fingerprint(),
             "dtype": self._setup.dtype_name,
             "data": self._setup.data.fingerprint,
+            "tree_budget": self._setup.data.tree_budget,
             "models": models,
             "reward_models": {name: each.fingerprint() for name, each in self._reward_models.items()},
         }

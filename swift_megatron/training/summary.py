@@ -19,7 +19,9 @@ def summarise(trainer: BaseMegatronTrainer) -> tuple[dict[str, str], list[str]]:
     )
     budget = config.max_tokens_per_microbatch
     micro = f"up to {budget} tokens" if budget else str(config.micro_batch_size)
-    if config.plays_episodes and config.share_prompts and not budget:
+    if config.plays_episodes and budget:
+        micro += ", or one whole episode that has more"
+    elif config.plays_episodes and config.share_prompts:
         micro = "whole prefix trees, sized by their tokens"
     rows = {
         "Model": f"{config.model} ({architecture.hf_config.model_type}, {architecture.num_layers} layers)",

@@ -4,7 +4,10 @@ import random
 
 import pytest
 
+from swift_megatron.checkpoint.saved_run import SavedRun
 from swift_megatron.data.cache.store import from_record, sample_length, to_record
+from swift_megatron.data.prepare import prepare_data
+from tests.data.conftest import make_config
 from tests.data.real_templates import encode, prompt_of, real_tokenizer
 from tests.data.support import assistant, ids, separate, summary, system, trained, user
 
@@ -42,14 +45,17 @@ def test_every_turn_stands_behind_its_own_prompt_however_the_tree_is_cut(qwen, s
         assert sample_length(outcome.samples[0]) < 0.35 * sum(map(sample_length, turns))
 
 
-def test_max_length_limits_each_sequence_and_not_the_tree(qwen):
+def test_max_length_limits_each_sequence_and_without_a_token_budget_each_tree(qwen):
     row = {"messages": reasoned_chat(0)}
     (tree,) = encode(qwen, row, split_answers=True).samples
     whole = list(map(ids, separate([tree])))
     longest = max(map(len, whole))
 
     assert sample_length(tree) > longest
-    assert to_record(*encode(qwen, row, max_length=longest, split_answers=True).samples) == to_record(tree)
+    flags = {"max_length": longest, "split_answers": True}
+    assert to_record(*encode(qwen, row, max_tokens_per_microbatch=10**4, **flags).samples) == to_record(tree)
+    rows = encode(qwen, row, **flags).samples
+    assert max(map(sample_length, rows)) <= longest and list(map(ids, separate(rows))) == whole
     cut = encode(qwen, row, max_length=300, split_answers=True, truncation_strategy="left")
     assert list(map(ids, separate(cut.samples))) == [each[-300:] for each in whole]
 
@@ -57,7 +63,7 @@ def test_max_length_limits_each_sequence_and_not_the_tree(qwen):
 def test_forks_survive_the_cache_and_a_tree_fits_in_a_pack(qwen, prepare):
     rows = [{"messages": reasoned_chat(seed)} for seed in range(3)]
     flags = {"tokenizer": qwen, "split_answers": True, "load_from_cache_file": True, "dataset_shuffle": False}
-    data = prepare(rows, max_length=650, **flags)
+    data = prepare(rows, max_length=650, max_tokens_per_microbatch=10**4, **flags)
     packed = prepare(rows, max_length=650, packing=True, **flags)
 
     for stored, row in zip(data.train, rows, strict=True):
@@ -67,3 +73,12 @@ def test_forks_survive_the_cache_and_a_tree_fits_in_a_pack(qwen, prepare):
     assert "branches of a prefix tree (3 rows)" in summary(data) and data.train.lengths.max() > 650
     assert packed.train.lengths.max() <= 650 and "is cut into several rows" in summary(packed)
     assert list(map(ids, separate(packed.train))) == list(map(ids, separate(data.train)))
+
+
+def test_a_checkpoint_from_before_trees_finds_each_branch_as_a_row(qwen, write):
+    config = make_config("completion", [write([{"messages": reasoned_chat(0)}])], split_answers=True)
+    budget = SavedRun(None, {"origin": {}}).tree_budget
+    trees, rows = (prepare_data(config, qwen, "completion", 4096, tree_budget=each) for each in (None, budget))
+
+    assert (len(trees.train), len(rows.train), rows.tree_budget) == (1, 5, 0)
+    assert list(map(ids, rows.train)) == list(map(ids, separate(trees.train)))

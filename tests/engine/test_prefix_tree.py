@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import random
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -25,7 +26,9 @@ def topology(dp=1, rank=0):
     alone = SimpleNamespace(size=lambda: 1, rank=lambda: 0)
     layout = SimpleNamespace(token_multiple=4, cp_comm_type="all_gather", dp=dp, micro_batch_multiple=1)
     own = SimpleNamespace(rank=lambda: rank)
-    return SimpleNamespace(layout=layout, cp=alone, dp=own, device=torch.device("cpu"), is_last_stage=True)
+    return SimpleNamespace(
+        layout=layout, cp=alone, dp=own, device=torch.device("cpu"), is_last_stage=True, is_main=True
+    )
 
 
 def read(samples):
@@ -126,6 +129,16 @@ def test_episodes_meet_in_a_micro_batch_with_default_flags(flags, system, dp, si
     samples = [rewritten(0, episode, 8, system) for episode in range(8)]
     for rank in range(dp):
         assert list(map(len, Pipeline(config, topology(dp, rank)).distribute(samples, 8))) == sizes
+
+
+@pytest.mark.parametrize(("share", "budget", "sizes"), [(True, 300, [332, 680]), (False, 400, [576, 1312, 4480])])
+def test_an_episode_over_the_budget_is_told_of_once_for_each_doubling(share, budget, sizes, caplog):
+    config = make_config("grpo", "model", "rows", tools=["add"], max_tokens_per_microbatch=budget, share_prompts=share)
+    pipeline = Pipeline(config, topology())
+    for turns in (2, 4, 4, 8, 9, 20):
+        pipeline.distribute([rewritten(0, 0, 1), rewritten(7, 1, turns)], 2)
+
+    assert [int(re.search(r"row 7 has (\d+) tokens", each)[1]) for each in caplog.messages] == sizes
 
 
 def test_attention_does_not_copy_or_merge_once_for_each_level_of_a_deep_tree():

@@ -117,7 +117,11 @@ class RowEncoder:
         if self.kind == "completion":
             kept = as_trees(kept[::-1], self.tree_budget)
             if len(kept) > 1:
-                found.notes.append(f"A prefix tree of over {self.tree_budget} tokens is cut into several rows")
+                found.notes.append(
+                    f"A prefix tree of over {self.tree_budget} tokens is cut into several rows"
+                    if self.tree_budget
+                    else "Each branch is a row of its own, as in the run that is resumed"
+                )
         return replace(found, samples=tuple(kept), shape=row.shape, notes=list(dict.fromkeys(found.notes)))
 
     def _parse(self, raw: Any) -> Row:

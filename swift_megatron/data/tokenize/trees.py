@@ -9,13 +9,13 @@ from swift_megatron.config import TrainConfig
 from swift_megatron.types import Completion, Fork, Sample, common_prefix_length
 
 
-def tree_budget(config: TrainConfig, max_length: int) -> int | None:
-    """The most tokens of a tree: it must fit in a pack and in a micro-batch."""
+def tree_budget(config: TrainConfig, max_length: int) -> int:
+    """The most tokens of a tree: it must fit in a pack and in a micro-batch, which else holds rows of `max_length`."""
     pack = (config.packing_length or max_length) if config.packing else None
-    return min(filter(None, (pack, config.max_tokens_per_microbatch)), default=None)
+    return min(filter(None, (pack, config.max_tokens_per_microbatch)), default=max_length)
 
 
-def as_trees(samples: Sequence[Sample], budget: int | None) -> list[Sample]:
+def as_trees(samples: Sequence[Sample], budget: int) -> list[Sample]:
     """From samples of one completion each, in the order of their turns. A new tree starts where `budget` is full."""
     trees: list[list[tuple[Sample, int]]] = []
     before, size = np.zeros(0, np.int32), 0
@@ -24,7 +24,7 @@ def as_trees(samples: Sequence[Sample], budget: int | None) -> list[Sample]:
         kept = common_prefix_length(before, sample.prompt)
         before = np.concatenate([sample.prompt, sample.completions[0].tokens])
         size += len(before) - kept
-        if not trees or (budget is not None and size > budget):
+        if not trees or size > budget:
             trees.append([])
             size = len(before)
         trees[-1].append((sample, kept))

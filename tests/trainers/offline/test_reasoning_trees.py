@@ -5,9 +5,11 @@ import shutil
 import pytest
 import torch
 
+from tests.checkpoint.support import log, resumable, run
 from tests.data.real_templates import PATHS, prompt_of
 from tests.data.test_trees import reasoned_chat
 from tests.models import oracle
+from tests.support.models import write_rows
 from tests.support.tokenizer import tiny_tokenizer
 from tests.support.training import assert_same_tensors
 from tests.trainers.offline.runs import config_for, train_each
@@ -35,6 +37,21 @@ def test_a_chat_trained_as_a_tree_has_the_gradient_of_its_separate_turns(policy,
             losses.append(torch.nn.functional.cross_entropy(logits, torch.tensor(answer), reduction="none"))
     loss = torch.cat(losses).mean()
     loss.backward()
-    for run in runs.values():
-        assert run.lines[0]["loss"] == pytest.approx(loss.item(), rel=1e-5)
-        assert_same_tensors(run.gradients[0], oracle.gradients(model))
+    for each in runs.values():
+        assert each.lines[0]["loss"] == pytest.approx(loss.item(), rel=1e-5)
+        assert_same_tensors(each.gradients[0], oracle.gradients(model))
+
+
+@pytest.mark.slow
+def test_a_run_resumes_on_the_same_rows_under_another_token_budget(policy, tmp_path):
+    folder = shutil.copytree(policy, tmp_path / "model")
+    tiny_tokenizer(PATHS["qwen3"].read_text()).save_pretrained(folder)
+    rows = write_rows(tmp_path / "rows.jsonl", [{"messages": reasoned_chat(seed, 4)[1:]} for seed in range(2)])
+
+    def config(budget):
+        flags = {"split_answers": True, "num_train_epochs": 1, "global_batch_size": 1}
+        return resumable("sft", folder, rows, tmp_path / "run", max_tokens_per_microbatch=budget, **flags)
+
+    run(config(300), stop_after=1)
+    # Under the new budget the two chats would be two rows.
+    assert log(run(config(2000)))[-1]["step"] > 2

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from swift_megatron.types import Tokens
+from swift_megatron.types import Tokens, common_prefix_length
 
 Places = NDArray[np.int64]
 
@@ -63,12 +63,6 @@ class _Node:
     children: dict[int, "_Node"] = field(default_factory=dict)
     episodes: set[int] = field(default_factory=set)
     used: int = 0
-
-
-def common_length(first: Tokens, second: Tokens) -> int:
-    shorter = min(len(first), len(second))
-    differing = np.flatnonzero(first[:shorter] != second[:shorter])
-    return int(differing[0]) if len(differing) else shorter
 
 
 class PrefixCache:
@@ -148,7 +142,7 @@ class PrefixCache:
         path: list[_Node] = []
         node, known = self._root, 0
         while known == node.stop and known < len(text) and (child := node.children.get(int(text[known]))):
-            node, known = child, known + common_length(child.tokens, text[known:])
+            node, known = child, known + common_prefix_length(child.tokens, text[known:])
             path.append(node)
         return path, known
 

@@ -14,13 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from swift_megatron.rollout.engines.built_in import scheduler
-from swift_megatron.rollout.engines.built_in.prefix_cache import (
-    SNAPSHOTS_PER_PROMPT,
-    Places,
-    PrefixCache,
-    Reading,
-    common_length,
-)
+from swift_megatron.rollout.engines.built_in.prefix_cache import SNAPSHOTS_PER_PROMPT, Places, PrefixCache, Reading
 from swift_megatron.rollout.engines.built_in.scheduler import (
     DecodeBatch,
     Move,
@@ -31,7 +25,7 @@ from swift_megatron.rollout.engines.built_in.scheduler import (
     draw_uniforms,
 )
 from swift_megatron.rollout.engines.interface import Request, SamplingParams
-from swift_megatron.types import Tokens, TurnRequest
+from swift_megatron.types import Tokens, TurnRequest, common_prefix_length
 
 # Every pass reads all the weights, so a few turns wait up to this many decode steps for others to share their prefill.
 JOIN_STEPS = 4
@@ -165,7 +159,7 @@ class TurnBatch(DecodeBatch):
 
     def _start(self, ticket: int, turn: TurnRequest, new_slots: dict[RequestPart, int]) -> None:
         # With a token of its own, a row has its own recurrent state too.
-        shared = turn.prompt[: common_length(turn.prompt[:-1], self._first_prompts[turn.group][:-1])]
+        shared = turn.prompt[: common_prefix_length(turn.prompt[:-1], self._first_prompts[turn.group][:-1])]
         alike = (each for each in self._stored if each.index == turn.group and len(each.request.prompt) == len(shared))
         if (share := next(alike, None)) is None:
             share = RequestPart(turn.group, Request(shared, 0, 0), range(0))
