@@ -18,7 +18,7 @@ def script(prompt, rng):
     a, b = map(int, re.findall(r"(\d+) times (\d+)", prompt)[0])
     if str(a * b) in prompt:
         return f"{a * b:,}"
-    return call_text("multiply", a=a, b=b) if rng.random() < 0.5 else "No idea."
+    return call_text("multiply", a=a, b=b) if rng.random() < 0.75 else "No idea."
 
 
 @pytest.mark.slow
