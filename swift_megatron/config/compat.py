@@ -135,6 +135,17 @@ class Unsupported:
 _OFF = ("false", "0")
 _ON = ("true", "1")
 _UNSET = ("none",)
+
+# Flags that were once unsupported. These values were accepted with every task then, so they still are.
+ACCEPTED_BY_EVERY_TASK = {
+    "multi_turn_scheduler": _UNSET,
+    "max_turns": (*_UNSET, "1"),
+    "gym_env": _UNSET,
+    "use_gym_env": _OFF,
+    "completion_length_limit_scope": ("per_round", "total"),
+    "async_generate": _OFF,
+    "router_replay_mode": ("disabled",),
+}
 NO_DISTILLATION = "distillation is not supported. Generate completions with the teacher and train on them with sft"
 _NO_MTP = "multi-token prediction is not supported. Leave it out to train the next-token head alone"
 _NO_HEADS = "classification, embedding and reranker heads are not supported. --rlhf_type rm trains a scalar head"
@@ -172,11 +183,6 @@ UNSUPPORTED = (
     ),
     Unsupported(
         "sampling does not overlap training. --steps_per_generation samples less often", {"async_generate": _OFF}
-    ),
-    Unsupported(
-        "the chat template decides whether earlier reasoning stays, as it will in inference. To keep it, give a "
-        "--chat_template that does",
-        {"preserve_thinking": (*_UNSET, *_OFF)},
     ),
     Unsupported(_FIXED_REFERENCE, {"sync_ref_model": _OFF}),
     Unsupported(

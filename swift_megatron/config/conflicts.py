@@ -9,8 +9,6 @@ from swift_megatron.config.wording import did_you_mean, unknown_metric_message
 
 LOSS_SCALES = ("default", "last_round", "all")
 LOSS_SCALE_MODIFIERS = ("ignore_empty_think", "hermes", "react")
-# In a rollout, ms-swift reads only whether a weight is 0, so there these are `default`.
-UNWEIGHTED_LOSS_SCALES = ("hermes", "default+hermes")
 STATE_DTYPES = ("main_grads_dtype", "exp_avg_dtype", "exp_avg_sq_dtype")
 
 
@@ -202,7 +200,7 @@ def _episodes(c: Flags) -> Iterator[str]:
             f"--max_tool_calling_iterations {rounds} means --max_turns {rounds + 1}, not --max_turns {c.max_turns}. "
             "Keep one."
         )
-    if c.loss_scale not in (*UNWEIGHTED_LOSS_SCALES, "default", *["last_round"] * bool(c.multi_turn_scheduler)):
+    if "last_round" in c.loss_scale.split("+") and not c.multi_turn_scheduler:
         yield (
             f"--loss_scale {c.loss_scale} cannot work with {styles[0]}: an episode trains every sampled token alike. "
             "Use default; a --multi_turn_scheduler also takes last_round, and may mask turns itself."
@@ -212,7 +210,8 @@ def _episodes(c: Flags) -> Iterator[str]:
 def _rewards(c: Flags) -> Iterator[str]:
     sources = len(c.reward_funcs) + len(c.reward_model)
     if not sources and not c.plays_episodes:
-        yield f"--rlhf_type {c.task} needs a reward. Give --reward_funcs, --reward_model or both."
+        served = " If `swift rollout` ran a gym environment, move its flags here." * (c.vllm_mode == "server")
+        yield f"--rlhf_type {c.task} needs a reward. Give --reward_funcs, --reward_model or both.{served}"
     # Only the player knows how many rewards it adds.
     if len(c.reward_weights) < sources or (len(c.reward_weights) > sources and not c.plays_episodes):
         yield (

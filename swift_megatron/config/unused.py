@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
-from swift_megatron.config.conflicts import UNWEIGHTED_LOSS_SCALES
 from swift_megatron.config.tasks import BUILT_IN
 from swift_megatron.config.train_config import TrainConfig
 
@@ -47,7 +46,7 @@ def _common(c: TrainConfig) -> Iterator[Rule]:
     yield c.context_parallel_size == 1, "cp_comm_type", "--context_parallel_size is 1"
     yield c.cp_comm_type not in ("all_gather", "a2a"), "cp_comm_type", "any value but a2a means all_gather"
     yield not c.packing, "packing_length", "--packing is off"
-    yield not c.use_chat_template, "enable_thinking", "--use_chat_template is off"
+    yield not c.use_chat_template, "enable_thinking preserve_thinking", "--use_chat_template is off"
     yield c.max_tokens_per_microbatch, "micro_batch_size", "--max_tokens_per_microbatch sizes the micro-batches"
     yield c.lr_decay_style == "constant", "lr_decay_iters", "--lr_decay_style is constant"
     yield c.optimizer != "adam", "adam_* exp_avg_*", "--optimizer is not adam"
@@ -110,5 +109,5 @@ def _episodes(c: TrainConfig) -> Iterator[Rule]:
     yield not c.plays_episodes, _EPISODES, single_turn
     yield not c.multi_turn_scheduler, "gym_env", "--use_gym_env is off, and there is no --multi_turn_scheduler"
     yield c.agent, "tool_timeout", "an --agent runs its own tools; --episode_timeout limits it"
-    alike = not c.plays_episodes or c.loss_scale in UNWEIGHTED_LOSS_SCALES
+    alike = not c.plays_episodes or (c.loss_scale != "default" and "last_round" not in c.loss_scale.split("+"))
     yield alike, "loss_scale", "every sampled token is trained alike"

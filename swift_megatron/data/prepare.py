@@ -113,7 +113,7 @@ def cache_key(
 ) -> str:
     described: list[Any] = [
         [__version__, version("transformers"), version("tokenizers"), version("trl")],
-        config.model_dump(include=_FLAGS_THAT_SHAPE_ROWS),
+        config.model_dump(include=_FLAGS_THAT_SHAPE_ROWS) | config.template_switches,
         [encoder.kind, encoder.keeps_ending, encoder.max_length, encoder.system, encoder.placeholders],
         [tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, tokenizer.special_tokens_map],
         # Names are part of the key because the stored report cites them.
@@ -149,10 +149,11 @@ def _warnings(config: TrainConfig, tokenizer: Any, report: DataReport, sources: 
         warnings.append(
             "--response_prefix or --stop_words holds a backslash and an n. For a newline, write $'...\\n' in the shell."
         )
-    if config.enable_thinking is not None and not (
-        config.use_chat_template and "enable_thinking" in str(tokenizer.chat_template)
-    ):
-        warnings.append("--enable_thinking has no effect, because no chat template in use has that switch.")
+    for name in config.template_switches:
+        if not (config.use_chat_template and name in str(tokenizer.chat_template)):
+            warnings.append(f"--{name} has no effect, because no chat template in use has that switch.")
+    if config.plays_episodes and "last_round" in (scale := config.loss_scale.split("+")) and len(scale) > 1:
+        warnings.append("--loss_scale only selects the last round, because a turn's sampled tokens are trained alike.")
     if config.streaming and config.dataset_num_proc > 1:
         warnings.append("--dataset_num_proc has no effect on streamed rows: each rank tokenises them as it goes.")
     return warnings

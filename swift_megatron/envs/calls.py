@@ -1,7 +1,6 @@
 """Calls users' code so that whatever it does reaches its episode as a result or as an ordinary exception."""
 
 import asyncio
-import inspect
 import time
 from collections.abc import Callable
 from functools import partial
@@ -51,8 +50,7 @@ class Calls:
 
     async def _contained(self, work: partial[Any]) -> Any:
         try:
-            result = work() if inspect.iscoroutinefunction(work) else await self._worker.run(work)
-            return await result if inspect.isawaitable(result) else result
+            return await self._worker.call(work)
         except (Exception, asyncio.CancelledError):
             raise
         except BaseException as error:

@@ -1,11 +1,13 @@
 """The thread on which one episode's sync code runs."""
 
 import asyncio
+import inspect
 import queue
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
+from swift_megatron.envs.blocking import finish
 from swift_megatron.utils.background import in_background
 
 # A result or an error. As a future's exception, some errors would be refused and others lose their traceback.
@@ -22,7 +24,12 @@ class Worker:
     def __init__(self) -> None:
         self._jobs: _Jobs | None = None
 
-    async def run(self, work: Callable[[], Any]) -> Any:
+    async def call(self, work: Callable[[], Any]) -> Any:
+        """Sync code runs on the thread, and async code on the loop unless it only blocks."""
+        result = work() if inspect.iscoroutinefunction(work) else await self._run(work)
+        return await finish(result, self._run) if inspect.isawaitable(result) else result
+
+    async def _run(self, work: Callable[[], Any]) -> Any:
         if (jobs := self._jobs) is None:
             jobs = self._jobs = _Jobs()
             in_background(lambda: _serve(jobs))

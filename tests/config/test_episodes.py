@@ -18,8 +18,8 @@ def parse(flags):
         ("--multi_turn_scheduler a --agent b", "--multi_turn_scheduler and --agent are different ways"),
         ("--tools a --max_tool_calling_iterations 2 --max_turns 2", "means --max_turns 3"),
         ("--tools a --loss_scale last_round", "--loss_scale last_round cannot work with --tools"),
-        ("--multi_turn_scheduler a --loss_scale all", "--loss_scale all cannot work"),
-        ("--agent a --preserve_thinking true", "give a --chat_template"),
+        ("--agent a --loss_scale last_round+hermes", "cannot work with --agent"),
+        ("--use_vllm true --vllm_mode server --vllm_server_host 127.0.0.1", "If `swift rollout` ran a gym environment"),
         ("--agent a --max_concurrent_rollouts 3", "--max_concurrent_episodes"),
     ],
 )
@@ -41,7 +41,8 @@ def test_refusals(flags, message):
         ("--tools a", "loss_scale hermes"),
         ("--tools a", "agent_template hermes"),
         ("--gym_env a", "vllm_server_pass_dataset true"),
-        ("--gym_env a", "preserve_thinking false"),
+        ("--gym_env a", "loss_scale all"),
+        ("--gym_env a", "loss_scale default+ignore_empty_think"),
     ],
 )
 def test_a_flag_that_changes_nothing_is_reported(base, flag):
@@ -55,3 +56,18 @@ def test_defaults_follow_the_style():
     assert (gym.multi_turn_scheduler, gym.loss_scale, gym.most_sampled_tokens) == ("gym_scheduler", "default", 2048)
     assert parse("--gym_env a --loss_scale last_round").config.loss_scale == "last_round"
     assert parse("--reward_funcs format --max_turns 4").config.most_sampled_tokens == 512
+
+
+@pytest.mark.parametrize("task", ["sft", "rlhf --rlhf_type dpo", "rlhf --rlhf_type grpo --reward_funcs format"])
+def test_values_that_leave_a_feature_off_are_accepted_by_every_task(task):
+    off = (
+        "--multi_turn_scheduler none --max_turns 1 --gym_env None --use_gym_env false --async_generate false "
+        "--completion_length_limit_scope per_round --vllm_server_pass_dataset false --router_replay_mode disabled"
+    )
+    command, *flags = f"{task} --model m --dataset d {off}".split()
+    assert not parse_train_args(command, flags).config.plays_episodes
+
+
+def test_another_task_refuses_episodes():
+    with pytest.raises(ConfigError, match="--max_turns does not apply"):
+        parse_train_args("sft", ["--model", "m", "--dataset", "d", "--max_turns", "2"])

@@ -140,9 +140,10 @@ def test_every_declared_flag_is_read():
     read = {"ignore_args_error"}  # Its whole job is done while parsing.
     read.add("max_tool_calling_iterations")  # So is this one's, which only sets --max_turns.
     paths = [path for path in PACKAGE.rglob("*.py") if PACKAGE / "config" not in path.parents]
-    # `roles` checks nothing: it tells the trainers what the flags call for.
+    # These check nothing: they tell the trainers and the chat template what the flags call for.
+    readers = TrainConfig.roles.fget, TrainConfig.template_switches.fget
     for source in [
-        textwrap.dedent(inspect.getsource(TrainConfig.roles.fget)).replace("self", "config"),
+        *(textwrap.dedent(inspect.getsource(each)).replace("self", "config") for each in readers),
         *(path.read_text(encoding="utf-8") for path in paths),
     ]:
         for node in ast.walk(ast.parse(source)):

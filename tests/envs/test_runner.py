@@ -182,6 +182,36 @@ def test_an_async_tools_threads_are_not_rationed_and_cannot_hold_up_the_exit(pla
     assert [each.outcome.rewards for each in play(Scripted(act), 64)] == [[1]] * 64
 
 
+def test_an_async_function_that_only_blocks_moves_to_threads_once_it_was_slow(play):
+    others, threads = threading.Barrier(7, timeout=20), []
+
+    async def quick():
+        return threading.get_ident(), asyncio.get_running_loop()
+
+    async def blocking():
+        threads.append(threading.get_ident())
+        time.sleep(0.3) if len(threads) == 1 else others.wait()
+        return asyncio.get_running_loop()
+
+    async def act(session):
+        return {"rewards": [(threading.get_ident(), await session.call(blocking)) == await session.call(quick)]}
+
+    assert [each.failure or each.outcome.rewards for each in play(Scripted(act), 8)] == [[1]] * 8
+    assert len(set(threads)) == 8
+
+
+def test_a_slow_async_function_that_awaits_stays_on_the_loop(play):
+    async def both():
+        time.sleep(0.3)
+        async with asyncio.Lock():
+            return threading.get_ident()
+
+    async def act(session):
+        return {"rewards": [await session.call(both) == threading.get_ident()]}
+
+    assert [each.outcome.rewards for each in play(Scripted(act), 2)] == [[1]] * 2
+
+
 def test_own_rewards_are_finite_numbers_or_missing(play):
     given = [True, np.float32(0.5), None, math.nan, math.inf, "1", [1.0], {"score": 1}, 10**400]
 

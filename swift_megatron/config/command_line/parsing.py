@@ -156,6 +156,9 @@ class _Resolver:
         return self._unknown(name)
 
     def _set(self, name: str, field: str, given: list[str]) -> FlagResolution:
+        text = " ".join(given).lower()
+        if text in compat.ACCEPTED_BY_EVERY_TASK.get(field, ()) and (text == "none" or not applies(field, self.task)):
+            return FlagResolution(name, "no effect", "this value asks for nothing")
         if not applies(field, self.task):
             raise ConfigError(foreign_flag_message(field, self.task, spelled=name))
         words = [compat.RESPELLED.get(field, {}).get(word, word) for word in given]

@@ -48,6 +48,9 @@ class DataFlags(FlagGroup):
         "empty thinking, and +hermes or +react to double the weight of tool calls.",
     )
     enable_thinking: bool | None = flag(None, "The chat template's reasoning switch; unset leaves it alone.")
+    preserve_thinking: bool | None = flag(
+        None, "The chat template's switch that keeps the reasoning of earlier turns; unset leaves it alone."
+    )
     model_name: list[str] = flag([], "Fills {{NAME}} in the rows: one name, or a Chinese and an English one.")
     model_author: list[str] = flag([], "Fills {{AUTHOR}} in the rows, in the same way.")
     data_seed: int = flag(42, "Seed for sampling, splitting and shuffling rows.", ge=0, lt=2**32)
@@ -57,3 +60,9 @@ class DataFlags(FlagGroup):
     strict: bool = flag(False, "Stop at the first bad row instead of dropping it.")
     dataset_num_proc: int = flag(1, "Processes that tokenise.", ge=1)
     load_from_cache_file: bool = flag(False, "Reuse the tokenised rows of an earlier run.")
+
+    @property
+    def template_switches(self) -> dict[str, bool]:
+        """The flags that are given to the chat template."""
+        switches = {"enable_thinking": self.enable_thinking, "preserve_thinking": self.preserve_thinking}
+        return {name: value for name, value in switches.items() if value is not None}

@@ -99,8 +99,7 @@ class Dialogues:
         chat = self.formats.for_row(turns, bool(tools))
         if chat.tools_as_text and not self._saves_tools:
             self._save_tools_as_text(chat)
-        thinking = {} if config.enable_thinking is None else {"enable_thinking": config.enable_thinking}
-        return TemplatePrompter(chat, tools, {**thinking, **arguments})
+        return TemplatePrompter(chat, tools, {**config.template_switches, **arguments})
 
     def _save_tools_as_text(self, chat: ChatFormat) -> None:
         """Checkpoints save the tokenizer's template, which must render the prompts that were trained."""

@@ -76,7 +76,7 @@ class RowEncoder:
         self.formats = None
         if config.use_chat_template:
             self.formats = ChatFormats(tokenizer, config.response_prefix, parses_calls=self.plays_episodes)
-        self._arguments = {} if config.enable_thinking is None else {"enable_thinking": config.enable_thinking}
+        self._arguments = config.template_switches
         self._loss_scale = LossScale.parse(config.loss_scale)
         names = {"{{NAME}}": config.model_name, "{{AUTHOR}}": config.model_author}
         self.placeholders = {placeholder: values for placeholder, values in names.items() if values}

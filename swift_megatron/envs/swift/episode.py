@@ -84,8 +84,8 @@ class SchedulerEpisode:
         return await self.session.call(functools.wraps(hook, updated=())(lambda: context.run(hook, *args)))
 
     def limit_prompt(self) -> None:
-        """The first prompt is an environment's observation, so the size limit covers it too."""
-        self._uncut = set()
+        """An environment's first observation takes the place of the row's prompt, so the size limit covers it too."""
+        self._uncut = _texts(self.session.prompt_messages())
 
     async def infer(self, request: Any, settings: Any = None) -> Turn:
         """Raises `EpisodeOver` if no turn fits."""
@@ -123,14 +123,16 @@ class SchedulerEpisode:
         """Copies, with text in the place of token ids, and with observations within their limit."""
         copies = [dict(message) for message in messages]
         if self._uncut is None:
-            self._uncut = {each["content"] for each in copies if isinstance(each.get("content"), str)}
+            self._uncut = _texts(copies)
         for message in copies:
             content = message.get("content")
             if message["role"] == "assistant":
                 if (ids := _token_ids(content)) is not None:
                     message["content"] = self._text_of_message(ids)
-            elif message["role"] != "system" and isinstance(content, str) and content not in self._uncut:
-                message["content"] = self.session.observation(content)
+            elif message["role"] != "system" and (text := _text(content)) and text not in self._uncut:
+                message["content"] = self.session.observation(text)
+                # With its note, a text that was cut is over the limit again.
+                self._uncut.add(message["content"])
         return copies
 
     def text_of(self, turn: Turn, ids: Sequence[int]) -> str:
@@ -226,3 +228,15 @@ def _token_ids(content: Any) -> Sequence[int] | None:
     if isinstance(content, dict):
         return content.get("token_ids", content.get("input_ids"))
     return content if isinstance(content, list) and content and isinstance(content[0], int) else None
+
+
+def _text(content: Any) -> str:
+    """Of a string, or of a list of text parts. Other content is for the chat template to judge."""
+    if isinstance(content, list):
+        parts = [each.get("text") if isinstance(each, dict) else each for each in content]
+        return "".join(map(str, parts)) if all(isinstance(each, str) for each in parts) else ""
+    return content if isinstance(content, str) else ""
+
+
+def _texts(messages: Messages) -> set[str]:
+    return {_text(each.get("content")) for each in messages}

@@ -188,7 +188,7 @@ def _closed_with_episode(create: Callable[..., Any]) -> Callable[..., Any]:
                     await closing
 
             env.close = await_close_once if inspect.iscoroutinefunction(close) else close_once
-            SchedulerEpisode.current().session.on_close(env.close)
+            SchedulerEpisode.current().session.on_close(close_once)
         return env
 
     return create_env

@@ -68,10 +68,8 @@ class Environment:
     def _on_own_thread(self, function: Function) -> Function:
         @wraps(function, updated=())
         async def run(**arguments: Any) -> Any:
-            work = partial(function, **arguments)
             try:
-                result = work() if inspect.iscoroutinefunction(function) else await self._worker.run(work)
-                return await result if inspect.isawaitable(result) else result
+                return await self._worker.call(partial(function, **arguments))
             except asyncio.CancelledError:
                 self.interrupted = True
                 raise

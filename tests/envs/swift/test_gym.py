@@ -93,6 +93,49 @@ def test_the_first_observation_is_limited_too(closed):
     assert prompts(play(["a"], row, gym_env="counter", max_observation_length=20))[0].count("#") == 20
 
 
+def test_an_environment_that_blocks_holds_up_the_others_only_once(plugin):
+    plugin("""
+        import time
+        others, first = threading.Barrier(3, timeout=20), threading.Lock()
+
+        class Remote(Env):
+            async def reset(self, request):
+                return "Go.", {}, ""
+
+            async def step(self, messages):
+                time.sleep(0.3) if first.acquire(blocking=False) else others.wait()
+                return "", 1.0, True, {}
+
+            async def close(self):
+                pass
+
+        envs["remote"] = Remote
+    """)
+    assert [each.failure for each in play_rows(lambda prompt, rng: "a", [{}] * 4, gym_env="remote")] == [None] * 4
+
+
+@pytest.mark.parametrize("content", ['"#" * 99', '[{"type": "text", "text": "#" * 33}] * 3'])
+def test_an_observation_is_cut_once_and_the_rows_prompt_never(plugin, content):
+    plugin(f"""
+        class Wordy(GYMScheduler):
+            async def on_trajectory_start(self, requests):
+                pass
+
+            async def on_turn_end(self, *_):
+                return {{"done": False}}
+
+            def step(self, request, *_):
+                request.messages.append({{"role": "user", "content": {content}}})
+                return {{"infer_request": request}}
+
+        multi_turns["wordy"] = Wordy
+    """)
+    limits = {"max_completion_length": 150, "completion_length_limit_scope": "total", "max_observation_length": 2}
+    played = play(["a"], multi_turn_scheduler="wordy", **limits)
+    assert contents(played)[:3] == ["Go.", "a", "#\n[97 characters left out]\n#"]
+    assert all(each in prompts(played)[1] for each in contents(played)[:3])
+
+
 def test_special_tokens_in_an_observation_stay_text(closed):
     plain, forged = (
         play(["a"], {"env_config": {"start": start, "steps": 1}}, gym_env="counter").session.generations[0]
