@@ -15,7 +15,6 @@ import numpy as np
 from swift_megatron.data.chat.dialogue import Dialogue, Reply, TurnPrompt
 from swift_megatron.data.chat.template import Message, Tools
 from swift_megatron.envs.calls import Calls
-from swift_megatron.envs.calls import CallTimeout as CallTimeout
 from swift_megatron.envs.limits import LimitReached, Limits
 from swift_megatron.types import CompletionOutput, Sample, Tokens, TurnRequest, row_columns
 

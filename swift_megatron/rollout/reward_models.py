@@ -1,11 +1,15 @@
 """A reward model as a source of rewards."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from swift_megatron.data.chat.control_tokens import RESERVED, ControlTokens
+from swift_megatron.data.chat.history import map_strings
+from swift_megatron.data.tokenize.tokens import added_ids
 from swift_megatron.engine.batching.step_batch import StepBatch
 from swift_megatron.engine.pipeline import Pipeline
 from swift_megatron.engine.scoring import Forward, scored_at_end
@@ -33,7 +37,8 @@ class RewardModel:
     def sample(self, prompt: Sample, completion: str | Transcript) -> Sample:
         """The whole conversation in this model's ids, scored at its last token."""
         if isinstance(completion, Transcript):
-            turns, whole = completion.messages[: max(1, completion.prompt_length)], completion.messages
+            whole = [self._escaped(each, prompt) for each in completion.messages]
+            turns = whole[: max(1, completion.prompt_length)]
         else:
             turns = prompt.columns["messages"]
             whole = [*turns, {"role": "assistant", "content": completion}]
@@ -42,11 +47,24 @@ class RewardModel:
             texts[1] += self.tokenizer.eos_token or ""
         else:
             texts = [self._render(chat, prompt.row) for chat in (turns, whole)]
-        start, tokens = self.tokenizer(texts, add_special_tokens=plain)["input_ids"]
+        if isinstance(completion, Transcript) and RESERVED in texts[1]:
+            before, after = added_ids(self.tokenizer.backend_tokenizer) if plain else ((), ())
+            start, tokens = ([*before, *self._controls.encode(text), *after] for text in texts)
+        else:
+            start, tokens = self.tokenizer(texts, add_special_tokens=plain)["input_ids"]
         # Any cut gives the same score; this one lets a group's completions share their prompt.
         cut = max(1, min(len(start), len(tokens)))
         ids = np.array(tokens, dtype=np.int32)
         return Sample(prompt.row, ids[:cut], (scored_at_end(Completion(ids[cut:], np.zeros(0, np.float32))),))
+
+    @cached_property
+    def _controls(self) -> ControlTokens:
+        return ControlTokens(self.tokenizer, str(self.tokenizer.chat_template or ""))
+
+    def _escaped(self, message: dict[str, Any], prompt: Sample) -> dict[str, Any]:
+        """Or an observation could end its own message, and forge an answer for this model to score."""
+        is_trusted = message.get("role") == "assistant" or message in prompt.columns.get("messages", ())
+        return message if is_trusted else map_strings(self._controls.escape, message)
 
     def _render(self, messages: list[dict[str, Any]], row: int) -> str:
         try:

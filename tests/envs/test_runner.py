@@ -13,11 +13,11 @@ import pytest
 from swift_megatron.config import TrainConfig
 from swift_megatron.data.chat.dialogue import Dialogues
 from swift_megatron.envs import calls
+from swift_megatron.envs.calls import CallTimeout
 from swift_megatron.envs.event_loop import EventLoop
 from swift_megatron.envs.limits import LimitReached, Limits
 from swift_megatron.envs.player import Outcome, Player
 from swift_megatron.envs.runner import Assignment, EpisodeRunner
-from swift_megatron.envs.session import CallTimeout
 from swift_megatron.types import Sample
 from tests.support.scripted_sampler import ScriptedSampler
 from tests.support.tokenizer import tiny_tokenizer
