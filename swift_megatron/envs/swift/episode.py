@@ -7,7 +7,7 @@ import inspect
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -22,6 +22,14 @@ _FIXED_SETTINGS = (
     *("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"),
     *("n", "num_beams", "stream", "structured_outputs_regex"),
 )
+_RELAYS: set[Callable[..., Any]] = set()
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def relay(hook: F) -> F:
+    """Marks a built-in async hook that `call`s users' code, so that a time-out names that code and not the hook."""
+    _RELAYS.add(hook)
+    return hook
 
 
 class SchedulerError(Exception):
@@ -78,6 +86,8 @@ class SchedulerEpisode:
 
     async def call(self, hook: Callable[..., Any], *args: Any) -> Any:
         """`Session.call`, with `current` at hand on the episode's thread too."""
+        if getattr(hook, "__func__", None) in _RELAYS:
+            return await hook(*args)
         if inspect.iscoroutinefunction(hook):
             return await self.session.call(hook, *args)
         context = contextvars.copy_context()

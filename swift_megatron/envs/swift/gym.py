@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from swift_megatron.envs.swift.episode import SchedulerEpisode, SchedulerError
+from swift_megatron.envs.swift.episode import SchedulerEpisode, SchedulerError, relay
 from swift_megatron.envs.swift.protocol import Messages, RolloutInferRequest
 from swift_megatron.envs.swift.registry import find_env
 from swift_megatron.envs.swift.schedulers import Choice, MultiTurnScheduler
@@ -57,6 +57,7 @@ class GYMScheduler(MultiTurnScheduler):
         self._step_rewards: dict[Any, list[float]] = {}
         self._pending_obs: dict[Any, Any] = {}
 
+    @relay
     async def on_trajectory_start(self, requests: list[RolloutInferRequest]) -> None:
         for request in requests:
             config = {**getattr(self, "env_config_defaults", {}), **(request.data_dict.get("env_config") or {})}
@@ -66,6 +67,7 @@ class GYMScheduler(MultiTurnScheduler):
             request.messages = [{"role": "system", "content": system}] if system else []
             request.messages.append({"role": "user", "content": observation})
 
+    @relay
     async def on_turn_end(
         self, infer_request: RolloutInferRequest, response_choice: Choice, current_turn: int
     ) -> dict[str, Any]:

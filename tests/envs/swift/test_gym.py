@@ -75,7 +75,8 @@ def test_at_a_limit_the_episode_keeps_its_reward_and_is_closed(closed, limit):
 
 
 def test_a_failed_environment_drops_only_its_episode_and_all_are_closed_once(closed):
-    causes = {"reset": "no board", "step": "no move", "shape": "Counter.step must return", "hang": "--tool_timeout"}
+    causes = {"reset": "no board", "step": "no move", "shape": "Counter.step must return"}
+    causes["hang"] = "Counter.step did not return within --tool_timeout"
     rows = [{"env_config": {"fault": fault, "steps": 1}} for fault in (*causes, "close", "none")]
     *failed, unclosed, sound = play_rows(lambda prompt, rng: "a", rows, gym_env="counter", tool_timeout=1)
     assert all(cause in each.failure for cause, each in zip(causes.values(), failed, strict=True))
