@@ -1,4 +1,4 @@
-"""Measures and corrects the gap between the sampler's log-probs and the trainer's for the same weights."""
+"""Measures and corrects the gap between the sampler's log-probs and the trainer's."""
 
 from dataclasses import dataclass
 
@@ -49,6 +49,11 @@ class Mismatch:
             _BOUNDED: mean(bounded, self.valid),
             _BOUNDED_SQUARED: mean(bounded.square(), self.valid),
         }
+
+    def decoupled(self, stale: Tensor, corrected: Tensor | float | None) -> Tensor:
+        """[n] the ratio on stale tokens and 1 on others, or a mode's weights. A stale token without a ratio gets 0."""
+        weights = torch.where(stale, self.log_ratio.exp(), 1.0) if corrected is None else corrected
+        return torch.where(stale & ~self.valid, 0.0, weights)
 
     def diagnostics(self) -> dict[str, Metric]:
         log_ratio, counted = self.log_ratio, self._counted

@@ -60,6 +60,11 @@ def compare_flags(config: TrainConfig, saved: SavedRun) -> list[str]:
         fixed |= dict.fromkeys(_ROLLOUT, "its steps are counted in rollouts of that shape")
     if saved.state["trainer"].get("rollout"):
         fixed |= dict.fromkeys(_REWARDS, "it holds an unfinished rollout that was scored that way")
+    if not saved.state["trainer"].get("rollout_source", {}).get("queue", {}).get("in_order", True):
+        fixed["async_generate"] = (
+            "it has trained on prompts out of order, and only that mode knows which are left (--max_staleness 0 "
+            "trains without overlap)"
+        )
     if not config.no_load_optim:
         fixed["optimizer"] = "its optimizer state is of that kind, which only --no_load_optim true leaves behind"
     for name in changed:

@@ -181,9 +181,6 @@ UNSUPPORTED = (
         "routing is not replayed. --rollout_importance_sampling_mode corrects for a sampler that differs",
         {"router_replay_mode": ("disabled",)},
     ),
-    Unsupported(
-        "sampling does not overlap training. --steps_per_generation samples less often", {"async_generate": _OFF}
-    ),
     Unsupported(_FIXED_REFERENCE, {"sync_ref_model": _OFF}),
     Unsupported(
         "the real and fipo losses are not supported. The nearest are --loss_type sapo and dapo",

@@ -17,7 +17,7 @@ def conflicts(config: Flags) -> Iterator[str]:
     for check in (_model, _data, _schedule, _optimizer, _layout, _objective, _reference):
         yield from check(config)
     if config.task_spec.online:
-        for check in (_rollout, _episodes, _rewards, _vllm):
+        for check in (_rollout, _episodes, _rewards, _vllm, _asynchronous):
             yield from check(config)
 
 
@@ -220,6 +220,20 @@ def _rewards(c: Flags) -> Iterator[str]:
         )
     if "soft_overlong" in c.reward_funcs and not 0 < (c.soft_cache_length or 0) <= c.soft_max_length:
         yield f"--reward_funcs soft_overlong needs a --soft_cache_length of at most {c.soft_max_length}."
+
+
+def _asynchronous(c: Flags) -> Iterator[str]:
+    has_servers = c.use_vllm and c.vllm_mode == "server"
+    if c.in_flight_updates and not (c.async_generate and c.max_staleness and has_servers):
+        yield (
+            "--in_flight_updates needs --async_generate true, a --max_staleness of at least 1, and "
+            "--use_vllm true --vllm_mode server."
+        )
+    if c.async_generate and c.plays_episodes and c.use_vllm and not has_servers:
+        yield (
+            "--async_generate cannot play multi-turn episodes on a colocated vLLM, which holds one version of the "
+            "weights and stands still during a step. Use --vllm_mode server, or the built-in sampler."
+        )
 
 
 def _vllm(c: Flags) -> Iterator[str]:

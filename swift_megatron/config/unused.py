@@ -85,6 +85,7 @@ def _online(c: TrainConfig) -> Iterator[Rule]:
     yield "sapo" not in c.loss_type, "tau_*", "--loss_type is not sapo"
     yield "sapo" in c.loss_type, "epsilon epsilon_high delta", "--loss_type sapo does not clip"
     yield "cispo" in c.loss_type, "delta", "--loss_type cispo is capped by --epsilon_high"
+    yield not c.async_generate, "max_staleness", "--async_generate is off"
     yield not c.dynamic_sample, "max_resample_times", "--dynamic_sample is off"
     yield not c.rollout_importance_sampling_mode, "rollout_*_threshold", "--rollout_importance_sampling_mode is not set"
     yield not c.reward_funcs, "reward_timeout", "there are no --reward_funcs"

@@ -52,8 +52,10 @@ class Topology:
 
     def seed_step(self, seed: int, step: int) -> None:
         """Derive dropout's random state from the step, so that a resumed run needs no saved generator."""
-        derived = int(np.random.SeedSequence([seed, step, self.dp_cp.rank(), self.pp.rank()]).generate_state(1)[0])
-        tensor_parallel.model_parallel_cuda_manual_seed(derived)
+        tensor_parallel.model_parallel_cuda_manual_seed(self.step_seed(seed, step))
+
+    def step_seed(self, seed: int, step: int) -> int:
+        return int(np.random.SeedSequence([seed, step, self.dp_cp.rank(), self.pp.rank()]).generate_state(1)[0])
 
 
 def join_ranks(layout: Layout, timeout_seconds: int) -> Topology:

@@ -54,7 +54,7 @@ class RewardScorer:
     ) -> None:
         self.log = RewardLog()
         self._stop_signal = stop_signal
-        self._watchdog = Watchdog(config.reward_timeout, stop_signal)
+        self.watchdog = Watchdog(config.reward_timeout, stop_signal)
         self._keywords = Keywords(
             tokenizer, scheduled=bool(config.multi_turn_scheduler), environments=bool(config.environment_factory)
         )
@@ -130,7 +130,7 @@ class RewardScorer:
             for reward in rewards:
                 keywords = self._keywords.build(reward.convention, inputs, state)
                 with _blaming(reward):
-                    result = self._watchdog.run(partial(reward, keywords, logs[reward]), [reward.name])
+                    result = self.watchdog.run(partial(reward, keywords, logs[reward]), [reward.name])
                     if inspect.isawaitable(result):
                         pending[reward] = result
                     else:
@@ -160,7 +160,7 @@ class RewardScorer:
         tasks = {reward: self._loop.create_task(finish(reward)) for reward in pending}
         try:
             first_failure = asyncio.wait(tasks.values(), return_when=asyncio.FIRST_EXCEPTION)
-            self._watchdog.run(partial(self._loop.run_until_complete, first_failure), running)
+            self.watchdog.run(partial(self._loop.run_until_complete, first_failure), running)
             return {reward: task.result() for reward, task in tasks.items() if task.done()}
         except SystemExit as error:
             # From a task that a reward started, it leaves the loop without passing through the reward.

@@ -44,10 +44,15 @@ class BrokenOff(KeyboardInterrupt):
 
 
 class Watchdog:
-    """`stop_signal` gives the signal that has asked the run to stop, or 0. Another thread calls it."""
+    """`stop_signal` gives the signal that has asked the run to stop, or 0. Another thread calls it.
+
+    Attributes:
+        leave_behind: For rewards off the main thread, which no signal reaches: told the verdict, while they run on.
+    """
 
     def __init__(self, timeout: float | None, stop_signal: Callable[[], int]) -> None:
         self._timeout, self._stop_signal = timeout, stop_signal
+        self.leave_behind: Callable[[BrokenOff], None] | None = None
         self._verdict: BrokenOff | None = None
         self._interrupt_due = False
 
@@ -102,6 +107,9 @@ class Watchdog:
                 next_note *= 2
                 limit = "" if self._timeout else "; --reward_timeout sets a limit"
                 print(printable(f"Waiting for the {reward} ({waited:.0f} s so far{limit})"), flush=True)
+        if self.leave_behind:
+            self.leave_behind(self._verdict)
+            return
         deadline = time.monotonic() + LAST_RESORT_SECONDS
         while time.monotonic() < deadline:
             if can_interrupt:
@@ -122,10 +130,12 @@ def _exposed(work: Callable[[], T]) -> T:
 @contextlib.contextmanager
 def _exit_as_exception() -> Iterator[None]:
     """Code that a reward runs may call `os._exit(0)`, which would pass for a finished run. Its forks still may."""
-    pid = os.getpid()
+    pid, main = os.getpid(), threading.main_thread()
+    # A reward that was left behind must not keep the main thread from leaving.
+    exempt = None if threading.current_thread() is main else main
 
     def leave(status: int) -> NoReturn:
-        if os.getpid() == pid:
+        if os.getpid() == pid and threading.current_thread() is not exempt:
             raise SystemExit(status)
         _EXIT(status)
 

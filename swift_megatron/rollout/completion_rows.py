@@ -1,6 +1,7 @@
 """The rows of `completions.jsonl`."""
 
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,8 @@ def completion_row(
         "advantage": np.nan if episode.failure else advantage,
         "rewards": dict(zip(reward_names, episode.rewards.tolist(), strict=True)),
     }
+    if episode.versions is not None:
+        row["weight_versions"] = [[version, len(list(run))] for version, run in groupby(episode.versions.tolist())]
     if transcript:
         row |= {**episode.stats, **_conversation(transcript)}
     return row | _present(extras=episode.reported and episode.reported.extras, failure=episode.failure)

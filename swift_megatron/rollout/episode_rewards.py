@@ -23,7 +23,7 @@ class EpisodeRewards:
 
     def from_functions(self, played: Sequence[Played], weight_version: int) -> list[Episode] | AbandonedStep:
         """On the rank that played them. The reward models' values are NaN so far. No reward sees a dropped episode."""
-        episodes = [self._episode(each, weight_version) for each in played]
+        episodes = [self.unrewarded(each, weight_version) for each in played]
         sound = {index: each.transcript for index, each in enumerate(episodes) if each.transcript}
         scores = self._rewards.call(
             [played[index].session.sample for index in sound],
@@ -47,7 +47,7 @@ class EpisodeRewards:
             for index, own in zip(sound, values, strict=True):
                 episodes[index].rewards[len(rewards.functions.names) : len(rewards.names)] = own
 
-    def _episode(self, played: Played, weight_version: int) -> Episode:
+    def unrewarded(self, played: Played, weight_version: int) -> Episode:
         rewards = np.full(len(self.names), np.nan)
         session, outcome, trajectory = played.session, played.outcome, played.trajectory
         if outcome is None or trajectory is None:

@@ -31,6 +31,7 @@ class Episode:
         transcript: Its messages, if a tool, an environment or an agent took part.
         stats: Its counts of turns and tool calls, and the seconds that it waited.
         failure: Why it was dropped from its group.
+        versions: With updates in flight, the weight version of each sampled token. `weight_version` is the oldest.
     """
 
     tokens: Tokens
@@ -45,6 +46,7 @@ class Episode:
     transcript: Transcript | None = None
     stats: Mapping[str, float] = field(default_factory=dict)
     failure: str | None = None
+    versions: NDArray[np.int32] | None = field(default=None, kw_only=True)
 
     @classmethod
     def dropped(cls, prompt: Sample, weight_version: int, rewards: Array, failure: str) -> "Episode":

@@ -55,7 +55,7 @@ class MultiTurnSource(SynchronousSource):
         rows = [prompt for prompt in prompts for _ in range(count)]
         try:
             with self._stopwatch.phase("sampling"):
-                played = self._play(self._own_assignments(prompts, count, seed))
+                played = self._play(self._assignments(prompts, count, seed, self.rewards.own_share(len(prompts)) or ()))
             with self._stopwatch.phase("rewards"):
                 share = self._episode_rewards.from_functions(played, self._weight_version)
                 self._close_environments(played)
@@ -93,11 +93,13 @@ class MultiTurnSource(SynchronousSource):
         for sample in [*first, *islice(data.live or (), 1)]:
             self.runner.player.check_row(sample)
 
-    def _own_assignments(self, prompts: Sequence[Sample], count: int, seed: Sequence[int]) -> list[Assignment]:
+    def _assignments(
+        self, prompts: Sequence[Sample], count: int, seed: Sequence[int], groups: Sequence[int]
+    ) -> list[Assignment]:
         seeds = np.random.SeedSequence([self.config.seed, *seed]).generate_state(len(prompts) * count)
         return [
             Assignment(prompts[group], episode, group, int(seeds[episode]))
-            for group in self.rewards.own_share(len(prompts)) or ()
+            for group in groups
             for episode in range(group * count, (group + 1) * count)
         ]
 

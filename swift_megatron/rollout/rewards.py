@@ -16,7 +16,7 @@ from swift_megatron.rewards.watchdog import BrokenOff
 from swift_megatron.rollout.reward_models import RewardModel
 from swift_megatron.rollout.source import TrainerResources
 from swift_megatron.tasks.setup import Setup
-from swift_megatron.types import RESPONSE_PREFIX, CompletionOutput, Sample, Transcript
+from swift_megatron.types import RESPONSE_PREFIX, CompletionOutput, Sample, Tokens, Transcript
 
 T = TypeVar("T")
 Scores = tuple[Array, list[Reported]]
@@ -51,12 +51,16 @@ class RolloutRewards:
         values = np.reshape([each for each, _ in scored], (len(scored), len(self.functions.names)))
         if self.models:
             rows, completions = _flattened(prompts, groups)
-            texts = [
-                row.columns.get(RESPONSE_PREFIX, "") + self._tokenizer.decode(each.tokens, skip_special_tokens=True)
-                for row, each in zip(rows, completions, strict=True)
-            ]
+            texts = self.texts(rows, [each.tokens for each in completions])
             values = np.concatenate([values, self.from_models(rows, texts)], axis=1)
         return values, [reported for _, reported in scored]
+
+    def texts(self, rows: Sequence[Sample], completions: Sequence[Tokens]) -> list[str]:
+        """Single turns as reward models read them."""
+        return [
+            row.columns.get(RESPONSE_PREFIX, "") + self._tokenizer.decode(tokens, skip_special_tokens=True)
+            for row, tokens in zip(rows, completions, strict=True)
+        ]
 
     def own_share(self, groups: int) -> range | None:
         """One rank of each replica scores whole groups, so a function that is random still has one result."""

@@ -75,6 +75,10 @@ class RolloutSource(ABC):
         """Its own rows in the run's summary."""
         return {}
 
+    def advice(self) -> str | None:
+        """On the main rank alone, after the last step: what would make the run faster."""
+        return None
+
     def state_dict(self) -> dict[str, Any]:
         """JSON that a resumed run needs, beside the data's position."""
         return {}

@@ -49,6 +49,10 @@ class Supervisor:
             self._opened = True
             await self._runner.player.open()
 
+    def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        """On the episodes' event loop, where it is watched only during a `run`."""
+        return self._loop.start(work)
+
     def run(self, work: Coroutine[Any, Any, T], serve: Callable[[Future[Any]], object] = Future.result) -> T:
         """Collective. Runs `work` on the event loop, and `serve` here until every rank's work is done.
 

@@ -21,6 +21,11 @@ from swift_megatron.types import Sample
 _TRAINING, _EVALUATION = 0, 1
 
 
+def seed_of(position: int | None) -> tuple[int, ...]:
+    """By the place in the data. Evaluations have none and share a seed, so that a change is the policy's."""
+    return (_EVALUATION,) if position is None else (_TRAINING, position)
+
+
 class SynchronousSource(RolloutSource):
     """Seeds follow from the data's position, so it has no state of its own."""
 
@@ -67,13 +72,11 @@ class SynchronousSource(RolloutSource):
         return useful[: len(first)] if len(useful) >= len(first) else first
 
     def evaluation_groups(self, prompts: Sequence[Sample]) -> list[Group]:
-        # The same seeds every time, so that a change between evaluations is the policy's.
-        return self.sample(prompts, self.config.num_generations_eval, (_EVALUATION,))
+        return self.sample(prompts, self.config.num_generations_eval, seed_of(None))
 
     def sample(self, prompts: Sequence[Sample], count: int, seed: Sequence[int]) -> list[Group]:
         """`count` rewarded episodes of each prompt."""
-        seeds = np.random.SeedSequence([self.config.seed, *seed]).generate_state(len(prompts)) >> 1
-        requests = [Request(sample.prompt, count, int(each)) for sample, each in zip(prompts, seeds, strict=True)]
+        requests = self._requests(prompts, count, seed)
         with self._stopwatch.phase("sampling"), evaluating(self._policy.chunks):
             groups = self.sampler.generate(requests, self.params)
         groups, version = [[self.params.cut(each) for each in group] for group in groups], self._weight_version
@@ -92,6 +95,10 @@ class SynchronousSource(RolloutSource):
     def close(self) -> None:
         self.sampler.close()
 
+    def _requests(self, prompts: Sequence[Sample], count: int, seed: Sequence[int]) -> list[Request]:
+        seeds = np.random.SeedSequence([self.config.seed, *seed]).generate_state(len(prompts)) >> 1
+        return [Request(sample.prompt, count, int(each)) for sample, each in zip(prompts, seeds, strict=True)]
+
     def _grouped(self, prompts: Sequence[Sample], episodes: Sequence[Episode]) -> list[Group]:
         has_value = ~np.isnan([each.rewards for each in episodes]).all(axis=0)
         self._scored = {*(self._scored or ()), *compress(self.reward_names, has_value.tolist())}
@@ -101,4 +108,4 @@ class SynchronousSource(RolloutSource):
     def _sample_next_prompts(self) -> list[Group]:
         position = self._prompts.position
         prompts = StepBatch(self._prompts.take(prompts_per_rollout(self.config))).samples
-        return self.sample(prompts, self.config.num_generations, (_TRAINING, position))
+        return self.sample(prompts, self.config.num_generations, seed_of(position))

@@ -21,6 +21,8 @@ from swift_megatron.engine.learner import Learner, Update
 from swift_megatron.engine.scoring import Forward
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.ops.logprobs import EntropyUse
+from swift_megatron.rollout.asynchronous.multi_turn import AsynchronousMultiTurnSource
+from swift_megatron.rollout.asynchronous.source import AsynchronousSource
 from swift_megatron.rollout.completion_rows import completion_row
 from swift_megatron.rollout.episodes import Group, training_sample
 from swift_megatron.rollout.metrics import DROPPED, completion_metrics, with_failures_per_call, with_reward_stds
@@ -59,14 +61,15 @@ class RolloutMicroBatch:
         """The sampler's log-probs."""
         return self.pack.token_values("sampled")
 
-    def old_logprobs(self, current: Tensor) -> Tensor:
-        """Those of the weights that sampled each episode."""
-        old = self.pack.token_values("policy") if self.reused else current.detach()
-        # Older weights are gone, and only the sampler's record of them is left.
+    @cached_property
+    def stale(self) -> Tensor | None:
+        """True on completions that older weights sampled; None if there are none."""
         stale = [each.values.get("staleness", 0) > 0 for each in self.pack.completions]
-        if any(stale):
-            old = torch.where(self.pack.sequences.spread(self.pack.tensor(stale, torch.bool)), self.sampled, old)
-        return old
+        return self.pack.sequences.spread(self.pack.tensor(stale, torch.bool)) if any(stale) else None
+
+    def old_logprobs(self, current: Tensor) -> Tensor:
+        """Those of the policy before the rollout's first update, which the ratio is clipped around."""
+        return self.pack.token_values("policy") if self.reused else current.detach()
 
 
 class MegatronOnlineTrainer(MegatronRLHFTrainer):
@@ -78,7 +81,9 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        source = MultiTurnSource if self.config.plays_episodes else SynchronousSource
+        source: type[SynchronousSource] = MultiTurnSource if self.config.plays_episodes else SynchronousSource
+        if self.config.async_generate:
+            source = AsynchronousMultiTurnSource if self.config.plays_episodes else AsynchronousSource
         self.rollouts: RolloutSource = source(setup, self.stream, self.total_steps)
         self.steps_per_rollout = steps_per_rollout(self.config)
         self._rollout: ReplicaBatch | None = None
@@ -183,15 +188,21 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
         return losses, metrics
 
     def importance_weights(self, batch: RolloutMicroBatch, old: Tensor) -> tuple[Tensor | float, dict[str, Metric]]:
-        """Weights that make up for the sampler's log-probs differing from the trainer's, and the diagnostics."""
+        """Weights that make up for the sampler's log-probs differing from the trainer's, and the diagnostics.
+
+        A stale token always has one: the decoupled objective's, which a correction mode truncates or masks.
+        """
         config, mode = self.config, self.config.rollout_importance_sampling_mode
-        if not mode and not config.log_rollout_offpolicy_metrics:
+        logged = mode or config.log_rollout_offpolicy_metrics
+        if not logged and batch.stale is None:
             return 1.0, {}
         mismatch = Mismatch.of(old, batch.sampled, batch.pack.sequences)
         weights, metrics = (
             mismatch.correction(mode, config.rollout_importance_sampling_threshold) if mode else (1.0, {})
         )
-        return weights, metrics | mismatch.diagnostics()
+        if batch.stale is not None:
+            weights = mismatch.decoupled(batch.stale, weights if mode else None)
+        return weights, metrics | mismatch.diagnostics() if logged else {}
 
     def custom_log(self, values: dict[str, float]) -> dict[str, float]:
         values = with_failures_per_call(with_effective_sample_size(values))

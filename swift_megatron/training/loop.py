@@ -49,6 +49,8 @@ class TrainingLoop:
             self._finish_saving()
             if self.state.failure:
                 raise RunError(self.state.failure)
+            if (rollouts := getattr(self.trainer, "rollouts", None)) and (advice := rollouts.advice()):
+                self.progress.say(advice)
             if self.best.metric and self.config.save_strategy != "no":
                 self.progress.say(self.best.describe())
 

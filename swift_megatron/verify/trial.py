@@ -71,6 +71,9 @@ def _trial_config(config: TrainConfig, steps: int, layers: int | None, folder: P
         "resume_from_checkpoint": None,
         "finetune": True,
         "lora_dropout": 0.0,
+        # The sampler is checked against the weights of the step that trains on its tokens.
+        "async_generate": False,
+        "in_flight_updates": False,
         # During a warm-up the first updates are too small to show anything.
         "lr_warmup_iters": 0,
         "lr_warmup_fraction": None,

@@ -155,7 +155,7 @@ def test_a_hub_token_is_refused_without_being_shown():
         ("rlhf --rlhf_type gkd --teacher_model x", "distillation is not supported"),
         ("sft --optimizer muon", "Use adam"),
         ("sft --task_type seq_cls", "--rlhf_type rm"),
-        (f"rlhf {GRPO} --async_generate", "--async_generate is refused"),
+        (f"rlhf {GRPO} --in_flight_updates", "--in_flight_updates needs --async_generate"),
         (f"rlhf {GRPO} --fipo_decay_rate 1", "--fipo_decay_rate 1 is refused"),
         ("sft --bf16 --fp16", "--bf16 and --fp16"),
         ("sft --save a --output_dir b", "--save and --output_dir"),

@@ -77,7 +77,7 @@ def markdown() -> str:
         "## Accepted without effect",
         _table(("Flags", "Why"), [(_flags(accepted.flags), accepted.note) for accepted in compat.ACCEPTED]),
         "## Refused",
-        "A value that leaves the feature off, such as `--async_generate false`, is accepted.",
+        "A value that leaves the feature off, such as `--use_ray false`, is accepted.",
         _table(("Flags", "Why"), refused),
     ]
     return "\n\n".join(parts) + "\n"

@@ -5,7 +5,7 @@ from swift_megatron.config.groups.data import DataFlags
 from swift_megatron.config.groups.episodes import EpisodeFlags
 from swift_megatron.config.groups.model import LoraFlags, ModelFlags, RunFlags
 from swift_megatron.config.groups.objectives import KtoFlags, ObjectiveFlags, PreferenceFlags
-from swift_megatron.config.groups.online import GrpoFlags, PolicyFlags, PpoFlags, RewardFlags, SamplingFlags
+from swift_megatron.config.groups.online import AsyncFlags, GrpoFlags, PolicyFlags, PpoFlags, RewardFlags, SamplingFlags
 from swift_megatron.config.groups.training import (
     CheckpointFlags,
     LayoutFlags,
@@ -24,6 +24,7 @@ class Flags(
     GrpoFlags,
     PolicyFlags,
     RewardFlags,
+    AsyncFlags,
     EpisodeFlags,
     SamplingFlags,
     KtoFlags,

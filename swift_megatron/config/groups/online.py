@@ -41,6 +41,16 @@ class SamplingFlags(FlagGroup):
     log_completions: bool = online(False, "Write prompts, completions and rewards to completions.jsonl.")
 
 
+class AsyncFlags(FlagGroup):
+    title = "Asynchronous rollouts"
+
+    async_generate: bool = online(False, "Sample and reward later rollouts while this one is trained.")
+    max_staleness: int = online(1, "How many rollouts the sampler works ahead of the trainer.", ge=0)
+    in_flight_updates: bool = online(
+        False, "Replace the vLLM servers' weights in mid-episode and train on what ends first. Depends on timing."
+    )
+
+
 class RewardFlags(FlagGroup):
     title = "Rewards"
 

@@ -131,6 +131,8 @@ class Oracle:
 
     def weights(self, answer):
         mode, cap = self.config.rollout_importance_sampling_mode, self.config.rollout_importance_sampling_threshold
+        if answer.stale and not mode:
+            return (answer.fixed["old"] - answer.sampled).exp()
         return torch.tensor(correction_weights(answer.fixed["old"].numpy(), answer.sampled.numpy(), mode, cap))
 
     def clipped(self, ratio, advantage):
@@ -146,8 +148,6 @@ class Oracle:
             for name, model in (("old", self.policy), ("reference", self.reference)):
                 answer.fixed[name] = answer.logprobs_and_entropy(model, self.config.temperature)[0]
         self.prepare(groups, answers)
-        for answer in answers:
-            answer.fixed["old"] = answer.sampled if answer.stale else answer.fixed["old"]
         return [answer for group in places for answer in group]
 
     def _measure(self, answers):

@@ -100,7 +100,19 @@ def test_3_sampled_and_7_tool_tokens_count_as_3_and_older_weights_get_no_ratio_o
 
     assert_matches(trace, *oracle.GRPO(config).train(rollouts, 1))
     assert (trace.lines[0]["denominator"], trace.lines[0]["completions/max_length"]) == (8 * 3, 3)
-    assert [line["clip_ratio/region_mean"] > 0 for line in trace.lines] == [False, True]
+
+
+@pytest.mark.parametrize("mode", [None, "token_truncate", "token_mask", "sequence_truncate", "sequence_mask"])
+@pytest.mark.parametrize("task", ["grpo", "ppo"])
+@slow
+def test_the_decoupled_objective_clips_around_the_policy_before_the_update(task, mode, configure):
+    flags = {"rollout_importance_sampling_mode": mode, "rollout_importance_sampling_threshold": 1.1, "train_iters": 4}
+    flags |= {"num_ppo_epochs": 2, "log_entropy": True} if task == "ppo" else {"num_iterations": 2, "beta": 0.1}
+    config = configure(task, **PLAIN_SGD | flags)
+    rollouts = [rollout(0, 0), rollout(1, 2, stale=True)]
+    trace = train(config, prepare=functools.partial(replay, rollouts))
+
+    assert_matches(trace, *(oracle.PPO if task == "ppo" else oracle.GRPO)(config).train(rollouts, 2))
 
 
 def held_during_each_update(config):
