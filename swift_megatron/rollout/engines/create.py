@@ -14,6 +14,7 @@ from swift_megatron.rollout.engines.slow.rerun import RerunSampler
 from swift_megatron.rollout.engines.vllm import check_vllm, create_vllm_sampler, served_folder
 from swift_megatron.rollout.engines.vllm.colocation import ColocatedTrainer, Resident
 from swift_megatron.rollout.engines.vllm.sampling import EngineLimits
+from swift_megatron.rollout.engines.vllm.served_model import ConfigChanges
 from swift_megatron.tasks.setup import Setup
 
 
@@ -43,7 +44,8 @@ def create_sampler(
     longest = (data.max_length if grows else longest_stored_prompt) + config.max_completion_length
     trainer = ColocatedTrainer(config, policy.model, resident, longest)
     served = served_folder(config, setup.source, folder)
-    return create_vllm_sampler(config, MergedWeights(policy.model), trainer, served, folder, longest)
+    changes = ConfigChanges.of(config, setup.source)
+    return create_vllm_sampler(config, MergedWeights(policy.model), trainer, served, folder, longest, changes)
 
 
 def create_engine(sampler: Sampler, params: SamplingParams) -> InferenceEngine:

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from swift_megatron.rollout.engines.vllm import client, create_vllm_sampler, server
+from swift_megatron.rollout.engines.vllm import client, create_vllm_sampler, pool, server_requests
 from tests.rollout.vllm.mock_server import MockServer
 from tests.rollout.vllm.support import IdleTrainer, ModuleWeights, vllm_config
 
@@ -20,11 +20,12 @@ def one_rank():
 def start_mock(monkeypatch):
     monkeypatch.setattr(client, "RETRY_PAUSES", (0.0, 0.0))
     monkeypatch.setattr(client, "POLL_PAUSE", 0.01)
-    monkeypatch.setattr(server, "SECONDS_PER_TOKEN", 0.0)
+    monkeypatch.setattr(server_requests, "SECONDS_PER_TOKEN", 0.0)
+    monkeypatch.setattr(pool, "PROBE_PAUSE", 0.05)
     started = []
 
-    def start(release="0.36"):
-        started.append(MockServer(release))
+    def start(release="0.36", kind=MockServer):
+        started.append(kind(release))
         return started[-1]
 
     yield start
@@ -51,9 +52,14 @@ def config_folder(tmp_path):
 
 
 @pytest.fixture
-def connect(one_rank, weights, config_folder):
+def connect(one_rank, weights, config_folder, start_mock):
+    samplers = []
+
     def create(*mocks, **flags):
         config = vllm_config(vllm_server_base_url=[each.url for each in mocks], **flags)
-        return create_vllm_sampler(config, weights, IdleTrainer(), config_folder, config_folder / "work", 16)
+        samplers.append(create_vllm_sampler(config, weights, IdleTrainer(), config_folder, config_folder / "work", 16))
+        return samplers[-1]
 
-    return create
+    yield create
+    for each in samplers:
+        each.close()

@@ -4,6 +4,7 @@ import json
 import math
 import queue
 import select
+import sys
 import threading
 from collections import defaultdict, deque
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -43,7 +44,7 @@ class MockServer(ThreadingHTTPServer):
         self.calls = []
         self.aborted = queue.SimpleQueue()
         self.model_config = {"logprobs_mode": "processed_logprobs", "max_model_len": 16}
-        self.transfer_config = None
+        self.transfer_config = self.init_info = None
         self.workers = 1
         self.weights = None
         self.version = "default"
@@ -57,6 +58,17 @@ class MockServer(ThreadingHTTPServer):
 
     def bodies(self, path):
         return [body for called, body in self.calls if called == path]
+
+    def reply(self, path, body):
+        try:
+            return self.script[path].popleft() if self.script[path] else (200, self.answer(path, body))
+        except Refusal as refusal:
+            return 500, str(refusal)
+
+    def handle_error(self, request, client_address):
+        """A client may hang up on a request that it has given up."""
+        if not isinstance(sys.exception(), ConnectionError):
+            super().handle_error(request, client_address)
 
     def answer(self, path, body):
         match path:
@@ -74,6 +86,8 @@ class MockServer(ThreadingHTTPServer):
                 raise Refusal("the KV cache leaves no room for a weight update")
             case "/init_weight_transfer_engine":
                 self.init_info = body["init_info"]
+            case "/start_weight_update" if not self.init_info:
+                raise Refusal("the server is in no NCCL group")
             case "/start_weight_update":
                 self.weights = {}
             case "/update_weights":
@@ -147,11 +161,7 @@ class _Handler(BaseHTTPRequestHandler):
         path = self.path.partition("?")[0]
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
         self.server.calls.append((path, body))
-        script = self.server.script[path]
-        try:
-            reply = script.popleft() if script else (200, self.server.answer(path, body))
-        except Refusal as refusal:
-            reply = 500, str(refusal)
+        reply = self.server.reply(path, body)
         while reply == STALL and not self.server.stopped.is_set():
             if select.select([self.connection], [], [], 0.05)[0]:
                 self.server.aborted.put(body)

@@ -22,9 +22,10 @@ class RecordingGroup:
 
     def join(self, **rendezvous):
         self.rendezvous = rendezvous
+        self.left.clear()
 
-    def stage(self, tensor):
-        return tensor
+    def to_host(self, tensors):
+        return [each.clone() for each in tensors]
 
     def broadcast(self, tensor):
         if self.peer_is_dead:
@@ -77,15 +78,17 @@ def test_servers_of_both_releases_join_one_group_and_get_every_bit_from_one_broa
             "packed": True,
             "packed_buffer_size_bytes": 256,
         }
-        assert [path for path, _ in each.calls[-12:]] == [
-            "/init_weight_transfer_engine",
+        assert [path for path, _ in each.calls if path != "/weight_info"][-14:] == [
             "/pause",
+            "/update_weight_version",
+            "/get_world_size",
+            "/init_weight_transfer_engine",
             "/start_weight_update",
             *["/update_weights"] * 4,
             "/finish_weight_update",
             "/reset_prefix_cache",
-            "/update_weight_version",
             "/resume",
+            "/update_weight_version",
             "/shutdown_weight_transfer_engine",
         ]
 
@@ -117,12 +120,12 @@ def test_a_server_with_another_nccl_gets_a_folder_and_a_warning(group, connect, 
 
 def test_a_worker_that_dies_mid_transfer_fails_the_sync_and_strands_no_rank(group, connect, mock, weights):
     group.peer_is_dead = True
-    mock.script["/update_weights"].append((503, "worker died"))
+    mock.script["/update_weights"].extend([(503, "worker died")] * 2)
     with pytest.raises(RunError, match="Sending weights to vLLM failed.*worker died"):
         connect(mock).sync()
     assert weights.streams_finished == 1
     assert group.left.is_set()
-    assert len(mock.bodies("/update_weights")) == 1
+    assert len(mock.bodies("/update_weights")) == len(mock.bodies("/init_weight_transfer_engine")) == 2
     assert not mock.bodies("/finish_weight_update")
 
 

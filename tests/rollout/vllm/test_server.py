@@ -34,6 +34,7 @@ def test_servers_share_the_requests_and_each_gets_the_weights(connect, start_moc
     assert groups[1][0].logprobs.tolist() == [-5.0] * 3
     assert [len(each.bodies(COMPLETIONS)) for each in mocks] == [2, 1]
     assert [len(each.bodies("/reset_prefix_cache")) for each in mocks] == [2, 2]
+    sampler.close()
     assert not list((config_folder / "work").iterdir())
 
 
@@ -51,11 +52,13 @@ def test_a_cpu_server_gets_a_tied_head_under_its_own_name(
     assert all(torch.equal(tensor, embedding.weight) for tensor in mock.weights.values())
 
 
-def test_files_of_a_killed_run_are_not_loaded(sampler, mock, config_folder):
-    folder = config_folder / "work" / "vllm-weights"
-    folder.mkdir()
-    (folder / "old.safetensors").write_text("half a file")
-    sampler.sync()
+def test_files_of_a_killed_run_are_not_loaded(connect, mock, config_folder):
+    root = config_folder / "work" / "vllm-weights"
+    for folder in (root / "0", root / "7"):
+        folder.mkdir(parents=True)
+        (folder / "old.safetensors").write_text("half a file")
+    connect(mock).sync()
+    assert list(root.iterdir()) == [root / "0"]
     assert set(mock.weights) == {"weight", "bias"}
 
 
@@ -144,7 +147,7 @@ def test_retries_are_bounded(sampler, mock):
     assert len(mock.bodies(COMPLETIONS)) == 3
 
 
-def test_a_server_that_dies_stops_the_run(sampler, mock):
+def test_a_server_that_always_hangs_up_stops_the_run(sampler, mock):
     mock.script[COMPLETIONS].extend([HANG_UP] * 3)
     with pytest.raises(RunError, match=f"no connection to {mock.url}"):
         sampler.generate([request([5])], PARAMS)
@@ -162,12 +165,6 @@ def test_one_failure_does_not_wait_for_the_other_requests(sampler, mock):
         sampler.generate([request([5]), request([6])], PARAMS)
 
 
-def test_a_restarted_server_is_noticed(sampler, mock):
-    mock.version = "default"
-    with pytest.raises(RunError, match="lost this run's weights"):
-        sampler.generate([request([5])], PARAMS)
-
-
 @pytest.mark.parametrize(
     ("path", "reply", "cause"),
     [
@@ -176,7 +173,7 @@ def test_a_restarted_server_is_noticed(sampler, mock):
     ],
 )
 def test_a_failed_sync_stops_the_run_and_nothing_samples_from_stale_weights(sampler, mock, path, reply, cause):
-    mock.script[path].append(reply)
+    mock.script[path].extend([reply] * 2)
     with pytest.raises(RunError, match=f"Sending weights to vLLM failed.*{cause}"):
         sampler.sync()
     with pytest.raises(RunError, match="no sync has succeeded"):
@@ -231,13 +228,14 @@ def sample_then_fail_to_sync(rank, url, folder):
     ((completion,),) = sampler.generate([request([5])], PARAMS)
     with pytest.raises(RunError) as failure:
         sampler.sync()
+    sampler.close()
     dist.destroy_process_group()
     return completion.tokens.tolist(), str(failure.value)
 
 
 @pytest.mark.slow
 def test_both_ranks_get_the_same_completions_and_the_same_failure(mock, config_folder):
-    mock.script["/collective_rpc"].extend([(200, {}), (500, "disk gone")])
+    mock.script["/collective_rpc"].extend([(200, {}), *[(500, "disk gone")] * 2])
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
         first, second = pool.map(sample_then_fail_to_sync, range(2), [mock.url] * 2, [config_folder] * 2)
     assert first == second

@@ -113,14 +113,9 @@ def test_a_failure_stops_the_run_and_no_episode_can_catch_it(sampler, mock, repl
     assert not caught
 
 
-def test_no_episode_is_kept_from_a_restarted_server_or_played_before_a_sync(connect, mock):
-    sampler = connect(mock)
+def test_no_episode_is_played_before_a_sync(connect, mock):
     with pytest.raises(RunError, match="no sync has succeeded"):
-        sampler.engine(PARAMS)
-    sampler.sync()
-    mock.version = "default"
-    with pytest.raises(AbandonedStep, match="lost this run's weights"):
-        play(sampler, all_at_once(turn([5])))
+        connect(mock).engine(PARAMS)
 
 
 def play_then_fail_on_the_second_rank(url, folder):
@@ -131,6 +126,7 @@ def play_then_fail_on_the_second_rank(url, folder):
     # The mock repeats an id that the tokenizer lacks, while the first rank's episode waits for a tool.
     with pytest.raises(AbandonedStep) as failure:
         play(sampler, all_at_once(turn([50])) if rank else lambda engine: asyncio.Event().wait())
+    sampler.close()
     return output.tokens.tolist(), str(failure.value)
 
 

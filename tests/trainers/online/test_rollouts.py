@@ -175,7 +175,7 @@ def server():
 
 def test_a_failed_sync_stops_the_run_before_it_samples_again(server, configure, tmp_path):
     server.model_config["max_model_len"] = 64
-    server.script["/collective_rpc"] += [(200, {}), (500, "disk full")]
+    server.script["/collective_rpc"] += [(200, {}), *[(500, "disk full")] * 2]
     config = configure(use_vllm=True, vllm_server_base_url=[server.url], output_dir=str(tmp_path))
     with pytest.raises(RunError, match="disk full"):
         run(config, prepare=None)

@@ -35,6 +35,7 @@ def create_vllm_sampler(
     model_folder: Path,
     work_dir: Path,
     max_model_len: int,
+    changes: ConfigChanges | None = None,
 ) -> Sampler:
     """The sampler that `--vllm_mode` names. Collective; call `sync` before the first `generate`.
 
@@ -43,9 +44,10 @@ def create_vllm_sampler(
         model_folder: What `served_folder` gives for the policy.
         work_dir: Where weights wait for a server that does not take them over NCCL.
         max_model_len: The longest prompt plus the longest completion.
+        changes: What a restarted server is checked for, as it was by `check_vllm`.
     """
     if not on_cuda():
         weights = with_tied_head(weights, read_model_config(config, model_folder))
     if config.vllm_mode == "server":
-        return ServerSampler(config, weights, model_folder, work_dir, max_model_len)
+        return ServerSampler(config, weights, model_folder, work_dir, max_model_len, changes or ConfigChanges())
     return ColocatedSampler(config, weights, trainer, model_folder, max_model_len)

@@ -48,7 +48,10 @@ class Client:
         return wait_for(self.call("POST", path, body))
 
     def post_once(self, path: str, body: Any = None) -> Any:
-        return self._json(path, wait_for(self._send("POST", path, body, self.timeout)))
+        return wait_for(self.call_once(path, body))
+
+    async def call_once(self, path: str, body: Any = None) -> Any:
+        return self._json(path, await self._send("POST", path, body, self.timeout))
 
     async def call(self, method: str, path: str, body: Any = None, extra_seconds: float = 0.0) -> Any:
         """The reply's JSON. A failure that may pass is retried, so the call must be safe to repeat."""

@@ -1,13 +1,13 @@
 """A sampler that asks one or more stock `vllm serve` processes. Rank 0 sends the weights and single-turn prompts."""
 
-import asyncio
 import json
 import logging
 import shlex
 import time
 import uuid
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 from itertools import cycle
@@ -18,27 +18,27 @@ from swift_megatron.config import TrainConfig
 from swift_megatron.errors import ConfigError, RunError
 from swift_megatron.rollout.engines.interface import InferenceEngine, PolicyWeights, Request, SamplingParams
 from swift_megatron.rollout.engines.vllm.client import Client
+from swift_megatron.parallel.stop_requests import AbandonedStep
+from swift_megatron.rollout.engines.background import BackgroundSampler
+from swift_megatron.rollout.engines.vllm.pool import ServerPool
+from swift_megatron.rollout.engines.vllm.server_background import BackgroundServers
+from swift_megatron.rollout.engines.vllm.server_requests import ServerRequests
+from swift_megatron.rollout.engines.vllm.weight_sync.keeper import WeightKeeper
 from swift_megatron.rollout.engines.vllm.sampling import (
     INSTALL_COMMAND,
     LOGPROBS_MODE,
     EngineLimits,
-    read_completions,
     read_model_config,
-    sampling_options,
 )
 from swift_megatron.rollout.engines.vllm.served_model import ConfigChanges
 from swift_megatron.rollout.engines.vllm.server_turns import ServerEngine
-from swift_megatron.rollout.engines.vllm.together import SAMPLE, concurrently, on_cuda, on_first_rank, wait_for
+from swift_megatron.rollout.engines.vllm.together import SAMPLE, LoopThread, all_or_none, concurrently, on_cuda, on_first_rank
 from swift_megatron.rollout.engines.vllm.weight_sync.nccl_versions import nccl_mismatch
-from swift_megatron.rollout.engines.vllm.weight_sync.transfer import SYNC, FolderTransfer, NcclTransfer
+from swift_megatron.rollout.engines.vllm.weight_sync.transfer import SYNC, FolderTransfer, NcclTransfer, Transfer
 from swift_megatron.types import CompletionOutput
 
 logger = logging.getLogger(__name__)
 
-# Enough to fill a server's batch, and well below the usual limit of 1,024 open files.
-PROMPTS_IN_FLIGHT = 512
-# A response is not streamed, so its time-out grows with its length.
-SECONDS_PER_TOKEN = 1.0
 CONNECT = "Connecting to vLLM"
 _DEQUANTISED = "dequantised-model"
 NCCL_BACKEND = '{"backend": "nccl"}'
@@ -57,93 +57,76 @@ class _Offer:
 
 
 class ServerSampler:
+    """A failure that no server makes up for raises `AbandonedStep`, on which the run saves and stops."""
+
     def __init__(
-        self, config: TrainConfig, weights: PolicyWeights, model_folder: Path, work_dir: Path, max_model_len: int
+        self, config: TrainConfig, weights: PolicyWeights, model_folder: Path, work_dir: Path, max_model_len: int, changes: ConfigChanges
     ) -> None:
-        self._clients = _clients(config)
-        offer = on_first_rank(CONNECT, partial(_inspect_all, config, ConfigChanges()))
+        self._config, self._changes, clients = config, changes, _clients(config)
+        self._offer = offer = on_first_rank(CONNECT, partial(_inspect_all, config, ConfigChanges()))
         self._limits = EngineLimits(offer.context, read_model_config(config, model_folder).get_text_config().vocab_size)
         self._limits.warn_if_shorter_than(max_model_len)
-        self._transfer = (
-            NcclTransfer(self._clients, weights)
-            if offer.nccl_obstacle is None
-            else FolderTransfer(self._clients, weights, work_dir / "vllm-weights")
+        self._transfer: Transfer = (
+            NcclTransfer(weights) if offer.nccl_obstacle is None else FolderTransfer(weights, work_dir / "vllm-weights")
         )
-        self._version: str | None = None
+        self._loop, self._pool = LoopThread(), ServerPool(clients, on_first_rank(CONNECT, lambda: uuid.uuid4().hex))
+        self._keeper = WeightKeeper(self._pool, self._transfer, self._inspect_again)
+        self._requests = ServerRequests(self._pool, self._limits)
+        self._synced = False
 
     def sync(self) -> None:
-        self._version = None
-        on_first_rank(SYNC, self._pause)
-        self._transfer.send()
-        self._version = on_first_rank(SYNC, self._publish)
+        self._synced = False
+        self._start_series()
+        with _abandoning_the_step():
+            self._transfer.capture(0)
+            on_first_rank(SYNC, lambda: self._loop.wait_for(self._keeper.load(0)))
+        # The other ranks learn from the labels which servers have it.
+        self._pool.version, self._synced = 0, True
 
     def generate(self, requests: Sequence[Request], params: SamplingParams) -> list[list[CompletionOutput]]:
         self._require_sync()
-        return on_first_rank(SAMPLE, partial(self._generate, requests, params))
+        with _abandoning_the_step():
+            return on_first_rank(SAMPLE, partial(self._generate, requests, params))
 
     def engine(self, params: SamplingParams) -> InferenceEngine:
         self._require_sync()
-        return ServerEngine(self._clients, self._complete, self._check_weights, params, self._limits)
+        return ServerEngine(self._loop, self._requests, params, self._limits)
+
+    def background(self, *, in_flight: bool) -> BackgroundSampler:
+        self._start_series()
+        return BackgroundServers(self._loop, self._transfer, self._keeper, self._requests, self._limits)
 
     def close(self) -> None:
+        self._loop.close()
         self._transfer.close()
 
-    def _pause(self) -> None:
-        """vLLM 0.36 fills its GPUs with the KV cache, and lends that to a weight update only once it is cleared."""
-        for client in self._clients:
-            client.post("/pause?mode=abort&clear_cache=true")
-
-    def _publish(self) -> str:
-        """Drop what the old weights computed, label the new ones, and let the servers sample again."""
-        version = uuid.uuid4().hex
-        reset = "/reset_prefix_cache?reset_running_requests=true"
-        for client in self._clients:
-            if not client.field(client.post(reset), reset, "success"):
-                raise RunError(f"{client.url} kept the prefix cache of the old weights. Give this run its own server.")
-            client.post("/update_weight_version", {"new_version": version})
-            client.post("/resume")
-        return version
+    def _start_series(self) -> None:
+        self._loop.wait_for(self._keeper.discard_all())
+        self._pool.start_series()
 
     def _require_sync(self) -> None:
-        if self._version is None:
+        if not self._synced:
             raise RunError("vLLM does not hold the policy's weights: no sync has succeeded since they changed.")
 
-    def _check_weights(self) -> None:
-        """A retry can reach a restarted server, which answers from the weights that it started with."""
-        for client in self._clients:
-            if client.field(client.get("/weight_info"), "/weight_info", "weight_version") != self._version:
-                raise RunError(f"{client.url} lost this run's weights: it was restarted, or another run uses it too.")
-
     def _generate(self, requests: Sequence[Request], params: SamplingParams) -> list[list[CompletionOutput]]:
-        sockets = asyncio.Semaphore(PROMPTS_IN_FLIGHT)
+        groups = self._loop.wait_for(all_or_none([self._requests.complete(each, params) for each in requests]))
+        # The caller knows the version; here each sync starts again at 0.
+        return [[replace(each, versions=None) for each in group] for group in groups]
 
-        async def complete(client: Client, request: Request) -> list[CompletionOutput]:
-            async with sockets:
-                return await self._complete(client, request, params)
+    def _inspect_again(self, client: Client) -> None:
+        offer = _inspect(self._config, self._changes, client, time.monotonic() + client.timeout)
+        if offer.context < self._offer.context:
+            raise ConfigError(f"{client.url} now holds {offer.context} tokens, and the run has {self._offer.context}.")
+        if offer.nccl_obstacle and not self._offer.nccl_obstacle:
+            raise ConfigError(f"{client.url} cannot take weights over NCCL any longer: {offer.nccl_obstacle}")
 
-        async def complete_all() -> list[list[CompletionOutput]]:
-            return await asyncio.gather(*map(complete, cycle(self._clients), requests))
 
-        groups = wait_for(complete_all())
-        self._check_weights()
-        return groups
-
-    async def _complete(self, client: Client, request: Request, params: SamplingParams) -> list[CompletionOutput]:
-        path = "/v1/completions"
-        options = sampling_options(request, params, self._limits)
-        body = {
-            **options,
-            "prompt": request.prompt.tolist(),
-            "return_token_ids": True,
-            "return_tokens_as_token_ids": True,
-        }
-        reply = await client.call("POST", path, body, extra_seconds=SECONDS_PER_TOKEN * options["max_tokens"])
-        choices = sorted(client.field(reply, path, "choices"), key=lambda choice: client.field(choice, path, "index"))
-        outputs = [
-            (client.field(choice, path, "token_ids"), client.field(choice, path, "logprobs", "token_logprobs"))
-            for choice in choices
-        ]
-        return read_completions(outputs, request, params, self._limits)
+@contextmanager
+def _abandoning_the_step() -> Iterator[None]:
+    try:
+        yield
+    except RunError as error:
+        raise AbandonedStep(str(error)) from error
 
 
 def check_servers(config: TrainConfig, changes: ConfigChanges) -> int:

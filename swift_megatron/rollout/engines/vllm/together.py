@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine, Sequence
-from concurrent.futures import FIRST_EXCEPTION, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -21,6 +21,48 @@ def on_cuda() -> bool:
 def wait_for(work: Coroutine[Any, Any, T]) -> T:
     """On a thread of its own, because the caller's may already run an event loop, as a notebook's does."""
     return in_background(lambda: asyncio.run(work)).result()
+
+
+class LoopThread:
+    """An event loop that no code of the user's can hold up."""
+
+    def __init__(self) -> None:
+        started: Future[tuple[asyncio.AbstractEventLoop, asyncio.Event]] = Future()
+
+        async def idle() -> None:
+            closing = asyncio.Event()
+            started.set_result((asyncio.get_running_loop(), closing))
+            await closing.wait()
+
+        self._ended = in_background(lambda: asyncio.run(idle()))
+        self._loop, self._closing = started.result()
+
+    def wait_for(self, work: Coroutine[Any, Any, T]) -> T:
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+    async def run(self, work: Coroutine[Any, Any, T]) -> T:
+        """From another loop. Cancelling this cancels `work`."""
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
+
+    def close(self) -> None:
+        """Cancels all that still runs."""
+        if not self._ended.done():
+            self._loop.call_soon_threadsafe(self._closing.set)
+            self._ended.result()
+
+
+async def off_the_loop(work: Callable[[], T]) -> T:
+    return await asyncio.wrap_future(in_background(work))
+
+
+async def all_or_none(jobs: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
+    """Results in order. The first failure is raised at once, and cancels the other jobs."""
+    tasks = [asyncio.create_task(job) for job in jobs]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 def concurrently(jobs: Sequence[Callable[[], T]]) -> list[T]:

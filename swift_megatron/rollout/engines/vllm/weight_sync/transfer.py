@@ -1,25 +1,25 @@
 """Two ways to carry the policy's weights to the servers: a folder, or NCCL."""
 
+import math
 import shutil
 import socket
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 from urllib.parse import urlsplit
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from swift_megatron.errors import RunError
+from swift_megatron.errors import RunError, SwiftMegatronError
 from swift_megatron.rollout.engines.interface import PolicyWeights
 from swift_megatron.rollout.engines.vllm.client import Client
 from swift_megatron.rollout.engines.vllm.process_state import VllmProcessState
-from swift_megatron.rollout.engines.vllm.together import concurrently, on_every_rank, on_first_rank
+from swift_megatron.rollout.engines.vllm.together import concurrently, describe_failure, on_every_rank, on_first_rank
 from swift_megatron.rollout.engines.vllm.weight_sync.packing import (
     Bucket,
     pack,
@@ -32,100 +32,152 @@ from swift_megatron.utils.background import in_background
 SYNC = "Sending weights to vLLM"
 
 
+class Transfer(Protocol):
+    """Only `capture` is collective. The rest does nothing except on rank 0, where it may run on any thread."""
+
+    def capture(self, version: int) -> None:
+        """On the main thread: keep a copy of the present weights."""
+
+    def deliver(self, version: int, clients: Sequence[Client]) -> dict[Client, SwiftMegatronError]:
+        """Give that copy to these paused servers. Returns why any did not get it."""
+
+    def note_restart(self, client: Client) -> None: ...
+
+    def discard(self, below: float = math.inf) -> None:
+        """Free the copies of older versions."""
+
+    def close(self) -> None: ...
+
+
 class FolderTransfer:
-    """The ranks write the weights to a folder, and each server reads it by the same path."""
+    """The ranks write each version to a folder, and each server reads it by the same path."""
 
-    def __init__(self, clients: Sequence[Client], weights: PolicyWeights, folder: Path) -> None:
-        self._clients = clients
-        self._weights = weights
-        self._folder = folder.resolve()
-
-    def send(self) -> None:
-        try:
-            on_first_rank(SYNC, self._empty_folder)
-            on_every_rank(SYNC, partial(self._weights.save, self._folder))
-            on_first_rank(SYNC, self._reload)
-        finally:
-            self.close()
-
-    def close(self) -> None:
-        if dist.get_rank() == 0:
-            shutil.rmtree(self._folder, ignore_errors=True)
-
-    def _empty_folder(self) -> None:
+    def __init__(self, weights: PolicyWeights, root: Path) -> None:
+        self._weights, self._root = weights, root.resolve()
+        self._is_first_rank = dist.get_rank() == 0
+        self._versions: set[int] = set()
         # vLLM reads every file that it finds, a killed run's too.
         self.close()
-        self._folder.mkdir(parents=True)
 
-    def _reload(self) -> None:
-        call = {"method": "reload_weights", "kwargs": {"weights_path": str(self._folder)}}
+    def capture(self, version: int) -> None:
+        on_first_rank(SYNC, partial(self._empty_folder, version))
+        on_every_rank(SYNC, partial(self._weights.save, self._folder(version)))
+
+    def deliver(self, version: int, clients: Sequence[Client]) -> dict[Client, SwiftMegatronError]:
+        faults = concurrently([partial(self._reload, client, self._folder(version)) for client in clients])
+        return {client: fault for client, fault in zip(clients, faults, strict=True) if fault}
+
+    def note_restart(self, client: Client) -> None:
+        """A folder needs no connection."""
+
+    def discard(self, below: float = math.inf) -> None:
+        for version in self._versions.copy():
+            if version < below:
+                self._versions.discard(version)
+                shutil.rmtree(self._folder(version), ignore_errors=True)
+
+    def close(self) -> None:
+        if self._is_first_rank:
+            shutil.rmtree(self._root, ignore_errors=True)
+
+    def _folder(self, version: int) -> Path:
+        return self._root / str(version)
+
+    def _empty_folder(self, version: int) -> None:
+        shutil.rmtree(self._folder(version), ignore_errors=True)
+        self._folder(version).mkdir(parents=True)
+        self._versions.add(version)
+
+    def _reload(self, client: Client, folder: Path) -> RunError | None:
         try:
-            concurrently([partial(client.post, "/collective_rpc", call) for client in self._clients])
+            client.post("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
         except RunError as error:
-            raise RunError(
-                f"{error} The server must serve the same model and be able to read {self._folder}."
-            ) from error
+            return RunError(f"{error} The server must serve the same model and be able to read {folder}.")
+        return None
 
 
 class NcclTransfer:
-    """Rank 0 broadcasts each bucket of tensors once to the workers of all servers."""
+    """Rank 0 keeps each version in pinned host memory, and broadcasts a bucket once to the workers of all servers.
 
-    def __init__(self, clients: Sequence[Client], weights: PolicyWeights) -> None:
-        self._clients = clients
+    An NCCL group cannot lose or gain a member, so a new one is formed whenever the servers to supply are other ones.
+    """
+
+    def __init__(self, weights: PolicyWeights) -> None:
         self._weights = weights
         self._buckets = plan_updates(weights.describe())
+        self._copies: dict[int, list[Tensor]] = {}
+        self._members: list[Client] = []
+        self._is_whole = False
+        # Those that still hold their end of this group or of an earlier one.
+        self._connected: set[Client] = set()
         self._group: _NcclGroup | None = None
-        on_first_rank("Connecting to vLLM over NCCL", self._connect)
+        on_first_rank("Loading vLLM's NCCL", self._create_group)
 
-    def send(self) -> None:
-        on_every_rank(SYNC, self._send)
+    def capture(self, version: int) -> None:
+        on_every_rank(SYNC, partial(self._capture, version))
+
+    def deliver(self, version: int, clients: Sequence[Client]) -> dict[Client, SwiftMegatronError]:
+        assert self._group is not None
+        try:
+            if not self._is_whole or self._members != list(clients):
+                self._disband(among=clients)
+                self._connect(self._group, clients)
+            self._broadcast(self._group, self._copies[version])
+        except Exception as error:
+            self._is_whole = False
+            self._group.leave()
+            return dict.fromkeys(clients, describe_failure("The NCCL transfer", error))
+        return {}
+
+    def note_restart(self, client: Client) -> None:
+        self._is_whole = False
+
+    def discard(self, below: float = math.inf) -> None:
+        for version in self._copies.copy():
+            if version < below:
+                del self._copies[version]
 
     def close(self) -> None:
-        if self._group is None:
-            return
-        group, self._group = self._group, None
-        group.leave()
-        # A server that has died since must not turn a finished run into a failed one, nor hide an earlier error.
-        with suppress(RunError):
-            self._post_to_all("/shutdown_weight_transfer_engine")
+        self.discard()
+        self._disband(among=list(self._connected))
 
-    def _connect(self) -> None:
-        sizes = [each.field(each.get("/get_world_size"), "/get_world_size", "world_size") for each in self._clients]
-        address, port = _free_endpoint_facing(self._clients[0].url)
-        rendezvous: dict[str, Any] = {"master_address": address, "master_port": port, "world_size": 1 + sum(sizes)}
-        group = _NcclGroup()
-        jobs: list[Callable[[], Any]] = [partial(group.join, **rendezvous)]
-        for index, client in enumerate(self._clients):
-            info = {**rendezvous, "rank_offset": 1 + sum(sizes[:index]), **packing_options(self._buckets)}
-            jobs.append(partial(client.post_once, "/init_weight_transfer_engine", {"init_info": info}))
-        concurrently(jobs)
-        self._group = group
+    def _create_group(self) -> None:
+        self._group = _NcclGroup()
 
-    def _send(self) -> None:
+    def _capture(self, version: int) -> None:
         stream = self._weights.stream()
         try:
             if self._group is not None:
-                self._broadcast(self._group, stream)
+                self._copies[version] = self._group.to_host(pack(bucket, stream) for bucket in self._buckets)
         finally:
             # The stream is collective: leaving it early would strand the other ranks.
             deque(stream, maxlen=0)
 
-    def _broadcast(self, group: "_NcclGroup", stream: Iterator[tuple[str, Tensor]]) -> None:
-        """The ranks gather one bucket while the servers receive and load the one before it."""
+    def _disband(self, among: Sequence[Client]) -> None:
+        """Only the servers `among` are told, since others may be sampling, or hang."""
+        if self._group is not None:
+            self._group.leave()
+            concurrently([partial(_release, client) for client in among if client in self._connected])
+            self._connected.difference_update(among)
+
+    def _connect(self, group: "_NcclGroup", clients: Sequence[Client]) -> None:
+        sizes = [each.field(each.get("/get_world_size"), "/get_world_size", "world_size") for each in clients]
+        address, port = _free_endpoint_facing(clients[0].url)
+        rendezvous: dict[str, Any] = {"master_address": address, "master_port": port, "world_size": 1 + sum(sizes)}
+        jobs: list[Callable[[], Any]] = [partial(group.join, **rendezvous)]
+        for index, client in enumerate(clients):
+            info = {**rendezvous, "rank_offset": 1 + sum(sizes[:index]), **packing_options(self._buckets)}
+            jobs.append(partial(client.post_once, "/init_weight_transfer_engine", {"init_info": info}))
+        self._connected.update(clients)
+        self._members = list(clients)
+        concurrently(jobs)
+        self._is_whole = True
+
+    def _broadcast(self, group: "_NcclGroup", copies: Sequence[Tensor]) -> None:
         self._post_to_all("/start_weight_update")
-        # Longer than the HTTP call's own time-out, whose message says more.
-        timeout = 2 * self._clients[0].timeout
-        in_flight: deque[Future[None]] = deque()
-        try:
-            for bucket in self._buckets:
-                packed = group.stage(pack(bucket, stream))
-                if in_flight:
-                    in_flight.pop().result(timeout)
-                in_flight.append(in_background(partial(self._update, group, bucket, packed)))
-            in_flight.pop().result(timeout)
-        except Exception:
-            group.leave()
-            raise
+        for bucket, packed in zip(self._buckets, copies, strict=True):
+            # Longer than the HTTP call's own time-out, whose message says more.
+            in_background(partial(self._update, group, bucket, packed)).result(2 * self._members[0].timeout)
         self._post_to_all("/finish_weight_update", {})
 
     def _update(self, group: "_NcclGroup", bucket: Bucket, packed: Tensor) -> None:
@@ -134,7 +186,13 @@ class NcclTransfer:
         concurrently([receive, partial(group.broadcast, packed)])
 
     def _post_to_all(self, path: str, body: Any = None) -> None:
-        concurrently([partial(client.post_once, path, body) for client in self._clients])
+        concurrently([partial(client.post_once, path, body) for client in self._members])
+
+
+def _release(client: Client) -> None:
+    # A server that has died since must not turn a finished run into a failed one, nor hide an earlier error.
+    with suppress(RunError):
+        client.post_once("/shutdown_weight_transfer_engine")
 
 
 class _NcclGroup:
@@ -148,6 +206,7 @@ class _NcclGroup:
         with VllmProcessState(cuda=True).active():
             from vllm.distributed.weight_transfer.nccl_common import stateless_init_process_group
         self._create = stateless_init_process_group
+        self._communicator: Any = None
 
     def join(self, master_address: str, master_port: int, world_size: int) -> None:
         with torch.cuda.device(self._device):
@@ -156,19 +215,26 @@ class _NcclGroup:
         if self._communicator.disabled:
             raise RunError("vLLM could not load the NCCL library, or VLLM_DISABLE_PYNCCL is set.")
 
-    def stage(self, tensor: Tensor) -> Tensor:
-        """The tensor as `broadcast` needs it: on this device, and already computed."""
-        staged = tensor.to(self._device)
+    def to_host(self, tensors: Iterable[Tensor]) -> list[Tensor]:
+        """On the main thread. Torch keeps pinned memory that is freed, so only the first versions allocate any."""
+        copies = [
+            torch.empty(each.shape, dtype=each.dtype, device="cpu", pin_memory=True).copy_(each, non_blocking=True)
+            for each in tensors
+        ]
         torch.cuda.current_stream().synchronize()
-        return staged
+        return copies
 
     def broadcast(self, tensor: Tensor) -> None:
-        with torch.cuda.device(self._device):
-            self._communicator.broadcast(tensor, src=0, stream=self._stream)
+        """From the host, and all on this group's stream, so that it does not wait for the trainer's work."""
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            staged = tensor.to(self._device, non_blocking=True)
+            self._communicator.broadcast(staged, src=0, stream=self._stream)
             self._stream.synchronize()
 
     def leave(self) -> None:
-        self._communicator.destroy()
+        communicator, self._communicator = self._communicator, None
+        if communicator is not None:
+            communicator.destroy()
 
 
 def _free_endpoint_facing(url: str) -> tuple[str, int]:
