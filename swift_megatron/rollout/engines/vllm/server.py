@@ -16,14 +16,11 @@ from urllib.parse import urlsplit
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.errors import ConfigError, RunError
-from swift_megatron.rollout.engines.interface import InferenceEngine, PolicyWeights, Request, SamplingParams
-from swift_megatron.rollout.engines.vllm.client import Client
 from swift_megatron.parallel.stop_requests import AbandonedStep
 from swift_megatron.rollout.engines.background import BackgroundSampler
+from swift_megatron.rollout.engines.interface import InferenceEngine, PolicyWeights, Request, SamplingParams
+from swift_megatron.rollout.engines.vllm.client import Client
 from swift_megatron.rollout.engines.vllm.pool import ServerPool
-from swift_megatron.rollout.engines.vllm.server_background import BackgroundServers
-from swift_megatron.rollout.engines.vllm.server_requests import ServerRequests
-from swift_megatron.rollout.engines.vllm.weight_sync.keeper import WeightKeeper
 from swift_megatron.rollout.engines.vllm.sampling import (
     INSTALL_COMMAND,
     LOGPROBS_MODE,
@@ -31,8 +28,18 @@ from swift_megatron.rollout.engines.vllm.sampling import (
     read_model_config,
 )
 from swift_megatron.rollout.engines.vllm.served_model import ConfigChanges
+from swift_megatron.rollout.engines.vllm.server_background import BackgroundServers
+from swift_megatron.rollout.engines.vllm.server_requests import ServerRequests
 from swift_megatron.rollout.engines.vllm.server_turns import ServerEngine
-from swift_megatron.rollout.engines.vllm.together import SAMPLE, LoopThread, all_or_none, concurrently, on_cuda, on_first_rank
+from swift_megatron.rollout.engines.vllm.together import (
+    SAMPLE,
+    LoopThread,
+    all_or_none,
+    concurrently,
+    on_cuda,
+    on_first_rank,
+)
+from swift_megatron.rollout.engines.vllm.weight_sync.keeper import WeightKeeper
 from swift_megatron.rollout.engines.vllm.weight_sync.nccl_versions import nccl_mismatch
 from swift_megatron.rollout.engines.vllm.weight_sync.transfer import SYNC, FolderTransfer, NcclTransfer, Transfer
 from swift_megatron.types import CompletionOutput
@@ -60,7 +67,13 @@ class ServerSampler:
     """A failure that no server makes up for raises `AbandonedStep`, on which the run saves and stops."""
 
     def __init__(
-        self, config: TrainConfig, weights: PolicyWeights, model_folder: Path, work_dir: Path, max_model_len: int, changes: ConfigChanges
+        self,
+        config: TrainConfig,
+        weights: PolicyWeights,
+        model_folder: Path,
+        work_dir: Path,
+        max_model_len: int,
+        changes: ConfigChanges,
     ) -> None:
         self._config, self._changes, clients = config, changes, _clients(config)
         self._offer = offer = on_first_rank(CONNECT, partial(_inspect_all, config, ConfigChanges()))

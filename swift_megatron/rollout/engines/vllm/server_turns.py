@@ -21,7 +21,9 @@ _MEETING_SECONDS = 0.2
 class ServerEngine:
     """A failure to sample is raised by `serve`, on every rank. `generate` keeps it from the episode's own code."""
 
-    def __init__(self, loop: LoopThread, requests: ServerRequests, params: SamplingParams, limits: EngineLimits) -> None:
+    def __init__(
+        self, loop: LoopThread, requests: ServerRequests, params: SamplingParams, limits: EngineLimits
+    ) -> None:
         self._loop, self._requests, self._params, self._limits = loop, requests, params, limits
         self._failure: Future[str] = Future()
 
