@@ -2,6 +2,8 @@
 
 import copy
 import json
+import uuid
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
@@ -11,6 +13,8 @@ from numpy.typing import NDArray
 
 Tokens = NDArray[np.int32]
 Floats = NDArray[np.float32]
+# [tokens, layers with experts, top-k] as uint8, or as int16 beyond 256 experts.
+ExpertIndices = NDArray[Any]
 
 # What a trainer needs of a row: a text, a completion, (chosen, rejected), one with a label, or a prompt.
 SampleKind = Literal["text", "completion", "pair", "labelled", "prompt"]
@@ -40,6 +44,43 @@ def common_prefix_length(first: Tokens, second: Tokens) -> int:
     return int(differing[0]) if len(differing) else length
 
 
+class RoutedExperts:
+    """The experts that a sampler chose. They take a hundred times the room of their tokens, so one rank holds them.
+
+    A record that is sent to other ranks leaves them behind: pickling keeps only a name, which no other process knows.
+
+    Attributes:
+        indices: None on the other ranks.
+    """
+
+    _held: "weakref.WeakValueDictionary[bytes, RoutedExperts]" = weakref.WeakValueDictionary()
+
+    def __init__(self, indices: ExpertIndices | None) -> None:
+        self.indices, self._name = indices, uuid.uuid4().bytes
+        self._held[self._name] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RoutedExperts._named, (self._name,)
+
+    @staticmethod
+    def _named(name: bytes) -> "RoutedExperts":
+        return RoutedExperts._held.get(name) or RoutedExperts(None)
+
+
+class Routing(NamedTuple):
+    """The experts to replay, with a row for each token of a prompt and then of its completion.
+
+    The row of a sequence's last token, which no pass reads, means nothing.
+
+    Attributes:
+        digests: Of each token's experts in all layers. Sequences share a token only if they agree in this too.
+        indices: Those of this rank's layers. None until the sample's replica is known.
+    """
+
+    digests: NDArray[np.int32]
+    indices: ExpertIndices | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class Completion:
     """Tokens that follow a prompt.
@@ -50,6 +91,7 @@ class Completion:
         token_values: [n] arrays that a trainer attaches, such as reference log-probs.
         values: Scalars that a trainer attaches, such as an advantage.
         forks: In order. Without any, the prompt and `tokens` are one sequence.
+        routing: For router replay. Without it the routers choose freely.
     """
 
     tokens: Tokens
@@ -57,6 +99,7 @@ class Completion:
     token_values: Mapping[str, Floats] = field(default_factory=dict)
     values: Mapping[str, float] = field(default_factory=dict)
     forks: tuple[Fork, ...] = ()
+    routing: Routing | None = None
 
     def sequences(self, prompt: Tokens) -> list[tuple[Tokens, slice]]:
         """Each whole sequence, with the part of `tokens` that it ends in."""
@@ -66,6 +109,11 @@ class Completion:
             sequence = np.concatenate([sequence[: fork.kept], self.tokens[fork.start : end]])
             sequences.append((sequence, slice(fork.start, end)))
         return sequences
+
+    def along_sequences(self, rows: NDArray[Any]) -> list[NDArray[Any]]:
+        """From a row for each token of the prompt and then of `tokens`, the rows of each of `sequences`."""
+        prompt, own = np.split(rows, [len(rows) - len(self.tokens)])
+        return [sequence for sequence, _ in replace(self, tokens=own).sequences(prompt)]
 
     def scored(self, name: str) -> Floats:
         """The token values `name` of the scored tokens only."""
@@ -108,12 +156,23 @@ class CompletionOutput:
         logprobs: [n] the sampler's log-prob of each id, after temperature.
         truncated: Whether the length limit, not an end token, stopped it.
         versions: [n] the optimizer steps behind the weights that sampled each id, from a background sampler.
+        routed_experts: If asked for, those of the prompt from `routed_from` on, and of all but the last of `tokens`.
     """
 
     tokens: Tokens
     logprobs: Floats
     truncated: bool
     versions: NDArray[np.int32] | None = field(default=None, kw_only=True)
+    routed_experts: RoutedExperts | None = field(default=None, kw_only=True)
+
+    def first(self, length: int, truncated: bool) -> "CompletionOutput":
+        """The same, cut to `length` tokens."""
+        routed = self.routed_experts
+        if routed and routed.indices is not None:
+            routed = RoutedExperts(routed.indices[: len(routed.indices) - len(self.tokens[length:])])
+        tokens, logprobs = self.tokens[:length], self.logprobs[:length]
+        versions = None if self.versions is None else self.versions[:length]
+        return CompletionOutput(tokens, logprobs, truncated, versions=versions, routed_experts=routed)
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,6 +183,7 @@ class TurnRequest:
         episode: Its episode's number in the rollout. A later turn's prompt mostly starts with an earlier one's.
         group: Its group's number. The episodes of a group mostly start with the same prompt.
         seed: With the prompt and the weights, it decides the tokens.
+        routed_from: For how many of the prompt's first tokens the episode already has the routed experts.
     """
 
     episode: int
@@ -131,6 +191,7 @@ class TurnRequest:
     prompt: Tokens
     max_tokens: int
     seed: int
+    routed_from: int = 0
 
 
 @dataclass(frozen=True, eq=False)

@@ -177,10 +177,6 @@ UNSUPPORTED = (
         _NO_HEADS,
         {"task_type": ("causal_lm",), "num_labels": _UNSET, "problem_type": _UNSET},
     ),
-    Unsupported(
-        "routing is not replayed. --rollout_importance_sampling_mode corrects for a sampler that differs",
-        {"router_replay_mode": ("disabled",)},
-    ),
     Unsupported(_FIXED_REFERENCE, {"sync_ref_model": _OFF}),
     Unsupported(
         "the real and fipo losses are not supported. The nearest are --loss_type sapo and dapo",

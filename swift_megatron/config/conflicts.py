@@ -237,6 +237,11 @@ def _asynchronous(c: Flags) -> Iterator[str]:
 
 
 def _vllm(c: Flags) -> Iterator[str]:
+    if c.use_vllm and c.vllm_mode == "colocate" and c.router_replay_mode == "R3" and not c.vllm_enable_prefix_caching:
+        yield (
+            "--router_replay_mode R3 needs the routed experts, which vLLM returns only with prefix caching. "
+            "Pass --vllm_enable_prefix_caching true."
+        )
     if not c.use_vllm or c.vllm_mode != "server":
         return
     if bool(c.vllm_server_base_url) == bool(c.vllm_server_host):

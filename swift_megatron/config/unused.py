@@ -88,6 +88,9 @@ def _online(c: TrainConfig) -> Iterator[Rule]:
     yield not c.async_generate, "max_staleness", "--async_generate is off"
     yield not c.dynamic_sample, "max_resample_times", "--dynamic_sample is off"
     yield not c.rollout_importance_sampling_mode, "rollout_*_threshold", "--rollout_importance_sampling_mode is not set"
+    passes = c.num_ppo_epochs if "critic" in c.roles else c.num_iterations
+    one_update = c.router_replay_mode == "R2" and c.steps_per_generation * passes == 1
+    yield one_update, "router_replay_mode", "a rollout feeds one update, whose routers are still the old policy's"
     yield not c.reward_funcs, "reward_timeout", "there are no --reward_funcs"
     for reward, flags in (
         ("cosine", "cosine_*"),

@@ -45,6 +45,8 @@ class Forward:
             return model(batch)
         if chunk.post_process and batch.count_flops:
             batch.count_flops(chunk.architecture)
+        if isinstance(chunk, PackedGPT) and chunk.choices_for:
+            return cls(chunk, batch, model(batch.tokens, batch.attention, batch.routing, chunk.choices_for(batch)))
         return cls(chunk, batch, model(batch.tokens, batch.attention, batch.routing))
 
     def logprobs(self, temperature: float = 1.0) -> Tensor:

@@ -16,7 +16,15 @@ from swift_megatron.data.chat.dialogue import Dialogue, Reply, TurnPrompt
 from swift_megatron.data.chat.template import Message, Tools
 from swift_megatron.envs.calls import Calls
 from swift_megatron.envs.limits import LimitReached, Limits
-from swift_megatron.types import CompletionOutput, Sample, Tokens, TurnRequest, row_columns
+from swift_megatron.types import (
+    CompletionOutput,
+    ExpertIndices,
+    Sample,
+    Tokens,
+    TurnRequest,
+    common_prefix_length,
+    row_columns,
+)
 
 
 class TurnSampler(Protocol):
@@ -33,12 +41,26 @@ class Generation:
 
     Attributes:
         trained: [n] which of the sampled tokens get a loss. A player may clear some.
+        routed_before: The earlier turn that has the routed experts of the prompt's first tokens, and their number.
     """
 
     prompt: TurnPrompt
     output: CompletionOutput
     reply: Reply
     trained: np.ndarray
+    routed_before: "tuple[Generation | None, int]" = (None, 0)
+
+    def routed_experts(self, first: int) -> ExpertIndices:
+        """Of the prompt from token `first` on, and of all but the last sampled token."""
+        parts: list[ExpertIndices] = []
+        turn: Generation | None = self
+        stop = len(self.prompt.tokens) + len(self.output.tokens) - 1
+        while turn and (stop > first or not parts):
+            routed, (turn, start) = turn.output.routed_experts, turn.routed_before
+            assert routed and routed.indices is not None
+            parts.append(routed.indices[max(first - start, 0) : max(stop - start, 0)])
+            stop = min(stop, start)
+        return np.concatenate(parts[::-1])
 
 
 class Session:
@@ -118,8 +140,14 @@ class Session:
         prompt = self.dialogue.prompt(messages, tools, template_arguments or {}, call=call)
         room = self.room(prompt.tokens)
         self._first_prompt = self._first_prompt or len(prompt.tokens)
+        routed_before = self._routed_before(prompt.tokens)
         request = TurnRequest(
-            self.episode, self.group, prompt.tokens, min(room, max_tokens or room), self._turn_seed(prompt.tokens)
+            self.episode,
+            self.group,
+            prompt.tokens,
+            min(room, max_tokens or room),
+            self._turn_seed(prompt.tokens),
+            routed_before[1],
         )
         self._turns[request] = None
         try:
@@ -129,7 +157,9 @@ class Session:
         except BaseException:
             del self._turns[request]
             raise
-        turn = self._turns[request] = Generation(prompt, output, reply, np.ones(len(output.tokens), bool))
+        turn = self._turns[request] = Generation(
+            prompt, output, reply, np.ones(len(output.tokens), bool), routed_before
+        )
         cut_off = output.truncated and request.max_tokens == room
         self.limit = self.limits.cut_by(len(prompt.tokens) + room) if cut_off else None
         return turn
@@ -219,6 +249,14 @@ class Session:
             self._sampling -= 1
             if not self._sampling:
                 self.sampling_seconds += self._sampled_at - self._sampling_since
+
+    def _routed_before(self, prompt: Tokens) -> tuple[Generation | None, int]:
+        """Asking for every turn's whole prompt would take room in the square of an episode's length."""
+        last = next((turn for turn in reversed(self._turns.values()) if turn), None)
+        if last is None or last.output.routed_experts is None:
+            return None, 0
+        read = np.concatenate([last.prompt.tokens, last.output.tokens])[:-1]
+        return last, common_prefix_length(read, prompt[:-1])
 
     def _turn_seed(self, prompt: Tokens) -> int:
         """From the prompt rather than the turn's number, so that the order of parallel calls does not matter."""

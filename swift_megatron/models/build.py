@@ -14,6 +14,7 @@ from swift_megatron.models.gpt import PackedGPT
 from swift_megatron.models.hosted.chunk import HostedChunk
 from swift_megatron.models.hosted.spec import HostedSpec
 from swift_megatron.models.layers.decoder_layer import GatedActivation
+from swift_megatron.models.layers.expert_choices import hand_choices_to_router
 from swift_megatron.models.layers.fp8 import fp8_options
 from swift_megatron.models.layers.router_losses import RouterLosses
 from swift_megatron.models.spec import ModelSpec
@@ -59,6 +60,8 @@ def build_chunks(
         for layer in (layer for layer in chunk.decoder.layers if hasattr(layer.mlp, "router")):
             if config.moe_aux_loss_coeff or config.moe_z_loss_coeff:
                 RouterLosses(layer, layer.mlp.router, config.moe_aux_loss_coeff, config.moe_z_loss_coeff)
+            if config.router_replay_mode != "disabled":
+                layer.register_forward_pre_hook(hand_choices_to_router, with_kwargs=True)
         # Moving a buffer replaces it, so that must happen before a weight shard points at it.
         for module in chunk.modules():
             for name, buffer in module.named_buffers(recurse=False):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from swift_megatron.models.layers.attention import ForwardPass
 from swift_megatron.models.layers.carried import Carried
+from swift_megatron.models.layers.expert_choices import ExpertChoices
 from swift_megatron.models.layers.rope import Rope
 from swift_megatron.models.layers.router_losses import RoutedTokens
 from swift_megatron.models.spec import ModelSpec
@@ -36,6 +37,9 @@ class OutputLayer(nn.Module):
 
 
 class PackedGPT(GPTModel):
+    # Under router replay, the policy's chunks get a micro-batch's `choices` from this.
+    choices_for: Callable[[Any], ExpertChoices | None] | None = None
+
     def __init__(self, architecture: ModelSpec, device: torch.device, **arguments: Any) -> None:
         super().__init__(position_embedding_type="none", **arguments)
         self.architecture = architecture
@@ -55,7 +59,13 @@ class PackedGPT(GPTModel):
                 weight = nn.Parameter(torch.empty(1, architecture.hidden_size, dtype=self.config.params_dtype))
             self.output_layer: Any = OutputLayer(weight)
 
-    def forward(self, tokens: Tensor, attention: AttentionContext, routing: RoutedTokens | None = None) -> Tensor:
+    def forward(
+        self,
+        tokens: Tensor,
+        attention: AttentionContext,
+        routing: RoutedTokens | None = None,
+        choices: ExpertChoices | None = None,
+    ) -> Tensor:
         """[t, 1, hidden] states for [t] ids; under SP, this rank's t / tp of them.
 
         Between chunks the last axis has the architecture's `pipeline_width`.
@@ -69,7 +79,7 @@ class PackedGPT(GPTModel):
         elif self.carried_widths:
             self.set_input_tensor(carried.parted(self.decoder.input_tensor, self.carried_widths, self.carried_in))
         tables = {rope: rotary_tables(attention.positions, *each) for rope, each in self._rotary_for(attention).items()}
-        forward_pass = ForwardPass(attention, tables, routing, carried)
+        forward_pass = ForwardPass(attention, tables, routing, carried, choices)
         output = self.decoder(hidden_states=hidden, attention_mask=None, packed_seq_params=forward_pass)
         return carried.joined(output, self.carried_widths) if self.carried_widths and not self.post_process else output
 

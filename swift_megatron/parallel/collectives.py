@@ -1,7 +1,8 @@
 """The few collectives that Megatron-Core does not already offer."""
 
 import json
-from collections.abc import Callable
+import pickle
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -35,6 +36,21 @@ def gather_objects(item: T, group: dist.ProcessGroup | None = None) -> list[T]:
     if len(items) > 1:
         dist.all_gather_object(items, item, group)
     return items
+
+
+def exchange_objects(outgoing: Mapping[int, T], group: dist.ProcessGroup | None = None) -> list[T]:
+    """Send each item to its rank alone. Returns what came, in rank order. `group` holds all ranks."""
+    ranks = range(dist.get_world_size())
+    if len(ranks) == 1:
+        return list(outgoing.values())
+    device = "cuda" if dist.get_backend(group) == "nccl" else "cpu"
+    parts = [pickle.dumps([outgoing[rank]] if rank in outgoing else []) for rank in ranks]
+    lengths, counts = list(map(len, parts)), torch.empty(len(ranks), dtype=torch.int64, device=device)
+    dist.all_to_all_single(counts, torch.tensor(lengths, device=device), group=group)
+    sizes, sent = counts.tolist(), torch.frombuffer(bytearray().join(parts), dtype=torch.uint8).to(device)
+    received = sent.new_empty(sum(sizes))
+    dist.all_to_all_single(received, sent, sizes, lengths, group=group)
+    return [item for part in received.cpu().split(sizes) for item in pickle.loads(part.numpy().data)]
 
 
 def from_main_rank(compute: Callable[[], T]) -> T:

@@ -64,4 +64,5 @@ class EpisodeRewards:
             forks=trajectory.forks,
             transcript=played.transcript,
             stats=played.stats,
+            routed_experts=trajectory.routed_experts,
         )

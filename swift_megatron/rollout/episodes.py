@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from swift_megatron.algorithms.advantages import Array, centre, total_rewards
 from swift_megatron.rewards.reward_log import Reported
 from swift_megatron.rollout.metrics import DROPPED, LOGGED, episode_values
-from swift_megatron.types import Completion, Floats, Fork, Sample, Tokens, Transcript
+from swift_megatron.types import Completion, Floats, Fork, RoutedExperts, Sample, Tokens, Transcript
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +32,7 @@ class Episode:
         stats: Its counts of turns and tool calls, and the seconds that it waited.
         failure: Why it was dropped from its group.
         versions: With updates in flight, the weight version of each sampled token. `weight_version` is the oldest.
+        routed_experts: The sampler's, in the rows of a `Routing`.
     """
 
     tokens: Tokens
@@ -47,6 +48,7 @@ class Episode:
     stats: Mapping[str, float] = field(default_factory=dict)
     failure: str | None = None
     versions: NDArray[np.int32] | None = field(default=None, kw_only=True)
+    routed_experts: RoutedExperts | None = field(default=None, kw_only=True)
 
     @classmethod
     def dropped(cls, prompt: Sample, weight_version: int, rewards: Array, failure: str) -> "Episode":

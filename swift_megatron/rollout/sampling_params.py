@@ -4,6 +4,7 @@ import numpy as np
 
 from swift_megatron.data.tokenize.stop_words import StopWords
 from swift_megatron.models.files.description import GENERATION_CONFIG
+from swift_megatron.models.routed_layers import RoutedLayers
 from swift_megatron.rollout.engines.interface import SamplingParams
 from swift_megatron.tasks.setup import Setup
 
@@ -21,6 +22,7 @@ def sampling_params(setup: Setup) -> SamplingParams:
         top_p=config.top_p,
         repetition_penalty=config.repetition_penalty,
         stop_length=StopWords(setup.tokenizer, config.stop_words) if config.stop_words else None,
+        routing=RoutedLayers.of(setup.source.architecture) if config.router_replay_mode == "R3" else None,
     )
 
 

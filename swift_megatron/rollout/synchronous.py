@@ -12,6 +12,7 @@ from swift_megatron.rollout.engines.create import check_sampler, create_sampler
 from swift_megatron.rollout.engines.interface import Request
 from swift_megatron.rollout.episodes import Episode, Group
 from swift_megatron.rollout.rewards import RolloutRewards
+from swift_megatron.rollout.routed_experts import of_single_turn
 from swift_megatron.rollout.sampling_params import sampling_params
 from swift_megatron.rollout.source import RolloutSource, TrainerResources
 from swift_megatron.tasks.setup import Setup
@@ -83,7 +84,16 @@ class SynchronousSource(RolloutSource):
         with self._stopwatch.phase("rewards"):
             rewards, reported = self.rewards.score(prompts, groups, version)
         episodes = [
-            Episode(each.tokens, np.ones(len(each.tokens), bool), each.logprobs, version, values, each.truncated, log)
+            Episode(
+                each.tokens,
+                np.ones(len(each.tokens), bool),
+                each.logprobs,
+                version,
+                values,
+                each.truncated,
+                log,
+                routed_experts=of_single_turn(each),
+            )
             for each, values, log in zip(chain(*groups), rewards, reported, strict=True)
         ]
         return self._grouped(prompts, episodes)

@@ -54,6 +54,7 @@ class Setup:
         elif source.architecture.head == "scalar":
             raise ModelError(f"{flag} {source.name} is a reward model. Give a language model, or --rlhf_type rm.")
         source.architecture.check_layout(layout)
+        _check_router_replay(source, config)
         if isinstance(source.architecture, HostedSpec) and source.architecture.hosting.mode != "shared":
             # The model reads each prompt again, so the planner must count it again.
             config = config.model_copy(update={"share_prompts": False})
@@ -135,6 +136,17 @@ def _check_hosted(source: ModelSource, config: TrainConfig) -> ModelSource:
         source.architecture.check_flags(config)
         source.architecture.check_trained(source.lora_targets.trained)
     return source
+
+
+def _check_router_replay(source: ModelSource, config: TrainConfig) -> None:
+    if config.router_replay_mode == "disabled" or source.architecture.experts:
+        return
+    hosted = isinstance(source.architecture, HostedSpec)
+    cause = "runs on transformers' layers, whose routing is not replayed" if hosted else "has none"
+    raise ConfigError(
+        f"--router_replay_mode needs a --model with experts on Megatron's MoE layer, and {source.name} {cause}. "
+        "Remove it. --rollout_importance_sampling_mode corrects for a sampler that differs."
+    )
 
 
 def read_adapter(name: str, flag: str) -> Adapter:

@@ -5,7 +5,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from swift_megatron.engine.batching.micro_batch import MicroBatch
 from swift_megatron.engine.batching.replica_batch import ReplicaBatch
 from swift_megatron.engine.batching.step_batch import StepBatch
 from swift_megatron.engine.learner import Learner, Update
+from swift_megatron.engine.router_replay import RouterReplay, decoded
 from swift_megatron.engine.scoring import Forward
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.ops.logprobs import EntropyUse
@@ -27,12 +28,14 @@ from swift_megatron.rollout.completion_rows import completion_row
 from swift_megatron.rollout.episodes import Group, training_sample
 from swift_megatron.rollout.metrics import DROPPED, completion_metrics, with_failures_per_call, with_reward_stds
 from swift_megatron.rollout.multi_turn import MultiTurnSource
+from swift_megatron.rollout.routed_experts import held_indices, require_experts
 from swift_megatron.rollout.source import RolloutSource, TrainerResources
 from swift_megatron.rollout.synchronous import SynchronousSource
 from swift_megatron.tasks.setup import Setup
 from swift_megatron.tasks.steps import prompts_per_rollout, steps_per_rollout
 from swift_megatron.trainers.base import Totals
 from swift_megatron.trainers.rlhf import MegatronRLHFTrainer
+from swift_megatron.types import ExpertIndices, Sample
 from swift_megatron.utils.metrics import Metric, maximum, mean, minimum
 
 
@@ -88,6 +91,7 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
         self.steps_per_rollout = steps_per_rollout(self.config)
         self._rollout: ReplicaBatch | None = None
         self._steps_taken = 0
+        self._router_replay: RouterReplay | None = None
         self._completions: list[dict[str, Any]] = []
 
     def train_step(self) -> Update:
@@ -110,6 +114,12 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
             rollout = self.with_policy(rollout, self.config.temperature)
         return self.with_reference(rollout, self.config.temperature) if self.reference_source else rollout
 
+    def with_policy(self, step_batch: Any, temperature: float = 1.0) -> Any:
+        """Under R2, the routers' choices in this pass are attached too."""
+        score = partial(super().with_policy, step_batch, temperature)
+        records = self.config.router_replay_mode == "R2" and self.steps_per_rollout > 1
+        return self._router_replay.record(score) if self._router_replay and records else score()
+
     @property
     @abstractmethod
     def kl_in_reward(self) -> bool:
@@ -126,6 +136,8 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
     def load_models(self) -> None:
         self.rollouts.check()
         super().load_models()
+        if self.config.router_replay_mode != "disabled":
+            self._router_replay = RouterReplay(self.policy.model, lambda: self.metrics)
         self.rollouts.load(
             TrainerResources(self.policy, self.load_model, self._resident, self.pipeline, self.stopwatch, self.folder)
         )
@@ -231,13 +243,17 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
         samples = self._rollout.gather(self._rollout.samples, everywhere=False) if self._rollout else []
         rollout = StepBatch([sample] for sample in samples).to_json()
         state = {"rollout": rollout, "rollout_steps": self._steps_taken, "rollout_source": self.rollouts.state_dict()}
+        if self._rollout and self._router_replay:
+            state["rollout_experts"] = self._router_replay.to_json(self._rollout)
         return super().state_dict() | state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
         self.rollouts.load_state_dict(state.get("rollout_source", {}))
         samples, self._steps_taken = StepBatch.from_json(state["rollout"]).samples, state["rollout_steps"]
-        self._rollout = self.pipeline.distribute(samples, self.config.global_batch_size) if samples else None
+        stored = state.get("rollout_experts", {}) if self.topology.is_main else {}
+        experts = {int(place): decoded(text) for place, text in stored.items()}
+        self._rollout = self._distribute(samples, self.config.global_batch_size, experts) if samples else None
 
     def close(self) -> None:
         self.rollouts.close()
@@ -256,7 +272,18 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
             for group in groups
         )
         samples = whole.with_values({"kept": float(self._is_kept(each.values))} for each in whole.completions).samples
-        return self.pipeline.distribute(samples, step_size or len(samples))
+        episodes = [each for group in groups for each in group.episodes]
+        if self.config.router_replay_mode == "R3":
+            require_experts(episodes)
+        return self._distribute(samples, step_size or len(samples), held_indices(episodes))
+
+    def _distribute(self, samples: list[Sample], step_size: int, experts: dict[int, ExpertIndices]) -> ReplicaBatch:
+        plan = partial(self.pipeline.distribute, step_size=step_size)
+        if not self._router_replay:
+            return plan(samples)
+        # R2 plans before it has any routing, and a resumed run must come to the same plan.
+        by_routing = self.config.router_replay_mode == "R3"
+        return self._router_replay.distribute(samples, experts, plan, plans_by_routing=by_routing)
 
     def _log_completions(self, rollout: ReplicaBatch, groups: list[Group]) -> None:
         if not self.config.log_completions:

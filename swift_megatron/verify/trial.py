@@ -80,6 +80,8 @@ def _trial_config(config: TrainConfig, steps: int, layers: int | None, folder: P
         "lr_decay_style": "constant",
         "critic_warmup_steps": 0,
         "use_vllm": False,
+        # transformers chooses its own experts.
+        "router_replay_mode": "disabled",
     }
     return config.replace(**changes | (_STAGE_SIZES if layers else {}))
 
@@ -91,6 +93,8 @@ def describe_changes(config: TrainConfig, layers: int | None) -> list[str]:
         notes.append("The stages share the cut model's layers evenly, whatever sizes the command gives them.")
     if config.task_spec.online:
         notes.append("The built-in sampler runs once; its completions and their rewards are then replayed.")
+    if config.router_replay_mode != "disabled":
+        notes.append("Router replay is off, because transformers chooses its own experts.")
     if config.plays_episodes:
         notes.append(
             "Your tools, environments or agent really ran, once. An episode that had one turn, or no fork, was given "

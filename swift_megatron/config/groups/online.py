@@ -113,6 +113,9 @@ class PolicyFlags(FlagGroup):
     off_policy_sequence_mask_delta: float | None = online(
         None, "Mask completions of negative advantage whose mean log-prob fell by more than this.", ge=0
     )
+    router_replay_mode: Literal["disabled", "R2", "R3"] = online(
+        "disabled", "Train each token with the experts that the old-policy pass (R2) or the sampler (R3) chose."
+    )
 
 
 class GrpoFlags(FlagGroup):

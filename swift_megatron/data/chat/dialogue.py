@@ -161,7 +161,7 @@ class Dialogue:
         """The turn up to the end of its first stop word, from `--stop_words` or `stop`."""
         words = tuple(filter(None, (*self._shared.config.stop_words, *stop)))
         length = self._shared.stop_words(words)(output.tokens.tolist()) if words else None
-        return output if length is None else CompletionOutput(output.tokens[:length], output.logprobs[:length], False)
+        return output if length is None else output.first(length, truncated=False)
 
     def reply(self, prompt: TurnPrompt, output: CompletionOutput, tools: Tools) -> Reply:
         """Read a turn, and remember its ids. They need not be sampled ones; of equal turns the latest counts."""

@@ -65,6 +65,7 @@ class MicroBatch:
             and else 0. It only scales the gradients.
         count_flops: Called with a model's spec when its last chunk runs this pack.
         segments: The pack's runs of tokens, without padding.
+        leaves: The last segment of each sequence.
     """
 
     samples: Sequence[Sample]
@@ -79,6 +80,7 @@ class MicroBatch:
     num_tokens: Tensor
     count_flops: Callable[[ModelSpec], None] | None = None
     segments: Sequence[Segment] = ()
+    leaves: Sequence[int] = ()
 
     @classmethod
     def pack(
@@ -131,6 +133,7 @@ class MicroBatch:
             targets=moved(np.concatenate(targets)[slots]),
             num_tokens=moved(np.array(num_tokens, np.int32)),
             segments=segments[:-1],
+            leaves=runs.leaves,
         )
 
     @property

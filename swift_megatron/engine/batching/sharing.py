@@ -32,7 +32,7 @@ class SharedSequences:
 
     def add(self, sample: Sample) -> None:
         for completion in sample.completions:
-            for sequence in _sequences_read(sample, completion):
+            for sequence in _with_routing(_sequences_read(sample, completion), completion):
                 prompt = sequence[: len(sample.prompt)]
                 if self._prompt is not None and np.array_equal(self._prompt, prompt):
                     plain = self._prompt_end
@@ -48,7 +48,7 @@ class SharedSequences:
         return sum(map(len, self._tree.sequences)) - sum(branch.shared for branch in self._branches)
 
     def runs(self) -> Runs:
-        return Runs.of(self._tree.sequences, self._branches)
+        return Runs.of([each.astype(np.int32, copy=False) for each in self._tree.sequences], self._branches)
 
     @property
     def _branches(self) -> list[Branch]:
@@ -100,3 +100,11 @@ def episode_budget(config: TrainConfig, largest_episode: int) -> int:
 
 def _sequences_read(sample: Sample, completion: Completion) -> list[Tokens]:
     return [sequence[:-1] for sequence, _ in completion.sequences(sample.prompt)]
+
+
+def _with_routing(sequences: list[Tokens], completion: Completion) -> list[Tokens]:
+    """Each id with its experts' digest in the bits above it: copies of a token that were routed apart stay apart."""
+    if completion.routing is None:
+        return sequences
+    digests = completion.along_sequences(completion.routing.digests.astype(np.int64) << 32)
+    return [own[:-1] | sequence for own, sequence in zip(digests, sequences, strict=True)]

@@ -8,6 +8,7 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor, nn
 
 from swift_megatron.models.layers.carried import Carried
+from swift_megatron.models.layers.expert_choices import ExpertChoices
 from swift_megatron.models.layers.rope import Rope
 from swift_megatron.ops.attention import AttentionContext
 from swift_megatron.ops.pointwise import rotate
@@ -21,6 +22,7 @@ class ForwardPass:
     rotary_tables: dict[Rope, Tensor]
     routing: Any = None
     carried: Carried = field(default_factory=Carried)
+    choices: ExpertChoices | None = None
 
     def rotate(self, heads: Tensor, rope: Rope) -> Tensor:
         """Turn [t, heads, d] or [t, groups, heads, d]. Interleaved pairs come back apart, which changes no score."""

@@ -7,15 +7,34 @@ from megatron.core.transformer.moe.router import TopKRouter
 from megatron.core.transformer.transformer_config import TransformerConfig
 from torch import Tensor, nn
 
+from swift_megatron.models.layers.expert_choices import ExpertChoices
 from swift_megatron.utils.compiled import compiled_on_cuda
 
 
 class Router(TopKRouter):
+    # Those of the pass that is running, under router replay.
+    choices: ExpertChoices | None = None
+
     def __init__(self, config: TransformerConfig, *, bias: bool, **built: Any) -> None:
         super().__init__(config, **built)
         self.bias = nn.Parameter(torch.empty(self.num_experts, dtype=config.params_dtype)) if bias else None
         if self.bias is not None:
             vars(self.bias)["sequence_parallel"] = config.sequence_parallel
+
+    def routing(self, logits: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        """[t, experts] weights, which are 0 where not chosen, and the choices."""
+        probs, chosen = self.route_freely(logits, *args, **kwargs)
+        choices = vars(self).pop("choices", None)
+        return choices.route(self, logits, probs, chosen) if choices else (probs, chosen)
+
+    def route_freely(self, logits: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        return super().routing(logits, *args, **kwargs)
+
+    def weights_of(self, logits: Tensor, chosen: Tensor) -> Tensor:
+        """[t, experts] weights for any choice of experts."""
+        if self.config.moe_router_pre_softmax:
+            return logits.softmax(-1) * chosen
+        return torch.where(chosen, logits, -torch.inf).softmax(-1)
 
 
 class SigmoidRouter(Router):
@@ -35,14 +54,16 @@ class SigmoidRouter(Router):
         # Published biases differ from each other by less than bf16 can tell.
         self.expert_bias = nn.Buffer(torch.empty(self.num_experts, dtype=torch.float32))
 
-    def routing(self, logits: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        """[t, experts] weights, which are 0 where not chosen, and the choices."""
+    def route_freely(self, logits: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
         scores = logits.flatten(0, -2).sigmoid()
         ranking = scores.detach() + self.expert_bias
         if self.top_groups < self.groups:
             ranking = _within_best_groups(ranking, self.groups, self.top_groups)
         chosen = best_of(ranking, self.topk)
         return _weights(scores, chosen, self.scale, self.normalise), chosen
+
+    def weights_of(self, logits: Tensor, chosen: Tensor) -> Tensor:
+        return _weights(logits.sigmoid(), chosen, self.scale, self.normalise)
 
 
 def best_of(scores: Tensor, count: int) -> Tensor:

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from swift_megatron.parallel.stop_requests import AbandonedStep
 from swift_megatron.rollout.episodes import Episode
-from swift_megatron.types import Sample
+from swift_megatron.types import RoutedExperts, Sample
 
 T = TypeVar("T")
 # One rank's episodes, or why it has none.
@@ -29,6 +29,7 @@ class Job:
         rewarded: The same afterwards.
         work: What runs for it on the event loop.
         close_errors: Dataset rows whose environments failed to close, and why.
+        routed_experts: Keeps those that this rank holds, also of episodes that another rank rewards.
     """
 
     position: int | None
@@ -41,6 +42,7 @@ class Job:
     rewarded: Future[Share] = field(default_factory=Future)
     work: Future[None] | None = None
     close_errors: list[tuple[int, str]] = field(default_factory=list)
+    routed_experts: Sequence[RoutedExperts | None] = ()
 
     @property
     def rows(self) -> list[Sample]:

@@ -205,7 +205,8 @@ class AsynchronousMultiTurnSource(AsynchronousSource, MultiTurnSource):
 
 def _needs_the_samplers_own(config: TrainConfig) -> bool:
     """Whether the loss is to read log-probs that a scoring pass would not give."""
-    return bool(config.rollout_importance_sampling_mode) or config.off_policy_sequence_mask_delta is not None
+    corrects = bool(config.rollout_importance_sampling_mode) or config.off_policy_sequence_mask_delta is not None
+    return corrects or config.router_replay_mode == "R3"
 
 
 def _as_sample(row: Sample, episode: Episode) -> Sample:

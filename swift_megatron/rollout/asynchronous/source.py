@@ -27,6 +27,7 @@ from swift_megatron.rollout.asynchronous.stored import QUEUE_FORMAT, episode_fro
 from swift_megatron.rollout.asynchronous.waits import Waits
 from swift_megatron.rollout.engines.background import OffersBackground
 from swift_megatron.rollout.episodes import Episode, Group
+from swift_megatron.rollout.routed_experts import experts_to_json, of_single_turn
 from swift_megatron.rollout.source import TrainerResources
 from swift_megatron.rollout.synchronous import SynchronousSource, seed_of
 from swift_megatron.tasks.setup import Setup
@@ -38,7 +39,7 @@ T = TypeVar("T")
 # If a resumed run changes one of these, its queued prompts are sampled again.
 _DECIDING_FLAGS = (
     "reward_funcs reward_model temperature top_k top_p repetition_penalty max_completion_length stop_words "
-    "tools environment_factory multi_turn_scheduler gym_env use_gym_env agent max_turns"
+    "tools environment_factory multi_turn_scheduler gym_env use_gym_env agent max_turns router_replay_mode"
 )
 _CLOSE_SECONDS = 5.0
 
@@ -240,6 +241,7 @@ class AsynchronousSource(SynchronousSource):
 
         def finish(groups: Sequence[Sequence[CompletionOutput]]) -> None:
             episodes = [self._unrewarded(each, version) for each in chain(*groups)]
+            job.routed_experts = [each.routed_experts for each in episodes]
             settle(job.sampled, episodes[job.own_episodes])
 
         async def on_servers(servers: Servers) -> None:
@@ -257,7 +259,7 @@ class AsynchronousSource(SynchronousSource):
     def _unrewarded(self, output: CompletionOutput, version: int) -> Episode:
         cut, rewards = self.params.cut(output), np.full(len(self.reward_names), np.nan)
         episode = Episode(cut.tokens, np.ones(len(cut.tokens), bool), cut.logprobs, version, rewards, cut.truncated)
-        return self._with_versions(episode, [cut])
+        return self._with_versions(replace(episode, routed_experts=of_single_turn(cut)), [cut])
 
     def _with_versions(self, episode: Episode, turns: Sequence[CompletionOutput]) -> Episode:
         if not self._in_flight or episode.failure:
@@ -351,7 +353,8 @@ class AsynchronousSource(SynchronousSource):
             [whole] = self._gather([job], [own if isinstance(own, AbandonedStep) else portable(own)])
             if not isinstance(whole, AbandonedStep) and self._can_resume(whole, rewarded=stage == "rewarded"):
                 whole = self._repeatable(job, whole)
-                episodes = list(map(episode_to_json, whole)) if self._topology.is_main else []
+                experts = experts_to_json(whole)
+                episodes = list(map(episode_to_json, whole, experts)) if self._topology.is_main else []
                 return stored | {"stage": stage, "version": job.version, "step": job.step, "episodes": episodes}
         return stored
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from swift_megatron.rewards.reward_log import Reported
 from swift_megatron.rollout.episodes import Episode
+from swift_megatron.rollout.routed_experts import experts_from_json
 from swift_megatron.types import Fork, Transcript
 
 QUEUE_FORMAT = 1
@@ -24,10 +25,12 @@ _PLAIN_OF_TRANSCRIPT = ("messages", "prompt_length", "infos", "limit")
 _TUPLES_OF_TRANSCRIPT = ("forked_turns", "parse_errors")
 
 
-def episode_to_json(episode: Episode) -> dict[str, Any]:
+def episode_to_json(episode: Episode, routed_experts: str | None = None) -> dict[str, Any]:
     stored = {name: getattr(episode, name) for name in _PLAIN}
     stored |= {name: array.tolist() for name in _ARRAYS if (array := getattr(episode, name)) is not None}
     stored["forks"] = [list(map(int, fork)) for fork in episode.forks]
+    if routed_experts:
+        stored["routed_experts"] = routed_experts
     if episode.reported:
         stored["reported"] = asdict(episode.reported)
     if transcript := episode.transcript:
@@ -41,6 +44,7 @@ def episode_to_json(episode: Episode) -> dict[str, Any]:
 def episode_from_json(stored: Mapping[str, Any]) -> Episode:
     fields = {name: stored[name] for name in _PLAIN}
     fields |= {name: np.array(stored[name], dtype) for name, dtype in _ARRAYS.items() if name in stored}
+    fields["routed_experts"] = experts_from_json(stored.get("routed_experts"))
     if "reported" in stored:
         fields["reported"] = Reported(**stored["reported"])
     if transcript := stored.get("transcript"):

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from swift_megatron.parallel.collectives import gather_objects
+from swift_megatron.parallel.collectives import exchange_objects, gather_objects
 from swift_megatron.rollout.engines.interface import Request, Sampler, SamplingParams, TurnBatcher
-from swift_megatron.types import CompletionOutput, TurnRequest
+from swift_megatron.types import CompletionOutput, ExpertIndices, RoutedExperts, TurnRequest
 
 # With nothing to decode, the ranks meet this often.
 _IDLE_SECONDS = 0.02
@@ -72,11 +72,23 @@ class CollectiveEngine:
                         running[number * ranks + rank] = request.episode
                         self._batcher.add(number * ranks + rank, request)
                     self._drop(running, {number * ranks + rank for number in news.cancelled}, news.released)
-                for ticket, output in self._batcher.step().items() if running else ():
+                for ticket, output in self._with_experts_at_askers(self._batcher.step()).items() if running else ():
                     if running.pop(ticket, None) is not None and ticket % ranks == own_rank:
                         self._answer(ticket // ranks, output)
         finally:
             self._batcher.close()
+
+    def _with_experts_at_askers(self, outputs: dict[int, CompletionOutput]) -> dict[int, CompletionOutput]:
+        """Routed experts move from the rank that sampled a turn to the one that asked for it."""
+        routed = {ticket: each.routed_experts for ticket, each in outputs.items() if each.routed_experts}
+        outgoing: dict[int, dict[int, ExpertIndices]] = {}
+        for ticket, each in routed.items():
+            if each.indices is not None:
+                outgoing.setdefault(ticket % dist.get_world_size(), {})[ticket] = each.indices
+        for part in exchange_objects(outgoing, self._host_group) if routed else ():
+            for ticket, indices in part.items():
+                outputs[ticket] = dataclasses.replace(outputs[ticket], routed_experts=RoutedExperts(indices))
+        return outputs
 
     def _take(self, done: Future[Any], *, wait: bool) -> _News:
         with self._changed:
@@ -119,7 +131,7 @@ class WholeCallBatcher:
 
     def step(self) -> dict[int, CompletionOutput]:
         turns, self._waiting = self._waiting, {}
-        requests = [Request(turn.prompt, 1, turn.seed, turn.max_tokens) for turn in turns.values()]
+        requests = [Request(turn.prompt, 1, turn.seed, turn.max_tokens, turn.routed_from) for turn in turns.values()]
         params = dataclasses.replace(self._params, max_tokens=max(turn.max_tokens for turn in turns.values()))
         sampled = zip(turns.items(), self._sampler.generate(requests, params), strict=True)
         return {ticket: _within(output, turn.max_tokens) for (ticket, turn), (output,) in sampled}
@@ -134,4 +146,4 @@ class WholeCallBatcher:
 def _within(output: CompletionOutput, limit: int) -> CompletionOutput:
     if len(output.tokens) <= limit:
         return output
-    return CompletionOutput(output.tokens[:limit], output.logprobs[:limit], truncated=True)
+    return output.first(limit, truncated=True)

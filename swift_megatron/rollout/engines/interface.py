@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
+    from swift_megatron.models.routed_layers import RoutedLayers
+
 # A prompt stays until its slowest completion ends, so a full batch holds more groups than would fit it whole.
 PROMPT_SLACK = 3
 # The share of a GPU that a colocated vLLM leaves for what comes later and outside torch, such as NCCL's buffers.
@@ -29,6 +31,7 @@ class SamplingParams:
         vocab_size: Ids from this one up are unknown to the tokenizer and are never sampled.
         stop_length: Given a completion's ids, how many it takes to finish a stop word; None if they hold none.
             A sampler may use it to end early. `cut` is applied to whatever it returns.
+        routing: If set, each completion comes with its `routed_experts`, in these layers.
     """
 
     max_tokens: int
@@ -39,13 +42,14 @@ class SamplingParams:
     top_p: float = 1.0
     repetition_penalty: float = 1.0
     stop_length: Callable[[Sequence[int]], int | None] | None = None
+    routing: RoutedLayers | None = None
 
     def cut(self, completion: CompletionOutput) -> CompletionOutput:
         """The completion up to the end of its first stop word."""
         length = self.stop_length(completion.tokens.tolist()) if self.stop_length else None
         if length is None:
             return completion
-        return CompletionOutput(completion.tokens[:length], completion.logprobs[:length], truncated=False)
+        return completion.first(length, truncated=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,12 +58,14 @@ class Request:
 
     Attributes:
         max_tokens: At most the parameters'. The caller discards any tokens beyond it, so a sampler may stop there.
+        routed_from: The prompt's first token whose routed experts are wanted.
     """
 
     prompt: Tokens
     count: int
     seed: int
     max_tokens: int | None = None
+    routed_from: int = 0
 
 
 class PolicyWeights(Protocol):

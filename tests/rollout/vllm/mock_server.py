@@ -45,6 +45,7 @@ class MockServer(ThreadingHTTPServer):
         self.aborted = queue.SimpleQueue()
         self.model_config = {"logprobs_mode": "processed_logprobs", "max_model_len": 16}
         self.transfer_config = self.init_info = None
+        self.aux_output_config = {"enable_return_routed_experts": False}
         self.workers = 1
         self.weights = None
         self.version = "default"
@@ -74,7 +75,11 @@ class MockServer(ThreadingHTTPServer):
         match path:
             case "/server_info":
                 return {
-                    "vllm_config": {"model_config": self.model_config, "weight_transfer_config": self.transfer_config},
+                    "vllm_config": {
+                        "model_config": self.model_config,
+                        "weight_transfer_config": self.transfer_config,
+                        "aux_output_config": self.aux_output_config,
+                    },
                     "vllm_env": {},
                     "system_env": {"pip_packages": f"numpy==2.3.0\nnvidia-nccl-cu13=={NCCL[self.release]}"},
                 }

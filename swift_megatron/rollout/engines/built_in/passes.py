@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from swift_megatron.cpu.matmul import linear
+from swift_megatron.models.layers.expert_choices import RecordedChoices
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.ops.attention import AttentionContext
 from swift_megatron.ops.logprobs import soft_capped
@@ -36,6 +37,7 @@ class PrefillPass:
         most_tokens: The prompt tokens of the largest prefill that any rank of the expert group runs beside this one.
         next_tokens: The rows of the decode state that take the first tokens, if a decode step follows.
         samples: On the last stage, [2, completions] once the pass has run.
+        experts: For router replay, the indices of each of this rank's chunks that has routers.
     """
 
     model: ShardedModel
@@ -45,6 +47,7 @@ class PrefillPass:
     most_tokens: int
     next_tokens: Tensor | None
     samples: Tensor | None = None
+    experts: list[Tensor] = field(default_factory=list)
 
     def incoming(self) -> Tensor | None:
         return hidden_buffer(self.model, self._padded(sum(self.prefill.lengths)))
@@ -55,7 +58,10 @@ class PrefillPass:
         prompts, attention = self._inputs(padding)
         tokens = np.concatenate([*prompts, np.zeros(padding, np.int64)])
         most_tokens = self._padded(self.most_tokens)
-        hidden = _run_chunk(self.model, vp_stage, to_device(tokens, device), attention, received, most_tokens)
+        choices = _recorder(self.params)
+        hidden = _run_chunk(self.model, vp_stage, to_device(tokens, device), attention, received, most_tokens, choices)
+        if choices and choices.layers:
+            self.experts.append(choices.stacked())
         if self.model.chunks[vp_stage].post_process and prefill.completions:
             self.samples = self._sample(all_tokens(self.model, hidden))
             if self.next_tokens is not None:
@@ -130,7 +136,10 @@ class DecodePass:
             attention = DecodeAttention(self.prompts.kv, self.completions.kv, state)
             attention.recurrence = self.completions.states
             received = None if chunk.pre_process else state.received
-            hidden = _run_chunk(model, vp_stage, state.tokens, attention, received, state.shape.rows)
+            choices = _recorder(self.params)
+            hidden = _run_chunk(model, vp_stage, state.tokens, attention, received, state.shape.rows, choices)
+        if choices and choices.layers:
+            state.record_experts(vp_stage, choices.stacked())
         if chunk.post_process:
             state.record(
                 sample_from_hidden(model, all_tokens(model, hidden), state.uniforms(), state.history(), self.params)
@@ -140,6 +149,10 @@ class DecodePass:
         return hidden
 
 
+def _recorder(params: SamplingParams) -> RecordedChoices | None:
+    return RecordedChoices.of(params.routing) if params.routing else None
+
+
 def _run_chunk(
     model: ShardedModel,
     vp_stage: int,
@@ -147,6 +160,7 @@ def _run_chunk(
     attention: AttentionContext,
     received: Tensor | None,
     most_tokens: int,
+    choices: RecordedChoices | None,
 ) -> Tensor:
     chunk, layout = model.chunks[vp_stage], model.topology.layout
     dispatch: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
@@ -155,7 +169,7 @@ def _run_chunk(
         dispatch = static_dispatch(chunk, tokens.device, per_rank, decoding=isinstance(attention, DecodeAttention))
     chunk.set_input_tensor(received)
     with dispatch:
-        hidden = chunk(tokens, attention)
+        hidden = chunk(tokens, attention, choices=choices) if choices else chunk(tokens, attention)
     chunk.set_input_tensor(None)
     return hidden
 

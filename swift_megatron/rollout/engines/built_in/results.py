@@ -1,7 +1,8 @@
 """Gives every rank every completion, with two reads by the host however many ranks there are."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,14 +13,20 @@ from numpy.typing import NDArray
 from swift_megatron.errors import RunError
 from swift_megatron.rollout.engines.built_in.scheduler import PartialCompletion
 from swift_megatron.rollout.engines.interface import Request
-from swift_megatron.types import CompletionOutput
+from swift_megatron.types import CompletionOutput, ExpertIndices, RoutedExperts
 from swift_megatron.utils.transfer import to_device
 
 
 def gather_completions(
-    requests: Sequence[Request], own: Iterable[PartialCompletion], device: torch.device
+    requests: Sequence[Request],
+    own: Sequence[PartialCompletion],
+    device: torch.device,
+    experts: Sequence[ExpertIndices] | None = None,
 ) -> list[list[CompletionOutput]]:
-    """Collective. Each completion is in `own` on exactly one rank, so a sum over ranks is an exact gather."""
+    """Collective. Each completion is in `own` on exactly one rank, so a sum over ranks is an exact gather.
+
+    The `experts` of `own` stay on this rank.
+    """
     firsts = [0, *itertools.accumulate(request.count for request in requests)]
     placed = {firsts[each.share.index] + each.member: each for each in own}
     endings = np.zeros((2, firsts[-1]), np.int64)
@@ -36,6 +43,9 @@ def gather_completions(
         CompletionOutput(tokens[start:end].astype(np.int32), logprobs[start:end].copy(), truncated=not ended)
         for (start, end), ended in zip(itertools.pairwise(bounds), stopped, strict=True)
     ]
+    if experts is not None:
+        held = dict(zip(placed, experts, strict=True))
+        completions = [replace(each, routed_experts=RoutedExperts(held.get(n))) for n, each in enumerate(completions)]
     return [completions[start:end] for start, end in itertools.pairwise(firsts)]
 
 

@@ -9,14 +9,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from swift_megatron.models.model import ShardedModel
+from swift_megatron.models.routed_layers import RoutedLayers
 from swift_megatron.rollout.engines.built_in.cache import Cache
 from swift_megatron.rollout.engines.built_in.graphs import GraphPool
 from swift_megatron.rollout.engines.built_in.passes import DecodePass, PrefillPass
 from swift_megatron.rollout.engines.built_in.pipeline import Pass
+from swift_megatron.rollout.engines.built_in.routing import read_indices
 from swift_megatron.rollout.engines.built_in.scheduler import DecodeBatch, Move, Prefill, Round, RoundSize
 from swift_megatron.rollout.engines.built_in.shapes import DecodeShape, buckets, smallest_bucket
 from swift_megatron.rollout.engines.built_in.state import DecodeState
 from swift_megatron.rollout.engines.interface import SamplingParams
+from swift_megatron.types import ExpertIndices
 
 
 class Workspace:
@@ -128,9 +131,28 @@ class BatchRunner:
 
     def record(self, samples: NDArray[np.float32]) -> None:
         """Take the joined parts of `samples`, as the host has read them."""
+        if routed := self.batch.params.routing:
+            self._record_experts(routed)
         rows = len(self._round.running)
         first, decoded = np.split(samples, [self.sample_count - rows * self._steps], axis=1)
         self._move(*self.batch.record(self._round, first, decoded.reshape(2, rows, self._steps)))
+
+    def _record_experts(self, routed: RoutedLayers) -> None:
+        model, running, steps = self.workspace.model, self._round.running, self._steps
+        for each in self._prefills[: len(self._round.prefills)]:
+            lengths = each.prefill.lengths
+            computed = np.split(read_indices(model, routed, each.experts, sum(lengths)), np.cumsum(lengths)[:-1])
+            self._record_prompt_experts(each.prefill, computed)
+        if self._decode and running:
+            chunks = [each[:, :steps].flatten(0, 1) for each in self._decode.state.experts.values()]
+            decoded = np.split(read_indices(model, routed, chunks, len(running) * steps), len(running))
+            for completion, own in zip(running, decoded, strict=True):
+                completion.experts.append(own.copy())
+
+    def _record_prompt_experts(self, prefill: Prefill, computed: list[ExpertIndices]) -> None:
+        of_prompt = dict(zip(prefill.slots, computed, strict=True))
+        for completion in prefill.completions:
+            completion.experts.append(of_prompt[completion.share])
 
     def _prepare(self, needed: DecodeShape) -> DecodeShape:
         """The shape in which the round decodes."""

@@ -10,6 +10,7 @@ from swift_megatron.models.model import ShardedModel
 from swift_megatron.rollout.engines.built_in.graphs import GraphPool
 from swift_megatron.rollout.engines.built_in.results import gather_completions
 from swift_megatron.rollout.engines.built_in.rounds import Rounds
+from swift_megatron.rollout.engines.built_in.routing import of_all_stages
 from swift_megatron.rollout.engines.built_in.runner import BatchRunner, Workspace
 from swift_megatron.rollout.engines.built_in.scheduler import DecodeBatch, partition
 from swift_megatron.rollout.engines.built_in.shapes import DecodeShape, enclosing, uses_graphs
@@ -89,8 +90,9 @@ class BuiltInSampler:
         if not self._keeps_cache:
             self.close()
         reports = topology.is_last_stage and topology.tp.rank() == 0
-        finished = [completion for batch in own for completion in batch.finished] if reports else []
-        return gather_completions(requests, finished, topology.device)
+        finished = [completion for batch in own for completion in batch.finished]
+        experts = of_all_stages(self.model, params.routing, finished) if params.routing else None
+        return gather_completions(requests, finished if reports else [], topology.device, experts)
 
     def _row_limits(self, batches: int) -> list[int]:
         return [len(range(index, self.max_sequences, batches)) for index in range(batches)]

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from swift_megatron.rollout.engines.built_in.shapes import DecodeShape
 from swift_megatron.rollout.engines.interface import PROMPT_SLACK, Request, SamplingParams
-from swift_megatron.types import Tokens
+from swift_megatron.types import ExpertIndices, Tokens
 
 T = TypeVar("T")
 
@@ -47,6 +47,7 @@ class PartialCompletion:
     uniforms: One for each token that it may have.
     stopped: Set by an end token or a stop word.
     lead: The end of a turn's prompt, after the shared part. It comes first in the completion's row of the cache.
+    experts: For router replay, this rank's indices of the text from token `routed_from` on, in pieces.
     """
 
     share: RequestPart
@@ -56,6 +57,8 @@ class PartialCompletion:
     logprobs: list[float] = field(default_factory=list)
     stopped: bool = False
     lead: Tokens = field(default_factory=lambda: np.zeros(0, np.int32))
+    experts: list[ExpertIndices] = field(default_factory=list)
+    routed_from: int = 0
 
     @classmethod
     def start(cls, share: RequestPart, member: int, params: SamplingParams) -> "PartialCompletion":
@@ -65,6 +68,10 @@ class PartialCompletion:
     def text(self) -> Tokens:
         """The whole prompt and the tokens so far."""
         return np.concatenate([self.share.request.prompt, self.lead, np.array(self.tokens, np.int32)])
+
+    def routed_experts(self) -> ExpertIndices:
+        """Up to the last token, which no pass should have read: the device runs on past a completion's end."""
+        return np.concatenate(self.experts)[: len(self.text()) - 1 - self.routed_from]
 
     @property
     def offset(self) -> int:

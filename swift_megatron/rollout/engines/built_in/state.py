@@ -22,6 +22,7 @@ class DecodeState:
         slots, columns: [rows] each row's cell in `grid`, which holds the rows of each prompt.
         samples: [steps, 2, rows] the tokens and log-probs of the steps so far.
         received: Room for the hidden states that the stage before sends.
+        experts: For router replay, [rows, steps, layers, top-k] indices of each chunk that has routers.
     """
 
     def __init__(
@@ -40,6 +41,7 @@ class DecodeState:
             self._history = to_device(token_history(planned.running, rows, length, spare=max_steps), device)
         self.samples = torch.empty(max_steps, 2, rows, dtype=torch.float32, device=device)
         self.received = hidden_buffer(model, rows)
+        self.experts: dict[int, Tensor] = {}
 
     def load(self, other: "DecodeState") -> None:
         """Take the inputs of another round of the same shape, at the addresses that a graph reads."""
@@ -59,6 +61,12 @@ class DecodeState:
     def record(self, samples: Tensor) -> None:
         self.samples.index_copy_(0, self._step, samples[None])
         self.tokens.copy_(samples[0])
+
+    def record_experts(self, vp_stage: int, indices: Tensor) -> None:
+        """The first call makes room. It is a graph's warm-up, so the capture finds that room outside its pool."""
+        if vp_stage not in self.experts:
+            self.experts[vp_stage] = indices.new_zeros(len(indices), len(self.samples), *indices.shape[1:])
+        self.experts[vp_stage].index_copy_(1, self._step, indices[:, None])
 
     def advance(self) -> None:
         self._step.add_(1)

@@ -1,6 +1,7 @@
 """Samples the turns of episodes by continuous batching, each from the cache of the turns before it."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,16 +11,18 @@ from swift_megatron.models.blocks.layer import Layer
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.parallel.collectives import gather_objects
 from swift_megatron.rollout.engines.built_in.passes import PrefillPass
+from swift_megatron.rollout.engines.built_in.prefix_cache import Places
 from swift_megatron.rollout.engines.built_in.prefix_pool import PrefixPool, Run, Transfer
 from swift_megatron.rollout.engines.built_in.results import check_finite
 from swift_megatron.rollout.engines.built_in.rounds import Rounds
+from swift_megatron.rollout.engines.built_in.routing import of_all_stages
 from swift_megatron.rollout.engines.built_in.runner import BatchRunner, Workspace
 from swift_megatron.rollout.engines.built_in.scheduler import Move, PartialCompletion, Prefill
 from swift_megatron.rollout.engines.built_in.shapes import DecodeShape, buckets, grown, smallest_bucket
 from swift_megatron.rollout.engines.built_in.turn_prefill import TurnPrefillPass
 from swift_megatron.rollout.engines.built_in.turn_scheduler import CacheTraits, TurnBatch, TurnPrefill
 from swift_megatron.rollout.engines.interface import SamplingParams
-from swift_megatron.types import CompletionOutput, TurnRequest
+from swift_megatron.types import CompletionOutput, ExpertIndices, RoutedExperts, TurnRequest
 
 # A CPU's round is one pass. Several ranks run this many between two of their meetings.
 CPU_ROUNDS_PER_MEETING = 8
@@ -33,6 +36,9 @@ class TurnRunner(BatchRunner):
     def __init__(self, workspace: Workspace, batch: TurnBatch) -> None:
         super().__init__(workspace, batch, workspace.capacity.prompts)
         self._pool = PrefixPool(workspace.model)
+        if routed := batch.params.routing:
+            # The experts with which each token in the pool was computed.
+            self._pool_experts = routed.zeros(0, len(routed.columns(workspace.model.chunks)))
 
     def _prepare(self, needed: DecodeShape) -> DecodeShape:
         workspace = self.workspace
@@ -50,6 +56,18 @@ class TurnRunner(BatchRunner):
         operands = workspace.model, workspace.prompts, prefill, self.batch.params, most_tokens, self._tokens_of(prefill)
         return TurnPrefillPass(*operands, completions=workspace.completions, pool=self._pool)
 
+    def _record_prompt_experts(self, prefill: Prefill, computed: list[ExpertIndices]) -> None:
+        assert isinstance(prefill, TurnPrefill)
+        for completion, reading, own in zip(prefill.completions, prefill.readings, computed, strict=True):
+            self._store_experts(reading.places[reading.known :], own[reading.known - reading.start :])
+            cached = self._pool_experts[reading.places[completion.routed_from : reading.start]]
+            completion.experts += [cached, own[max(0, completion.routed_from - reading.start) :]]
+
+    def _store_experts(self, places: Places, indices: ExpertIndices) -> None:
+        if (missing := self.batch.prefixes.pool_size - len(self._pool_experts)) > 0:
+            self._pool_experts = np.pad(self._pool_experts, [(0, missing + len(self._pool_experts)), (0, 0), (0, 0)])
+        self._pool_experts[places] = indices
+
     def _move(self, completions: Sequence[Move], prompts: Sequence[Move]) -> None:
         if kept := self.batch.kept:
             rows = self.workspace.completions
@@ -61,6 +79,9 @@ class TurnRunner(BatchRunner):
                 Transfer(self._pool, rows.kv, together).to_pool()
             states = [(slice(each.snapshot, each.snapshot + 1), each.row) for each in kept if each.snapshot is not None]
             self._pool.snapshots.copy_from(rows.states, states)
+        for each in kept if self.batch.params.routing else ():
+            indices = self._round.running[each.row].routed_experts()
+            self._store_experts(each.places, indices[len(indices) - len(each.places) :])
         super()._move(completions, prompts)
 
 
@@ -83,6 +104,7 @@ class BuiltInBatcher:
         on_close: Callable[[bool], None],
     ) -> None:
         self._rounds, self._topology, self._is_small, self._on_close = rounds, rounds.topology, is_small, on_close
+        self._model, self._routed = workspaces[0].model, params.routing
         traits = _cache_traits(workspaces[0].model)
         self._runners = [
             TurnRunner(workspace, TurnBatch(rows, params, traits))
@@ -114,6 +136,9 @@ class BuiltInBatcher:
         finished = {ticket: each for runner in self._runners for ticket, each in runner.batch.take_finished().items()}
         reports = topology.is_last_stage and topology.tp.rank() == 0
         own = {ticket: _output(each) for ticket, each in finished.items() if reports}
+        if self._routed:
+            for ticket, each in zip(own, of_all_stages(self._model, self._routed, [*finished.values()]), strict=True):
+                own[ticket] = replace(own[ticket], routed_experts=RoutedExperts(each))
         shares = gather_objects((own, self._is_small()), topology.host)
         self._all_small = all(is_small for _, is_small in shares)
         outputs = {ticket: output for share, _ in shares for ticket, output in share.items()}

@@ -166,5 +166,7 @@ class TurnBatch(DecodeBatch):
             new_slots[share] = len(self._stored)
             self._stored.append(share)
         uniforms = draw_uniforms(turn.seed, 0, turn.max_tokens)
-        self._running.append(PartialCompletion(share, 0, uniforms, lead=turn.prompt[len(shared) :]))
+        self._running.append(
+            PartialCompletion(share, 0, uniforms, lead=turn.prompt[len(shared) :], routed_from=turn.routed_from)
+        )
         self._tickets[self._running[-1]] = ticket

@@ -55,6 +55,7 @@ OPTION_FLAGS = {
     "enable_prefix_caching": "--vllm_enable_prefix_caching",
     "enforce_eager": "--vllm_enforce_eager",
     "enable_sleep_mode": "--sleep_level",
+    "enable_return_routed_experts": "--router_replay_mode R3",
 }
 
 
@@ -131,6 +132,7 @@ class ColocatedSampler:
             "enable_prefix_caching": config.vllm_enable_prefix_caching,
             "enforce_eager": config.vllm_enforce_eager,
             "enable_sleep_mode": self._sleep_level > 0,
+            **({"enable_return_routed_experts": True} if config.router_replay_mode == "R3" else {}),
         }
         sizes = list(map(tensor_bytes, weights.describe()))
         with self._engines_turn():

@@ -15,6 +15,7 @@ from swift_megatron.errors import ConfigError, RunError
 from swift_megatron.models.families import FAMILIES
 from swift_megatron.models.files.model_config import read_config
 from swift_megatron.rollout.engines.interface import Request, SamplingParams
+from swift_megatron.rollout.engines.vllm.routing import read_routed_experts
 from swift_megatron.types import CompletionOutput, TurnRequest
 
 logger = logging.getLogger(__name__)
@@ -68,7 +69,7 @@ class EngineLimits:
 
 
 def turn_as_request(turn: TurnRequest, params: SamplingParams) -> tuple[Request, SamplingParams]:
-    return Request(turn.prompt, 1, turn.seed), replace(params, max_tokens=turn.max_tokens)
+    return Request(turn.prompt, 1, turn.seed, routed_from=turn.routed_from), replace(params, max_tokens=turn.max_tokens)
 
 
 def sampling_options(request: Request, params: SamplingParams, limits: EngineLimits) -> dict[str, Any]:
@@ -94,6 +95,7 @@ def sampling_options(request: Request, params: SamplingParams, limits: EngineLim
         "stop_token_ids": list(params.eos_ids),
         "logit_bias": dict.fromkeys(range(params.vocab_size, limits.logits), BAN) or None,
         "logprobs": 0,
+        **({"routed_experts_prompt_start": request.routed_from} if params.routing else {}),
     }
 
 
@@ -102,12 +104,19 @@ def read_completions(
     request: Request,
     params: SamplingParams,
     limits: EngineLimits,
+    routed_experts: Sequence[Any] = (),
 ) -> list[CompletionOutput]:
     """A request's completions from vLLM's (ids, log-probs), refusing any that the options cannot have produced."""
     count, max_tokens = _distinct_count(request, params), limits.max_tokens(request, params)
     if len(outputs) != count:
         raise RunError(f"vLLM returned {len(outputs)} completions for a request of {count}.")
     completions = [_completion(ids, logprobs, params, max_tokens) for ids, logprobs in outputs]
+    for index, returned in enumerate(routed_experts):
+        assert params.routing
+        read = len(request.prompt) - request.routed_from + len(completions[index].tokens) - 1
+        completions[index] = replace(
+            completions[index], routed_experts=read_routed_experts(returned, params.routing, read)
+        )
     return completions * (request.count // count)
 
 
@@ -119,7 +128,8 @@ def read_engine_output(
         (each.token_ids, [step[token].logprob for token, step in zip(each.token_ids, each.logprobs, strict=True)])
         for each in result.outputs
     ]
-    return read_completions(outputs, request, params, limits)
+    routed = [each.routed_experts for each in result.outputs] if params.routing else []
+    return read_completions(outputs, request, params, limits, routed)
 
 
 def _distinct_count(request: Request, params: SamplingParams) -> int:

@@ -21,6 +21,7 @@ from swift_megatron.rollout.engines.background import BackgroundSampler
 from swift_megatron.rollout.engines.interface import InferenceEngine, PolicyWeights, Request, SamplingParams
 from swift_megatron.rollout.engines.vllm.client import Client
 from swift_megatron.rollout.engines.vllm.pool import ServerPool
+from swift_megatron.rollout.engines.vllm.routing import SERVE_OPTION
 from swift_megatron.rollout.engines.vllm.sampling import (
     INSTALL_COMMAND,
     LOGPROBS_MODE,
@@ -208,8 +209,14 @@ def _inspect(config: TrainConfig, changes: ConfigChanges, client: Client, deadli
         transfer = setting("weight_transfer_config") and setting("weight_transfer_config", "backend")
         quantization = changes.dequantised and setting("model_config", "quantization")
         overrides = changes.hf_overrides and setting("model_config", "hf_overrides")
+        replays = config.router_replay_mode == "R3"
+        lacks_experts = replays and not setting("aux_output_config", "enable_return_routed_experts")
     except RunError as error:
         raise ConfigError(f"{error} {remedy}") from error
+    if lacks_experts:
+        raise ConfigError(
+            f"{client.url} does not return the routed experts that --router_replay_mode R3 needs. {remedy}"
+        )
     if quantization:
         raise ConfigError(f"{client.url} serves {quantization} weights, but training sends plain ones. {remedy}")
     if any((overrides or {}).get(key) != value for key, value in changes.hf_overrides.items()):
@@ -228,6 +235,8 @@ def _start_command(config: TrainConfig, changes: ConfigChanges, client: Client) 
     model = _DEQUANTISED if changes.dequantised else config.model
     command = ["vllm", "serve", model, "--host", str(parts.hostname), "--port", str(parts.port or 80)]
     command += ["--logprobs-mode", LOGPROBS_MODE, "--generation-config", "vllm"]
+    if config.router_replay_mode == "R3":
+        command += [SERVE_OPTION, "--enable-prefix-caching"]
     if changes.hf_overrides:
         command += ["--hf-overrides", json.dumps(changes.hf_overrides)]
     if on_cuda():

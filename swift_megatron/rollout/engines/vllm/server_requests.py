@@ -108,7 +108,9 @@ class ServerRequests:
         sampled = ids, client.field(choice, _PATH, "logprobs", "token_logprobs")
         if aborted:
             params = replace(params, max_tokens=len(ids))
-        (output,) = read_completions([sampled], request, params, self._limits)
+        # The last piece's experts cover the earlier pieces too, as part of its prompt.
+        routed = [choice.get("routed_experts")] if params.routing and not aborted else []
+        (output,) = read_completions([sampled], request, params, self._limits, routed)
         return _Piece(replace(output, versions=np.full(len(ids), version, np.int32)), is_last=not aborted)
 
 
