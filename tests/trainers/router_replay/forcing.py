@@ -5,9 +5,10 @@ import zlib
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
 
+from swift_megatron.models.source import ModelSource
 from swift_megatron.types import RoutedExperts
+from swift_megatron.verify.plain_network import Network
 from tests.support.fixed_sampler import FixedSampler
 
 
@@ -42,9 +43,9 @@ def force_experts(trainer):
 class _Steered(torch.overrides.TorchFunctionMode):
     """Gives transformers' own routers the wanted result of their last `topk`, so that their weights are their own."""
 
-    def __init__(self, top_k, num_experts):
+    def __init__(self, num_experts):
         super().__init__()
-        self.top_k, self.num_experts, self.waiting, self.differing = top_k, num_experts, [], []
+        self.num_experts, self.waiting, self.differing = num_experts, [], []
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
@@ -57,25 +58,22 @@ class _Steered(torch.overrides.TorchFunctionMode):
 
 
 def grpo_in_float64(config, episodes):
-    """The first step's gradients by their names in the files, and the share of choices that were not the free ones."""
-    from transformers.core_model_loading import revert_weight_conversion
-
-    model = AutoModelForCausalLM.from_pretrained(
-        config.model, dtype=torch.float64, experts_implementation="eager", attn_implementation="eager"
-    )
-    sizes = [getattr(model.config, name, None) for name in ("num_local_experts", "num_experts", "n_routed_experts")]
-    steered = _Steered(episodes[0][3].shape[2], next(filter(None, sizes)))
+    """The first step's gradients, and the share of choices that were not the free ones."""
+    source = ModelSource.find(config.model, "--model")
+    network, experts = Network(source, torch.float64), source.architecture.experts
+    steered = _Steered(experts.num_experts)
     rewards = torch.tensor([each.rewards[0] for _, _, each, _ in episodes]).view(-1, config.num_generations)
     advantages = (rewards - rewards.mean(1, keepdim=True)).flatten()
     for (_, prompt, episode, indices), advantage in zip(episodes, advantages, strict=True):
         text = torch.tensor(np.concatenate([prompt, episode.tokens]), dtype=torch.int64)
         steered.waiting = list(torch.tensor(indices[:-1], dtype=torch.int64).unbind(1))
         with steered:
-            logits = model(text[None, :-1]).logits[0, len(prompt) - 1 :]
+            logits = network.model(text[None, :-1]).logits[0, len(prompt) - 1 :]
         assert not steered.waiting
         logprobs = (logits.double() / config.temperature).log_softmax(-1).gather(1, text[len(prompt) :, None])
         (-advantage * logprobs.mean() / len(episodes)).backward()
-    gradients = {
-        name: torch.zeros_like(each) if each.grad is None else each.grad for name, each in model.named_parameters()
-    }
-    return revert_weight_conversion(model, gradients), float(np.mean(steered.differing))
+    gradients = {}
+    for name, place in network.places(source).items():
+        weight = network.get_parameter(place.path)
+        gradients[name] = place.of(torch.zeros_like(weight) if weight.grad is None else weight.grad)
+    return gradients, float(np.mean(steered.differing))
