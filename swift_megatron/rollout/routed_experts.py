@@ -1,12 +1,14 @@
 """The sampler's experts on their way from its outputs into episodes, and from there to a trainer or a checkpoint."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 import numpy as np
+import torch.distributed as dist
 
 from swift_megatron.engine.router_replay import decoded, encoded
 from swift_megatron.errors import RunError
-from swift_megatron.parallel.collectives import exchange_objects
+from swift_megatron.parallel.collectives import exchange_objects, gather_objects
 from swift_megatron.rollout.episodes import Episode
 from swift_megatron.types import CompletionOutput, ExpertIndices, RoutedExperts
 
@@ -25,8 +27,10 @@ def held_indices(episodes: Sequence[Episode]) -> dict[int, ExpertIndices]:
     return {place: each.indices for place, each in enumerate(routed) if each and each.indices is not None}
 
 
-def require_experts(episodes: Sequence[Episode]) -> None:
-    if any(each.routed_experts is None and not each.failure for each in episodes):
+def require_experts(episodes: Sequence[Episode], host_group: dist.ProcessGroup) -> None:
+    """Collective. Some rank must hold those of each episode that is trained."""
+    held = set(chain(*gather_objects(list(held_indices(episodes)), host_group)))
+    if any(place not in held and not each.failure for place, each in enumerate(episodes)):
         raise RunError(
             "--router_replay_mode R3 needs the sampler's experts, and an episode came without them. "
             "A custom sampler or rollout source must fill `routed_experts`; R2 needs neither to."

@@ -274,7 +274,7 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
         samples = whole.with_values({"kept": float(self._is_kept(each.values))} for each in whole.completions).samples
         episodes = [each for group in groups for each in group.episodes]
         if self.config.router_replay_mode == "R3":
-            require_experts(episodes)
+            require_experts(episodes, self.topology.host)
         return self._distribute(samples, step_size or len(samples), held_indices(episodes))
 
     def _distribute(self, samples: list[Sample], step_size: int, experts: dict[int, ExpertIndices]) -> ReplicaBatch:

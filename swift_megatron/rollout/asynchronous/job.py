@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Sequence
 from concurrent.futures import Future, InvalidStateError
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from swift_megatron.parallel.stop_requests import AbandonedStep
@@ -29,7 +29,7 @@ class Job:
         rewarded: The same afterwards.
         work: What runs for it on the event loop.
         close_errors: Dataset rows whose environments failed to close, and why.
-        routed_experts: Keeps those that this rank holds, also of episodes that another rank rewards.
+        routed_experts: This rank's, of all single-turn episodes: it may hold those that another rank rewards.
     """
 
     position: int | None
@@ -52,6 +52,11 @@ class Job:
     @property
     def own_episodes(self) -> slice:
         return slice(self.own.start * self.count, self.own.stop * self.count)
+
+    def with_own_experts(self, episodes: list[Episode]) -> list[Episode]:
+        if not any(self.routed_experts):
+            return episodes
+        return [replace(each, routed_experts=own) for each, own in zip(episodes, self.routed_experts, strict=True)]
 
     def cancel(self) -> None:
         for future in self.sampled, self.rewarded:

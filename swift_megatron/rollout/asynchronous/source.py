@@ -324,10 +324,10 @@ class AsynchronousSource(SynchronousSource):
         """Collective. For each job, the episodes of all ranks, or the first failure."""
         parts = [(job.own.start, share if job.own else []) for job, share in zip(jobs, own, strict=True)]
         wholes: list[Share] = []
-        for everyones in zip(*gather_objects(parts, self._topology.host), strict=True):
+        for job, *everyones in zip(jobs, *gather_objects(parts, self._topology.host), strict=True):
             shares = [share for _, share in sorted(everyones, key=lambda part: part[0])]
             failure = next((each for each in shares if isinstance(each, AbandonedStep)), None)
-            wholes.append(failure or list(chain(*shares)))
+            wholes.append(failure or job.with_own_experts(list(chain(*shares))))
         return wholes
 
     def _repeatable(self, job: Job, episodes: list[Episode]) -> list[Episode]:
