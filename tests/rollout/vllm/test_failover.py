@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import random
+import re
 import time
 
 import pytest
@@ -10,8 +11,10 @@ import pytest
 from swift_megatron.errors import RunError
 from swift_megatron.parallel.stop_requests import AbandonedStep
 from swift_megatron.rollout.engines.vllm.sampling import EngineLimits, sampling_options
-from tests.rollout.vllm.mock_server import choice
+from tests.rollout.vllm.mock_server import HANG_UP, choice
 from tests.rollout.vllm.mortal_server import MortalServer, sampled_ids
+from tests.rollout.vllm.real_engine import make_model
+from tests.rollout.vllm.real_server import train
 from tests.rollout.vllm.support import PARAMS, all_at_once, play, request, turn
 
 COMPLETIONS = "/v1/completions"
@@ -179,3 +182,16 @@ def test_a_request_that_others_abort_is_sent_again_whole_but_not_for_ever(connec
     mock.script[COMPLETIONS].extend([aborted] * 8)
     with pytest.raises(RunError, match="lost 8 times"):
         sampler.generate([request([5])], PARAMS)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("asynchronous", ["false", "true"])
+def test_a_run_without_a_server_saves_and_says_why(mock, tmp_path, asynchronous):
+    mock.model_config["max_model_len"], reply = 128, mock.reply
+    mock.reply = lambda path, body: HANG_UP if len(mock.bodies(COMPLETIONS)) > 4 else reply(path, body)
+    reward = "def low_ids(completion_ids, **columns):\n    return [float(ids[0]) for ids in completion_ids]\n"
+    flags = {"async_generate": asynchronous, "train_iters": 4, "vllm_server_timeout": 5}
+    printed, _ = train(make_model(tmp_path / "model", 0), [mock], tmp_path, reward, status=1, **flags)
+    assert re.search(f"no server is left.*no connection to {mock.url}.*after step 2 of 4. That step is saved", printed)
+    assert (tmp_path / "output" / "checkpoint-2").is_dir()
+    assert "Traceback" not in printed

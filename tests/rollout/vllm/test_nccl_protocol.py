@@ -1,6 +1,9 @@
 """An NCCL transfer to mocks of both releases. A queue takes the place of the communicator, which needs GPUs."""
 
+import asyncio
 import threading
+from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,10 +11,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from swift_megatron.errors import ConfigError, RunError
-from swift_megatron.rollout.engines.vllm import check_vllm, server
+from swift_megatron.rollout.engines.vllm import check_vllm, create_vllm_sampler, server
 from swift_megatron.rollout.engines.vllm.weight_sync import nccl_versions, packing, transfer
-from tests.rollout.vllm.mock_server import LAYOUTS, NCCL
-from tests.rollout.vllm.support import vllm_config
+from tests.rollout.vllm.mock_engine import install_module
+from tests.rollout.vllm.mock_server import LAYOUTS, NCCL, MockServer
+from tests.rollout.vllm.mortal_server import MortalServer
+from tests.rollout.vllm.support import PARAMS, IdleTrainer, ModuleWeights, request, vllm_config
+from tests.support.ranks import run_ranks
 
 
 class RecordingGroup:
@@ -32,7 +38,8 @@ class RecordingGroup:
             self.left.wait()
         self.sent.append(tensor.nbytes)
         for each in self.servers:
-            each.broadcasts.put(tensor.numpy().tobytes())
+            if each.init_info and each.init_info["master_port"] == self.rendezvous["master_port"]:
+                each.broadcasts.put(tensor.numpy().tobytes())
 
     def leave(self):
         self.left.set()
@@ -127,6 +134,73 @@ def test_a_worker_that_dies_mid_transfer_fails_the_sync_and_strands_no_rank(grou
     assert group.left.is_set()
     assert len(mock.bodies("/update_weights")) == len(mock.bodies("/init_weight_transfer_engine")) == 2
     assert not mock.bodies("/finish_weight_update")
+
+
+@pytest.mark.parametrize("dies_at", ["/pause", "/init_weight_transfer_engine", "/update_weights"])
+def test_the_group_is_formed_anew_without_a_dead_server_and_with_it_once_it_is_back(
+    group, connect, mock, start_mock, weights, dies_at
+):
+    mortal = start_mock(kind=MortalServer)
+    mortal.transfer_config, reply, join = mock.transfer_config, mortal.reply, group.join
+    group.servers.append(mortal)
+
+    def dying(path, body):
+        if path == dies_at and not mortal.struck:
+            mortal.strike("dies")
+        return reply(path, body)
+
+    def join_afresh(**rendezvous):
+        for each in group.servers:
+            each.broadcasts = type(each.broadcasts)()
+        join(**rendezvous)
+
+    mortal.reply, group.join = dying, join_afresh
+    sampler = connect(mock, mortal)
+    sampler.sync()
+    assert group.rendezvous["world_size"] == 2
+    assert torch.equal(mock.weights["bias"], weights.module.bias)
+
+    # The returning server gets the weights of the sync, though the trainer's have changed since.
+    synced = weights.module.bias.detach().clone()
+    weights.module.bias.data.fill_(7)
+    mock.stop()
+    mortal.strike("dies", 0)
+    ((completion,),) = sampler.generate([request([5])], PARAMS)
+    assert completion.logprobs.tolist() == [-synced[0].item()] * 3
+
+
+def load_an_older_version_from_the_host(folder):
+    mock, weights, seen = MockServer(), ModuleWeights(torch.nn.Linear(3, 2).cuda()), []
+    mock.transfer_config = {"backend": "nccl"}
+
+    def broadcast(tensor, src, stream):
+        own_stream = stream is torch.cuda.current_stream() and stream is not torch.cuda.default_stream()
+        seen.append((tensor.is_cuda, own_stream, threading.current_thread() is not threading.main_thread()))
+        mock.broadcasts.put(tensor.cpu().numpy().tobytes())
+
+    communicator = SimpleNamespace(disabled=False, broadcast=broadcast, destroy=lambda: None)
+    install_module("vllm")
+    install_module("vllm.distributed.weight_transfer.nccl_common", stateless_init_process_group=lambda *_: communicator)
+    server.nccl_mismatch = lambda *_: None
+    config = vllm_config(vllm_server_base_url=[mock.url])
+    with closing(create_vllm_sampler(config, weights, IdleTrainer(), folder, folder, 16)) as sampler:
+        background, copies = sampler.background(in_flight=False), sampler._transfer._copies
+        for version in (1, 2, 3):
+            weights.module.bias.data.fill_(version)
+            background.capture(version)
+        asyncio.run(background.load(2))
+        held = {version: [(each.is_cuda, each.is_pinned()) for each in copy] for version, copy in copies.items()}
+    mock.stop()
+    return mock.weights["bias"].tolist(), seen, held
+
+
+@pytest.mark.gpu
+@pytest.mark.medium
+def test_versions_wait_in_pinned_host_memory_and_leave_on_a_stream_of_their_own(config_folder):
+    ((bias, seen, held),) = run_ranks(1, load_an_older_version_from_the_host, config_folder, cuda=True)
+    assert bias == [2, 2]
+    assert seen == [(True, True, True)] * 2
+    assert held == {2: [(False, True)] * 2, 3: [(False, True)] * 2}
 
 
 def test_a_stream_that_differs_from_its_description_is_not_sent(group, connect, mock, weights):

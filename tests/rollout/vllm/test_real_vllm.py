@@ -2,10 +2,7 @@
 
 import json
 import os
-import signal
 import subprocess
-import sys
-import time
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -33,38 +30,16 @@ from tests.rollout.vllm.real_engine import (
     make_model,
     token_lists,
 )
+from tests.rollout.vllm.real_server import NEEDS_VLLM, VLLM, serving, train
 from tests.rollout.vllm.support import IdleTrainer, ModuleWeights, free_port, request, vllm_config
 from tests.support.episodes import Scenario
 
-VLLM = os.environ.get("SWIFT_MEGATRON_VLLM")
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.timeout(1200),
-    pytest.mark.skipif(not VLLM, reason="SWIFT_MEGATRON_VLLM does not name a vllm executable"),
-]
+pytestmark = NEEDS_VLLM
 
 REWARD = """
 def low_ids(completion_ids, **columns):
     return [sum(token < 140 for token in ids) / len(ids) for ids in completion_ids]
 """
-
-
-def serve(folder):
-    port, log = free_port(), folder.with_suffix(".log")
-    command = [VLLM, "serve", str(folder), "--host", "127.0.0.1", "--port", str(port), "--dtype", "float32"]
-    command += ["--logprobs-mode", "processed_logprobs", "--enforce-eager", "--max-num-seqs", "16"]
-    command += ["--gpu-memory-utilization", "0.2", "--block-size", "32", "--enable-prompt-tokens-details"]
-    env = {**os.environ, **VLLM_ENV, "VLLM_SERVER_DEV_MODE": "1"}
-    with log.open("w") as output:
-        process = subprocess.Popen(command, env=env, stdout=output, stderr=subprocess.STDOUT, start_new_session=True)
-    try:
-        while not Client(f"http://127.0.0.1:{port}", 2).wait_until_up(time.monotonic() + 2):
-            assert process.poll() is None, log.read_text()[-4000:]
-        yield port
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
 
 
 @pytest.fixture(scope="module")
@@ -73,8 +48,9 @@ def model_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def port(model_folder):
-    yield from serve(model_folder)
+def server(model_folder):
+    with serving(model_folder) as started:
+        yield started
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +60,8 @@ def padded_folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def padded_port(padded_folder):
-    yield from serve(padded_folder)
+    with serving(padded_folder) as started:
+        yield started.port
 
 
 @pytest.fixture
@@ -177,43 +154,8 @@ def test_engines_colocated_in_two_ranks_follow_the_weights(padded_folder, engine
     assert "Traceback" not in run.stderr, run.stderr[-8000:]
 
 
-def test_three_training_steps_sample_from_the_current_weights(port, model_folder, tmp_path):
-    rows = [{"messages": [{"role": "user", "content": f"hello {number}"}]} for number in range(8)]
-    (tmp_path / "prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    (tmp_path / "reward.py").write_text(REWARD)
-    output = tmp_path / "output"
-    flags = {
-        "rlhf_type": "grpo",
-        "model": model_folder,
-        "torch_dtype": "float32",
-        "dataset": tmp_path / "prompts.jsonl",
-        "external_plugins": tmp_path / "reward.py",
-        "reward_funcs": "low_ids",
-        "use_vllm": "true",
-        "vllm_mode": "server",
-        "vllm_server_host": "127.0.0.1",
-        "vllm_server_port": port,
-        "num_generations": 4,
-        "micro_batch_size": 2,
-        "global_batch_size": 8,
-        "max_length": 64,
-        "max_completion_length": 16,
-        "temperature": 0.7,
-        "lr": 1e-2,
-        "lr_decay_style": "constant",
-        "train_iters": 3,
-        "logging_steps": 1,
-        "log_rollout_offpolicy_metrics": "true",
-        "add_version": "false",
-        "output_dir": output,
-    }
-    words = [word for name, value in flags.items() for word in (f"--{name}", str(value))]
-    command = [sys.executable, "-m", "swift_megatron", "rlhf", *words]
-    run = subprocess.run(command, env={**os.environ, **VLLM_ENV}, capture_output=True, text=True)
-    assert run.returncode == 0, run.stdout[-2000:] + run.stderr[-4000:]
-
-    lines = [json.loads(line) for line in (output / "logging.jsonl").read_text().splitlines()]
-    steps = [line for line in lines if "rollout_correction/k3_kl" in line]
+def test_three_training_steps_sample_from_the_current_weights(server, model_folder, tmp_path):
+    (_, steps), output = train(model_folder, [server], tmp_path, REWARD), tmp_path / "output"
     assert [line["step"] for line in steps] == [1, 2, 3]
     for line in steps:
         assert line["rollout_correction/log_ppl_abs_diff"] < 1e-4
@@ -241,7 +183,7 @@ def ask_again(trainer):
     trainer.rollouts.runner.player = AskAgain()
 
 
-def test_episodes_train_on_two_replicas_until_they_fill_the_servers_context(port, model_folder, tmp_path):
+def test_episodes_train_on_two_replicas_until_they_fill_the_servers_context(server, model_folder, tmp_path):
     rows = [{"messages": [{"role": "user", "content": f"hello {number}"}]} for number in range(8)]
     (tmp_path / "prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     (tmp_path / "plugin.py").write_text(f'{REWARD}\ndef unused() -> str:\n    """Does nothing."""\n')
@@ -254,7 +196,7 @@ def test_episodes_train_on_two_replicas_until_they_fill_the_servers_context(port
         tools=["unused"],
         reward_funcs=["low_ids"],
         use_vllm=True,
-        vllm_server_base_url=[f"http://127.0.0.1:{port}"],
+        vllm_server_base_url=[server.url],
         max_completion_length=8,
         completion_length_limit_scope="per_round",
         max_length=2 * CONTEXT,
