@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from swift_megatron.envs.limits import LimitReached
+from swift_megatron.parallel.stop_requests import AbandonedStep
 from tests.rollout.vllm.mortal_server import MortalServer
 from tests.rollout.vllm.support import PARAMS, request, turn
 
@@ -39,6 +40,12 @@ def test_a_capture_calls_no_server_and_a_load_removes_older_folders(background, 
     asyncio.run(background.load(2))
     assert mock.weights["bias"].tolist() == [2, 2]
     assert sorted(each.name for each in root.iterdir()) == ["2", "3"]
+
+
+def test_a_capture_that_fails_abandons_the_step_so_that_the_run_saves(background, config_folder):
+    (config_folder / "work" / "vllm-weights" / "4").touch()
+    with pytest.raises(AbandonedStep, match="Sending weights to vLLM failed: FileExistsError"):
+        background.capture(4)
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.0])

@@ -4,11 +4,13 @@ import asyncio
 import itertools
 import random
 import re
+import signal
 import time
 
 import pytest
 
 from swift_megatron.errors import RunError
+from swift_megatron.parallel import stop_requests
 from swift_megatron.parallel.stop_requests import AbandonedStep
 from swift_megatron.rollout.engines.vllm.sampling import EngineLimits, sampling_options
 from tests.rollout.vllm.mock_server import HANG_UP, choice
@@ -141,6 +143,18 @@ def test_the_step_is_abandoned_with_each_cause_once_none_is_left(connect, pair, 
         each.strike("dies")
     with pytest.raises(AbandonedStep, match=f"no server is left.*vllm_server_timeout.*{pair[0].url}.*{pair[1].url}"):
         act(sampler)
+
+
+@pytest.mark.parametrize("act", [single_turn, lambda sampler: sampler.sync()])
+def test_a_stop_signal_ends_the_wait_for_a_server(connect, only, act, monkeypatch):
+    sampler = connect(only, vllm_server_timeout=5)
+    sampler.sync()
+    monkeypatch.setattr(stop_requests._inbox, "received", signal.SIGTERM)
+    act(sampler)
+    only.strike("dies")
+    with pytest.raises(AbandonedStep, match=f"failed: no connection to {only.url}") as raised:
+        act(sampler)
+    assert raised.value.stop_signal == signal.SIGTERM
 
 
 @pytest.mark.parametrize(

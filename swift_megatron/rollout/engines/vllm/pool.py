@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
 from swift_megatron.errors import RunError
+from swift_megatron.parallel.stop_requests import pending_signal
 from swift_megatron.rollout.engines.vllm.client import Client
 
 logger = logging.getLogger(__name__)
@@ -122,7 +123,8 @@ class ServerPool:
             if self.is_loading:
                 await self._news.wait()
                 deadline = time.monotonic() + self._timeout
-            elif is_hopeless():
+            # A scheduler's signal ends the servers too, and the run must save before it is killed.
+            elif is_hopeless() or pending_signal():
                 raise RunError(self._faults())
             elif (left := deadline - time.monotonic()) <= 0:
                 raise RunError(
@@ -130,7 +132,7 @@ class ServerPool:
                     + self._faults()
                 )
             else:
-                await _within(left, self._news)
+                await _within(min(left, PROBE_PAUSE / 4), self._news)
         return ready
 
     async def post(

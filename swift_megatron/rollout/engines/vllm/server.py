@@ -5,8 +5,7 @@ import logging
 import shlex
 import time
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
@@ -16,7 +15,6 @@ from urllib.parse import urlsplit
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.errors import ConfigError, RunError
-from swift_megatron.parallel.stop_requests import AbandonedStep
 from swift_megatron.rollout.engines.background import BackgroundSampler
 from swift_megatron.rollout.engines.interface import InferenceEngine, PolicyWeights, Request, SamplingParams
 from swift_megatron.rollout.engines.vllm.client import Client
@@ -35,6 +33,7 @@ from swift_megatron.rollout.engines.vllm.server_turns import ServerEngine
 from swift_megatron.rollout.engines.vllm.together import (
     SAMPLE,
     LoopThread,
+    abandoning_the_step,
     all_or_none,
     concurrently,
     on_cuda,
@@ -91,7 +90,7 @@ class ServerSampler:
     def sync(self) -> None:
         self._synced = False
         self._start_series()
-        with _abandoning_the_step():
+        with abandoning_the_step():
             self._transfer.capture(0)
             on_first_rank(SYNC, lambda: self._loop.wait_for(self._keeper.load(0)))
         # The other ranks learn from the labels which servers have it.
@@ -99,7 +98,7 @@ class ServerSampler:
 
     def generate(self, requests: Sequence[Request], params: SamplingParams) -> list[list[CompletionOutput]]:
         self._require_sync()
-        with _abandoning_the_step():
+        with abandoning_the_step():
             return on_first_rank(SAMPLE, partial(self._generate, requests, params))
 
     def engine(self, params: SamplingParams) -> InferenceEngine:
@@ -133,14 +132,6 @@ class ServerSampler:
             raise ConfigError(f"{client.url} now holds {offer.context} tokens, and the run has {self._offer.context}.")
         if offer.nccl_obstacle and not self._offer.nccl_obstacle:
             raise ConfigError(f"{client.url} cannot take weights over NCCL any longer: {offer.nccl_obstacle}")
-
-
-@contextmanager
-def _abandoning_the_step() -> Iterator[None]:
-    try:
-        yield
-    except RunError as error:
-        raise AbandonedStep(str(error)) from error
 
 
 def check_servers(config: TrainConfig, changes: ConfigChanges) -> int:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from swift_megatron.rollout.engines.interface import Request, SamplingParams
 from swift_megatron.rollout.engines.vllm.sampling import EngineLimits
 from swift_megatron.rollout.engines.vllm.server_requests import ServerRequests
-from swift_megatron.rollout.engines.vllm.together import SAMPLE, LoopThread, describe_failure
+from swift_megatron.rollout.engines.vllm.together import SAMPLE, LoopThread, abandoning_the_step, describe_failure
 from swift_megatron.rollout.engines.vllm.weight_sync.keeper import WeightKeeper
 from swift_megatron.rollout.engines.vllm.weight_sync.transfer import SYNC, Transfer
 from swift_megatron.types import CompletionOutput, TurnRequest
@@ -24,7 +24,8 @@ class BackgroundServers:
         self._limits = limits
 
     def capture(self, version: int) -> None:
-        self._transfer.capture(version)
+        with abandoning_the_step():
+            self._transfer.capture(version)
 
     async def load(self, version: int) -> None:
         await self._run(SYNC, self._keeper.load(version))

@@ -1,13 +1,15 @@
 """Work on threads and ranks whose first failure reaches everyone who waits for it."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 
 from swift_megatron.errors import RunError, SwiftMegatronError
+from swift_megatron.parallel.stop_requests import AbandonedStep, pending_signal
 from swift_megatron.utils.background import in_background
 
 T = TypeVar("T")
@@ -92,6 +94,15 @@ def on_first_rank(action: str, work: Callable[[], T]) -> T:
     if isinstance(shared[0], SwiftMegatronError):
         raise shared[0] from cause
     return shared[0]
+
+
+@contextmanager
+def abandoning_the_step() -> Iterator[None]:
+    """Around work that fails on all ranks at once, so that the run saves before it stops."""
+    try:
+        yield
+    except RunError as error:
+        raise AbandonedStep(str(error), pending_signal()) from error
 
 
 def describe_failure(action: str, error: Exception) -> SwiftMegatronError:
