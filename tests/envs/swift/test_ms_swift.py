@@ -28,7 +28,8 @@ def ms_swift(request):
             pytest.skip("needs ms-swift")
         sys.path.append(os.environ["MS_SWIFT_SITE"])
     yield
-    assert bool(getattr(sys.modules["swift"], "__file__", None)) == (request.param == "installed")
+    if swift := sys.modules.get("swift"):  # A test that skipped has imported nothing.
+        assert bool(getattr(swift, "__file__", None)) == (request.param == "installed")
 
 
 def test_frozen_lake(ms_swift):
