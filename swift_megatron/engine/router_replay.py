@@ -24,6 +24,9 @@ from swift_megatron.types import Completion, ExpertIndices, Routing, Sample
 from swift_megatron.utils.metrics import MetricWindow
 from swift_megatron.utils.transfer import to_device
 
+# Each pack of a pass, and its choices in all of this rank's chunks.
+_Recorded = dict[tuple[Sample, ...], tuple[MicroBatch, RecordedChoices]]
+
 
 class RouterReplay:
     """From its creation on, `model` follows each completion's `routing`. Other models that read the packs do not.
@@ -35,8 +38,7 @@ class RouterReplay:
         self._topology, self._metrics = model.topology, metrics
         self._routed = RoutedLayers.of(model.architecture)
         self._columns = self._routed.columns(model.chunks)
-        # While a pass is recorded: each pack, and its choices in each of this rank's chunks.
-        self._recorded: dict[tuple[Sample, ...], tuple[MicroBatch, RecordedChoices]] | None = None
+        self._recorded: _Recorded | None = None
         for chunk in model.chunks:
             chunk.choices_for = functools.partial(self._choices, self._routed.columns([chunk]))
 
@@ -73,7 +75,8 @@ class RouterReplay:
 
     def record(self, forward_pass: Callable[[], ReplicaBatch]) -> ReplicaBatch:
         """Run a forward-only pass over a rollout, and attach the choices that it made."""
-        self._recorded = recorded = {}
+        recorded: _Recorded = {}
+        self._recorded = recorded
         try:
             rollout = forward_pass()
         finally:
@@ -89,13 +92,13 @@ class RouterReplay:
         stages = exchange_objects(
             dict.fromkeys(dist.get_process_group_ranks(self._topology.pp), own), self._topology.host
         )
-        digests = {place: np.sum([stage[place] for stage in stages], axis=0, dtype=np.int32) for place in own}
+        digests = {place: functools.reduce(np.add, (stage[place] for stage in stages)) for place in own}
         return _with(rollout, {place: Routing(digests[place], each) for place, each in indices.items()})
 
     def to_json(self, rollout: ReplicaBatch) -> dict[str, str]:
         """On the main rank, the indices of all samples and layers, by the sample's place."""
         topology, parts = self._topology, defaultdict(list)
-        own = {_place(each): each.routing.indices for each in rollout.completions if each.routing}
+        own: dict[int, Any] = {_place(each): each.routing.indices for each in rollout.completions if each.routing}
         reports = topology.tp.rank() == topology.cp.rank() == 0
         for columns, stage in exchange_objects({0: (self._columns, own)} if reports else {}, topology.host):
             for place, each in stage.items():

@@ -24,7 +24,7 @@ class Router(TopKRouter):
     def routing(self, logits: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         """[t, experts] weights, which are 0 where not chosen, and the choices."""
         probs, chosen = self.route_freely(logits, *args, **kwargs)
-        choices = vars(self).pop("choices", None)
+        choices, self.choices = self.choices, None
         return choices.route(self, logits, probs, chosen) if choices else (probs, chosen)
 
     def route_freely(self, logits: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:

@@ -77,7 +77,7 @@ def test_every_kind_of_router_weighs_forced_experts_as_transformers_does(family,
 
 @slow
 def test_more_than_256_experts_travel_as_int16(configure):
-    options = {"num_experts": 260, "num_hidden_layers": 1, "mlp_only_layers": ()}
+    options = {"num_experts": 320, "num_hidden_layers": 1}
     config = configure(options=options, train_iters=1)
     run = watch(config, force_experts)
 

@@ -1,7 +1,7 @@
 """Gives every rank every completion, with two reads by the host however many ranks there are."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,7 +19,7 @@ from swift_megatron.utils.transfer import to_device
 
 def gather_completions(
     requests: Sequence[Request],
-    own: Sequence[PartialCompletion],
+    own: Iterable[PartialCompletion],
     device: torch.device,
     experts: Sequence[ExpertIndices] | None = None,
 ) -> list[list[CompletionOutput]]:
