@@ -16,7 +16,6 @@ from typing import Any
 from benchmarks import waiting_reward
 from benchmarks.measure import measure_ours, print_table
 from benchmarks.workloads import random_model, random_rows, task_flags
-from swift_megatron.rollout.engines.vllm.client import Client
 
 _SHAPE = {"hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 4, "num_hidden_layers": 4}
 _PROMPTS = 2
@@ -60,6 +59,9 @@ def with_server(flags: dict[str, Any], vllm: str, folder: Path) -> list[object]:
 
 @contextlib.contextmanager
 def serving(vllm: str, model: str, core: int, log: Path) -> Iterator[str]:
+    # It brings in Megatron, which the other case need not wait for.
+    from swift_megatron.rollout.engines.vllm.client import Client
+
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = ["taskset", "-c", str(core), vllm, "serve", model, "--host", "127.0.0.1", "--port", str(port)]

@@ -110,7 +110,7 @@ class SynchronousSource(RolloutSource):
         return [Request(sample.prompt, count, int(each)) for sample, each in zip(prompts, seeds, strict=True)]
 
     def _grouped(self, prompts: Sequence[Sample], episodes: Sequence[Episode]) -> list[Group]:
-        has_value = ~np.isnan([each.rewards for each in episodes]).all(axis=0)
+        has_value = np.asarray(~np.isnan([each.rewards for each in episodes]).all(axis=0))
         self._scored = {*(self._scored or ()), *compress(self.reward_names, has_value.tolist())}
         weights, count = self.reward_weights(self.config), len(episodes) // len(prompts)
         return [Group(prompt, episodes[n * count : (n + 1) * count], weights) for n, prompt in enumerate(prompts)]

@@ -52,4 +52,4 @@ def logged(config, key):
 
 
 def trained_prompts(config):
-    return [row["prompt"] for row in lines(config, "completions.jsonl")[:: config.num_generations]]
+    return [str(row["prompt"]) for row in lines(config, "completions.jsonl")[:: config.num_generations]]
