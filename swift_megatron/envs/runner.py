@@ -78,9 +78,9 @@ class EpisodeRunner:
 
         tasks = [asyncio.create_task(in_turn(each)) for each in assignments]
         self._tasks.update(tasks)
-        played = await asyncio.gather(*tasks)
-        self._tasks.difference_update(tasks)
-        return played
+        for task in tasks:
+            task.add_done_callback(self._tasks.discard)
+        return await asyncio.gather(*tasks)
 
     async def close(self, played: Sequence[Played]) -> list[Exception]:
         """Returns what the environments raised as they closed, now or earlier."""

@@ -20,14 +20,14 @@ class OwnGenerator(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._given: int | None = None
+        self._given: tuple[int, object] | None = None
         self._restart(0)
 
     @contextlib.contextmanager
-    def seeded(self, seed: int) -> Iterator[None]:
-        """With the same seed as last time, the numbers go on."""
-        if seed != self._given:
-            self._given = seed
+    def seeded(self, seed: int, occasion: object) -> Iterator[None]:
+        """With the same seed and occasion as last time, the numbers go on."""
+        if (seed, occasion) != self._given:
+            self._given = seed, occasion
             self._restart(seed)
         thread = threading.get_ident()
 

@@ -322,3 +322,21 @@ def test_async_code_that_blocks_the_loop_is_found(loop):
     release.set()
     running.result(60)
     assert (stall.function, stall.place) == ("blocking", f"{__file__}, line {blocking.__code__.co_firstlineno + 1}")
+
+
+def test_episodes_that_are_cancelled_are_not_kept(loop):
+    async def run():
+        waiting = asyncio.Event()
+
+        async def act(session):
+            waiting.set()
+            await asyncio.Future()
+
+        runner = runner_of(Scripted(act))
+        playing = asyncio.ensure_future(start(runner, 1, ScriptedSampler(TOKENIZER, lambda *_: "abcd").for_turns()))
+        await waiting.wait()
+        playing.cancel()
+        await asyncio.wait([playing])
+        return runner._tasks
+
+    assert loop.start(run()).result(60) == set()

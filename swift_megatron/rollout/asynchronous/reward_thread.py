@@ -67,7 +67,9 @@ class RewardThread:
         rows = {job: job.rows[job.own_episodes] for job in shares}
         places = [(job, index) for job, share in shares.items() for index, each in enumerate(share) if not each.failure]
         sound, step = [shares[job][index] for job, index in places], min(job.step for job in shares)
-        with self._generator.seeded(self._topology.step_seed(self._seed, step)):
+        # A save may lie between jobs that differ in these, and a resumed run must draw the same numbers.
+        occasion = {(job.version, job.position is None) for job in shares}
+        with self._generator.seeded(self._topology.step_seed(self._seed, step), occasion):
             scores = self._rewards.call(
                 [rows[job][index] for job, index in places],
                 [CompletionOutput(each.tokens, each.logprobs, each.truncated) for each in sound],

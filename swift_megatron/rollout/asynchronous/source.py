@@ -39,7 +39,10 @@ T = TypeVar("T")
 # If a resumed run changes one of these, its queued prompts are sampled again.
 _DECIDING_FLAGS = (
     "reward_funcs reward_model temperature top_k top_p repetition_penalty max_completion_length stop_words "
-    "tools environment_factory multi_turn_scheduler gym_env use_gym_env agent max_turns router_replay_mode"
+    "tools environment_factory multi_turn_scheduler gym_env use_gym_env agent max_turns router_replay_mode "
+    "completion_length_limit_scope max_observation_length "
+    "cosine_min_len_value_correct cosine_max_len_value_correct cosine_min_len_value_wrong cosine_max_len_value_wrong "
+    "cosine_max_len repetition_n_grams repetition_max_penalty soft_max_length soft_cache_length"
 )
 _CLOSE_SECONDS = 5.0
 

@@ -20,7 +20,9 @@ SPLIT = {"pp": 2, "overlap_grad_reduce": True, "overlap_param_gather": True}
     [pytest.param(DROPOUT, marks=medium), *(pytest.param(each, marks=slow) for each in (DYNAMIC, PPO, MULTI_TURN))],
     ids=["dropout", "dynamic", "ppo", "multi-turn"],
 )
-def test_staleness_0_is_the_synchronous_run(flags, configure):
+def test_staleness_0_is_the_synchronous_run(flags, configure, dataset):
+    # An evaluation must leave no trace in the noise that the next rollout's reward draws.
+    flags = flags | {"val_dataset": [str(dataset("grpo", 2, 1))], "eval_steps": 3}
     synchronous, waiting = configure("a", None, **flags), configure("b", 0, **flags)
     run(synchronous, waiting)
 
