@@ -90,7 +90,9 @@ def test_other_flags_on_resuming_lose_no_prompt(configure, tmp_path):
 
 @pytest.mark.timeout(1500)
 @slow
-def test_a_run_that_is_killed_ten_times_trains_each_prompt_once_and_ends_alike(configure):
+def test_a_run_that_is_killed_ten_times_trains_each_prompt_once_and_ends_alike(configure, monkeypatch):
+    # As on the ranks of the unbroken run: another thread count rounds differently.
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     whole, killed = (configure(name, 2, save_steps=2, train_iters=48) for name in "ab")
     run(whole)
     command = [sys.executable, "-m", "swift_megatron", "rlhf", "--rlhf_type", "grpo", "--report_to", "none"]
