@@ -109,7 +109,7 @@ class RouterReplay:
         if self._recorded is not None:
             # A rank's chunks read a pack in the order of their layers. Filler has nothing to record.
             key = tuple(batch.samples)
-            return self._recorded.setdefault(key, (batch, RecordedChoices.of(self._routed)))[1] if key else None
+            return self._recorded.setdefault(key, (batch, RecordedChoices.of(self._routed.dtype)))[1] if key else None
         if not columns:
             return None
         length = len(batch.tokens) * self._topology.cp.size()

@@ -32,7 +32,7 @@ def test_any_ratio_of_groups_routes_as_transformers_does(groups, top_groups, top
     bias = theirs.e_score_correction_bias.normal_(-1, 0.3)
     logits, weights, experts = theirs(torch.randn(200, 8))
     settings = {"groups": groups, "top_groups": top_groups, "topk": top_k, "scale": 2.5, "normalise": normalise}
-    probs, chosen = SigmoidRouter.routing(SimpleNamespace(expert_bias=bias, **settings), logits[:, None])
+    probs, chosen = SigmoidRouter.route_freely(SimpleNamespace(expert_bias=bias, **settings), logits[:, None])
     torch.testing.assert_close(probs, torch.zeros_like(logits).scatter(1, experts, weights))
     assert chosen.equal(probs != 0)
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from swift_megatron.models.routed_layers import RoutedLayers
 from swift_megatron.utils.metrics import Metric, MetricWindow
 
 MISMATCH = "router_replay/mismatch"
@@ -40,8 +40,8 @@ class RecordedChoices:
         return probs, chosen
 
     @classmethod
-    def of(cls, routed: RoutedLayers) -> "RecordedChoices":
-        return cls(getattr(torch, routed.dtype.name))
+    def of(cls, dtype: np.dtype[Any]) -> "RecordedChoices":
+        return cls(getattr(torch, dtype.name))
 
     def stacked(self) -> Tensor:
         return torch.stack(self.layers, 1)

@@ -6,10 +6,10 @@ import socket
 import subprocess
 import sys
 import time
+import urllib.request
 from pathlib import Path
 
 import pytest
-import requests
 
 from swift_megatron.envs.swift.gym import OpenEnvScheduler
 from swift_megatron.envs.swift.openenv_wrapper import OpenEnvWrapper
@@ -49,9 +49,8 @@ def row(server, secret=5):
 
 
 def open_games(server):
-    with requests.Session() as session:
-        session.trust_env = False
-        return session.get(f"{server}/open").json()
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{server}/open") as response:
+        return json.load(response)
 
 
 def guess(prompt, rng):

@@ -150,7 +150,7 @@ class DecodePass:
 
 
 def _recorder(params: SamplingParams) -> RecordedChoices | None:
-    return RecordedChoices.of(params.routing) if params.routing else None
+    return RecordedChoices.of(params.routing.dtype) if params.routing else None
 
 
 def _run_chunk(
