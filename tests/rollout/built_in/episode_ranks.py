@@ -51,7 +51,7 @@ def first_prompt(group):
     return np.concatenate([SYSTEM, np.full(1 + 2 * group, 40 + group, np.int32)])
 
 
-async def play(engine, episode, history, turns):
+async def play(engine, episode, history, turns, barrier=None):
     """With history rewritten `anywhere`, each turn is two calls side by side."""
     rng, group = np.random.default_rng(episode), episode // MEMBERS
     prompt = first_prompt(group)
@@ -64,15 +64,31 @@ async def play(engine, episode, history, turns):
         turns |= {(episode, turn, call): pair for call, pair in enumerate(zip(requests, outputs, strict=True))}
         prompt = history(prompt, outputs[0].tokens, rng.integers(0, 40, 11, dtype=np.int32), rng)
         prompt = prompt if len(prompt) > 1 else np.tile(prompt, 2)
+        if barrier:
+            await barrier.wait()
     engine.release(episode)
 
 
 def serve(engine, *episodes):
+    """The episodes react to each step before the next one, so that the threads' timing decides nothing."""
+
     async def together():
         await asyncio.gather(*episodes)
 
-    done = in_background(lambda: asyncio.run(together()))
-    engine.serve(done)
+    async def react():
+        for _ in range(50):
+            await asyncio.sleep(0)
+
+    def take_after_reactions(*args, take=engine._take, **kwargs):
+        asyncio.run_coroutine_threadsafe(react(), loop).result()
+        return take(*args, **kwargs)
+
+    loop = asyncio.new_event_loop()
+    in_background(loop.run_forever)
+    done = asyncio.run_coroutine_threadsafe(together(), loop)
+    with mock.patch.object(engine, "_take", take_after_reactions):
+        engine.serve(done)
+    loop.call_soon_threadsafe(loop.stop)
     done.result()
 
 
@@ -102,8 +118,10 @@ def play_rollouts(config, jobs):
         for history, params, limit in jobs:
             engine, turns = samplers.setdefault(limit, BuiltInSampler(model, limit)).engine(params), {}
             episodes = [group * MEMBERS + member for group in groups for member in range(MEMBERS)]
+            # The oldest episode goes first, so a small cache evicts only if each waits for the others' turns.
+            barrier = asyncio.Barrier(len(episodes)) if episodes and limit <= 2 else None
             with passes_of(model) as passes:
-                serve(engine, *(play(engine, episode, history, turns) for episode in episodes))
+                serve(engine, *(play(engine, episode, history, turns, barrier) for episode in episodes))
             prefilled = sum(tokens for decodes, tokens in passes if not decodes)
             results.append(Rollout(turns, prefilled))
     for sampler in samplers.values():
