@@ -5,11 +5,11 @@ import shutil
 from importlib import resources
 
 import pytest
-import torch
 
 from tests.envs.trl import plugin
 from tests.support.episodes import MODEL, Scenario
 from tests.support.models import write_rows
+from tests.support.trl_arguments import plain_sgd_on_cpu
 from tests.trainers.online.runs import assert_matches, cases
 
 CASES = {
@@ -76,21 +76,7 @@ def train_with_trl(config, run, folder):
         use_bias_correction_kl=False,
         mask_truncated_completions=config.overlong_filter,
         shuffle_dataset=False,
-        per_device_train_batch_size=config.global_batch_size,
-        max_steps=config.train_iters,
-        optim="sgd",
-        learning_rate=config.lr,
-        lr_scheduler_type="constant",
-        max_grad_norm=0.0,
-        model_init_kwargs={"dtype": torch.float32},
-        bf16=False,
-        use_cpu=True,
-        gradient_checkpointing=False,
-        logging_steps=1,
-        save_strategy="no",
-        report_to=[],
-        disable_tqdm=True,
-        output_dir=str(folder),
+        **plain_sgd_on_cpu(config, folder),
     )
     trainer = Replaying(
         config.model,

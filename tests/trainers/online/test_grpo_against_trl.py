@@ -1,8 +1,8 @@
 """TRL's own trainer takes the same completions and the same SGD steps."""
 
 import pytest
-import torch
 
+from tests.support.trl_arguments import plain_sgd_on_cpu
 from tests.trainers.online import rewards
 from tests.trainers.online.runs import PLAIN_SGD, assert_matches, cases, run
 
@@ -57,22 +57,7 @@ def train_with_trl(config, rollouts, folder):
         sapo_temperature_pos=config.tau_pos,
         sapo_temperature_neg=config.tau_neg,
         use_bias_correction_kl=False,
-        # One micro-batch a step, where TRL's denominators are the whole step's as ours always are.
-        per_device_train_batch_size=config.global_batch_size,
-        max_steps=config.train_iters,
-        optim="sgd",
-        learning_rate=config.lr,
-        lr_scheduler_type="constant",
-        max_grad_norm=0.0,
-        model_init_kwargs={"dtype": torch.float32},
-        bf16=False,
-        use_cpu=True,
-        gradient_checkpointing=False,
-        logging_steps=1,
-        save_strategy="no",
-        report_to=[],
-        disable_tqdm=True,
-        output_dir=str(folder),
+        **plain_sgd_on_cpu(config, folder),
     )
     trainer = trl.GRPOTrainer(
         config.model,
