@@ -23,6 +23,15 @@ SampleKind = Literal["text", "completion", "pair", "labelled", "prompt"]
 RESPONSE_PREFIX = "response_prefix"
 # Where a dataset's own column of that name waits until rewards are called.
 OWN_RESPONSE_PREFIX = "response_prefix (the dataset's)"
+# A dataset's column: what the teacher reads in place of the last user turn.
+TEACHER_PROMPT = "teacher_prompt"
+# Columns of ids that only distillation reads. The first takes the place of `Sample.prompt` for the teacher. In a sample
+# with the dataset's answer, the others are what it has as a bare prompt.
+TEACHER_IDS, BARE_IDS, BARE_TEACHER_IDS = ID_COLUMNS = (
+    "ids (teacher)",
+    "ids (bare prompt)",
+    "ids (teacher's bare prompt)",
+)
 
 
 class Fork(NamedTuple):
@@ -228,5 +237,11 @@ def row_columns(sample: Sample) -> dict[str, Any]:
     return {
         RESPONSE_PREFIX if name == OWN_RESPONSE_PREFIX else name: value
         for name, value in copy.deepcopy(dict(sample.columns)).items()
-        if name != RESPONSE_PREFIX
+        if name not in (RESPONSE_PREFIX, *ID_COLUMNS)
     }
+
+
+def as_teacher_reads(sample: Sample) -> Sample:
+    """The same completions behind the teacher's own prompt, if the row has one."""
+    ids = sample.columns.get(TEACHER_IDS)
+    return sample if ids is None else replace(sample, prompt=np.array(ids, np.int32))

@@ -25,9 +25,11 @@ class Outline(Setup):
         return cls.prepare(config.replace(**ONE_RANK, **_WITHOUT_GPU, micro_batch_size=1), world=1)
 
     @staticmethod
-    def find_source(config: TrainConfig, name: str, flag: str) -> ModelSource:
+    def find_source(config: TrainConfig, name: str, flag: str, revision: str | None = None) -> ModelSource:
         scaling = RopeScaling.of(config, flag)
-        source = ModelSource.outline(name, flag, trust_remote_code=config.trust_remote_code, scaling=scaling)
+        source = ModelSource.outline(
+            name, flag, trust_remote_code=config.trust_remote_code, scaling=scaling, revision=revision
+        )
         if not Path(name).expanduser().is_dir():
             refuse_hub_model_without_weights(name, flag, source.folder)
         elif holds_weights(source.folder):

@@ -118,7 +118,7 @@ ACCEPTED = (
     Accepted("weights are kept and gathered in the training dtype", _switches("fp8_param_gather")),
     Accepted(
         "the model's own config and chat template decide",
-        {"model_type": str, "template": str, "agent_template": str},
+        {"model_type": str, "teacher_model_type": str, "template": str, "agent_template": str},
     ),
     Accepted("schedulers run beside the trainer and always get the row", _switches("vllm_server_pass_dataset")),
 )
@@ -145,6 +145,12 @@ ACCEPTED_BY_EVERY_TASK = {
     "completion_length_limit_scope": ("per_round", "total"),
     "async_generate": _OFF,
     "router_replay_mode": ("disabled",),
+    "teacher_model": _UNSET,
+    "lmbda": ("0.5",),
+    "offload_teacher_model": _OFF,
+    "seq_kd": _OFF,
+    "gkd_logits_topk": _UNSET,
+    "sft_alpha": ("0", "0.0"),
 }
 NO_DISTILLATION = "distillation is not supported. Generate completions with the teacher and train on them with sft"
 _NO_MTP = "multi-token prediction is not supported. Leave it out to train the next-token head alone"
@@ -162,8 +168,7 @@ _SELECTIVE = "selective recompute covers norms and gated activations. --recomput
 UNSUPPORTED = (
     Unsupported(
         NO_DISTILLATION,
-        {"teacher_model": _UNSET, "teacher_model_server": _UNSET, "lmbda": ("0.5",), "offload_teacher_model": _OFF}
-        | {"seq_kd": _OFF},
+        {"teacher_model_server": _UNSET},
     ),
     Unsupported(
         "master weights are always fp32. Save memory with --exp_avg_dtype bf16 --exp_avg_sq_dtype bf16",
@@ -215,7 +220,7 @@ UNSUPPORTED = (
 
 # Refused likewise, unless --ignore_args_error skips them.
 SKIPPABLE = (
-    Unsupported(NO_DISTILLATION, {"teacher_*": (), "gkd_logits_topk": _UNSET, "sft_alpha": ("0", "0.0")}),
+    Unsupported(NO_DISTILLATION, {"teacher_*": ()}),
     Unsupported(_NO_MTP, {"mtp_decoder_input_detach": _OFF, "mtp_shared_weights": _OFF}),
     Unsupported(_NO_HEADS, {"mrl_dims": _UNSET}),
     Unsupported(
@@ -287,7 +292,6 @@ SKIPPABLE = (
 SPECIAL = ("rlhf_type", "bf16", "fp16", "distributed_timeout_minutes", "use_hf", "help")
 
 UNSUPPORTED_VALUES = {
-    ("rlhf_type", "gkd"): NO_DISTILLATION,
     ("optimizer", "muon"): "Muon is not supported. Use adam",
     ("optimizer", "dist_muon"): "Muon is not supported. Use adam",
 }

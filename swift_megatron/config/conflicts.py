@@ -17,7 +17,7 @@ def conflicts(config: Flags) -> Iterator[str]:
     for check in (_model, _data, _schedule, _optimizer, _layout, _objective, _reference):
         yield from check(config)
     if config.task_spec.online:
-        for check in (_rollout, _episodes, _rewards, _vllm, _asynchronous):
+        for check in (_rollout, _episodes, _rewards, _vllm, _asynchronous, _distillation):
             yield from check(config)
 
 
@@ -162,7 +162,7 @@ def _reference(c: Flags) -> Iterator[str]:
 
 
 def _rollout(c: Flags) -> Iterator[str]:
-    if "critic" not in c.roles and c.num_generations == 1:
+    if not {"critic", "teacher"} & {*c.roles} and c.num_generations == 1:
         yield f"--rlhf_type {c.task} compares the completions of a prompt, so --num_generations must be at least 2."
     if c.generation_batch_size % c.global_batch_size:
         yield (
@@ -209,7 +209,7 @@ def _episodes(c: Flags) -> Iterator[str]:
 
 def _rewards(c: Flags) -> Iterator[str]:
     sources = len(c.reward_funcs) + len(c.reward_model)
-    if not sources and not c.plays_episodes:
+    if not sources and not c.plays_episodes and "teacher" not in c.roles:
         served = " If `swift rollout` ran a gym environment, move its flags here." * (c.vllm_mode == "server")
         yield f"--rlhf_type {c.task} needs a reward. Give --reward_funcs, --reward_model or both.{served}"
     # Only the player knows how many rewards it adds.
@@ -234,6 +234,26 @@ def _asynchronous(c: Flags) -> Iterator[str]:
             "--async_generate cannot play multi-turn episodes on a colocated vLLM, which holds one version of the "
             "weights and stands still during a step. Use --vllm_mode server, or the built-in sampler."
         )
+
+
+def _distillation(c: Flags) -> Iterator[str]:
+    if c.teacher_model_revision and not c.teacher_model:
+        yield "--teacher_model_revision needs a --teacher_model on the hub."
+    if not c.task_spec.distils:
+        return
+    if c.beta > 1:
+        yield f"--beta {c.beta:g} is the teacher's share of a mixture in --rlhf_type {c.task}. Give 0 to 1."
+    if c.gkd_logits_topk == 1:
+        yield "--gkd_logits_topk 1 leaves both models one token of probability 1, and so no loss. Give at least 2."
+    if c.seq_kd and c.lmbda < 1 and not c.teacher_model:
+        yield "--seq_kd has the teacher write answers, which needs a --teacher_model."
+    if c.seq_kd and c.lmbda < 1 and c.plays_episodes:
+        yield "--seq_kd has the teacher write single turns, and cannot play episodes. Remove it, or use --lmbda 1."
+    if c.plays_episodes and not c.lmbda:
+        yield "With --lmbda 0 the student never samples, so no episode would be played. Raise --lmbda."
+    for name in ("num_generations", "num_generations_eval"):
+        if c.reads_dataset_answers and getattr(c, name) > 1:
+            yield f"--{name} {getattr(c, name)} would repeat each of the dataset's answers. Use 1, or --lmbda 1."
 
 
 def _vllm(c: Flags) -> Iterator[str]:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from swift_megatron.types import SampleKind
 
 # The models beside the policy.
-Role = Literal["reference", "critic"]
+Role = Literal["reference", "critic", "teacher"]
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,11 @@ class TaskSpec:
     default_loss_scale: str = "last_round"
     loss_types: list[str] = field(default_factory=list)
     eval_metrics: tuple[str, ...] | None = None
+
+    @property
+    def distils(self) -> bool:
+        """Whether a teacher's distribution is all that it learns from, so that it needs no reward."""
+        return "teacher" in self.roles
 
     def trainer_class(self) -> type[Any]:
         if isinstance(self.trainer, str):
@@ -97,6 +102,7 @@ BUILT_IN = {
             loss_types=["grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo"],
         ),
         TaskSpec("ppo", "ppo:MegatronPPOTrainer", "prompt", roles=("reference", "critic"), online=True),
+        TaskSpec("gkd", "gkd:MegatronGKDTrainer", "prompt", roles=("teacher",), online=True, default_beta=0.5),
     )
 }
 # With those of `register_trainer`.
@@ -107,6 +113,7 @@ ALL_TASKS = tuple(BUILT_IN)
 SUPERVISED = ("pt", "sft")
 RLHF = tuple(name for name in BUILT_IN if name not in SUPERVISED)
 ONLINE = tuple(name for name, spec in BUILT_IN.items() if spec.online)
+REWARDED = tuple(name for name in ONLINE if not BUILT_IN[name].distils)
 WITH_REFERENCE = tuple(name for name, spec in BUILT_IN.items() if "reference" in spec.roles)
 
 

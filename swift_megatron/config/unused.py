@@ -19,6 +19,7 @@ _EPISODES = (
     "max_turns max_tool_calling_iterations completion_length_limit_scope tool_timeout episode_timeout "
     "max_observation_length max_*_episodes"
 )
+_SAMPLING = "max_completion_length top_p top_k repetition_penalty sampler_max_sequences stop_words"
 _OFFLOAD = "offload_model offload_optimizer"
 
 
@@ -31,7 +32,7 @@ def unused_reason(name: str, config: TrainConfig) -> str | None:
 
 
 def rules(config: TrainConfig) -> list[Rule]:
-    return [*_common(config), *_objective(config), *_online(config), *_episodes(config)]
+    return [*_common(config), *_objective(config), *_online(config), *_episodes(config), *_distillation(config)]
 
 
 def _common(c: TrainConfig) -> Iterator[Rule]:
@@ -106,6 +107,15 @@ def _online(c: TrainConfig) -> Iterator[Rule]:
     yield c.vllm_server_base_url, "vllm_server_port", "--vllm_server_base_url has the port"
 
 
+def _distillation(c: TrainConfig) -> Iterator[Rule]:
+    yield not c.teacher_model, "offload_teacher_model", "there is no --teacher_model"
+    if not c.task_spec.distils:
+        return
+    yield c.lmbda == 1, "seq_kd sft_alpha", "with --lmbda 1 the student samples every answer"
+    yield not c.lmbda, "use_vllm vllm_* sleep_level", "with --lmbda 0 the student never samples"
+    yield not (c.lmbda or c.seq_kd), _SAMPLING, "with --lmbda 0 the dataset gives every answer"
+
+
 def _episodes(c: TrainConfig) -> Iterator[Rule]:
     if not c.task_spec.online:
         return
@@ -114,4 +124,4 @@ def _episodes(c: TrainConfig) -> Iterator[Rule]:
     yield not c.multi_turn_scheduler, "gym_env", "--use_gym_env is off, and there is no --multi_turn_scheduler"
     yield c.agent, "tool_timeout", "an --agent runs its own tools; --episode_timeout limits it"
     alike = not c.plays_episodes or (c.loss_scale != "default" and "last_round" not in c.loss_scale.split("+"))
-    yield alike, "loss_scale", "every sampled token is trained alike"
+    yield alike and not c.reads_dataset_answers, "loss_scale", "every sampled token is trained alike"

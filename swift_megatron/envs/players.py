@@ -34,7 +34,7 @@ def style_of(config: TrainConfig) -> str:
 
 def _check_rewards(config: TrainConfig, own: list[str]) -> None:
     listed = len(config.reward_funcs) + len(config.reward_model)
-    if not listed and not own:
+    if not listed and not own and "teacher" not in config.roles:
         raise ConfigError(
             f"--rlhf_type {config.task} needs a reward, and {style_of(config)} gives none. "
             "Give --reward_funcs or --reward_model."

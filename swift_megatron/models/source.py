@@ -52,11 +52,17 @@ class ModelSource:
 
     @classmethod
     def find(
-        cls, name: str, flag: str, *, trust_remote_code: bool = False, scaling: RopeScaling | None = None
+        cls,
+        name: str,
+        flag: str,
+        *,
+        trust_remote_code: bool = False,
+        scaling: RopeScaling | None = None,
+        revision: str | None = None,
     ) -> "ModelSource":
         # The config comes first, so that an unsupported model is refused before its weights download.
-        source = cls.outline(name, flag, trust_remote_code=trust_remote_code, scaling=scaling)
-        source = source.with_files(find_model(name, flag))
+        source = cls.outline(name, flag, trust_remote_code=trust_remote_code, scaling=scaling, revision=revision)
+        source = source.with_files(find_model(name, flag, revision=revision))
         if source.form:
             source.form.hold()
         files, ends = source.files, end_names(source.architecture)
@@ -67,10 +73,16 @@ class ModelSource:
 
     @classmethod
     def outline(
-        cls, name: str, flag: str, *, trust_remote_code: bool = False, scaling: RopeScaling | None = None
+        cls,
+        name: str,
+        flag: str,
+        *,
+        trust_remote_code: bool = False,
+        scaling: RopeScaling | None = None,
+        revision: str | None = None,
     ) -> "ModelSource":
         """From the small files alone."""
-        folder = find_model(name, flag, weights=False)
+        folder = find_model(name, flag, weights=False, revision=revision)
         config = read_config(folder, flag, FAMILIES, trust_remote_code=trust_remote_code)
         description = Description.read(folder)
         if scaling:

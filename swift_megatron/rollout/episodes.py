@@ -84,7 +84,9 @@ class Group:
         return centre(self.totals, axis=None)[1].item() if sound > 1 else math.nan
 
 
-def training_sample(group: Group, index: int, reward_names: Sequence[str], step: int) -> Sample:
+def training_sample(
+    group: Group, index: int, reward_names: Sequence[str], step: int, columns: Sequence[str] = ()
+) -> Sample:
     """One episode, for the policy after `step` steps. Observations get the weight 0, which no loss or count sees."""
     episode = group.episodes[index]
     values = {f"rewards/{name}": float(value) for name, value in zip(reward_names, episode.rewards, strict=True)}
@@ -99,4 +101,6 @@ def training_sample(group: Group, index: int, reward_names: Sequence[str], step:
     completion = Completion(
         episode.tokens, episode.policy_mask.astype(np.float32), {"sampled": episode.logprobs}, values, episode.forks
     )
-    return Sample(group.prompt.row, group.prompt.prompt if episode.prompt is None else episode.prompt, (completion,))
+    row = group.prompt
+    kept = {name: row.columns[name] for name in columns if name in row.columns}
+    return Sample(row.row, row.prompt if episode.prompt is None else episode.prompt, (completion,), columns=kept)

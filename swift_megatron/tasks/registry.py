@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 from typing import Any
 
-from swift_megatron.config.tasks import BUILT_IN, TASKS, Role, TaskSpec, unknown_task_message
+from swift_megatron.config.tasks import BUILT_IN, REWARDED, TASKS, Role, TaskSpec, unknown_task_message
 from swift_megatron.errors import ConfigError
 
 # By trainer. SFT comes after pre-training, whose trainer it shares, and the abstract trainers borrow a task.
@@ -29,11 +29,11 @@ def register_trainer(name: str, trainer: type[Any]) -> None:
     if inspect.isabstract(trainer):
         raise ConfigError(f"{trainer.__name__} must define {', '.join(sorted(trainer.__abstractmethods__))}.")
     spec = BUILT_IN.get(name, base)
-    if spec.online != base.online or ("critic" in spec.roles) != ("critic" in base.roles):
+    if spec.online != base.online or {*spec.roles} - {"reference"} != {*base.roles} - {"reference"}:
         raise ConfigError(
             f"{trainer.__name__} needs the flags of {base.base_task}, so it cannot replace {name}. Give it a new name."
         )
-    if not getattr(trainer, "needs_reference", True) and (base.online or base.base_task == "kto"):
+    if not getattr(trainer, "needs_reference", True) and (base.base_task in REWARDED or base.base_task == "kto"):
         raise ConfigError(f"{trainer.__name__} sets `needs_reference`, which only a trainer of pairs may. Remove it.")
     roles: tuple[Role, ...] = tuple(role for role in spec.roles if role != "reference")
     if getattr(trainer, "needs_reference", False) and (name not in BUILT_IN or "reference" in spec.roles):

@@ -84,13 +84,17 @@ class Setup:
         return getattr(torch, self.dtype_name)
 
     @staticmethod
-    def find_source(config: TrainConfig, name: str, flag: str) -> ModelSource:
+    def find_source(config: TrainConfig, name: str, flag: str, revision: str | None = None) -> ModelSource:
         scaling = RopeScaling.of(config, flag)
-        return ModelSource.find(name, flag, trust_remote_code=config.trust_remote_code, scaling=scaling)
+        return ModelSource.find(
+            name, flag, trust_remote_code=config.trust_remote_code, scaling=scaling, revision=revision
+        )
 
-    def companion(self, name: str, flag: str, *, reads_policy_tokens: bool = True) -> ModelSource:
-        """Another model that runs in this layout: a reference, a critic or a reward model."""
-        source = self.find_source(self.config, name, flag)
+    def companion(
+        self, name: str, flag: str, *, reads_policy_tokens: bool = True, revision: str | None = None
+    ) -> ModelSource:
+        """Another model that runs in this layout: a reference, a critic, a teacher or a reward model."""
+        source = self.find_source(self.config, name, flag, revision)
         try:
             source.architecture.check_layout(self.layout)
         except ConfigError as error:
@@ -123,6 +127,16 @@ class Setup:
         # A new adapter changes nothing yet, so the model without it is the same and cheaper.
         return source if source.adapter and source.adapter.folder else source.with_adapter(None)
 
+    def teacher(self) -> ModelSource | None:
+        """None without a `--teacher_model`. Under LoRA, the student's own name gives its base weights."""
+        name = self.config.teacher_model
+        if name is None:
+            return None
+        source = self.companion(name, "--teacher_model", revision=self.config.teacher_model_revision)
+        if source.architecture.head == "scalar":
+            raise ModelError(f"--teacher_model {name} is a reward model. Give a language model.")
+        return source
+
     def critic(self) -> ModelSource:
         config, source = self.config, self.source
         if config.critic_model:
@@ -154,7 +168,7 @@ def read_adapter(name: str, flag: str) -> Adapter:
 
 
 def _sampled_tokens(config: TrainConfig) -> int:
-    return config.max_completion_length if config.task_spec.online else 0
+    return config.max_completion_length if config.student_samples or config.seq_kd else 0
 
 
 def _check_extras(config: TrainConfig) -> None:

@@ -34,8 +34,9 @@ from swift_megatron.rollout.synchronous import SynchronousSource
 from swift_megatron.tasks.setup import Setup
 from swift_megatron.tasks.steps import prompts_per_rollout, steps_per_rollout
 from swift_megatron.trainers.base import Totals
+from swift_megatron.trainers.distillation.create import create_teacher
 from swift_megatron.trainers.rlhf import MegatronRLHFTrainer
-from swift_megatron.types import ExpertIndices, Sample
+from swift_megatron.types import TEACHER_IDS, ExpertIndices, Sample
 from swift_megatron.utils.metrics import Metric, maximum, mean, minimum
 
 
@@ -80,6 +81,7 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
 
     Attributes:
         rollouts: The source of episodes. Another may take its place before `load`.
+        teacher: If the run has one.
     """
 
     def __init__(self, setup: Setup) -> None:
@@ -88,6 +90,8 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
         if self.config.async_generate:
             source = AsynchronousMultiTurnSource if self.config.plays_episodes else AsynchronousSource
         self.rollouts: RolloutSource = source(setup, self.stream, self.total_steps)
+        self.teacher = create_teacher(setup)
+        self.teacher_source = self.teacher.source if self.teacher else None
         self.steps_per_rollout = steps_per_rollout(self.config)
         self._rollout: ReplicaBatch | None = None
         self._steps_taken = 0
@@ -135,12 +139,17 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
 
     def load_models(self) -> None:
         self.rollouts.check()
+        if self.teacher:
+            self.teacher.check()
         super().load_models()
         if self.config.router_replay_mode != "disabled":
             self._router_replay = RouterReplay(self.policy.model, lambda: self.metrics)
-        self.rollouts.load(
-            TrainerResources(self.policy, self.load_model, self._resident, self.pipeline, self.stopwatch, self.folder)
+        resources = TrainerResources(
+            self.policy, self.load_model, self._resident, self.pipeline, self.stopwatch, self.folder
         )
+        if self.teacher:
+            self.teacher.load(resources)
+        self.rollouts.load(resources)
 
     def next_step_batch(self) -> StepBatch:
         assert self._rollout is not None
@@ -228,10 +237,11 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
             f"used for {self.steps_per_rollout} step(s)"
         )
         return super().summary() | {
+            **({"Teacher": self.teacher.summary()} if self.teacher else {}),
             "Sampler": sampler,
             "Rollout": rollout,
             **self.rollouts.summary(),
-            "Rewards": ", ".join(self.rollouts.reward_names),
+            "Rewards": ", ".join(self.rollouts.reward_names) or "none",
         }
 
     def take_completions(self) -> list[dict[str, Any]]:
@@ -257,18 +267,21 @@ class MegatronOnlineTrainer(MegatronRLHFTrainer):
 
     def close(self) -> None:
         self.rollouts.close()
+        if self.teacher:
+            self.teacher.close()
 
     def _resident(self) -> list[Learner | ShardedModel]:
-        return [*self.learners.values(), *([self.reference] if self.reference else [])]
+        teachers = self.teacher.resident() if self.teacher else ()
+        return [*self.learners.values(), *([self.reference] if self.reference else []), *teachers]
 
     def _is_kept(self, values: Mapping[str, float]) -> bool:
         """Whether the episode with these scalars counts in the loss."""
         return DROPPED not in values and not (self.config.overlong_filter and values["truncated"])
 
     def _own_share(self, groups: list[Group], step_size: int | None = None) -> ReplicaBatch:
-        names = self.rollouts.reward_names
+        names, columns = self.rollouts.reward_names, (TEACHER_IDS, *self.teacher.columns) if self.teacher else ()
         whole = StepBatch(
-            [training_sample(group, index, names, self.step) for index in range(len(group.episodes))]
+            [training_sample(group, index, names, self.step, columns) for index in range(len(group.episodes))]
             for group in groups
         )
         samples = whole.with_values({"kept": float(self._is_kept(each.values))} for each in whole.completions).samples

@@ -112,7 +112,8 @@ class Health:
         return [name for name, weight in zip(names, weights, strict=True) if weight] or names
 
     def _note_rewards(self) -> None:
-        if not self._rollouts:
+        # With a teacher, a step learns without any reward.
+        if not self._rollouts or not self._rollouts.reward_names or self._trainer.config.task_spec.distils:
             return
         state, scored = self._state, self._rollouts.take_rewards_with_values()
         if scored is None:

@@ -24,7 +24,7 @@ class Origin:
 
     def __init__(self, trainer: BaseMegatronTrainer) -> None:
         self._setup = trainer.setup
-        others = {role: getattr(trainer, f"{role}_source", None) for role in ("reference", "critic")}
+        others = {role: getattr(trainer, f"{role}_source", None) for role in ("reference", "critic", "teacher")}
         self._sources: dict[str, ModelSource] = {"base": trainer.setup.source} | {
             role: source for role, source in others.items() if source
         }

@@ -58,9 +58,9 @@ def is_registered(source: ModelSource) -> bool:
 
 
 def _sources(trainer: Any) -> list[ModelSource]:
-    """The policy, the reference, the critic and the reward models."""
+    """The policy, the reference, the critic, the teacher and the reward models."""
     rewards = getattr(getattr(trainer, "rollouts", None), "reward_models", ())
-    companions = [getattr(trainer, name, None) for name in ("reference_source", "critic_source")]
+    companions = [getattr(trainer, name, None) for name in ("reference_source", "critic_source", "teacher_source")]
     return [trainer.setup.source, *filter(None, companions), *(each.source for each in rewards)]
 
 

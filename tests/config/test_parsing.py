@@ -152,7 +152,7 @@ def test_a_hub_token_is_refused_without_being_shown():
         ("rlhf --cliprange 0.2", "--cliprange does not apply to `megatron rlhf --rlhf_type dpo`"),
         ("sft --rlhf_type dpo", "Use `megatron rlhf --rlhf_type dpo`"),
         ("rlhf --rlhf_type sft", "Use `megatron sft`"),
-        ("rlhf --rlhf_type gkd --teacher_model x", "distillation is not supported"),
+        ("rlhf --rlhf_type dpo --teacher_model x", "it is a flag of grpo, gkd"),
         ("sft --optimizer muon", "Use adam"),
         ("sft --task_type seq_cls", "--rlhf_type rm"),
         (f"rlhf {GRPO} --in_flight_updates", "--in_flight_updates needs --async_generate"),

@@ -2,6 +2,7 @@
 
 from swift_megatron.config.fields import FlagGroup
 from swift_megatron.config.groups.data import DataFlags
+from swift_megatron.config.groups.distillation import DistillationFlags
 from swift_megatron.config.groups.episodes import EpisodeFlags
 from swift_megatron.config.groups.model import LoraFlags, ModelFlags, RunFlags
 from swift_megatron.config.groups.objectives import KtoFlags, ObjectiveFlags, PreferenceFlags
@@ -20,6 +21,7 @@ from swift_megatron.config.tasks import Role, TaskSpec, task_spec
 class Flags(
     # pydantic collects fields from the last base to the first, and a default may use only earlier fields.
     VllmFlags,
+    DistillationFlags,
     PpoFlags,
     GrpoFlags,
     PolicyFlags,
@@ -52,7 +54,18 @@ class Flags(
         spec = self.task_spec
         kl_weight = self.kl_coef if "critic" in spec.roles else self.beta
         reads_reference = self.log_kl or kl_weight if spec.online else not self.reference_free
-        return tuple(role for role in spec.roles if role != "reference" or reads_reference)
+        roles = tuple(role for role in spec.roles if role != "reference" or reads_reference)
+        return (*roles, "teacher") if self.names_teacher and not spec.distils else roles
+
+    @property
+    def student_samples(self) -> bool:
+        """Whether the policy ever samples. In GKD, the dataset or the teacher may give every answer."""
+        return self.task_spec.online and (not self.task_spec.distils or self.lmbda > 0)
+
+    @property
+    def reads_dataset_answers(self) -> bool:
+        """Whether an online task also trains on its rows' own answers."""
+        return self.task_spec.distils and self.lmbda < 1 and not self.seq_kd
 
     @property
     def most_sampled_tokens(self) -> int:

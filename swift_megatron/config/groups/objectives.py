@@ -21,8 +21,9 @@ class ObjectiveFlags(FlagGroup):
 
     beta: float = derived(
         lambda c: task_spec(c["task"]).default_beta,
-        "0.1; 2.0 for simpo; 0.04 for grpo",
-        "Scale of the implicit reward; for orpo the weight of the odds ratio, for grpo that of the KL term.",
+        "0.1; 2.0 for simpo; 0.04 for grpo; 0.5 for gkd",
+        "Scale of the implicit reward; for orpo the weight of the odds ratio, for grpo that of the KL term. "
+        "For gkd, 0 is the forward KL, 1 the reverse KL, and a value between them a Jensen-Shannon divergence.",
         tasks=tuple(name for name, spec in BUILT_IN.items() if spec.default_beta),
         ge=0,
     )

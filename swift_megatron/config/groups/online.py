@@ -1,12 +1,13 @@
-"""Flags for the tasks that sample their own completions: GRPO and PPO."""
+"""Flags for the tasks that sample their own completions: GRPO, PPO and GKD."""
 
 from functools import partial
 from typing import Literal
 
 from swift_megatron.config.fields import FlagGroup, derived, flag
-from swift_megatron.config.tasks import ONLINE, task_spec
+from swift_megatron.config.tasks import ONLINE, REWARDED, task_spec
 
 online = partial(flag, tasks=ONLINE)
+rewarded = partial(flag, tasks=REWARDED)
 grpo = partial(flag, tasks=("grpo",))
 ppo = partial(flag, tasks=("ppo",))
 
@@ -15,8 +16,8 @@ class SamplingFlags(FlagGroup):
     title = "Sampling"
 
     num_generations: int = derived(
-        lambda c: 1 if "critic" in task_spec(c["task"]).roles else 8,
-        "8; 1 for ppo",
+        lambda c: 1 if {"critic", "teacher"} & {*task_spec(c["task"]).roles} else 8,
+        "8; 1 for ppo and gkd",
         "Completions for each prompt.",
         tasks=ONLINE,
         ge=1,
@@ -44,9 +45,9 @@ class SamplingFlags(FlagGroup):
 class AsyncFlags(FlagGroup):
     title = "Asynchronous rollouts"
 
-    async_generate: bool = online(False, "Sample and reward later rollouts while this one is trained.")
-    max_staleness: int = online(1, "How many rollouts the sampler works ahead of the trainer.", ge=0)
-    in_flight_updates: bool = online(
+    async_generate: bool = rewarded(False, "Sample and reward later rollouts while this one is trained.")
+    max_staleness: int = rewarded(1, "How many rollouts the sampler works ahead of the trainer.", ge=0)
+    in_flight_updates: bool = rewarded(
         False, "Replace the vLLM servers' weights in mid-episode and train on what ends first. Depends on timing."
     )
 
@@ -54,66 +55,66 @@ class AsyncFlags(FlagGroup):
 class RewardFlags(FlagGroup):
     title = "Rewards"
 
-    reward_funcs: list[str] = online(
+    reward_funcs: list[str] = rewarded(
         [], "accuracy, format, cosine, repetition, soft_overlong, or names from --external_plugins."
     )
-    reward_model: list[str] = online([], "Reward model folders or hub ids.")
+    reward_model: list[str] = rewarded([], "Reward model folders or hub ids.")
     reward_weights: list[float] = derived(
         lambda c: [1.0] * (len(c["reward_funcs"]) + len(c["reward_model"])),
         "1 each",
         "Weight of each reward function, then of each reward model, then optionally of an environment or agent.",
-        tasks=ONLINE,
+        tasks=REWARDED,
     )
-    reward_timeout: float | None = online(
+    reward_timeout: float | None = rewarded(
         None, "Seconds that one call of a reward function may take before the run saves and stops.", gt=0
     )
-    cosine_min_len_value_correct: float = online(1.0, "cosine: reward of a right answer of length 0.")
-    cosine_max_len_value_correct: float = online(0.5, "cosine: reward of a right answer of --cosine_max_len.")
-    cosine_min_len_value_wrong: float = online(-0.5, "cosine: reward of a wrong answer of length 0.")
-    cosine_max_len_value_wrong: float = online(0.0, "cosine: reward of a wrong answer of --cosine_max_len.")
+    cosine_min_len_value_correct: float = rewarded(1.0, "cosine: reward of a right answer of length 0.")
+    cosine_max_len_value_correct: float = rewarded(0.5, "cosine: reward of a right answer of --cosine_max_len.")
+    cosine_min_len_value_wrong: float = rewarded(-0.5, "cosine: reward of a wrong answer of length 0.")
+    cosine_max_len_value_wrong: float = rewarded(0.0, "cosine: reward of a wrong answer of --cosine_max_len.")
     cosine_max_len: int = derived(
         lambda c: c["max_completion_length"],
         "--max_completion_length",
         "cosine: length at which the curve ends.",
-        tasks=ONLINE,
+        tasks=REWARDED,
         ge=1,
     )
-    repetition_n_grams: int = online(3, "repetition: words in an n-gram.", ge=1)
-    repetition_max_penalty: float = online(-1.0, "repetition: reward of a completion that only repeats.", le=0)
+    repetition_n_grams: int = rewarded(3, "repetition: words in an n-gram.", ge=1)
+    repetition_max_penalty: float = rewarded(-1.0, "repetition: reward of a completion that only repeats.", le=0)
     soft_max_length: int = derived(
         lambda c: c["max_completion_length"],
         "--max_completion_length",
         "soft_overlong: length at which the reward reaches -1.",
-        tasks=ONLINE,
+        tasks=REWARDED,
         ge=1,
     )
-    soft_cache_length: int | None = online(None, "soft_overlong: tokens over which it falls from 0; required.", ge=1)
+    soft_cache_length: int | None = rewarded(None, "soft_overlong: tokens over which it falls from 0; required.", ge=1)
 
 
 class PolicyFlags(FlagGroup):
     title = "Policy update"
 
-    epsilon: float = online(0.2, "The probability ratio is clipped below at 1 - epsilon.", ge=0)
+    epsilon: float = rewarded(0.2, "The probability ratio is clipped below at 1 - epsilon.", ge=0)
     epsilon_high: float = derived(
         lambda c: c["epsilon"],
         "--epsilon",
         "The ratio is clipped above at 1 + this; for cispo, at this value itself.",
-        tasks=ONLINE,
+        tasks=REWARDED,
         ge=0,
     )
-    entropy_coef: float = online(0.0, "Weight of an entropy bonus.")
-    log_entropy: bool = online(False, "Log the policy's entropy.")
-    log_kl: bool = online(False, "Log the KL to the reference even when its weight is 0.")
-    overlong_filter: bool = online(False, "Leave completions that hit the length limit out of the loss.")
+    entropy_coef: float = rewarded(0.0, "Weight of an entropy bonus.")
+    log_entropy: bool = rewarded(False, "Log the policy's entropy.")
+    log_kl: bool = rewarded(False, "Log the KL to the reference even when its weight is 0.")
+    overlong_filter: bool = rewarded(False, "Leave completions that hit the length limit out of the loss.")
     rollout_importance_sampling_mode: (
         Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"] | None
-    ) = online(None, "Reweight tokens for the gap between the sampler's and the trainer's probabilities.")
-    rollout_importance_sampling_threshold: float = online(2.0, "Weight at which that mode truncates or masks.", gt=0)
-    log_rollout_offpolicy_metrics: bool = online(False, "Log that gap under rollout_correction/.")
-    off_policy_sequence_mask_delta: float | None = online(
+    ) = rewarded(None, "Reweight tokens for the gap between the sampler's and the trainer's probabilities.")
+    rollout_importance_sampling_threshold: float = rewarded(2.0, "Weight at which that mode truncates or masks.", gt=0)
+    log_rollout_offpolicy_metrics: bool = rewarded(False, "Log that gap under rollout_correction/.")
+    off_policy_sequence_mask_delta: float | None = rewarded(
         None, "Mask completions of negative advantage whose mean log-prob fell by more than this.", ge=0
     )
-    router_replay_mode: Literal["disabled", "R2", "R3"] = online(
+    router_replay_mode: Literal["disabled", "R2", "R3"] = rewarded(
         "disabled", "Train each token with the experts that the old-policy pass (R2) or the sampler (R3) chose."
     )
 

@@ -25,15 +25,15 @@ class _LateBar(tqdm):
         super().__init__(*args, **kwargs | {"delay": 2})
 
 
-def find_model(name: str, flag: str, *, weights: bool = True) -> Path:
+def find_model(name: str, flag: str, *, weights: bool = True, revision: str | None = None) -> Path:
     """The local folder of `name`, which the user gave as `flag`. A run's folder stands for its newest checkpoint."""
-    folder = _find(name, flag, _SMALL_FILES)
+    folder = _find(name, flag, _SMALL_FILES, revision)
     if weights and not Path(name).expanduser().is_dir():
         # An index may list files of any name, such as mtp.safetensors.
         listed = [path.name for path in listed_files(folder, "model.safetensors")]
-        folder = _find(name, flag, [*_SMALL_FILES, _MODEL_FILES[0], *listed])
+        folder = _find(name, flag, [*_SMALL_FILES, _MODEL_FILES[0], *listed], revision)
         if not any(folder.glob("*.safetensors")):
-            folder = _find(name, flag, _SMALL_FILES + _MODEL_FILES)
+            folder = _find(name, flag, _SMALL_FILES + _MODEL_FILES, revision)
     if (folder / "config.json").exists() or not (folder / "adapter_config.json").exists():
         return folder
     if (merged := folder.with_name(folder.name + MERGED)).is_dir():
@@ -84,9 +84,11 @@ def refuse_foreign_checkpoint(folder: Path, flag: str) -> None:
         )
 
 
-def _find(name: str, flag: str, patterns: list[str]) -> Path:
+def _find(name: str, flag: str, patterns: list[str], revision: str | None = None) -> Path:
     path = Path(name).expanduser()
     if path.is_dir():
+        if revision:
+            raise ModelError(f"{flag} {name} is a folder, which has no revisions. Remove {flag}_revision.")
         if not any(path.glob("*.safetensors")):
             refuse_foreign_checkpoint(path, flag)
         if (path / "config.json").exists() or (path / "adapter_config.json").exists():
@@ -96,7 +98,11 @@ def _find(name: str, flag: str, patterns: list[str]) -> Path:
     if path.exists() or name.startswith((".", "/", "~")):
         raise ModelError(f"{flag} {name} is not a folder. {remedy}")
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=_LateBar))
+        return Path(
+            snapshot_download(
+                name, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=_LateBar
+            )
+        )
     except (HfHubHTTPError, HFValidationError, OSError) as error:
         cause = str(error).strip().splitlines()[0]
         raise ModelError(f"{flag} {name} is no folder, and the hub did not serve it ({cause}). {remedy}") from None

@@ -1,0 +1,1 @@
+"""Teachers, and the batches on which a student learns from them."""
