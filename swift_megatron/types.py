@@ -146,6 +146,7 @@ class Sample:
         margin: How much higher a reward model should score the chosen completion.
         columns: For a bare prompt, what rewards receive: `messages`, `prompt` and the row's other columns.
             `response_prefix` is there if the prompt ends in text that opens the completion.
+        channel: Under `--enable_channel_loss`, the name under which the row's loss is also logged.
     """
 
     row: int
@@ -154,6 +155,7 @@ class Sample:
     label: bool | None = None
     margin: float = 0.0
     columns: Mapping[str, Any] = field(default_factory=dict)
+    channel: str | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -139,6 +139,8 @@ _UNSET = ("none",)
 # Flags that were once unsupported. These values were accepted with every task then, so they still are.
 ACCEPTED_BY_EVERY_TASK = {
     "multi_turn_scheduler": _UNSET,
+    "enable_dft_loss": _OFF,
+    "enable_channel_loss": _OFF,
     "max_turns": (*_UNSET, "1"),
     "gym_env": _UNSET,
     "use_gym_env": _OFF,
@@ -195,10 +197,6 @@ UNSUPPORTED = (
     Unsupported(
         _NO_FREEZING,
         {"freeze_parameters": _UNSET, "freeze_parameters_ratio": ("0", "0.0"), "trainable_parameters": _UNSET},
-    ),
-    Unsupported(
-        "the SFT loss is plain cross-entropy. A message's own loss_scale key weights a turn",
-        {"enable_dft_loss": _OFF, "enable_channel_loss": _OFF},
     ),
     Unsupported(
         _SIZED_STAGES,

@@ -77,7 +77,8 @@ def _schedule(c: Flags) -> Iterator[str]:
     if c.metric_for_best_model and not (c.eval_iters and (c.val_dataset or c.split_dataset_ratio)):
         yield "--metric_for_best_model needs --val_dataset or --split_dataset_ratio, and an --eval_iters other than 0."
     # A plugin may put its own trainer, with its own metrics, in a built-in task's place.
-    known = None if c.external_plugins else c.task_spec.eval_metrics
+    # Channels take their names from the rows.
+    known = None if c.external_plugins or c.enable_channel_loss else c.task_spec.eval_metrics
     if c.metric_for_best_model and known and c.metric_for_best_model.removeprefix("eval_") not in known:
         yield unknown_metric_message(c.metric_for_best_model, known)
 

@@ -10,7 +10,7 @@ from typing import Any
 from swift_megatron.config import TrainConfig
 from swift_megatron.data.cache.build import build_store, open_store
 from swift_megatron.data.cache.folders import cached_folder
-from swift_megatron.data.cache.store import SampleSet, to_record
+from swift_megatron.data.cache.store import SampleSet, to_record, trained_part
 from swift_megatron.data.io.readers import place
 from swift_megatron.data.io.sources import Source, resolve_source
 from swift_megatron.data.live import LiveSamples, require_within_budget
@@ -105,7 +105,8 @@ def prepare_data(
 
 def streamed_fingerprint(sources: Sequence[Source], first: Sequence[Sample]) -> str:
     files = [[source.size, *(part.version(quick=True) for part in source.parts)] for source in sources]
-    return hashlib.sha256(json.dumps(files).encode() + b"".join(map(to_record, first))).hexdigest()
+    records = (trained_part(to_record(sample)) for sample in first)
+    return hashlib.sha256(json.dumps(files).encode() + b"".join(records)).hexdigest()
 
 
 def cache_key(
@@ -127,6 +128,8 @@ def cache_key(
     ]
     if encoder.makes_trees:
         described.append(["prefix trees", encoder.tree_budget])
+    if config.enable_channel_loss:
+        described.append("channels")
     if encoder.plays_episodes:
         described.append([encoder.needs_prompt, getattr(tokenizer, "response_template", None)])
     return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:32]

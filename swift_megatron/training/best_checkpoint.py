@@ -40,7 +40,8 @@ class BestCheckpoint:
         state = self._state
         if self.metric and math.isfinite(value := values.get(self.metric, math.nan)):
             rising = self._trainer.config.greater_is_better
-            rising = not self.metric.endswith(_LOWER_IS_BETTER) if rising is None else rising
+            if rising is None:
+                rising = not (self.metric.endswith(_LOWER_IS_BETTER) or self.metric.startswith("eval_loss_"))
             if state.best_value is None or (value > state.best_value if rising else value < state.best_value):
                 state.best_value, state.best_step = value, self._trainer.step
 

@@ -7,6 +7,7 @@ from swift_megatron.config.groups.episodes import EpisodeFlags
 from swift_megatron.config.groups.model import LoraFlags, ModelFlags, RunFlags
 from swift_megatron.config.groups.objectives import KtoFlags, ObjectiveFlags, PreferenceFlags
 from swift_megatron.config.groups.online import AsyncFlags, GrpoFlags, PolicyFlags, PpoFlags, RewardFlags, SamplingFlags
+from swift_megatron.config.groups.supervised import SupervisedFlags
 from swift_megatron.config.groups.training import (
     CheckpointFlags,
     LayoutFlags,
@@ -32,6 +33,7 @@ class Flags(
     KtoFlags,
     PreferenceFlags,
     ObjectiveFlags,
+    SupervisedFlags,
     LoggingFlags,
     LayoutFlags,
     OptimizerFlags,

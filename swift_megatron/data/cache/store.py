@@ -26,6 +26,7 @@ _INDEX = np.dtype(
 )
 # Forks are stored with the columns, so a record without any is the same as before there were forks.
 _FORKS = "forks of each completion, format 1"
+_CHANNEL = "channel of the row, format 1"
 Indices = NDArray[np.int64]
 
 
@@ -37,6 +38,8 @@ def to_record(sample: Sample) -> bytes:
     completions = sample.completions
     forks = [completion.forks for completion in completions]
     stored = {**sample.columns, _FORKS: forks} if any(forks) else sample.columns
+    if sample.channel is not None:
+        stored = {**stored, _CHANNEL: sample.channel}
     columns = json.dumps(stored, default=str).encode() if stored else b""
     lengths = [len(completion.tokens) for completion in completions] + [0] * (2 - len(completions))
     label = -1 if sample.label is None else int(sample.label)
@@ -66,7 +69,15 @@ def from_record(buffer: Any, offset: int, row: int) -> Sample:
             replace(completion, forks=tuple(starmap(Fork, own)))
             for completion, own in zip(completions, forks, strict=True)
         )
-    return Sample(row, prompt, completions, None if label < 0 else bool(label), margin, columns)
+    channel = columns.pop(_CHANNEL, None)
+    return Sample(row, prompt, completions, None if label < 0 else bool(label), margin, columns, channel)
+
+
+def trained_part(record: bytes) -> bytes:
+    """What a fingerprint covers. A channel changes only the log, so a resumed run may turn channels on or off."""
+    if _CHANNEL.encode() not in record:
+        return record
+    return to_record(replace(from_record(record, 0, 0), channel=None))
 
 
 class StoreWriter:
@@ -77,7 +88,7 @@ class StoreWriter:
 
     def append(self, record: bytes, file: int, line: int) -> None:
         _, label, _, *lengths = _HEADER.unpack_from(record)
-        digest = hashlib.blake2b(record, digest_size=8).digest()
+        digest = hashlib.blake2b(trained_part(record), digest_size=8).digest()
         self._index.write(_ENTRY.pack(self._offset, line, file, sum(lengths), label, digest))
         self._offset += self._samples.write(record)
 

@@ -27,6 +27,7 @@ from swift_megatron.types import SampleKind
 _NAME_THE_COLUMNS = """name them, as in --columns '{"q": "query", "a": "response"}'"""
 _PROMPT_TURNS = "prompt/completion turns"
 _MEDIA = ("images", "image", "videos", "audios")
+_LONGEST_CHANNEL = 200
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Row:
         columns: What rewards receive; filled for bare prompts only.
         unused: Names of the columns that nothing reads.
         notes: What else the summary should say about how the row was read.
+        channel: The `channel` column, if it is asked for and filled.
     """
 
     shape: str
@@ -55,6 +57,7 @@ class Row:
     columns: dict[str, Any]
     unused: tuple[str, ...]
     notes: tuple[str, ...] = ()
+    channel: str | None = None
 
 
 class RowParser(Fields):
@@ -70,13 +73,14 @@ class RowParser(Fields):
         *,
         templated: bool = True,
         needs_prompt: bool = True,
+        reads_channel: bool = False,
     ) -> None:
         if not isinstance(raw, dict):
             raise BadRow("the row is not an object with named columns", shown(raw))
         renamed = columns.rename(raw, renames) if renames else raw
         super().__init__(renamed)
         self.raw, self.kind, self.templated = raw | renamed, kind, templated
-        self.needs_prompt = needs_prompt
+        self.needs_prompt, self.reads_channel = needs_prompt, reads_channel
 
     def parse(self) -> Row:
         """Raises BadRow with the cause if the row does not give what its `kind` needs."""
@@ -118,6 +122,7 @@ class RowParser(Fields):
         if prompt and prompt[0].role != "system" and (system := self.take(self.find(columns.SYSTEM) or "system")):
             prompt = (Turn("system", parse_text(system, "system")), *prompt)
         tools, template_arguments = self.tools(), self.template_arguments()
+        channel = self._channel() if self.reads_channel else None
         unused = [name for name in self.values if name not in self.read and self.filled(name)]
         shape = shape if prompt else "no prompt" if kind == "prompt" else "plain text"
         return Row(
@@ -132,6 +137,7 @@ class RowParser(Fields):
             columns=self._reward_columns(completions, solution, given_prompt) if kind == "prompt" else {},
             unused=() if kind == "prompt" else tuple(unused),
             notes=tuple(self.notes),
+            channel=channel,
         )
 
     def _context(self) -> tuple[str, Turns, str | None]:
@@ -276,6 +282,18 @@ class RowParser(Fields):
         except BadRow as error:
             remedy = """if it does not rate the completion, set it aside with --columns '{"label": "_"}'"""
             raise BadRow(f"{error.reason}; {remedy}", error.detail) from None
+
+    def _channel(self) -> str | None:
+        if (value := self.take("channel")) is None:
+            self.notes.append("The row has no `channel`, so it counts in loss_None")
+            return None
+        # pandas writes whole numbers as floats in a column that has a gap.
+        value = int(value) if isinstance(value, float) and value.is_integer() else value
+        # It becomes a key of the log, so it must be one line, which any file can hold.
+        name = " ".join(parse_text(value, "channel").split()).encode(errors="backslashreplace").decode()
+        if len(name) > _LONGEST_CHANNEL:
+            raise BadRow(f"`channel` is a name of over {_LONGEST_CHANNEL} characters", shown(name))
+        return name
 
     def tools(self) -> list[dict[str, Any]]:
         given = self.parse_nested(self.take("tools") or [], "tools") or []

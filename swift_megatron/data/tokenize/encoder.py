@@ -122,11 +122,19 @@ class RowEncoder:
                     if self.tree_budget
                     else "Each branch is a row of its own, as in the run that is resumed"
                 )
+        if row.channel is not None:
+            kept = [replace(sample, channel=row.channel) for sample in kept]
         return replace(found, samples=tuple(kept), shape=row.shape, notes=list(dict.fromkeys(found.notes)))
 
     def _parse(self, raw: Any) -> Row:
-        templated = self.formats is not None
-        return RowParser(raw, self.kind, self.renames, templated=templated, needs_prompt=self.needs_prompt).parse()
+        return RowParser(
+            raw,
+            self.kind,
+            self.renames,
+            templated=self.formats is not None,
+            needs_prompt=self.needs_prompt,
+            reads_channel=self._config.enable_channel_loss,
+        ).parse()
 
     def _fit(self, sample: Sample, found: Outcome) -> list[Sample]:
         chunks = fit(sample, self.max_length, self._config.truncation_strategy)
