@@ -48,6 +48,22 @@ def group_advantages(rewards: Array, weights: Array, penalty: Array, *, estimato
     return advantages / (centre(measured, axis=1 if scale == "group" else None)[1] + 1e-4)
 
 
+def real_terms(scores: Array, positive: NDArray[np.bool_], groups: NDArray[np.int64]) -> tuple[Array, Array]:
+    """REAL (arXiv:2602.05630): each completion's equal share of its group's loss, and the loss's slope in its score.
+
+    A group's loss is ln(1 + sum e^-s over its positives) + ln(1 + sum e^s over the others), or 0 if it lacks either.
+    """
+    shares, slopes, signs = np.zeros_like(scores), np.zeros_like(scores), np.where(positive, -1.0, 1.0)
+    for group in np.intersect1d(groups[positive], groups[~positive]):
+        members = groups == group
+        for side in (members & positive, members & ~positive):
+            logits = signs[side] * scores[side]
+            loss = np.logaddexp.reduce(logits, initial=0.0)
+            shares[members] += loss / members.sum()
+            slopes[side] = signs[side] * np.exp(logits - loss)
+    return shares, slopes
+
+
 def generalised_advantages(rewards: Array, values: Array, *, gamma: float, lam: float) -> Array:
     """GAE (Schulman et al., 2015) for one sequence's [n] rewards and values; nothing follows its last token."""
     errors = rewards + gamma * np.append(values[1:], 0.0) - values

@@ -31,6 +31,17 @@ def near_sampler(logprobs: Tensor, sampled: Tensor, advantages: Tensor, sequence
     return (advantages >= 0) | sequences.spread(drift <= delta)
 
 
+def discounted_future(values: Tensor, sequences: Sequences, gamma: float) -> Tensor:
+    """Each token's value plus those after it in its sequence, each times `gamma` to the power of its distance."""
+    sums, reach = values.clone(), 1
+    # Each round doubles how far the sums reach, and no power of gamma is ever divided by.
+    while reach < len(sums):
+        same = sequences.index[reach:] == sequences.index[:-reach]
+        sums[:-reach] += torch.where(same, gamma**reach * sums[reach:], 0)
+        reach *= 2
+    return sums
+
+
 def clipped_value_loss(values: Tensor, old: Tensor, returns: Tensor, *, clip: float) -> tuple[Tensor, Tensor]:
     """Half the larger squared error of the free and the clipped value, and where the clipped one is larger."""
     free = (values.double() - returns).square()

@@ -1,6 +1,7 @@
 """The losses that GRPO's `--loss_type` names, and the way to add one."""
 
 import functools
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
-from swift_megatron.algorithms.policy_gradient import clip_metrics, importance_ratio
+from swift_megatron.algorithms.policy_gradient import LOG_RATIO_LIMIT, clip_metrics, discounted_future, importance_ratio
 from swift_megatron.algorithms.sequences import Sequences
 from swift_megatron.config import TrainConfig
 from swift_megatron.config.groups.objectives import add_policy_loss_type
@@ -109,10 +110,34 @@ def sapo_loss(inputs: PolicyLossInputs) -> Tensor:
     return -advantages * 4 / tau * torch.sigmoid(tau * (ratio - 1))
 
 
+def fipo_loss(inputs: PolicyLossInputs) -> Tensor:
+    """The clipped loss, weighted by how much likelier the rest of the completion has become (arXiv:2603.19835)."""
+    config, ratio = inputs.config, inputs.ratio.detach()
+    shift = (inputs.logprobs - inputs.old_logprobs).detach()
+    if config.delta is not None:
+        shift = shift.masked_fill(ratio > config.delta, 0)
+    future = discounted_future(shift, inputs._sequences, 0.5 ** (1 / config.fipo_decay_rate))
+    weights = future.clamp(max=LOG_RATIO_LIMIT).exp()
+    if bound := config.fipo_clip_range:
+        weights = weights.clamp(1 if config.fipo_clip_high_only else 1 - bound, 1 + bound)
+    unsafe = (inputs.advantages < 0) & (ratio > (config.fipo_safety_threshold or math.inf))
+    weights = torch.where(unsafe, weights.clamp(0.8, 1), weights)
+    logged = {"future_kl_mean": future, "influence_weight_mean": weights, "safety_keep_ratio": ~unsafe}
+    inputs._metrics.update({f"fipo/{key}": mean(values, inputs._kept) for key, values in logged.items()})
+    return weights * clipped_loss(inputs)
+
+
+def real_loss(inputs: PolicyLossInputs) -> Tensor:
+    """Only the gradient: the trainer has put that of the group's loss in the advantages' place, and adds the value."""
+    return -inputs.advantages * (inputs.logprobs - inputs.logprobs.detach())
+
+
 register_policy_loss("grpo", clipped_loss, reduction="sequence_mean")
 register_policy_loss("bnpo", clipped_loss)
 register_policy_loss("dr_grpo", clipped_loss, reduction="max_length")
 register_policy_loss("dapo", clipped_loss)
 register_policy_loss("cispo", cispo_loss)
 register_policy_loss("sapo", sapo_loss, reduction="sequence_mean")
+register_policy_loss("fipo", fipo_loss)
+register_policy_loss("real", real_loss)
 _BUILT_IN.update(POLICY_LOSSES)

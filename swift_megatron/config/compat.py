@@ -146,6 +146,7 @@ ACCEPTED_BY_EVERY_TASK = {
     "use_gym_env": _OFF,
     "completion_length_limit_scope": ("per_round", "total"),
     "async_generate": _OFF,
+    "real_tau": ("0.5",),
     "router_replay_mode": ("disabled",),
     "teacher_model": _UNSET,
     "lmbda": ("0.5",),
@@ -185,10 +186,6 @@ UNSUPPORTED = (
         {"task_type": ("causal_lm",), "num_labels": _UNSET, "problem_type": _UNSET},
     ),
     Unsupported(_FIXED_REFERENCE, {"sync_ref_model": _OFF}),
-    Unsupported(
-        "the real and fipo losses are not supported. The nearest are --loss_type sapo and dapo",
-        {"real_tau": ("0.5",), "fipo_*": ()},
-    ),
     Unsupported("Muon is not supported. Use --optimizer adam", {"muon_*": ()}),
     Unsupported(
         _TEXT_ONLY,

@@ -180,6 +180,16 @@ def _rollout(c: Flags) -> Iterator[str]:
             f"A rollout's {c.generation_batch_size} completions (--generation_batch_size, or --global_batch_size "
             f"times --steps_per_generation) must be a multiple of --num_generations {c.num_generations}."
         )
+    if "real" in c.loss_type and c.global_batch_size % c.num_generations:
+        yield (
+            f"--loss_type real has one loss for each group, so a step must hold whole groups. Make "
+            f"--global_batch_size {c.global_batch_size} a multiple of --num_generations {c.num_generations}."
+        )
+    if "real" in c.loss_type and c.importance_sampling_level != "token":
+        yield (
+            f"--importance_sampling_level {c.importance_sampling_level} cannot work with --loss_type real, which has "
+            "no ratio and already scores whole completions. Drop it."
+        )
 
 
 def _episodes(c: Flags) -> Iterator[str]:

@@ -99,7 +99,7 @@ BUILT_IN = {
             roles=("reference",),
             online=True,
             default_beta=0.04,
-            loss_types=["grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo"],
+            loss_types=["grpo", "bnpo", "dr_grpo", "dapo", "cispo", "sapo", "fipo", "real"],
         ),
         TaskSpec("ppo", "ppo:MegatronPPOTrainer", "prompt", roles=("reference", "critic"), online=True),
         TaskSpec("gkd", "gkd:MegatronGKDTrainer", "prompt", roles=("teacher",), online=True, default_beta=0.5),

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from swift_megatron.algorithms.advantages import Array, group_advantages
+from swift_megatron.algorithms.advantages import Array, group_advantages, real_terms
 from swift_megatron.algorithms.policy_gradient import kl_estimate
 from swift_megatron.algorithms.policy_losses import POLICY_LOSSES, PolicyLossInputs
 from swift_megatron.engine.batching.replica_batch import ReplicaBatch
@@ -15,6 +15,7 @@ from swift_megatron.errors import RunError
 from swift_megatron.rollout.episodes import Group
 from swift_megatron.trainers.base import Batches, StageOutput
 from swift_megatron.trainers.online import MegatronOnlineTrainer, RolloutMicroBatch
+from swift_megatron.types import Completion
 from swift_megatron.utils.metrics import Metric, mean
 
 # A group's first tokens have one entropy, which rounding must not put on both sides of the threshold.
@@ -61,12 +62,19 @@ class MegatronGRPOTrainer(MegatronOnlineTrainer):
                 f"{type(self).__name__}.advantages returned a value that is not finite. It must allow for a group of "
                 "equal rewards, and for NaN where a reward gave None."
             )
-        spread = (each.spread(advantages[int(each.values["index"])]) for each in rollout.completions)
+        places = [int(each.values["index"]) for each in rollout.completions]
+        if self._is_real:
+            rollout = rollout.with_values(
+                {"group": place // rewards.shape[1], "positive": float(advantages[place] > 0)} for place in places
+            )
+        spread = (each.spread(advantages[place]) for each, place in zip(rollout.completions, places, strict=True))
         return rollout.with_token_values("advantage", spread)
 
     def prepare_step(self, step_batch: StepBatch) -> StepBatch:
         step_batch = super().prepare_step(step_batch)
         self.selected_tokens = self.kept_tokens
+        if self._is_real:
+            step_batch = self._with_real_terms(step_batch)
         return self._with_uncertain_tokens(step_batch) if self.config.top_entropy_quantile < 1 else step_batch
 
     def get_batch(self, data_iterator: Batches, vp_stage: int | None = None) -> RolloutMicroBatch:
@@ -86,10 +94,45 @@ class MegatronGRPOTrainer(MegatronOnlineTrainer):
         selected = self._selected(batch)
         loss = self._reduce((torch.where(selected, losses, 0) + kl) * importance, batch)
         loss = loss - self._entropy_bonus(entropy, selected)
+        if self._is_real:
+            loss = loss + batch.pack.values("group_loss").sum()
         return self.step_loss(batch.pack, loss, entropy_metrics | kl_metrics | clip_metrics | correction_metrics)
 
     def custom_log(self, values: dict[str, float]) -> dict[str, float]:
         return super().custom_log(values)
+
+    @property
+    def _is_real(self) -> bool:
+        return self.config.loss_type == ["real"]
+
+    def _with_real_terms(self, step_batch: StepBatch) -> StepBatch:
+        """A group may span micro-batches and replicas, so its loss and slopes are found before the step's passes."""
+        tau, scored = self.config.real_tau, step_batch
+        # Until the rollout's first update, and in evaluation, the policy is the old one and every score is 0.
+        if moved := torch.is_grad_enabled() and self._steps_taken > 1:
+            with self.stopwatch.phase("scoring"):
+                self.policy.sync_params()
+                scored = self._compute_logprobs(self.policy.chunks, step_batch, "present", self.config.temperature)
+
+        def row(each: Completion) -> list[float]:
+            own = each.values
+            counts = bool(own["kept"] and own["length"] and not np.isnan(own["reward"]))
+            shift = (each.scored("present") - each.scored("policy")).mean(dtype=np.float64) if moved and counts else 0
+            return [own["index"], own["group"], own["positive"], own["length"], counts, shift / tau]
+
+        rows = np.reshape(scored.gather(map(row, scored.completions)), (-1, 6))
+        groups_in_step = max(1, len(np.unique(rows[:, 1])))
+        places, groups, positive, lengths, _, scores = rows[rows[:, 4] > 0].T
+        shares, slopes = real_terms(scores, positive > 0, groups.astype(np.int64))
+        # The reduction divides by the step's tokens.
+        advantages = -slopes / (tau * lengths) * self.kept_tokens / groups_in_step
+        share_at, advantage_at = (dict(zip(places, each, strict=True)) for each in (shares, advantages))
+        completions = step_batch.completions
+        step_batch = step_batch.with_values(
+            {"group_loss": share_at.get(each.values["index"], 0.0) / groups_in_step} for each in completions
+        )
+        spread = (each.spread(advantage_at.get(each.values["index"], 0.0)) for each in completions)
+        return step_batch.with_token_values("advantage", spread)
 
     def _kl_term(self, batch: RolloutMicroBatch, logprobs: Tensor) -> tuple[Tensor | float, dict[str, Metric]]:
         if not self.reference_source:

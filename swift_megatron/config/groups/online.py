@@ -132,6 +132,13 @@ class GrpoFlags(FlagGroup):
     delta: float | None = grpo(None, "Cap on the unclipped ratio.", gt=0)
     tau_pos: float = grpo(1.0, "sapo: sharpness of the gate for positive advantages.", gt=0)
     tau_neg: float = grpo(1.05, "sapo: sharpness of the gate for the others.", gt=0)
+    real_tau: float = grpo(0.5, "real: divides each completion's mean log-ratio.", gt=0)
+    fipo_decay_rate: float = grpo(32.0, "fipo: tokens after which a later log-ratio counts half.", gt=0)
+    fipo_clip_range: float | None = grpo(0.2, "fipo: how far a token's weight may be from 1; 0 means any.", ge=0)
+    fipo_clip_high_only: bool = grpo(True, "fipo: with that range, keep the weight from falling below 1.")
+    fipo_safety_threshold: float | None = grpo(
+        4.0, "fipo: a token of negative advantage with a ratio above this has a weight from 0.8 to 1.", gt=0
+    )
     dynamic_sample: bool = grpo(False, "Replace groups whose rewards are all equal with fresh prompts.")
     max_resample_times: int = grpo(3, "Most rounds of such replacement.", ge=1)
     top_entropy_quantile: float = grpo(1.0, "Train only this share of tokens, those of highest entropy.", gt=0, le=1)

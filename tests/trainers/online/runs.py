@@ -1,10 +1,12 @@
 """Runs GRPO or PPO on ranks and brings back the rollouts too, for an oracle to train on."""
 
+import json
 from dataclasses import dataclass
 
 import pytest
 
 from swift_megatron.trainers.base import BaseMegatronTrainer
+from swift_megatron.training.run import run_training
 from tests.support.fixed_sampler import use_fixed_completions
 from tests.support.ranks import run_ranks
 from tests.support.training import (
@@ -86,3 +88,20 @@ def assert_matches(trace, lines, gradients):
         assert {key: line.get(key) for key in expected} == pytest.approx(expected, rel=TOLERANCE, abs=1e-5)
     for actual, expected in zip(trace.gradients, gradients, strict=True):
         assert_same_tensors(actual, expected)
+
+
+def assert_resumes_exactly(config, folder):
+    """From the checkpoint of step 1 to the same losses and the same bytes of weights after step 3."""
+    whole, resumed = folder / "whole", folder / "resumed"
+    run_ranks(1, run_training, config.replace(save_steps=1, output_dir=str(whole)))
+    start = {"resume_from_checkpoint": str(whole / "checkpoint-1"), "output_dir": str(resumed)}
+    run_ranks(1, run_training, config.replace(save_steps=1, **start))
+
+    def outcome(run):
+        lines = map(json.loads, (run / "logging.jsonl").read_text().splitlines())
+        steps = [(line["loss"], line["grad_norm"]) for line in lines if line["step"] > 1]
+        return steps, (run / "checkpoint-3" / "model.safetensors").read_bytes()
+
+    steps, weights = outcome(whole)
+    assert len(steps) == 2 and all(grad_norm for _, grad_norm in steps)
+    assert outcome(resumed) == (steps, weights)
