@@ -23,6 +23,7 @@ from swift_megatron.engine.batching.replica_batch import ReplicaBatch
 from swift_megatron.engine.batching.sharing import episode_budget, packed_length, sharing_groups
 from swift_megatron.engine.batching.step_batch import Batch, StepBatch
 from swift_megatron.engine.scoring import Forward
+from swift_megatron.engine.teacher_states import TeacherStates, numbered
 from swift_megatron.models.flops import forward_flops
 from swift_megatron.models.spec import ModelSpec
 from swift_megatron.ops.packing import first_positions
@@ -171,6 +172,38 @@ class Pipeline:
         lengths = [len(each.tokens) for pack_group in completions for each in pack_group]
         arrays = np.split(values.cpu().numpy(), np.cumsum(lengths))
         return step_batch.with_token_values(name, arrays)
+
+    @torch.no_grad()
+    def compute_teacher_states(
+        self,
+        chunks: Sequence[nn.Module],
+        step_batch: Batch,
+        student: ModelSpec,
+        as_teacher_reads: Callable[[Sample], Sample] | None = None,
+    ) -> tuple[Batch, TeacherStates]:
+        """A teacher's forward-only pass over the micro-batches that `run` will make of the batch that this returns.
+
+        Args:
+            as_teacher_reads: A sample with the teacher's own prompt and the same scored tokens.
+        """
+        plan = self.plan(step_batch)
+        states = TeacherStates(student, self.topology)
+        own = [StepBatch([step_batch[index] for index in indices]).samples for indices in plan]
+        read = [list(map(as_teacher_reads, samples)) for samples in own] if as_teacher_reads else own
+
+        def forward_step(numbers: Iterator[int], model: nn.Module) -> tuple[Tensor, Callable[[Tensor], LossOutput]]:
+            number = next(numbers)
+            forward = Forward.run(model, self.pack(read[number]))
+
+            def store(_: Tensor) -> LossOutput:
+                states.keep(number, forward, self.pack(own[number]) if as_teacher_reads else forward.batch)
+                return forward.hidden.new_zeros((), dtype=torch.float32), forward.batch.num_tokens, {}
+
+            return forward.hidden, store
+
+        with evaluating(chunks):
+            self._schedule(chunks, range(len(plan)), forward_step, lambda number: self.pack_length(read[number]))
+        return numbered(step_batch, plan), states
 
     def _tell_of_oversized(self, samples: Sequence[Sample]) -> None:
         """Before the pass that may run out of memory, and again for a sample of twice the size."""

@@ -4,7 +4,6 @@ import dataclasses
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from megatron.core import tensor_parallel
 from megatron.core.utils import unwrap_model
 from torch import Tensor, nn
@@ -12,6 +11,15 @@ from torch import Tensor, nn
 from swift_megatron.engine.batching.micro_batch import MicroBatch
 from swift_megatron.models.gpt import PackedGPT
 from swift_megatron.models.hosted.chunk import HostedChunk
+from swift_megatron.models.spec import ModelSpec
+from swift_megatron.ops.divergence import (
+    Divergence,
+    DivergenceLoss,
+    TeacherHead,
+    TeacherTopK,
+    aligned_head,
+    weighted_divergence,
+)
 from swift_megatron.ops.logprobs import EntropyUse, Projection, token_logprobs, weighted_logprob
 from swift_megatron.types import Completion
 
@@ -64,6 +72,42 @@ class Forward:
         weights = self.batch.weights[self.batch.slots]
         return self._sum_over_cp(weighted_logprob(hidden, weight, self.batch.targets, weights, projection, grad))
 
+    def divergence(
+        self, teacher: TeacherHead | TeacherTopK, settings: Divergence, grad: Tensor, weights: Tensor | None = None
+    ) -> DivergenceLoss:
+        """The divergence from a teacher, for a loss that is linear in its `total` with the known gradient `grad`.
+
+        Args:
+            teacher: From `TeacherStates.of`, or the top k of all n scored tokens.
+            weights: [n] in place of the pack's.
+        """
+        hidden, weight, projection = self._vocabulary_operands(1.0)
+        slots = self.batch.slots
+        if isinstance(teacher, TeacherTopK):
+            teacher = TeacherTopK(teacher.ids[slots], teacher.logprobs[slots])
+        weights = (self.batch.weights if weights is None else weights)[slots]
+        total, divergences, cross_entropies = weighted_divergence(
+            hidden, weight, projection, teacher, settings, self.batch.targets, weights, grad
+        )
+        return DivergenceLoss(
+            self._sum_over_cp(total),
+            self._whole_pack(divergences),
+            None if cross_entropies is None else self._whole_pack(cross_entropies),
+        )
+
+    def as_teacher(self, student_batch: MicroBatch) -> TeacherHead:
+        """This model's head and its inputs, for the tokens that this CP rank scores in `student_batch`."""
+        hidden, weight, projection = self._vocabulary_operands(1.0)
+        if student_batch is not self.batch:
+            # Behind another prompt, the same token may be another CP rank's.
+            hidden = self._whole_pack(hidden)[student_batch.slots]
+        return TeacherHead(hidden, weight.detach(), projection.vocab_size, projection.softcap)
+
+    def aligned_head(self, teacher: TeacherHead, student: ModelSpec) -> Tensor:
+        """The rows of this teacher's head for the ids in the student's shard."""
+        group = self.chunk.pg_collection.tp
+        return aligned_head(teacher.weight, teacher.vocab_size, student.padded_vocab(group.size()), group)
+
     def values(self) -> Tensor:
         """[n] a scalar head's output at the position before each scored token."""
         hidden, weight = self.chunk.head_operands(self._scored_hidden(sharded_head=False))
@@ -86,7 +130,8 @@ class Forward:
     def _whole_pack(self, own: Tensor) -> Tensor:
         if self.chunk.pg_collection.cp.size() == 1:
             return own
-        return self._sum_over_cp(torch.zeros_like(self.batch.weights).index_copy(0, self.batch.slots, own))
+        whole = own.new_zeros(len(self.batch.weights), *own.shape[1:])
+        return self._sum_over_cp(whole.index_copy(0, self.batch.slots, own))
 
     def _sum_over_cp(self, own: Tensor) -> Tensor:
         # The backward pass is the identity: all CP ranks compute one loss, and each keeps its own tokens' gradient.

@@ -53,7 +53,7 @@ def _locate(columns: Tensor, width: int) -> tuple[Tensor, Tensor]:
 
 
 @compiled_on_cuda
-def _block_statistics(
+def block_statistics(
     logits: Tensor, columns: Tensor, temperature: float, softcap: float | None, entropy: bool
 ) -> Tensor:
     """[4, n] the max logit; and with x = logit - max, the sum of exp(x), the target's x and the sum of x exp(x)."""
@@ -66,7 +66,7 @@ def _block_statistics(
     return torch.stack([max_logit, centred.exp_().sum(-1), picked, moment])
 
 
-def _merged(parts: Tensor) -> Tensor:
+def merged_statistics(parts: Tensor) -> Tensor:
     """The statistics of several blocks, [blocks, 4, n], as those of one."""
     maxima, sums, picks, moments = parts.unbind(1)
     max_logit = maxima.amax(0)
@@ -77,7 +77,7 @@ def _merged(parts: Tensor) -> Tensor:
 
 
 @compiled_on_cuda
-def _block_gradient(
+def block_gradient(
     logits: Tensor,
     columns: Tensor,
     temperature: float,
@@ -86,7 +86,7 @@ def _block_gradient(
     grad_logprobs: Tensor,
     grad_entropy: Tensor | None,
 ) -> Tensor:
-    """The gradient of the logits, in their dtype. `statistics` ends with `normalise`'s last rows."""
+    """The logits' gradient, in their dtype. `statistics` ends with the last rows of `whole_statistics`."""
     capped = soft_capped(logits, softcap)
     log_p = (_scaled(capped, temperature) - statistics[-2, :, None]).sub_(statistics[-1, :, None])
     grad_logprobs = grad_logprobs[:, None] / temperature
@@ -107,6 +107,20 @@ def _block_gradient(
     return gradient.to(logits.dtype)
 
 
+def even_chunks(tokens: int, most: int) -> list[slice]:
+    """Of about equal size."""
+    count = -(-tokens // most)
+    size = -(-tokens // max(count, 1))
+    return [slice(index * size, (index + 1) * size) for index in range(count)]
+
+
+def whole_statistics(own: Tensor, group: dist.ProcessGroup | None) -> Tensor:
+    """From this rank's merged statistics, [4, n] target log-prob, entropy, max logit and log-sum-exp less that max."""
+    max_logit, sum_exp, picked, moment = merged_statistics(gather_rows(own, group)) if group else own
+    log_sum = sum_exp.log()
+    return torch.stack([picked - log_sum, log_sum - moment / sum_exp, max_logit, log_sum])
+
+
 class _Shard:
     """This rank's rows of the vocabulary, in blocks."""
 
@@ -119,24 +133,17 @@ class _Shard:
         self.chunk_tokens = projection.chunk_tokens or max(1, CHUNK_ELEMENTS[weight.device.type] // len(weight))
 
     def chunks(self, tokens: int) -> list[slice]:
-        """Of about equal size."""
-        count = -(-tokens // self.chunk_tokens)
-        size = -(-tokens // max(count, 1))
-        return [slice(index * size, (index + 1) * size) for index in range(count)]
+        return even_chunks(tokens, self.chunk_tokens)
 
     def project(self, hidden: Tensor) -> Iterator[Tensor]:
         return (linear(hidden, block) for block in self.blocks)
 
     def normalise(self, logits: Iterable[Tensor], targets: Tensor, entropy: bool) -> Tensor:
-        """[4, n] over the whole vocabulary: target log-prob, entropy, max logit and log-sum-exp less that max."""
         parts = [
-            _block_statistics(block, targets - start, self.temperature, self.softcap, entropy)
+            block_statistics(block, targets - start, self.temperature, self.softcap, entropy)
             for block, start in zip(logits, self.starts, strict=True)
         ]
-        own = _merged(torch.stack(parts)) if len(parts) > 1 else parts[0]
-        max_logit, sum_exp, picked, moment = _merged(gather_rows(own, self.group)) if self.group else own
-        log_sum = sum_exp.log()
-        return torch.stack([picked - log_sum, log_sum - moment / sum_exp, max_logit, log_sum])
+        return whole_statistics(merged_statistics(torch.stack(parts)) if len(parts) > 1 else parts[0], self.group)
 
     def project_back(
         self,
@@ -151,19 +158,19 @@ class _Shard:
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         for index, (block, weight) in enumerate(zip(logits, self.blocks, strict=True)):
             columns = targets - self.starts[index]
-            grad = _block_gradient(block, columns, self.temperature, self.softcap, statistics, *grads)
+            grad = block_gradient(block, columns, self.temperature, self.softcap, statistics, *grads)
             grad_hidden.add_(input_gradient(grad, weight))
             if grad_weight is not None:
                 add_weight_gradient(grad_weight.narrow(0, index * self.block_rows, len(weight)), grad, hidden)
         return grad_hidden
 
 
-def _gradient_buffer(weight: Tensor) -> Tensor | None:
+def gradient_buffer(weight: Tensor) -> Tensor | None:
     main_grad = main_grad_of(weight)
     return torch.zeros_like(weight, dtype=torch.float32) if weight.requires_grad and main_grad is None else main_grad
 
 
-def _handed_to_autograd(buffer: Tensor | None, weight: Tensor) -> Tensor | None:
+def handed_to_autograd(buffer: Tensor | None, weight: Tensor) -> Tensor | None:
     if buffer is None:
         return None
     return placeholder_gradient(weight, only_use=False) if buffer is main_grad_of(weight) else buffer.to(weight.dtype)
@@ -201,7 +208,7 @@ class _LogProbs(torch.autograd.Function):
         hidden, targets, statistics, *kept = ctx.saved_tensors
         shard = _Shard(ctx.weight, ctx.projection)
         grad_hidden = torch.empty_like(hidden)
-        grad_weight = _gradient_buffer(ctx.weight)
+        grad_weight = gradient_buffer(ctx.weight)
         chunks = shard.chunks(len(hidden))
         with torch.autocast(hidden.device.type, enabled=False):
             for rows in chunks:
@@ -210,7 +217,7 @@ class _LogProbs(torch.autograd.Function):
                 grad_hidden[rows] = shard.project_back(
                     logits, hidden[rows], targets[rows], statistics[:, rows], own, grad_weight
                 )
-        return grad_hidden, _handed_to_autograd(grad_weight, ctx.weight), None, None, None, None
+        return grad_hidden, handed_to_autograd(grad_weight, ctx.weight), None, None, None, None
 
 
 def token_logprobs(
@@ -233,7 +240,7 @@ class _WeightedLogProb(torch.autograd.Function):
         shard = _Shard(weight, projection)
         grad_logprobs = weights * grad
         ctx.grad_hidden = torch.empty_like(hidden)
-        grad_weight = _gradient_buffer(weight)
+        grad_weight = gradient_buffer(weight)
         total = hidden.new_zeros((), dtype=torch.float64)
         for rows in shard.chunks(len(hidden)):
             logits = list(shard.project(hidden[rows]))
@@ -243,7 +250,7 @@ class _WeightedLogProb(torch.autograd.Function):
                 logits, hidden[rows], targets[rows], statistics, (grad_logprobs[rows], None), grad_weight
             )
             del logits
-        ctx.grad_weight = _handed_to_autograd(grad_weight, weight)
+        ctx.grad_weight = handed_to_autograd(grad_weight, weight)
         return total
 
     @staticmethod

@@ -4,3 +4,5 @@
 CHUNK_ELEMENTS = {"cpu": 1 << 25, "cuda": 1 << 28}
 # Vocabulary rows per matmul; None means the whole shard. A CPU is twice as fast while the block stays in its cache.
 VOCAB_BLOCK_ROWS = {"cpu": 4096, "cuda": None}
+# A divergence holds two models' logits, and on CUDA also their gradient.
+DIVERGENCE_CHUNK_ELEMENTS = {"cpu": 1 << 24, "cuda": 1 << 26}

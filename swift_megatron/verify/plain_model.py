@@ -14,6 +14,8 @@ from swift_megatron.engine.batching.micro_batch import MicroBatch
 from swift_megatron.models.lora.adapter import PEFT_PREFIX
 from swift_megatron.models.lora.peft_format import stored_names
 from swift_megatron.models.source import ModelSource
+from swift_megatron.models.spec import ModelSpec
+from swift_megatron.ops.divergence import Divergence, DivergenceLoss, TeacherHead, TeacherTopK
 from swift_megatron.ops.logprobs import EntropyUse
 from swift_megatron.verify.plain_network import Network, Place
 
@@ -39,6 +41,39 @@ class PlainForward:
 
     def weighted_logprob(self, grad: Tensor) -> Tensor:
         return (self.logprobs() * self.batch.weights).sum(dtype=torch.float64)
+
+    def divergence(
+        self, teacher: TeacherHead | TeacherTopK, settings: Divergence, grad: Tensor, weights: Tensor | None = None
+    ) -> DivergenceLoss:
+        if isinstance(teacher, TeacherHead):
+            shared = teacher.hidden[:, : self.hidden.shape[1]]
+            logits, ids = shared.topk(min(settings.top_k or shared.shape[1], shared.shape[1]))
+            teacher = TeacherTopK(ids, logits)
+        present = (teacher.logprobs > -torch.inf) & (teacher.ids < self.hidden.shape[1])
+        log_q, log_p = (
+            (logits.double() / settings.temperature).masked_fill(~present, -1e30).log_softmax(-1)
+            for logits in (self.hidden.gather(1, teacher.ids * present), teacher.logprobs)
+        )
+        beta = settings.beta
+        if beta in (0, 1):
+            divergences = _kl(log_q, log_p) if beta else _kl(log_p, log_q)
+        else:
+            log_m = torch.logaddexp(log_p + np.log(beta), log_q + np.log(1 - beta))
+            divergences = beta * _kl(log_p, log_m) + (1 - beta) * _kl(log_q, log_m)
+        cross_entropies = -self.logprobs()
+        losses = (divergences + settings.sft_alpha * cross_entropies) * (
+            self.batch.weights if weights is None else weights
+        )
+        return DivergenceLoss(
+            losses.sum(), divergences.detach().float(), cross_entropies.detach() if settings.sft_alpha else None
+        )
+
+    def as_teacher(self, student_batch: MicroBatch) -> TeacherHead:
+        """The logits stand for the head's inputs, so no weight is needed."""
+        return TeacherHead(self.hidden, self.hidden.new_empty(0), self.hidden.shape[1])
+
+    def aligned_head(self, teacher: TeacherHead, student: ModelSpec) -> Tensor:
+        return teacher.weight
 
     def values(self) -> Tensor:
         return self.hidden[:, 0]
@@ -122,6 +157,10 @@ class PlainModel(nn.Module):
         balance = logits.shape[1] * (scores * shares).sum()
         z = logits.logsumexp(-1).square().sum()
         self.router_losses.append(self.config.moe_aux_loss_coeff * balance + self.config.moe_z_loss_coeff * z)
+
+
+def _kl(log_p: Tensor, log_q: Tensor) -> Tensor:
+    return (log_p.exp() * (log_p - log_q)).sum(-1)
 
 
 def _adapted_tensor(name: str) -> str:

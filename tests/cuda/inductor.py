@@ -51,8 +51,8 @@ def calls():
     logits, ids = half(TOKENS, VOCABULARY), torch.empty(TOKENS, dtype=torch.int64, device="cuda")
     ends = torch.empty(16, dtype=torch.int32, device="cuda")
     return [
-        (logprobs._block_statistics, logits, ids, 0.9, 30.0, True),
-        (logprobs._block_gradient, logits, ids, 0.9, 30.0, full(3, TOKENS), full(TOKENS), full(TOKENS)),
+        (logprobs.block_statistics, logits, ids, 0.9, 30.0, True),
+        (logprobs.block_gradient, logits, ids, 0.9, 30.0, full(3, TOKENS), full(TOKENS), full(TOKENS)),
         (pointwise._norm_forward, half(4096, 1, 1536), half(1536), 1e-6),
         (pointwise._norm_backward, half(4096, 1, 1536), half(4096, 1, 1536), half(1536), full(4096, 1, 1)),
         (pointwise._gate_forward, half(4096, 1, 8192), False),

@@ -83,9 +83,9 @@ def test_the_kernels_that_cuda_compiles_trace_whole():
         (pointwise._gate_forward, (hidden, True)),
         *((pointwise._gate_backward, (hidden[..., :8].flip(0), hidden, gelu)) for gelu in (False, True)),
         (pointwise._turn, (hidden, tables, -1)),
-        (logprobs._block_statistics, (logits, columns, 0.5, 3.0, True)),
-        (logprobs._block_gradient, (logits, columns, 0.5, 3.0, torch.rand(3, 7), *torch.randn(2, 7))),
-        (logprobs._block_gradient, (logits, columns, 1.0, None, torch.rand(2, 7), torch.randn(7), None)),
+        (logprobs.block_statistics, (logits, columns, 0.5, 3.0, True)),
+        (logprobs.block_gradient, (logits, columns, 0.5, 3.0, torch.rand(3, 7), *torch.randn(2, 7))),
+        (logprobs.block_gradient, (logits, columns, 1.0, None, torch.rand(2, 7), torch.randn(7), None)),
     ):
         traced = torch.compile(kernel.__wrapped__, dynamic=True, fullgraph=True, backend="aot_eager")
         torch.testing.assert_close(traced(*arguments), kernel(*arguments))
