@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from swift_megatron.tasks.registry import register_trainer as register_trainer
     from swift_megatron.trainers.base import BaseMegatronTrainer as BaseMegatronTrainer
     from swift_megatron.trainers.dpo import MegatronDPOTrainer as MegatronDPOTrainer
+    from swift_megatron.trainers.gkd import MegatronGKDTrainer as MegatronGKDTrainer
     from swift_megatron.trainers.grpo import MegatronGRPOTrainer as MegatronGRPOTrainer
     from swift_megatron.trainers.kto import MegatronKTOTrainer as MegatronKTOTrainer
     from swift_megatron.trainers.ppo import MegatronPPOTrainer as MegatronPPOTrainer
@@ -32,6 +33,7 @@ _MODULES = {
     "BaseMegatronTrainer": "trainers.base",
     "MegatronCPOTrainer": "trainers.reference_free",
     "MegatronDPOTrainer": "trainers.dpo",
+    "MegatronGKDTrainer": "trainers.gkd",
     "MegatronGRPOTrainer": "trainers.grpo",
     "MegatronKTOTrainer": "trainers.kto",
     "MegatronORPOTrainer": "trainers.reference_free",

@@ -243,6 +243,15 @@ def row_columns(sample: Sample) -> dict[str, Any]:
     }
 
 
+def as_bare_prompt(sample: Sample) -> Sample:
+    """A row without the dataset's answer, ready to be sampled from."""
+    columns = dict(sample.columns)
+    if BARE_TEACHER_IDS in columns:
+        columns[TEACHER_IDS] = columns.pop(BARE_TEACHER_IDS)
+    prompt = np.asarray(columns.pop(BARE_IDS, sample.prompt), np.int32)
+    return replace(sample, prompt=prompt, completions=(), columns=columns)
+
+
 def as_teacher_reads(sample: Sample) -> Sample:
     """The same completions behind the teacher's own prompt, if the row has one."""
     ids = sample.columns.get(TEACHER_IDS)

@@ -17,7 +17,7 @@ from swift_megatron.config.wording import as_typed
 from swift_megatron.parallel.layout import Layout
 from swift_megatron.reporting.terminal import literal
 from swift_megatron.tasks.steps import prompts_per_rollout, steps_per_rollout
-from swift_megatron.types import Tokens
+from swift_megatron.types import TEACHER_IDS, Tokens, as_teacher_reads
 
 _BINS, _BAR_WIDTH = 8, 40
 # Of a longer run of tokens, the sample shows this many from each end.
@@ -27,6 +27,7 @@ _MEMORY_ROWS = {
     "gradients": "Gradients",
     "optimizer": "Optimizer",
     "reference": "Reference",
+    "teacher": "Teacher",
     "reward_models": "Reward models",
     "activations": "Activations",
     "process": "Process",
@@ -49,6 +50,11 @@ class Display:
             f"{memory.models.policy.name} ({shape.hf_config.model_type}, {shape.num_layers} layers, {memory.dtype})",
             *([f"Runs on {shape.hosting.summary}"] if shape.hosting else []),
             f"{parameters:,} parameters, {'all' if trained == parameters else f'{trained:,}'} trained",
+            *(
+                f"Teacher: {each.name} ({each.architecture.num_layers} layers)"
+                for each in [memory.models.teacher]
+                if each
+            ),
             *(f"Note: {note}" for note in notes),
         )
 
@@ -76,6 +82,8 @@ class Display:
             names = ["desirable" if row.label else "undesirable"]
         table = Table.grid(Column(style="cyan", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
         table.add_row("prompt", literal(self._decoded(row.prompt)))
+        if TEACHER_IDS in row.columns:
+            table.add_row("teacher's", literal(self._decoded(as_teacher_reads(row).prompt)))
         for name, completion in zip(names, row.completions, strict=True):
             trained = (completion.weights != 0) & (not scalar)
             for at, (sequence, own) in enumerate(completion.sequences(row.prompt)):

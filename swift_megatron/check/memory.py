@@ -12,6 +12,7 @@ from swift_megatron.models.blocks.layer import Layer
 from swift_megatron.parallel.layout import Layout
 from swift_megatron.rollout.engines.built_in.shapes import graph_prompt_length, uses_graphs
 from swift_megatron.rollout.engines.interface import PROMPT_SLACK
+from swift_megatron.tasks.setup import teacher_layout
 
 GIB = 2**30
 # On a CPU: Python with torch, transformers and Megatron imported. On a GPU: the CUDA context and NCCL's buffers.
@@ -25,7 +26,8 @@ class StageMemory:
     """Bytes. Weights, gradients and optimizer state include a critic's.
 
     Attributes:
-        offloaded: Optimizer state in host memory, which is no part of the peak.
+        offloaded: Optimizer state and a teacher's weights in host memory, which are no part of the peak.
+        teacher: If it is offloaded, what its turns on the device add to the peak.
     """
 
     weights: int
@@ -36,6 +38,7 @@ class StageMemory:
     activations: int
     process: int
     offloaded: int
+    teacher: int = 0
 
     @property
     def peak(self) -> int:
@@ -48,6 +51,7 @@ class MemoryEstimator:
         self._policy = ModelParameters(models.policy)
         self._critic, self._reference = (each and ModelParameters(each) for each in (models.critic, models.reference))
         self._rewards = [ModelParameters(each) for each in models.rewards]
+        self._teacher = models.teacher and ModelParameters(models.teacher)
 
     def parameters(self) -> tuple[int, int]:
         """The policy's, and how many of them are trained."""
@@ -57,7 +61,7 @@ class MemoryEstimator:
     def stage(self, config: TrainConfig, layout: Layout, stage: int) -> StageMemory:
         policy = self._policy.chunks(layout, stage)
 
-        def beside_policy(model: ModelParameters) -> Chunks:
+        def beside_policy(model: ModelParameters, layout: Layout = layout) -> Chunks:
             chunks = model.chunks(layout, stage)
             if model.source.folder != self.models.policy.folder or self.models.policy.adapter is None:
                 return chunks
@@ -74,11 +78,25 @@ class MemoryEstimator:
         training = max(estimate.peak_bytes(stage, load) for estimate in estimates)
         prompt = self.workload.longest_prompt()
         episode = self.workload.longest_sequence(config) if config.plays_episodes else None
-        cache = sampler_cache_bytes(estimates[0], stage, prompt, episode)
+        cache = sampler_cache_bytes(estimates[0], stage, prompt, episode) if config.student_samples else 0
+        teacher = 0
+        if self._teacher:
+            own_layout = teacher_layout(self._teacher.source, self.models.policy, layout)
+            teacher = frozen_bytes(beside_policy(self._teacher, own_layout), config, self.dtype)
+            if config.seq_kd and config.lmbda < 1:
+                built_in = config.model_copy(update={"use_vllm": False})
+                writer = Activations(self._teacher.source, built_in, own_layout, item_size(self.dtype), self.on_gpu)
+                cache += sampler_cache_bytes(writer, stage, prompt)
         # Sampling and training take turns, so the larger of them counts, unless CUDA graphs keep the cache alive.
         activations = int(
             training + cache if uses_graphs(self.on_gpu, config.transformer_impl) else max(training, cache)
         )
+        parked = teacher * (config.offload_teacher_model and self.on_gpu)
+        if parked and self.models.teacher:
+            # Its passes take turns with training, during which only its head stays.
+            shape = self.models.teacher.architecture
+            head = shape.vocab_size * shape.hidden_size * item_size(self.dtype) // layout.tp
+            teacher = min(teacher, max(head * (stage == layout.pp - 1), teacher - int(training)))
         return StageMemory(
             weights=sum(state.weights for state in states),
             gradients=sum(state.gradients for state in states),
@@ -87,7 +105,8 @@ class MemoryEstimator:
             reward_models=sum(frozen_bytes(each.chunks(layout, stage), config, self.dtype) for each in self._rewards),
             activations=int(_FRAGMENTATION * activations),
             process=_PROCESS_BYTES[self.on_gpu],
-            offloaded=sum(int(state.offloaded.max()) for state in states),
+            offloaded=sum(int(state.offloaded.max()) for state in states) + parked,
+            teacher=teacher,
         )
 
     def stages(self, config: TrainConfig, layout: Layout) -> list[StageMemory]:

@@ -11,7 +11,7 @@ from swift_megatron.models.files.tensor_files import UnreadFiles
 from swift_megatron.models.source import ModelSource
 from swift_megatron.parallel.layout import Layout
 from swift_megatron.tasks.reward_model_files import find_reward_model
-from swift_megatron.tasks.setup import ONE_RANK, Setup
+from swift_megatron.tasks.setup import ONE_RANK, Setup, teacher_layout
 
 _WITHOUT_GPU = {"transformer_impl": "local", "fp8_format": None}
 
@@ -43,6 +43,7 @@ class Models:
     reference: ModelSource | None
     critic: ModelSource | None
     rewards: tuple[ModelSource, ...]
+    teacher: ModelSource | None = None
 
     @classmethod
     def of(cls, setup: Setup) -> "Models":
@@ -52,18 +53,21 @@ class Models:
             reference=setup.reference() if "reference" in config.roles else None,
             critic=setup.critic() if "critic" in config.roles else None,
             rewards=tuple(find_reward_model(name, setup)[0] for name in config.reward_model),
+            teacher=setup.teacher(),
         )
 
     def without_weights(self) -> list[str]:
         """The local folders that can be planned for, but not trained from."""
-        sources = filter(None, (self.policy, self.reference, self.critic, *self.rewards))
+        sources = filter(None, (self.policy, self.reference, self.critic, self.teacher, *self.rewards))
         local = [source for source in sources if Path(source.name).expanduser().is_dir()]
         return list(dict.fromkeys(source.name for source in local if isinstance(source.files, UnreadFiles)))
 
     def check_layout(self, layout: Layout) -> None:
         self.policy.architecture.check_layout(layout)
-        for other in filter(None, (self.reference, self.critic, *self.rewards)):
+        for other in filter(None, (self.reference, self.critic, self.teacher, *self.rewards)):
             try:
-                other.architecture.check_layout(layout)
+                other.architecture.check_layout(
+                    teacher_layout(other, self.policy, layout) if other is self.teacher else layout
+                )
             except ConfigError as error:
                 raise ConfigError(f"{other.name} runs in the policy's layout, where {error}") from None

@@ -51,7 +51,7 @@ class Workload:
         """A large micro-batch has the longest row, with usual ones beside it."""
         longest, usual = float(self.lengths.max()), float(self.lengths.mean())
         added = 0.0
-        if config.task_spec.online:
+        if config.student_samples or config.seq_kd:
             added = self.longest_sequence(config) - longest + self._forked_tokens(config)
         elif not config.share_prompts:
             added = float(np.mean([_unshared_length(row) - sample_length(row) for row in self.first_rows]))

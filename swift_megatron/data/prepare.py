@@ -15,6 +15,7 @@ from swift_megatron.data.io.readers import place
 from swift_megatron.data.io.sources import Source, resolve_source
 from swift_megatron.data.live import LiveSamples, require_within_budget
 from swift_megatron.data.report import DataReport
+from swift_megatron.data.tokenize.distillation import DistillationEncoder
 from swift_megatron.data.tokenize.encoder import RowEncoder
 from swift_megatron.data.tokenize.trained_format import TrainedFormat
 from swift_megatron.errors import ConfigError
@@ -65,7 +66,7 @@ def prepare_data(
     """Read, check and tokenise the datasets. Of the ranks on one machine, one does the work while the others wait."""
     if not config.dataset:
         raise ConfigError("--dataset is missing. Give a file, a folder or a hub id.")
-    encoder = RowEncoder(config, tokenizer, kind, max_length)
+    encoder = (DistillationEncoder if "teacher" in config.roles else RowEncoder)(config, tokenizer, kind, max_length)
     if tree_budget is not None:
         encoder.tree_budget = tree_budget
     train_sources = [resolve_source(spec, streaming=config.streaming) for spec in config.dataset]
@@ -130,6 +131,8 @@ def cache_key(
         described.append(["prefix trees", encoder.tree_budget])
     if config.enable_channel_loss:
         described.append("channels")
+    if isinstance(encoder, DistillationEncoder):
+        described.append(["teacher", config.reads_dataset_answers, config.names_teacher])
     if encoder.plays_episodes:
         described.append([encoder.needs_prompt, getattr(tokenizer, "response_template", None)])
     return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:32]

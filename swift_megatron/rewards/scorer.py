@@ -21,7 +21,7 @@ from swift_megatron.rewards.registry import Convention
 from swift_megatron.rewards.reward import BadResult, Reward, read_result
 from swift_megatron.rewards.reward_log import RewardLog
 from swift_megatron.rewards.watchdog import BrokenOff, Watchdog
-from swift_megatron.types import RESPONSE_PREFIX, CompletionOutput, Sample, Transcript
+from swift_megatron.types import ID_COLUMNS, RESPONSE_PREFIX, CompletionOutput, Sample, Transcript
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -83,7 +83,7 @@ class RewardScorer:
                         f"{needs} `{name}`, which a reward gets only if it is {_CALLED_AS[kind]}. Write it that "
                         f"way, or use one of {', '.join(given[reward.convention])}."
                     )
-                columns = ", ".join(column for column in sample.columns if column != RESPONSE_PREFIX)
+                columns = ", ".join(column for column in sample.columns if column not in (RESPONSE_PREFIX, *ID_COLUMNS))
                 columns = f"only {columns}" if columns else "none"
                 raise DataError(
                     f"{needs} a `{name}` column, but dataset row {sample.row} has {columns}. Add it, or "

@@ -24,6 +24,12 @@ def completion_row(
         "advantage": np.nan if episode.failure else advantage,
         "rewards": dict(zip(reward_names, episode.rewards.tolist(), strict=True)),
     }
+    if not reward_names:
+        del row["reward"], row["rewards"]
+    if np.isnan(advantage) and not reward_names:
+        del row["advantage"]
+    if episode.author != "policy":
+        row["author"] = episode.author
     if episode.versions is not None:
         row["weight_versions"] = [[version, len(list(run))] for version, run in groupby(episode.versions.tolist())]
     if transcript:

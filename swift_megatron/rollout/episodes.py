@@ -4,13 +4,14 @@ import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from swift_megatron.algorithms.advantages import Array, centre, total_rewards
 from swift_megatron.rewards.reward_log import Reported
-from swift_megatron.rollout.metrics import DROPPED, LOGGED, episode_values
+from swift_megatron.rollout.metrics import DROPPED, LOGGED, OFF_POLICY, episode_values
 from swift_megatron.types import Completion, Floats, Fork, RoutedExperts, Sample, Tokens, Transcript
 
 
@@ -33,6 +34,8 @@ class Episode:
         failure: Why it was dropped from its group.
         versions: With updates in flight, the weight version of each sampled token. `weight_version` is the oldest.
         routed_experts: The sampler's, in the rows of a `Routing`.
+        author: Who wrote the trained tokens. Only distillation has others than the policy.
+        weights: [n] a dataset's loss weights, in place of 1 on every trained token.
     """
 
     tokens: Tokens
@@ -49,6 +52,8 @@ class Episode:
     failure: str | None = None
     versions: NDArray[np.int32] | None = field(default=None, kw_only=True)
     routed_experts: RoutedExperts | None = field(default=None, kw_only=True)
+    author: Literal["policy", "dataset", "teacher"] = field(default="policy", kw_only=True)
+    weights: Floats | None = field(default=None, kw_only=True)
 
     @classmethod
     def dropped(cls, prompt: Sample, weight_version: int, rewards: Array, failure: str) -> "Episode":
@@ -81,7 +86,7 @@ class Group:
     def std(self) -> float:
         """Of the totals; a lone episode has none, whether or not others were dropped."""
         sound = sum(not episode.failure for episode in self.episodes)
-        return centre(self.totals, axis=None)[1].item() if sound > 1 else math.nan
+        return centre(self.totals, axis=None)[1].item() if sound > 1 and self.reward_weights else math.nan
 
 
 def training_sample(
@@ -94,13 +99,14 @@ def training_sample(
     values["staleness"] = step - episode.weight_version
     if episode.failure:
         values[DROPPED] = 1.0
+    if episode.author != "policy":
+        values[OFF_POLICY] = 1.0
     if episode.transcript:
         values |= episode_values(episode.transcript, episode.stats)
     if episode.reported:
         values |= {LOGGED + name: value for name, value in episode.reported.metrics.items()}
-    completion = Completion(
-        episode.tokens, episode.policy_mask.astype(np.float32), {"sampled": episode.logprobs}, values, episode.forks
-    )
+    weights = episode.policy_mask.astype(np.float32) if episode.weights is None else episode.weights
+    completion = Completion(episode.tokens, weights, {"sampled": episode.logprobs}, values, episode.forks)
     row = group.prompt
     kept = {name: row.columns[name] for name in columns if name in row.columns}
     return Sample(row.row, row.prompt if episode.prompt is None else episode.prompt, (completion,), columns=kept)

@@ -1,4 +1,4 @@
-"""What GRPO and PPO log about their completions and rewards."""
+"""What GRPO, PPO and GKD log about their completions and rewards."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -14,6 +14,8 @@ LOGGED = "logged/"
 _ADDED_LATER = ("step", "iteration", "learning_rate", "mfu", "elapsed_time", "remaining_time", "train_speed(s/it)")
 # Marks the sample that holds a dropped episode's place.
 DROPPED = "dropped"
+# Marks a sample whose answer the dataset or a teacher gave.
+OFF_POLICY = "off_policy"
 _CALLS, _FAILURES = "tools/call_frequency", "tools/failure_frequency"
 _LIMITS = ("max_turns", "max_completion_length", "max_length")
 _EPISODE_MEANS = ("num_turns", "tools/", "episodes/")

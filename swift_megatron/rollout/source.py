@@ -12,6 +12,7 @@ from swift_megatron.engine.learner import Learner
 from swift_megatron.engine.pipeline import Pipeline
 from swift_megatron.engine.stopwatch import Stopwatch
 from swift_megatron.models.model import ShardedModel
+from swift_megatron.models.source import ModelSource
 from swift_megatron.rollout.engines.vllm.colocation import Resident
 from swift_megatron.rollout.episodes import Group
 from swift_megatron.rollout.reward_models import RewardModel
@@ -24,7 +25,7 @@ class TrainerResources:
     """What a source may use of its trainer. `resident` lists the trainer's models, which vLLM may have offloaded."""
 
     policy: Learner
-    load_model: Callable[..., ShardedModel]
+    load_model: Callable[[ModelSource], ShardedModel]
     resident: Resident
     pipeline: Pipeline
     stopwatch: Stopwatch

@@ -1,7 +1,7 @@
 """What a run needs before it starts: found, read and checked without process groups or weights."""
 
 import importlib.util
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from swift_megatron.config import TrainConfig
@@ -91,12 +91,14 @@ class Setup:
         )
 
     def companion(
-        self, name: str, flag: str, *, reads_policy_tokens: bool = True, revision: str | None = None
+        self, name: str, flag: str, *, reads_policy_tokens: bool = True, teaches: bool = False
     ) -> ModelSource:
         """Another model that runs in this layout: a reference, a critic, a teacher or a reward model."""
-        source = self.find_source(self.config, name, flag, revision)
+        source = self.find_source(self.config, name, flag, self.config.teacher_model_revision if teaches else None)
         try:
-            source.architecture.check_layout(self.layout)
+            source.architecture.check_layout(
+                teacher_layout(source, self.source, self.layout) if teaches else self.layout
+            )
         except ConfigError as error:
             raise ConfigError(f"{flag} {name} runs in the policy's layout, where {error}") from None
         if not reads_policy_tokens:
@@ -132,7 +134,7 @@ class Setup:
         name = self.config.teacher_model
         if name is None:
             return None
-        source = self.companion(name, "--teacher_model", revision=self.config.teacher_model_revision)
+        source = self.companion(name, "--teacher_model", teaches=True)
         if source.architecture.head == "scalar":
             raise ModelError(f"--teacher_model {name} is a reward model. Give a language model.")
         return source
@@ -143,6 +145,13 @@ class Setup:
             adapter = Adapter.from_flags(config) if config.tuner_type == "lora" else None
             source = self.companion(config.critic_model, "--critic_model").with_adapter(adapter)
         return _check_hosted(source.with_scalar_head(), config)
+
+
+def teacher_layout(teacher: ModelSource, student: ModelSource, layout: Layout) -> Layout:
+    """The student's ranks, without what fits only the student's shape: its stage sizes, and a split of its experts."""
+    if teacher.architecture.num_layers != student.architecture.num_layers:
+        layout = replace(layout, first_stage_layers=None, last_stage_layers=None)
+    return layout if teacher.architecture.experts else replace(layout, ep=1, etp=1)
 
 
 def _check_hosted(source: ModelSource, config: TrainConfig) -> ModelSource:

@@ -22,6 +22,7 @@ from swift_megatron.models.source import ModelSource
 from swift_megatron.parallel.layout import Layout
 from swift_megatron.parallel.topology import Topology
 from swift_megatron.reporting.startup import waiting_for
+from swift_megatron.tasks.setup import teacher_layout
 from swift_megatron.trainers.base import BaseMegatronTrainer
 from swift_megatron.training.small_copy import SmallCopy
 from swift_megatron.utils.quiet import quiet_transformers
@@ -36,9 +37,12 @@ def compare_models(trainer: BaseMegatronTrainer, topology: Topology) -> list[str
     doubtful = [source for source in _sources(trainer) if _is_doubtful(source, topology.layout)]
     for source in {each.architecture.hf_config.to_json_string(): each for each in reversed(doubtful)}.values():
         waiting_for(f"Comparing a small copy of {source.name} with transformers")
+        layout = topology.layout
+        if source is getattr(trainer, "teacher_source", None):
+            layout = teacher_layout(source, trainer.setup.source, layout)
         try:
             with _undisturbed(topology.device):
-                fault = _fault(source, trainer.config, topology)
+                fault = _fault(source, trainer.config, dataclasses.replace(topology, layout=layout))
         except CannotShrink as error:
             if not is_registered(source):
                 raise ModelError(f"{source.name} cannot be split over ranks, since {error}. {_UNSPLIT}") from error

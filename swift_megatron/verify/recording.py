@@ -53,8 +53,11 @@ class Recording:
 class RecordingSource(RolloutSource):
     """Passes on the rollouts of another source, and keeps them for a `ReplayedSource`."""
 
-    def __init__(self, source: RolloutSource, recording: Recording, *, compared_in_groups: bool) -> None:
+    def __init__(
+        self, source: RolloutSource, recording: Recording, *, compared_in_groups: bool, needs_rewards: bool
+    ) -> None:
         self.reward_names, self._source, self._recording = source.reward_names, source, recording
+        self._needs_rewards = needs_rewards
         self._axis = 1 if compared_in_groups else None
 
     def load(self, trainer: TrainerResources) -> None:
@@ -67,7 +70,10 @@ class RecordingSource(RolloutSource):
         groups, rollouts = self._source.next_groups(), self._recording.rollouts
         totals = np.ma.masked_invalid([group.totals for group in groups])
         totals[np.array([[bool(each.failure) for each in group.episodes] for group in groups])] = np.ma.masked
-        if not np.ma.filled(totals.max(axis=self._axis) > totals.min(axis=self._axis), False).any():
+        if (
+            self._needs_rewards
+            and not np.ma.filled(totals.max(axis=self._axis) > totals.min(axis=self._axis), False).any()
+        ):
             self._recording.note("Equal rewards leave no gradient to compare, so random rewards replaced them.")
             random, count = np.random.default_rng(len(rollouts)).random, len(self.reward_names)
 

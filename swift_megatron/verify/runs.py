@@ -20,8 +20,10 @@ from swift_megatron.models.source import ModelSource
 from swift_megatron.models.weights.full_tensors import FullTensorGather
 from swift_megatron.parallel.collectives import gather_objects, reduce_metrics
 from swift_megatron.parallel.topology import Topology
+from swift_megatron.rollout.metrics import OFF_POLICY
 from swift_megatron.rollout.multi_turn import MultiTurnSource
 from swift_megatron.rollout.source import ReplayedSource
+from swift_megatron.trainers.distillation.local_teacher import LocalTeacher
 from swift_megatron.utils.metrics import MetricWindow, resolve
 from swift_megatron.verify.differences import (
     Difference,
@@ -92,13 +94,20 @@ class RequestedLayout(VerificationRun):
             if isinstance(source := self.trainer.rollouts, MultiTurnSource):
                 source.runner.player = Prolonging(source.runner.player)
             in_groups = "critic" not in self.config.roles
-            self.trainer.rollouts = RecordingSource(self.trainer.rollouts, recording, compared_in_groups=in_groups)
+            self.trainer.rollouts = RecordingSource(
+                self.trainer.rollouts,
+                recording,
+                compared_in_groups=in_groups,
+                needs_rewards="teacher" not in self.config.roles,
+            )
 
     def sources(self) -> dict[str, ModelSource]:
         return {role: learner.model.source for role, learner in self.trainer.learners.items()}
 
     def before_backward(self, step: int, role: str, step_batch: StepBatch) -> None:
         if self.config.task_spec.online and role == "policy" and step % self.trainer.steps_per_rollout == 0:
+            if any(OFF_POLICY in each for each in getattr(step_batch, "all_values", ())):
+                return
             chunks, temperature = self.trainer.policy.chunks, self.config.temperature
             scored = self.trainer.pipeline.compute_token_values(
                 chunks, step_batch, "score", lambda each: each.logprobs(temperature)
@@ -226,6 +235,9 @@ class Transformers(Replay):
         }
         if reference := getattr(trainer, "reference_source", None):
             trainer.reference = SimpleNamespace(chunks=[plain(reference)])
+        if isinstance(teacher := getattr(trainer, "teacher", None), LocalTeacher):
+            model: Any = teacher.source and SimpleNamespace(chunks=[plain(teacher.source)])
+            teacher.attach(trainer.pipeline, trainer.policy, model)
 
 
 def _of(role: str, quantity: str) -> str:

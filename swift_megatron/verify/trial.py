@@ -12,7 +12,7 @@ from swift_megatron.models.hosted.spec import HostedSpec
 from swift_megatron.models.shrunken import without_dropout
 from swift_megatron.models.source import ModelSource
 from swift_megatron.parallel.layout import Layout
-from swift_megatron.tasks.setup import ONE_RANK, Setup
+from swift_megatron.tasks.setup import ONE_RANK, Setup, teacher_layout
 
 _STAGE_SIZES = {"decoder_first_pipeline_num_layers": None, "decoder_last_pipeline_num_layers": None}
 _PLAIN = {
@@ -36,12 +36,12 @@ class TrialSetup(Setup):
         return dataclasses.replace(trial, source=trial._adjusted(setup.source))
 
     def companion(self, *args: Any, **kwargs: Any) -> ModelSource:
-        return self._adjusted(super().companion(*args, **kwargs))
+        return self._adjusted(super().companion(*args, **kwargs), teaches=kwargs.get("teaches", False))
 
     def on_one_rank(self, **flags: Any) -> "TrialSetup":
         return dataclasses.replace(self, config=self.config.replace(**ONE_RANK, **_PLAIN, **flags), layout=Layout())
 
-    def _adjusted(self, source: ModelSource) -> ModelSource:
+    def _adjusted(self, source: ModelSource, *, teaches: bool = False) -> ModelSource:
         if isinstance(source.files, ShardFiles):
             raise ModelError(
                 f"{source.name} holds no Hugging Face weights, so transformers cannot load it. "
@@ -60,7 +60,7 @@ class TrialSetup(Setup):
                     "states, or share weights. Remove it."
                 )
             source = source.changed(model_config=without_dropout(shape.model_config))
-        source.architecture.check_layout(self.layout)
+        source.architecture.check_layout(teacher_layout(source, self.source, self.layout) if teaches else self.layout)
         return dataclasses.replace(source, adapter=source.adapter and dataclasses.replace(source.adapter, dropout=0.0))
 
 
@@ -91,7 +91,7 @@ def describe_changes(config: TrainConfig, layers: int | None) -> list[str]:
     notes = ["Dropout is off, the learning rate is constant, and nothing is saved or resumed."]
     if layers and any(getattr(config, flag) for flag in _STAGE_SIZES):
         notes.append("The stages share the cut model's layers evenly, whatever sizes the command gives them.")
-    if config.task_spec.online:
+    if config.student_samples or config.seq_kd:
         notes.append("The built-in sampler runs once; its completions and their rewards are then replayed.")
     if config.router_replay_mode != "disabled":
         notes.append("Router replay is off, because transformers chooses its own experts.")

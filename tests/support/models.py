@@ -92,7 +92,7 @@ def make_rows(task, count=24, seed=0):
         prompt, answer = turn("user", rng.randint(2, 9)), turn("assistant", 3 ** (index % 4))
         if task in ("grpo", "ppo"):
             return {"prompt": prompt}
-        if task == "sft":
+        if task in ("sft", "gkd"):
             return {"prompt": prompt, "completion": answer}
         if task == "kto":
             return {"prompt": prompt, "completion": answer, "label": index % 3 != 1}

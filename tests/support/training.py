@@ -52,6 +52,9 @@ def make_config(task, model, dataset, **flags):
     if task in ("grpo", "ppo"):
         defaults |= {"external_plugins": [REWARDS], "reward_funcs": ["low_ids"], "max_completion_length": 6}
         defaults["num_generations"] = 4
+    if task == "gkd":
+        # With the default seed, the first step takes the dataset's answers and the next two sample.
+        defaults["max_completion_length"] = 6
     flags = {_SHORT_NAMES.get(name, name): value for name, value in flags.items()}
     return TrainConfig(task=task, model=str(model), dataset=[str(dataset)], **defaults | flags)
 
