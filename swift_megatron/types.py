@@ -6,6 +6,7 @@ import uuid
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -16,8 +17,12 @@ Floats = NDArray[np.float32]
 # [tokens, layers with experts, top-k] as uint8, or as int16 beyond 256 experts.
 ExpertIndices = NDArray[Any]
 
-# What a trainer needs of a row: a text, a completion, (chosen, rejected), one with a label, or a prompt.
-SampleKind = Literal["text", "completion", "pair", "labelled", "prompt"]
+# What a trainer needs of a row: a text, a completion, (chosen, rejected), one with a label, a prompt, or a text with
+# a classifier's target.
+SampleKind = Literal["text", "completion", "pair", "labelled", "prompt", "classified"]
+ProblemType = Literal["regression", "single_label_classification", "multi_label_classification"]
+# The column of a classifier's sample: a class's index if single-label, and else a number for each label.
+TARGET = "target"
 
 # A column that a prompt's sample gains: the text with which the generation prompt opens the completion, as "<think>\n".
 RESPONSE_PREFIX = "response_prefix"
@@ -32,6 +37,18 @@ TEACHER_IDS, BARE_IDS, BARE_TEACHER_IDS = ID_COLUMNS = (
     "ids (bare prompt)",
     "ids (teacher's bare prompt)",
 )
+
+
+@dataclass(frozen=True)
+class Labels:
+    """A classifier's outputs. A stored model need not say its `problem_type`."""
+
+    names: tuple[str, ...]
+    problem_type: ProblemType | None = None
+
+    @cached_property
+    def indices(self) -> dict[str, int]:
+        return {name: index for index, name in enumerate(self.names)}
 
 
 class Fork(NamedTuple):

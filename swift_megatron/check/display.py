@@ -17,7 +17,7 @@ from swift_megatron.config.wording import as_typed
 from swift_megatron.parallel.layout import Layout
 from swift_megatron.reporting.terminal import literal
 from swift_megatron.tasks.steps import prompts_per_rollout, steps_per_rollout
-from swift_megatron.types import TEACHER_IDS, Tokens, as_teacher_reads
+from swift_megatron.types import TARGET, TEACHER_IDS, Tokens, as_teacher_reads
 
 _BINS, _BAR_WIDTH = 8, 40
 # Of a longer run of tokens, the sample shows this many from each end.
@@ -84,6 +84,8 @@ class Display:
         table.add_row("prompt", literal(self._decoded(row.prompt)))
         if TEACHER_IDS in row.columns:
             table.add_row("teacher's", literal(self._decoded(as_teacher_reads(row).prompt)))
+        if self.config.task_spec.sample_kind == "classified":
+            table.add_row("label", literal(str(row.columns[TARGET])))
         for name, completion in zip(names, row.completions, strict=True):
             trained = (completion.weights != 0) & (not scalar)
             for at, (sequence, own) in enumerate(completion.sequences(row.prompt)):

@@ -85,4 +85,5 @@ class Workload:
 
 
 def _unshared_length(row: Sample) -> int:
-    return sum(len(tokens) for completion in row.completions for tokens, _ in completion.sequences(row.prompt))
+    sequences = [tokens for completion in row.completions for tokens, _ in completion.sequences(row.prompt)]
+    return sum(map(len, sequences or [row.prompt]))

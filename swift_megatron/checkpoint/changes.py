@@ -12,7 +12,7 @@ from swift_megatron.errors import CheckpointError
 
 _ADAPTER = ["lora_rank", "lora_alpha", "lora_bias", "lora_dtype", "use_rslora"]
 _ADAPTER += ["target_modules", "target_regex", "modules_to_save"]
-_TENSORS = ["task", "tuner_type", *_ADAPTER]
+_TENSORS = ["task", "task_type", "num_labels", "tuner_type", *_ADAPTER]
 _ORDER = ["data_seed", "dataset_shuffle", "train_dataloader_shuffle", "streaming", "packing"]
 _ROLLOUT = ["global_batch_size", "num_generations", "generation_batch_size", "num_iterations", "num_ppo_epochs"]
 _REWARDS = ["reward_funcs", "reward_model", "reward_weights", "beta", "kl_coef", "log_kl", "temperature"]

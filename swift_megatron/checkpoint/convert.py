@@ -19,9 +19,11 @@ from swift_megatron.data.tokenize.tokenizer import load_tokenizer
 from swift_megatron.data.tokenize.tokens import text_vocab_size
 from swift_megatron.errors import RunError
 from swift_megatron.models.export import save_adapter, save_model
+from swift_megatron.models.files.description import LABELS_FILE
 from swift_megatron.models.files.manifest import MANIFEST_FILE
 from swift_megatron.models.files.rope_scaling import RopeScaling
 from swift_megatron.models.files.shard_files import POLICY_WEIGHTS, SHARDS
+from swift_megatron.models.labels import stored_labels
 from swift_megatron.models.lora.adapter import Adapter
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.models.source import ModelSource
@@ -33,7 +35,7 @@ from swift_megatron.utils.system import DISK_REMEDY, os_errors_as
 _WEIGHT_FILES = [
     *("model*.safetensors*", "adapter_model.safetensors", "adapter_config.json"),
     *("pytorch_model*.bin*", "adapter_model.bin"),
-    *(MANIFEST_FILE, ORIGIN_FILE, SHARDS),
+    *(MANIFEST_FILE, ORIGIN_FILE, LABELS_FILE, SHARDS),
 ]
 
 
@@ -58,7 +60,7 @@ class ExportInput:
             return cls(config, source, load_tokenizer(config, source.folder))
         adapter = Adapter.read(adapter_folder, "--adapters")
         if adapter.description.json("adapter_config.json").get("task_type") == "SEQ_CLS":
-            source = source.with_scalar_head()
+            source = source.with_scalar_head(stored_labels(source, adapter))
         for name in [name for name in adapter.files.shapes if ".lora_A." in name][:1]:
             config = config.replace(lora_dtype=str(adapter.files.read(name).dtype).removeprefix("torch."))
         tokenizer = load_tokenizer(config, source.tokenizer_folder(adapter))

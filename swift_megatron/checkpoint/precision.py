@@ -27,7 +27,7 @@ def _through_megatron(given: ExportInput, topology: Topology, tokens: np.ndarray
     chunk = given.in_float32().load(topology).chunks[0].eval()
     sample = Sample(0, tokens[:1], (Completion(tokens[1:], np.ones(len(tokens) - 1, np.float32)),))
     forward = Forward.run(chunk, MicroBatch.pack([sample], topology))
-    return forward.values() if given.source.architecture.head == "scalar" else forward.logprobs()
+    return forward.label_logits() if given.source.architecture.head == "scalar" else forward.logprobs()
 
 
 def _through_transformers(given: ExportInput, tokens: np.ndarray) -> Tensor:
@@ -37,7 +37,7 @@ def _through_transformers(given: ExportInput, tokens: np.ndarray) -> Tensor:
     scalar, config = source.architecture.head == "scalar", copy.deepcopy(source.config)
     loader: Any = AutoModelForImageTextToText if source.is_wrapper else AutoModelForCausalLM
     if scalar:
-        loader, config.num_labels = AutoModelForSequenceClassification, 1
+        loader, config.num_labels = AutoModelForSequenceClassification, source.architecture.num_labels
     options = {"config": config, "dtype": torch.float32, "trust_remote_code": given.config.trust_remote_code}
     model = loader.from_pretrained(source.folder, **options)
     if source.adapter:
@@ -47,5 +47,5 @@ def _through_transformers(given: ExportInput, tokens: np.ndarray) -> Tensor:
         model = PeftModel.from_pretrained(model, str(source.adapter.folder)).get_base_model()
     model.eval()
     if scalar:
-        return model.score(model.base_model(ids).last_hidden_state)[0, :-1, 0]
+        return model.score(model.base_model(ids).last_hidden_state)[0, :-1]
     return model(ids).logits[0, :-1].log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]

@@ -139,6 +139,9 @@ _UNSET = ("none",)
 # Flags that were once unsupported. These values were accepted with every task then, so they still are.
 ACCEPTED_BY_EVERY_TASK = {
     "multi_turn_scheduler": _UNSET,
+    "task_type": ("causal_lm",),
+    "num_labels": _UNSET,
+    "problem_type": _UNSET,
     "enable_dft_loss": _OFF,
     "enable_channel_loss": _OFF,
     "max_turns": (*_UNSET, "1"),
@@ -157,7 +160,7 @@ ACCEPTED_BY_EVERY_TASK = {
 }
 NO_DISTILLATION = "distillation is not supported. Generate completions with the teacher and train on them with sft"
 _NO_MTP = "multi-token prediction is not supported. Leave it out to train the next-token head alone"
-_NO_HEADS = "classification, embedding and reranker heads are not supported. --rlhf_type rm trains a scalar head"
+_NO_HEADS = "embedding and reranker training is not supported. --task_type seq_cls trains a classifier"
 _FIXED_REFERENCE = "the reference stays fixed. Start a new run from a checkpoint to move it"
 _TEXT_ONLY = "only text models are supported"
 _NO_FREEZING = (
@@ -180,10 +183,6 @@ UNSUPPORTED = (
     Unsupported(
         _NO_MTP,
         {"mtp_num_layers": ("none", "0"), "mtp_loss_scaling_factor": ("0.1",)},
-    ),
-    Unsupported(
-        _NO_HEADS,
-        {"task_type": ("causal_lm",), "num_labels": _UNSET, "problem_type": _UNSET},
     ),
     Unsupported(_FIXED_REFERENCE, {"sync_ref_model": _OFF}),
     Unsupported("Muon is not supported. Use --optimizer adam", {"muon_*": ()}),
@@ -283,10 +282,14 @@ SKIPPABLE = (
     ),
 )
 
+# What ms-swift's commands may say of a reward model, and is always so.
+REWARD_HEAD = {"task_type": ["seq_cls"], "num_labels": ["1"], "problem_type": ["regression"]}
+
 # The parser reads these itself.
 SPECIAL = ("rlhf_type", "bf16", "fp16", "distributed_timeout_minutes", "use_hf", "help")
 
 UNSUPPORTED_VALUES = {
+    **{("task_type", name): _NO_HEADS for name in ("embedding", "reranker", "generative_reranker")},
     ("optimizer", "muon"): "Muon is not supported. Use adam",
     ("optimizer", "dist_muon"): "Muon is not supported. Use adam",
 }

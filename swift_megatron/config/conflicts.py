@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from swift_megatron.config.groups import Flags
-from swift_megatron.config.tasks import TASKS, unknown_task_message
+from swift_megatron.config.tasks import BUILT_IN, TASKS, unknown_task_message
 from swift_megatron.config.wording import did_you_mean, unknown_metric_message
 
 LOSS_SCALES = ("default", "last_round", "all")
@@ -14,7 +14,7 @@ STATE_DTYPES = ("main_grads_dtype", "exp_avg_dtype", "exp_avg_sq_dtype")
 
 def conflicts(config: Flags) -> Iterator[str]:
     """A message for each combination that cannot work. A later check may rely on the earlier ones passing."""
-    for check in (_model, _data, _schedule, _optimizer, _layout, _objective, _reference):
+    for check in (_model, _data, _schedule, _optimizer, _layout, _classification, _objective, _reference):
         yield from check(config)
     if config.task_spec.online:
         for check in (_rollout, _episodes, _rewards, _vllm, _asynchronous, _distillation):
@@ -110,6 +110,19 @@ def _layout(c: Flags) -> Iterator[str]:
             f"--recompute_method {c.recompute_method} cannot work with --recompute_granularity selective. "
             "Use --recompute_granularity full or drop the method."
         )
+
+
+def _classification(c: Flags) -> Iterator[str]:
+    if c.task_type != "seq_cls":
+        for name in ("num_labels", "problem_type"):
+            if getattr(c, name):
+                yield f"--{name} describes a classifier. Use --task_type seq_cls, or remove it."
+        return
+    if TASKS.get(c.task) is not BUILT_IN["sft"]:
+        yield f"--task_type seq_cls has its own trainer, and a plugin registers another as {c.task}. Keep one."
+    for name in ("enable_dft_loss", "enable_channel_loss"):
+        if getattr(c, name):
+            yield f"--{name} is for a language model's tokens, and cannot work with --task_type seq_cls. Remove it."
 
 
 def _objective(c: Flags) -> Iterator[str]:

@@ -24,7 +24,7 @@ class TaskSpec:
         trainer: A class, or its place in `trainers/`, since importing one imports Megatron.
         sample_kind: What it needs of a row.
         online: Whether it samples its own completions.
-        scalar_head: Whether the policy gives a score in place of logits.
+        scalar_head: Whether the policy gives a score, or one for each label, in place of logits.
         loss_types: The values of `--loss_type`. The first is the default.
         eval_metrics: What an evaluation logs, where that is known before any model loads.
     """
@@ -105,6 +105,14 @@ BUILT_IN = {
         TaskSpec("gkd", "gkd:MegatronGKDTrainer", "prompt", roles=("teacher",), online=True, default_beta=0.5),
     )
 }
+# What `--task_type seq_cls` makes of sft, whose flags it keeps.
+CLASSIFICATION = TaskSpec(
+    "sft",
+    "classification:MegatronClassificationTrainer",
+    "classified",
+    scalar_head=True,
+    eval_metrics=("loss", "acc", "mae"),
+)
 # With those of `register_trainer`.
 TASKS = dict(BUILT_IN)
 

@@ -15,11 +15,12 @@ from swift_megatron.data.io.readers import place
 from swift_megatron.data.io.sources import Source, resolve_source
 from swift_megatron.data.live import LiveSamples, require_within_budget
 from swift_megatron.data.report import DataReport
+from swift_megatron.data.tokenize.classification import ClassificationEncoder
 from swift_megatron.data.tokenize.distillation import DistillationEncoder
 from swift_megatron.data.tokenize.encoder import RowEncoder
 from swift_megatron.data.tokenize.trained_format import TrainedFormat
 from swift_megatron.errors import ConfigError
-from swift_megatron.types import Sample, SampleKind
+from swift_megatron.types import Labels, Sample, SampleKind
 from swift_megatron.version import __version__
 
 _FLAGS_THAT_SHAPE_ROWS = {
@@ -61,12 +62,22 @@ class PreparedData:
 
 
 def prepare_data(
-    config: TrainConfig, tokenizer: Any, kind: SampleKind, max_length: int, *, tree_budget: int | None = None
+    config: TrainConfig,
+    tokenizer: Any,
+    kind: SampleKind,
+    max_length: int,
+    *,
+    tree_budget: int | None = None,
+    labels: Labels | None = None,
 ) -> PreparedData:
     """Read, check and tokenise the datasets. Of the ranks on one machine, one does the work while the others wait."""
     if not config.dataset:
         raise ConfigError("--dataset is missing. Give a file, a folder or a hub id.")
-    encoder = (DistillationEncoder if "teacher" in config.roles else RowEncoder)(config, tokenizer, kind, max_length)
+    encoder: RowEncoder
+    if labels:
+        encoder = ClassificationEncoder(config, tokenizer, max_length, labels)
+    else:
+        encoder = (DistillationEncoder if "teacher" in config.roles else RowEncoder)(config, tokenizer, kind, max_length)
     if tree_budget is not None:
         encoder.tree_budget = tree_budget
     train_sources = [resolve_source(spec, streaming=config.streaming) for spec in config.dataset]
@@ -129,6 +140,8 @@ def cache_key(
     ]
     if encoder.makes_trees:
         described.append(["prefix trees", encoder.tree_budget])
+    if isinstance(encoder, ClassificationEncoder):
+        described.append([encoder.labels.names, encoder.labels.problem_type])
     if config.enable_channel_loss:
         described.append("channels")
     if isinstance(encoder, DistillationEncoder):
@@ -149,7 +162,7 @@ def _warnings(config: TrainConfig, tokenizer: Any, report: DataReport, sources: 
             warnings.append(f"--{name} has no effect, because --use_chat_template is off.")
     if config.split_answers and "all" in config.loss_scale.split("+"):
         warnings.append("--split_answers has no effect, because --loss_scale all trains each chat as one text.")
-    if config.response_prefix is not None and config.task_spec.scalar_head and config.use_chat_template:
+    if config.response_prefix is not None and config.task_spec.base_task == "rm" and config.use_chat_template:
         warnings.append("--response_prefix has no effect, because a reward model generates nothing.")
     if any("\\n" in text for text in (config.response_prefix or "", *config.stop_words)):
         warnings.append(

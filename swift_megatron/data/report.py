@@ -51,8 +51,9 @@ class DatasetReport:
             self.tools_as_text |= outcome.tools_as_text
             return
         detail = f": {outcome.detail}" if outcome.detail else ""
-        if outcome.bad and strict:
-            raise DataError(f"{place(file, line)}: {outcome.reason}{detail}. Repair the row, or drop --strict true.")
+        if outcome.remedy or (outcome.bad and strict):
+            remedy = outcome.remedy or "Repair the row, or drop --strict true"
+            raise DataError(f"{place(file, line)}: {outcome.reason}{detail}. {remedy}.")
         drop = self.dropped.setdefault(outcome.reason, Drop(outcome.bad))
         drop.count += 1
         if len(drop.examples) < _EXAMPLES:

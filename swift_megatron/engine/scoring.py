@@ -109,9 +109,14 @@ class Forward:
         return aligned_head(teacher.weight, teacher.vocab_size, student.padded_vocab(group.size()), group)
 
     def values(self) -> Tensor:
-        """[n] a scalar head's output at the position before each scored token."""
+        """[n] a scalar head's output, or a classifier's first, at the position before each scored token."""
         hidden, weight = self.chunk.head_operands(self._scored_hidden(sharded_head=False))
-        return self._whole_pack((hidden.float() * weight.float()).sum(-1))
+        return self._whole_pack((hidden.float() * weight[:1].float()).sum(-1))
+
+    def label_logits(self) -> Tensor:
+        """[n, labels] a classifier's outputs at those positions. They are few, and autocast leaves float64 alone."""
+        hidden, weight = self.chunk.head_operands(self._scored_hidden(sharded_head=False))
+        return self._whole_pack(hidden.double() @ weight.double().T)
 
     def _vocabulary_operands(self, temperature: float) -> tuple[Tensor, Tensor, Projection]:
         hidden, weight = self.chunk.head_operands(self._scored_hidden(sharded_head=True))

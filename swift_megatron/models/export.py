@@ -9,6 +9,7 @@ import numpy as np
 from swift_megatron.models.files.description import GENERATION_CONFIG, PROCESSOR_FILES, PROCESSOR_TEMPLATE, write_json
 from swift_megatron.models.files.model_config import classifier_name, text_keys, without_quantisation
 from swift_megatron.models.files.tokenizer_files import keeps_template, save_tokenizer
+from swift_megatron.models.labels import config_keys, write_labels
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.models.weights.full_tensors import ConvertedGather, MergedWeights
 
@@ -51,6 +52,8 @@ def save_description(model: ShardedModel, tokenizer: Any, folder: Path) -> None:
         if config.get("architectures") != [name]:
             config.pop("num_labels", None)
             config |= {"architectures": [name], "id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
+        if model.source.labels:
+            config |= config_keys(model.source.labels)
         config["pad_token_id"] = text["pad_token_id"] = _with_distinct_padding(tokenizer).pad_token_id
     write_json(folder / "config.json", config)
     description.copy_to(folder, *PROCESSOR_FILES)
@@ -71,6 +74,8 @@ def save_adapter(model: ShardedModel, tokenizer: Any, folder: Path, *, weights: 
     if model.topology.is_main:
         folder.mkdir(parents=True, exist_ok=True)
         write_json(folder / "adapter_config.json", model.source.peft_config())
+        if (labels := model.source.labels) and labels.problem_type:
+            write_labels(labels, folder)
         _save_text_settings(model, tokenizer, folder)
 
 

@@ -36,7 +36,9 @@ def forward_flops(architecture: ModelSpec, segments: Sequence[tuple[int, int]], 
         for window, flops in per_pair.items()
         for length, prefix in segments
     )
-    head = architecture.hidden_size * (architecture.vocab_size if architecture.head == "vocabulary" else 1)
+    head = architecture.hidden_size * (
+        architecture.vocab_size if architecture.head == "vocabulary" else architecture.num_labels
+    )
     return per_token * tokens + attention + 2 * head * scored
 
 

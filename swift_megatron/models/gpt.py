@@ -56,7 +56,8 @@ class PackedGPT(GPTModel):
         if self.post_process:
             weight = self.output_layer.weight
             if architecture.head == "scalar":
-                weight = nn.Parameter(torch.empty(1, architecture.hidden_size, dtype=self.config.params_dtype))
+                shape = architecture.num_labels, architecture.hidden_size
+                weight = nn.Parameter(torch.empty(shape, dtype=self.config.params_dtype))
             self.output_layer: Any = OutputLayer(weight)
 
     def forward(

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from swift_megatron.config import TrainConfig
-from swift_megatron.errors import ConfigError
+from swift_megatron.errors import ConfigError, ModelError
 from swift_megatron.models.families import FAMILIES, describe_or_refuse
 from swift_megatron.models.files.conversions import Conversion, Renamed
 from swift_megatron.models.files.description import Description
@@ -28,6 +28,7 @@ from swift_megatron.models.lora.stacked_experts import factor_stacks, peft_conve
 from swift_megatron.models.lora.targets import LoraTargets, check_adapter
 from swift_megatron.models.spec import HEAD, ModelSpec
 from swift_megatron.models.weights.mapping import MISMATCH, check_tensors, end_names, tensor_shapes
+from swift_megatron.types import Labels
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class ModelSource:
         lasting_name: Finds the same files from any directory.
         config: That of config.json. In a vision-language model, `architecture.hf_config` is only a part of it.
         form: How the source stores its tensors, unless it has just those of `architecture`.
+        labels: What a classifier's outputs mean, where that may differ from what `config` says.
     """
 
     name: str
@@ -49,6 +51,7 @@ class ModelSource:
     lasting_name: str = ""
     config: Any = field(default=None, repr=False)
     form: PublishedForm | None = None
+    labels: Labels | None = None
 
     @classmethod
     def find(
@@ -139,8 +142,15 @@ class ModelSource:
     def with_room_for(self, ids: int) -> "ModelSource":
         return self.changed(vocab_size=max(self.architecture.vocab_size, ids))
 
-    def with_scalar_head(self) -> "ModelSource":
-        return self.changed(head="scalar", tied=False)
+    def with_scalar_head(self, labels: Labels | None = None) -> "ModelSource":
+        """With a score for each of a classifier's `labels`, or else with the one of a reward model or a critic."""
+        count, own = len(labels.names) if labels else 1, self.architecture
+        if own.head == "scalar" and own.num_labels != count:
+            raise ModelError(
+                f"{self.name} is a classifier with num_labels = {own.num_labels}, and a head with {count} is needed "
+                "here. Give a language model, or a classifier with that many labels."
+            )
+        return dataclasses.replace(self.changed(head="scalar", tied=False, num_labels=count), labels=labels)
 
     def with_adapter(self, adapter: Adapter | None) -> "ModelSource":
         if adapter and adapter.folder and adapter.stacks_experts and not adapter.stacks:
@@ -211,8 +221,8 @@ class ModelSource:
                 raise ConfigError(f"--{flag} needs a --model with experts, and {self.name} has none. Remove it.")
         if self.architecture.head == "scalar" and self.is_wrapper and not classifier_name(self.config):
             raise ConfigError(
-                f"{self.name} cannot become a reward model, since transformers has no sequence classifier of "
-                f"model_type {self.config.model_type!r} to load it in. Use a text-only model."
+                f"{self.name} cannot become a reward model or a classifier, since transformers has no sequence "
+                f"classifier of model_type {self.config.model_type!r} to load it in. Use a text-only model."
             )
         dtype = config.torch_dtype or self.architecture.dtype
         if config.main_grads_dtype == "bf16" and dtype != "bfloat16":

@@ -47,6 +47,7 @@ class ModelSpec:
     dtype: str
     cut_layers: tuple[Layer, ...] = ()
     logit_scale: float = 1.0
+    num_labels: int = 1
     length_limit: int | None = None
     per_layer_embedding: PerLayerEmbedding | None = None
     hosting: Any = None
@@ -75,8 +76,6 @@ class ModelSpec:
         _refuse_common_options(config, layers)
         limit = min(filter(None, (_length_limit(config, rope) for rope in rope_settings(config))), default=None)
         scalar = any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
-        if scalar and config.num_labels != 1:
-            raise UnsupportedOption("num_labels", config.num_labels)
         return cls(
             hf_config=config,
             layers=tuple(layers),
@@ -89,6 +88,7 @@ class ModelSpec:
             attention_dropout=config.attention_dropout or 0.0,
             tied=bool(config.tie_word_embeddings) and not scalar,
             head="scalar" if scalar else "vocabulary",
+            num_labels=config.num_labels if scalar else 1,
             dtype=str(config.dtype or "float32").removeprefix("torch."),
             logit_scale=logit_scale,
             length_limit=limit,
@@ -185,7 +185,7 @@ class ModelSpec:
             yield from layer.weights_at(f"decoder.layers.{index}")
         yield from self.final_norm.weights_at("decoder.final_layernorm")
         if self.head == "scalar":
-            yield WeightMap("output_layer.weight", {SCORE: (1, self.hidden_size)}, "head")
+            yield WeightMap("output_layer.weight", {SCORE: (self.num_labels, self.hidden_size)}, "head")
         else:
             yield WeightMap("output_layer.weight", {HEAD: (self.vocab_size, self.hidden_size)}, "head", "vocabulary")
 

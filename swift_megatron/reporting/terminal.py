@@ -13,7 +13,7 @@ from swift_megatron.reporting.clock import RunClock
 from swift_megatron.reporting.formatting import format_duration, format_number
 
 _BAR_KEYS = ("loss", "reward")
-_LINE_KEYS = (*_BAR_KEYS, "rewards/accuracies", "rewards/margins", "kl", "grad_norm", "learning_rate")
+_LINE_KEYS = (*_BAR_KEYS, "acc", "mae", "rewards/accuracies", "rewards/margins", "kl", "grad_norm", "learning_rate")
 
 
 class Terminal:

@@ -11,7 +11,7 @@ from swift_megatron.tasks.setup import Setup
 def find_reward_model(name: str, setup: Setup) -> tuple[ModelSource, Any]:
     """The model, and its own tokenizer."""
     source = setup.companion(name, "--reward_model", reads_policy_tokens=False)
-    if source.architecture.head != "scalar":
+    if source.architecture.head != "scalar" or source.architecture.num_labels != 1:
         raise ModelError(
             f"--reward_model {name} has no scalar head. Give a sequence-classification model with one label, "
             "such as the output of --rlhf_type rm."

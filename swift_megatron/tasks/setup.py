@@ -12,6 +12,7 @@ from swift_megatron.errors import ConfigError, ModelError
 from swift_megatron.models.files.locate import find_adapter, find_model
 from swift_megatron.models.files.rope_scaling import RopeScaling
 from swift_megatron.models.hosted.spec import HostedSpec
+from swift_megatron.models.labels import choose_labels
 from swift_megatron.models.lora.adapter import Adapter
 from swift_megatron.models.source import ModelSource
 from swift_megatron.parallel.layout import Layout
@@ -44,22 +45,27 @@ class Setup:
     @classmethod
     def prepare(cls, config: TrainConfig, world: int, *, tree_budget: int | None = None) -> "Setup":
         """A resumed run gives its `tree_budget`, because its position counts rows that were cut to it."""
-        task = find_task(config.task)
+        find_task(config.task)
+        task = config.task_spec
         layout = Layout.of(config, world)
         _check_extras(config)
         flag = "--mcore_model" if config.mcore_model else "--model"
         source = cls.find_source(config, config.mcore_model or config.model, flag)
+        start = config.adapters[0] if config.adapters else config.mcore_adapter
+        adapter = read_adapter(start, "--adapters") if start else None
         if task.scalar_head:
-            source = source.with_scalar_head()
+            classifies = config.task_type == "seq_cls"
+            source = source.with_scalar_head(choose_labels(config, source, adapter) if classifies else None)
         elif source.architecture.head == "scalar":
-            raise ModelError(f"{flag} {source.name} is a reward model. Give a language model, or --rlhf_type rm.")
+            raise ModelError(
+                f"{flag} {source.name} is a reward model or a classifier. Give a language model, --rlhf_type rm or "
+                "--task_type seq_cls."
+            )
         source.architecture.check_layout(layout)
         _check_router_replay(source, config)
         if isinstance(source.architecture, HostedSpec) and source.architecture.hosting.mode != "shared":
             # The model reads each prompt again, so the planner must count it again.
             config = config.model_copy(update={"share_prompts": False})
-        start = config.adapters[0] if config.adapters else config.mcore_adapter
-        adapter = read_adapter(start, "--adapters") if start else None
         tokenizer = load_tokenizer(config, source.tokenizer_folder(adapter))
         use_chat_template(config, tokenizer, lambda name: find_model(name, "--chat_template", weights=False))
         source = source.with_room_for(text_vocab_size(tokenizer))
@@ -69,7 +75,9 @@ class Setup:
         max_length = source.architecture.max_length(
             config.max_length, _sampled_tokens(config), shared=config.share_prompts
         )
-        data = prepare_data(config, tokenizer, task.sample_kind, max_length, tree_budget=tree_budget)
+        data = prepare_data(
+            config, tokenizer, task.sample_kind, max_length, tree_budget=tree_budget, labels=source.labels
+        )
         data.trained.keep_in(tokenizer)
         return cls(config, layout, source, tokenizer, data)
 

@@ -10,7 +10,7 @@ from swift_megatron.trainers.base import BaseMegatronTrainer
 from swift_megatron.training.loop_state import LoopState
 from swift_megatron.utils.metrics import MetricWindow, resolve
 
-_LOWER_IS_BETTER = ("loss", "kl", "ppl")
+_LOWER_IS_BETTER = ("loss", "kl", "ppl", "mae")
 
 
 class BestCheckpoint:

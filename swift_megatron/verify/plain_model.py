@@ -78,6 +78,9 @@ class PlainForward:
     def values(self) -> Tensor:
         return self.hidden[:, 0]
 
+    def label_logits(self) -> Tensor:
+        return self.hidden.double()
+
 
 class PlainModel(nn.Module):
     """Stands in for a model's only pipeline chunk. LoRA is the sum W + scale * B A, as the paper writes it."""

@@ -43,7 +43,7 @@ class Network(nn.Module):
         head = self.model.get_output_embeddings()
         if shape.head == "scalar":
             del head.weight
-            self.score = nn.Linear(shape.hidden_size, 1, bias=False)
+            self.score = nn.Linear(shape.hidden_size, shape.num_labels, bias=False)
             if SCORE in source.files.shapes:
                 self.score.weight.data = source.files.read(SCORE).to(dtype)
         elif not shape.tied and head.weight is self.model.get_input_embeddings().weight:

@@ -31,7 +31,6 @@ def prepare(dataset, monkeypatch):
     [
         ("llama", {"model_type": "vit"}, "model_type 'vit' is not supported"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "quant_method 'awq'"),
-        ("llama", {"architectures": ["LlamaForSequenceClassification"]}, "num_labels = 2"),
         ("llama", {"hidden_size": "wide"}, "config.json cannot be read.*hidden_size"),
         ("llama", {"rope_parameters": {"rope_type": "llama3"}}, "config.json cannot be read.*factor"),
         ("llama", {"intermediate_size": 64}, r"down_proj.weight has shape \(32, 48\), not \(32, 64\)"),

@@ -127,6 +127,8 @@ class _Resolver:
 
     def _take(self, name: str, words: list[str]) -> FlagResolution:
         field = compat.RENAMED.get(name, name)
+        if task_spec(self.task).scalar_head and compat.REWARD_HEAD.get(name) == words:
+            return FlagResolution(name, "honoured")
         if field in FLAGS:
             return self._set(name, field, words)
         if name in ("bf16", "fp16"):
@@ -139,8 +141,6 @@ class _Resolver:
             if _checked(name, words, bool):
                 return FlagResolution(name, "honoured")
             return FlagResolution(name, "translated", "--use_hf true, as hub ids always mean Hugging Face")
-        if task_spec(self.task).scalar_head and (name, words) in (("task_type", ["seq_cls"]), ("num_labels", ["1"])):
-            return FlagResolution(name, "honoured")
         for accepted in compat.ACCEPTED:
             if field in accepted.flags:
                 _checked(name, words, accepted.flags[field])

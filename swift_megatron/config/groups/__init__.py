@@ -7,7 +7,7 @@ from swift_megatron.config.groups.episodes import EpisodeFlags
 from swift_megatron.config.groups.model import LoraFlags, ModelFlags, RunFlags
 from swift_megatron.config.groups.objectives import KtoFlags, ObjectiveFlags, PreferenceFlags
 from swift_megatron.config.groups.online import AsyncFlags, GrpoFlags, PolicyFlags, PpoFlags, RewardFlags, SamplingFlags
-from swift_megatron.config.groups.supervised import SupervisedFlags
+from swift_megatron.config.groups.supervised import ClassificationFlags, SupervisedFlags
 from swift_megatron.config.groups.training import (
     CheckpointFlags,
     LayoutFlags,
@@ -16,7 +16,7 @@ from swift_megatron.config.groups.training import (
     ScheduleFlags,
 )
 from swift_megatron.config.groups.vllm import VllmFlags
-from swift_megatron.config.tasks import Role, TaskSpec, task_spec
+from swift_megatron.config.tasks import CLASSIFICATION, Role, TaskSpec, task_spec
 
 
 class Flags(
@@ -33,6 +33,7 @@ class Flags(
     KtoFlags,
     PreferenceFlags,
     ObjectiveFlags,
+    ClassificationFlags,
     SupervisedFlags,
     LoggingFlags,
     LayoutFlags,
@@ -48,7 +49,7 @@ class Flags(
 
     @property
     def task_spec(self) -> TaskSpec:
-        return task_spec(self.task)
+        return CLASSIFICATION if self.task_type == "seq_cls" else task_spec(self.task)
 
     @property
     def roles(self) -> tuple[Role, ...]:

@@ -85,10 +85,15 @@ def render_completions(
         del wanted[0 if split is False else -len(spans) :]
 
 
-def render_whole(conversation: Conversation, wanted: Sequence[int], notes: list[str]) -> Rendered:
+def render_conversation(conversation: Conversation, notes: list[str]) -> str:
     """The template's own render of every turn, which is what a reward model is given when it is used."""
     text = conversation.render(conversation.messages)
     notes += _left_out(missing_parts(conversation.turns, text), "of the conversation")
+    return text
+
+
+def render_whole(conversation: Conversation, wanted: Sequence[int], notes: list[str]) -> Rendered:
+    text = render_conversation(conversation, notes)
     spans = EarlierTurns(conversation).as_shown(wanted, text, len(conversation.turns))
     return Rendered(text, spans or {wanted[-1]: (len(text) - 1, len(text))})
 

@@ -85,9 +85,7 @@ class RowParser(Fields):
     def parse(self) -> Row:
         """Raises BadRow with the cause if the row does not give what its `kind` needs."""
         kind = self.kind
-        if media := next((name for name in _MEDIA if name in self.values and self.filled(name)), None):
-            raise BadRow("the row has images, video or audio, and only text is supported", f"column {media}")
-
+        self._refuse_media()
         shape, turns, given_prompt = self._context()
         if shape == _PROMPT_TURNS and len(turns) > 1 and turns[-1].role == "assistant" and not turns[-1].calls:
             turns = self._with_prefill(turns)
@@ -119,11 +117,9 @@ class RowParser(Fields):
 
         label = self._label() if len(completions) == 1 else None
         margin = self.take("margin") if kind == "pair" else None
-        if prompt and prompt[0].role != "system" and (system := self.take(self.find(columns.SYSTEM) or "system")):
-            prompt = (Turn("system", parse_text(system, "system")), *prompt)
+        prompt = self._with_system(prompt)
         tools, template_arguments = self.tools(), self.template_arguments()
         channel = self._channel() if self.reads_channel else None
-        unused = [name for name in self.values if name not in self.read and self.filled(name)]
         shape = shape if prompt else "no prompt" if kind == "prompt" else "plain text"
         return Row(
             shape=shape + (" with a label" if label is not None else ""),
@@ -135,10 +131,22 @@ class RowParser(Fields):
             tools=tools,
             template_arguments=template_arguments,
             columns=self._reward_columns(completions, solution, given_prompt) if kind == "prompt" else {},
-            unused=() if kind == "prompt" else tuple(unused),
+            unused=() if kind == "prompt" else self._unused(),
             notes=tuple(self.notes),
             channel=channel,
         )
+
+    def _refuse_media(self) -> None:
+        if media := next((name for name in _MEDIA if name in self.values and self.filled(name)), None):
+            raise BadRow("the row has images, video or audio, and only text is supported", f"column {media}")
+
+    def _with_system(self, prompt: Turns) -> Turns:
+        if prompt and prompt[0].role != "system" and (system := self.take(self.find(columns.SYSTEM) or "system")):
+            return (Turn("system", parse_text(system, "system")), *prompt)
+        return prompt
+
+    def _unused(self) -> tuple[str, ...]:
+        return tuple(name for name in self.values if name not in self.read and self.filled(name))
 
     def _context(self) -> tuple[str, Turns, str | None]:
         """The row's format, its turns apart from any completion columns, and its prompt if that is a string."""

@@ -41,6 +41,14 @@ class BadRow(Exception):
         self.reason, self.detail = reason, detail
 
 
+class MisfitRow(BadRow):
+    """A row that shows the flags not to fit the data. It stops the run, as dropping such rows could drop a class."""
+
+    def __init__(self, reason: str, detail: str, remedy: str) -> None:
+        super().__init__(reason, detail)
+        self.remedy = remedy
+
+
 @dataclass(frozen=True)
 class ToolCall:
     """`arguments_json` is the row's own text for the arguments, if it gives them as a string."""

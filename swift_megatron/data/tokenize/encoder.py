@@ -23,7 +23,7 @@ from swift_megatron.data.chat.rendering import (
 from swift_megatron.data.chat.template import token_pattern
 from swift_megatron.data.formats.columns import plain_renames
 from swift_megatron.data.formats.rows import Row, RowParser
-from swift_megatron.data.formats.turns import BadRow, Turn, Turns, as_json
+from swift_megatron.data.formats.turns import BadRow, MisfitRow, Turn, Turns, as_json
 from swift_megatron.data.io.records import Unreadable
 from swift_megatron.data.tokenize.loss_scale import LossScale
 from swift_megatron.data.tokenize.samples import CompletionText, SampleBuilder
@@ -39,7 +39,10 @@ _CHINESE = re.compile("[\u4e00-\u9fff]")
 
 @dataclass
 class Outcome:
-    """What became of a row: its samples, or the reason that it has none. `bad` tells a fault from a drop by design."""
+    """What became of a row: its samples, or the reason that it has none. `bad` tells a fault from a drop by design.
+
+    A fault with a `remedy` stops the run.
+    """
 
     samples: tuple[Sample, ...] = ()
     shape: str = ""
@@ -47,6 +50,7 @@ class Outcome:
     reason: str = ""
     detail: str = ""
     bad: bool = False
+    remedy: str = ""
     end_tokens: frozenset[str] = frozenset()
     tools_as_text: bool = False
 
@@ -105,6 +109,8 @@ class RowEncoder:
                     # A chat's last assistant turn comes first, and decides for the whole row.
                     if not kept and self.kind != "labelled":
                         break
+        except MisfitRow as error:
+            return Outcome(reason=error.reason, detail=error.detail, bad=True, remedy=error.remedy)
         except BadRow as error:
             return Outcome(reason=error.reason, detail=error.detail, bad=True)
         except Dropped as error:
@@ -137,10 +143,13 @@ class RowEncoder:
         ).parse()
 
     def _fit(self, sample: Sample, found: Outcome) -> list[Sample]:
-        chunks = fit(sample, self.max_length, self._config.truncation_strategy)
+        chunks = self._cut(sample)
         if chunks[0] is not sample:
             found.notes.append(f"Cut to --max_length {self.max_length} ({self._config.truncation_strategy})")
         return chunks
+
+    def _cut(self, sample: Sample) -> list[Sample]:
+        return fit(sample, self.max_length, self._config.truncation_strategy)
 
     def _complete(self, row: Row) -> Row:
         """Add `--system`, and fill in `--model_name` and `--model_author`."""

@@ -8,6 +8,8 @@ from typing import Any
 from swift_megatron.errors import ModelError
 
 GENERATION_CONFIG = "generation_config.json"
+# Beside a classifier's adapter.
+LABELS_FILE = "classifier_labels.json"
 VOCABULARY_FILES = ("vocab.*", "merges.txt", "*.model", "*.tiktoken")
 # What a vision-language model's processor is loaded from.
 PROCESSOR_FILES = ("*processor_config.json", "*processing_*.py")
@@ -15,7 +17,7 @@ PROCESSOR_FILES = ("*processor_config.json", "*processing_*.py")
 PROCESSOR_TEMPLATE, TOKENIZER_TEMPLATE = "chat_template.json", "chat_template.jinja"
 _FILES = (
     *(*PROCESSOR_FILES, PROCESSOR_TEMPLATE, TOKENIZER_TEMPLATE),
-    *("config.json", "adapter_config.json", GENERATION_CONFIG),
+    *("config.json", "adapter_config.json", GENERATION_CONFIG, LABELS_FILE),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", *VOCABULARY_FILES),
 )
 # `*.model` is also a name that weights are given.

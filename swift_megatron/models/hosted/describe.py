@@ -8,8 +8,8 @@ import torch
 from swift_megatron.errors import ModelError
 from swift_megatron.models.hosted.meta_model import CannotHost, MetaModel, pattern
 from swift_megatron.models.hosted.spec import MODES, HostedSpec, Hosting
-from swift_megatron.models.hosted.tensor_maps import hosted_spec, is_classifier
-from swift_megatron.models.options import UnsupportedOption, rope_settings
+from swift_megatron.models.hosted.tensor_maps import hosted_spec
+from swift_megatron.models.options import rope_settings
 from swift_megatron.models.shrunken import CannotShrink
 from swift_megatron.utils.quiet import quiet_transformers
 
@@ -19,8 +19,6 @@ _DECIDED: dict[str, Hosting] = {}
 
 def describe(config: Any, because: str | None = None) -> HostedSpec:
     """`because` says why the model's own family cannot run it."""
-    if is_classifier(config) and config.num_labels != 1:
-        raise UnsupportedOption("num_labels", config.num_labels)
     try:
         with torch.random.fork_rng(devices=[]), torch.enable_grad(), quiet_transformers():
             meta, key = MetaModel(config), config.to_json_string(use_diff=False)

@@ -139,7 +139,7 @@ class HostedSpec(ModelSpec):
         for index, layer in enumerate(self.layers):
             yield from layer.weights_at(f"decoder.layers.{index}")
         yield from others
-        scalar = WeightMap(head.path, {SCORE: (1, self.hidden_size)}, "head")
+        scalar = WeightMap(head.path, {SCORE: (self.num_labels, self.hidden_size)}, "head")
         yield scalar if self.head == "scalar" else self._grown(head)
 
     def check_length(self, tokens: int, source: str, *, sampled: bool = False, shared: bool = True) -> None:
@@ -191,8 +191,8 @@ class HostedSpec(ModelSpec):
         )
         if self.head == "scalar" and not self.hosting.scores:
             raise ConfigError(
-                f"{self._name} cannot be a reward model or a critic: transformers has no classifier of that type that "
-                "scores its last hidden state. Use another model."
+                f"{self._name} cannot be a reward model or a critic, or classify: transformers has no classifier of "
+                "that type that scores its last hidden state. Use another model."
             )
         others = (each for each in self.weights() if each.split != "vocabulary" and each.kind != "head")
         sized = [name for each in others for name, shape in each.shapes.items() if self.built_vocab_size in shape]

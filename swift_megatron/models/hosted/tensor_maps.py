@@ -68,6 +68,7 @@ def hosted_spec(config: Any, meta: MetaModel, hosting: Hosting) -> HostedSpec:
         attention_dropout=0.0,
         tied=meta.tied and not scalar,
         head="scalar" if scalar else "vocabulary",
+        num_labels=config.num_labels if scalar else 1,
         dtype=str(config.dtype or text.dtype or "float32").removeprefix("torch."),
         hosting=hosting,
         model_config=config,

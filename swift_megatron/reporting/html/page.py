@@ -22,7 +22,7 @@ _EPISODE_KEYS = ("num_turns", "tool_calls", "tool_failures")
 
 # A key goes to the first section that has a pattern for it, and takes that pattern's place there.
 _SECTIONS = {
-    "Training": ("loss", "grad_norm", "learning_rate", ".*_loss", "loss_.*"),
+    "Training": ("loss", "acc", "mae", "grad_norm", "learning_rate", ".*_loss", "loss_.*"),
     "Rewards and KL": ("reward", "kl", "rewards/.*", "reward_.*", "frac_reward_.*"),
     "Episodes": ("num_turns", "tools/.*", "episodes/.*"),
     "Throughput": (
