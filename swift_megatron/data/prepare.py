@@ -77,7 +77,9 @@ def prepare_data(
     if labels:
         encoder = ClassificationEncoder(config, tokenizer, max_length, labels)
     else:
-        encoder = (DistillationEncoder if "teacher" in config.roles else RowEncoder)(config, tokenizer, kind, max_length)
+        encoder = (DistillationEncoder if "teacher" in config.roles else RowEncoder)(
+            config, tokenizer, kind, max_length
+        )
     if tree_budget is not None:
         encoder.tree_budget = tree_budget
     train_sources = [resolve_source(spec, streaming=config.streaming) for spec in config.dataset]
