@@ -17,7 +17,7 @@ _ORDER = ["data_seed", "dataset_shuffle", "train_dataloader_shuffle", "streaming
 _ROLLOUT = ["global_batch_size", "num_generations", "generation_batch_size", "num_iterations", "num_ppo_epochs"]
 _REWARDS = ["reward_funcs", "reward_model", "reward_weights", "beta", "kl_coef", "log_kl", "temperature"]
 _REWARDS += ["kl_in_reward", "advantage_estimator", "scale_rewards", "overlong_filter"]
-_REWARDS += ["gamma", "lam", "whiten_advantages", "router_replay_mode"]
+_REWARDS += ["gamma", "lam", "whiten_advantages", "router_replay_mode", "teacher_kl_coef"]
 _REWARDS += ["tools", "environment_factory", "multi_turn_scheduler", "gym_env", "use_gym_env", "agent"]
 # They say where the run is, not what it does.
 _PLACES = [

@@ -152,13 +152,13 @@ ACCEPTED_BY_EVERY_TASK = {
     "real_tau": ("0.5",),
     "router_replay_mode": ("disabled",),
     "teacher_model": _UNSET,
+    "teacher_model_server": _UNSET,
     "lmbda": ("0.5",),
     "offload_teacher_model": _OFF,
     "seq_kd": _OFF,
     "gkd_logits_topk": _UNSET,
     "sft_alpha": ("0", "0.0"),
 }
-NO_DISTILLATION = "distillation is not supported. Generate completions with the teacher and train on them with sft"
 _NO_MTP = "multi-token prediction is not supported. Leave it out to train the next-token head alone"
 _NO_HEADS = "embedding and reranker training is not supported. --task_type seq_cls trains a classifier"
 _FIXED_REFERENCE = "the reference stays fixed. Start a new run from a checkpoint to move it"
@@ -172,10 +172,6 @@ _SIZED_STAGES = (
 _SELECTIVE = "selective recompute covers norms and gated activations. --recompute_granularity full saves more"
 
 UNSUPPORTED = (
-    Unsupported(
-        NO_DISTILLATION,
-        {"teacher_model_server": _UNSET},
-    ),
     Unsupported(
         "master weights are always fp32. Save memory with --exp_avg_dtype bf16 --exp_avg_sq_dtype bf16",
         {"main_params_dtype": ("fp32",)},
@@ -214,7 +210,6 @@ UNSUPPORTED = (
 
 # Refused likewise, unless --ignore_args_error skips them.
 SKIPPABLE = (
-    Unsupported(NO_DISTILLATION, {"teacher_*": ()}),
     Unsupported(_NO_MTP, {"mtp_decoder_input_detach": _OFF, "mtp_shared_weights": _OFF}),
     Unsupported(_NO_HEADS, {"mrl_dims": _UNSET}),
     Unsupported(

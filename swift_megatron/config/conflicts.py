@@ -263,8 +263,13 @@ def _asynchronous(c: Flags) -> Iterator[str]:
 def _distillation(c: Flags) -> Iterator[str]:
     if c.teacher_model_revision and not c.teacher_model:
         yield "--teacher_model_revision needs a --teacher_model on the hub."
+    if c.teacher_servers and c.teacher_model:
+        yield "--teacher_model and --teacher_model_server both name the teacher. Keep one."
     if not c.task_spec.distils:
+        yield from _teacher_in_grpo(c) if c.names_teacher else ()
         return
+    if c.teacher_model_server and not c.gkd_logits_topk:
+        yield "--teacher_model_server returns only its likeliest tokens. Say how many, as in --gkd_logits_topk 20."
     if c.beta > 1:
         yield f"--beta {c.beta:g} is the teacher's share of a mixture in --rlhf_type {c.task}. Give 0 to 1."
     if c.gkd_logits_topk == 1:
@@ -278,6 +283,24 @@ def _distillation(c: Flags) -> Iterator[str]:
     for name in ("num_generations", "num_generations_eval"):
         if c.reads_dataset_answers and getattr(c, name) > 1:
             yield f"--{name} {getattr(c, name)} would repeat each of the dataset's answers. Use 1, or --lmbda 1."
+
+
+def _teacher_in_grpo(c: Flags) -> Iterator[str]:
+    by_sign = {
+        "--loss_type real": "real" in c.loss_type,
+        "--off_policy_sequence_mask_delta": c.off_policy_sequence_mask_delta is not None,
+    }
+    for flag in (flag for flag, given in by_sign.items() if given):
+        yield f"{flag} needs one advantage for a whole completion, and a teacher gives each token its own. Drop it."
+    if c.num_generations > 1 and (c.reward_funcs or c.reward_model or c.plays_episodes):
+        return
+    by_rewards = {
+        "--dynamic_sample": c.dynamic_sample,
+        "--kl_in_reward": c.kl_in_reward and c.beta,
+        "--teacher_kl_coef 0": not c.teacher_kl_coef,
+    }
+    for flag in (flag for flag, given in by_rewards.items() if given):
+        yield f"{flag} needs rewards to compare in a group. Drop it, or give a reward and a --num_generations above 1."
 
 
 def _vllm(c: Flags) -> Iterator[str]:

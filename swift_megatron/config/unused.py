@@ -118,6 +118,11 @@ def _online(c: TrainConfig) -> Iterator[Rule]:
 
 def _distillation(c: TrainConfig) -> Iterator[Rule]:
     yield not c.teacher_model, "offload_teacher_model", "there is no --teacher_model"
+    yield not c.names_teacher, "teacher_kl_coef", "there is no teacher"
+    yield not c.teacher_model_server, "teacher_server_timeout", "there is no --teacher_model_server"
+    yield len(c.teacher_servers) < 2, "teacher_tag_key", "--teacher_model_server does not list several servers"
+    alone = c.names_teacher and not c.task_spec.distils and c.num_generations == 1
+    yield alone, "reward_funcs reward_model reward_weights", "with --num_generations 1 a reward is only logged"
     if not c.task_spec.distils:
         return
     yield c.lmbda == 1, "seq_kd sft_alpha", "with --lmbda 1 the student samples every answer"

@@ -11,6 +11,7 @@ from swift_megatron.config import TrainConfig
 from swift_megatron.data.cache.build import build_store, open_store
 from swift_megatron.data.cache.folders import cached_folder
 from swift_megatron.data.cache.store import SampleSet, to_record, trained_part
+from swift_megatron.data.tokenize.teacher_tags import TeacherTags
 from swift_megatron.data.io.readers import place
 from swift_megatron.data.io.sources import Source, resolve_source
 from swift_megatron.data.live import LiveSamples, require_within_budget
@@ -84,6 +85,8 @@ def prepare_data(
         encoder.tree_budget = tree_budget
     train_sources = [resolve_source(spec, streaming=config.streaming) for spec in config.dataset]
     val_sources = [resolve_source(spec, validation=True) for spec in config.val_dataset]
+    if tags := TeacherTags.of(config):
+        train_sources, val_sources = (list(map(tags.naming_rows, each)) for each in (train_sources, val_sources))
     stored_sources = [] if config.streaming else train_sources
 
     train, val, report = None, None, DataReport()
@@ -148,6 +151,8 @@ def cache_key(
         described.append("channels")
     if isinstance(encoder, DistillationEncoder):
         described.append(["teacher", config.reads_dataset_answers, config.names_teacher])
+    if tags := TeacherTags.of(config):
+        described.append([tags.column, tags.known])
     if encoder.plays_episodes:
         described.append([encoder.needs_prompt, getattr(tokenizer, "response_template", None)])
     return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:32]

@@ -5,21 +5,24 @@ import torch
 from torch import Tensor, nn
 
 from swift_megatron.algorithms.advantages import Array, group_advantages, real_terms
-from swift_megatron.algorithms.policy_gradient import kl_estimate
+from swift_megatron.algorithms.policy_gradient import LOG_RATIO_LIMIT, kl_estimate
 from swift_megatron.algorithms.policy_losses import POLICY_LOSSES, PolicyLossInputs
 from swift_megatron.engine.batching.replica_batch import ReplicaBatch
-from swift_megatron.engine.batching.step_batch import StepBatch
+from swift_megatron.engine.batching.step_batch import Batch, StepBatch
 from swift_megatron.engine.pipeline import LossOutput
 from swift_megatron.engine.scoring import Forward, vp_stage_of
 from swift_megatron.errors import RunError
 from swift_megatron.rollout.episodes import Group
 from swift_megatron.trainers.base import Batches, StageOutput
+from swift_megatron.trainers.distillation.teacher import TEACHER, Teacher
 from swift_megatron.trainers.online import MegatronOnlineTrainer, RolloutMicroBatch
-from swift_megatron.types import Completion
+from swift_megatron.types import Completion, Floats
 from swift_megatron.utils.metrics import Metric, mean
 
 # A group's first tokens have one entropy, which rounding must not put on both sides of the threshold.
 _ENTROPY_TIE = 2e-6
+# The token values of the teacher's log-prob minus the old policy's.
+_TEACHER_GAP = "teacher_gap"
 
 
 class MegatronGRPOTrainer(MegatronOnlineTrainer):
@@ -46,6 +49,10 @@ class MegatronGRPOTrainer(MegatronOnlineTrainer):
     def kl_in_reward(self) -> bool:
         return self.config.kl_in_reward and self.config.beta != 0
 
+    def with_logprobs(self, rollout: ReplicaBatch) -> ReplicaBatch:
+        rollout = super().with_logprobs(rollout)
+        return self._with_teacher_gap(rollout, self.teacher) if self.teacher else rollout
+
     def with_advantages(self, rollout: ReplicaBatch, groups: list[Group]) -> ReplicaBatch:
         rewards = np.stack([group.rewards for group in groups])
         penalties = np.zeros(rewards.shape[:2])
@@ -62,13 +69,12 @@ class MegatronGRPOTrainer(MegatronOnlineTrainer):
                 f"{type(self).__name__}.advantages returned a value that is not finite. It must allow for a group of "
                 "equal rewards, and for NaN where a reward gave None."
             )
-        places = [int(each.values["index"]) for each in rollout.completions]
-        if self._is_real:
-            rollout = rollout.with_values(
-                {"group": place // rewards.shape[1], "positive": float(advantages[place] > 0)} for place in places
-            )
-        spread = (each.spread(advantages[place]) for each, place in zip(rollout.completions, places, strict=True))
-        return rollout.with_token_values("advantage", spread)
+
+        def of_tokens(each: Completion) -> Floats:
+            taught = self.config.teacher_kl_coef * each.scored(_TEACHER_GAP) if self.teacher else 0
+            return each.spread(advantages[int(each.values["index"])] + taught)
+
+        return rollout.with_token_values("advantage", map(of_tokens, rollout.completions))
 
     def prepare_step(self, step_batch: StepBatch) -> StepBatch:
         step_batch = super().prepare_step(step_batch)
@@ -96,10 +102,35 @@ class MegatronGRPOTrainer(MegatronOnlineTrainer):
         loss = loss - self._entropy_bonus(entropy, selected)
         if self._is_real:
             loss = loss + batch.pack.values("group_loss").sum()
-        return self.step_loss(batch.pack, loss, entropy_metrics | kl_metrics | clip_metrics | correction_metrics)
+        metrics = entropy_metrics | kl_metrics | clip_metrics | correction_metrics | self._teacher_metrics(batch)
+        return self.step_loss(batch.pack, loss, metrics)
 
     def custom_log(self, values: dict[str, float]) -> dict[str, float]:
         return super().custom_log(values)
+
+    def _with_teacher_gap(self, rollout: ReplicaBatch, teacher: Teacher) -> ReplicaBatch:
+        """Both log-probs are at one temperature, so that a student that equals its teacher stays where it is."""
+        temperature = self.config.temperature if teacher.takes_temperature else 1.0
+        with self.stopwatch.phase("teacher"):
+            scored = teacher.with_logprobs(rollout, temperature)
+        has_old = self.steps_per_rollout > 1 or self.kl_in_reward
+        if not has_old or temperature != self.config.temperature:
+            scored = self._with_present(scored, "policy", temperature)
+        gaps = (each.token_values[TEACHER] - each.token_values["policy"] for each in scored.completions)
+        return rollout.with_token_values(_TEACHER_GAP, gaps)
+
+    def _teacher_metrics(self, batch: RolloutMicroBatch) -> dict[str, Metric]:
+        # A resumed rollout may be from before the run had a teacher.
+        if not self.teacher or any(_TEACHER_GAP not in each.token_values for each in batch.pack.completions):
+            return {}
+        gap = batch.pack.token_values(_TEACHER_GAP).double().clamp(max=LOG_RATIO_LIMIT)
+        return {"teacher_kl": mean(gap.expm1() - gap, batch.kept)}
+
+    def _with_present(self, step_batch: Batch, name: str, temperature: float) -> Batch:
+        """Attach the policy's log-probs. Unlike `with_policy`, it leaves the routing that R2 has recorded alone."""
+        with self.stopwatch.phase("scoring"):
+            self.policy.sync_params()
+            return self._compute_logprobs(self.policy.chunks, step_batch, name, temperature)
 
     @property
     def _is_real(self) -> bool:
@@ -107,18 +138,18 @@ class MegatronGRPOTrainer(MegatronOnlineTrainer):
 
     def _with_real_terms(self, step_batch: StepBatch) -> StepBatch:
         """A group may span micro-batches and replicas, so its loss and slopes are found before the step's passes."""
-        tau, scored = self.config.real_tau, step_batch
+        config, training = self.config, torch.is_grad_enabled()
+        tau, size = config.real_tau, config.num_generations if training else config.num_generations_eval
         # Until the rollout's first update, and in evaluation, the policy is the old one and every score is 0.
-        if moved := torch.is_grad_enabled() and self._steps_taken > 1:
-            with self.stopwatch.phase("scoring"):
-                self.policy.sync_params()
-                scored = self._compute_logprobs(self.policy.chunks, step_batch, "present", self.config.temperature)
+        moved = training and self._steps_taken > 1
+        scored = self._with_present(step_batch, "present", config.temperature) if moved else step_batch
 
         def row(each: Completion) -> list[float]:
             own = each.values
             counts = bool(own["kept"] and own["length"] and not np.isnan(own["reward"]))
             shift = (each.scored("present") - each.scored("policy")).mean(dtype=np.float64) if moved and counts else 0
-            return [own["index"], own["group"], own["positive"], own["length"], counts, shift / tau]
+            positive = bool((each.scored("advantage") > 0).any())
+            return [own["index"], own["index"] // size, positive, own["length"], counts, shift / tau]
 
         rows = np.reshape(scored.gather(map(row, scored.completions)), (-1, 6))
         groups_in_step = max(1, len(np.unique(rows[:, 1])))

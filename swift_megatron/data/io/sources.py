@@ -56,6 +56,7 @@ class Source:
         left_out: A folder's files of other splits.
         caches: Its files that `datasets` wrote beside a saved dataset, which repeat that dataset's rows.
         unreadable: Its files of other kinds.
+        name_column: A column that is `name` in each row that has no value for it.
     """
 
     name: str
@@ -64,6 +65,7 @@ class Source:
     left_out: tuple[str, ...] = ()
     caches: tuple[str, ...] = ()
     unreadable: tuple[str, ...] = ()
+    name_column: str | None = None
 
     def warnings(self) -> list[str]:
         groups = {
@@ -81,6 +83,8 @@ class Source:
         """Yield (file, line, row)."""
         for part in self.parts:
             for line, row in part.rows(renames):
+                if self.name_column and isinstance(row, dict) and row.get(self.name_column) in (None, ""):
+                    row[self.name_column] = self.name
                 yield part.name, line, row
 
 

@@ -9,6 +9,7 @@ from swift_megatron.config import TrainConfig
 from swift_megatron.data.formats.rows import Row, RowParser
 from swift_megatron.data.formats.turns import BadRow, parse_text
 from swift_megatron.data.tokenize.encoder import Outcome, RowEncoder
+from swift_megatron.data.tokenize.teacher_tags import TeacherTags
 from swift_megatron.types import BARE_IDS, BARE_TEACHER_IDS, TEACHER_IDS, TEACHER_PROMPT, Sample, SampleKind
 
 
@@ -18,7 +19,7 @@ class DistillationEncoder(RowEncoder):
     def __init__(self, config: TrainConfig, tokenizer: Any, kind: SampleKind, max_length: int) -> None:
         super().__init__(config, tokenizer, kind, max_length)
         self._reworded = _Reworded(config, tokenizer, kind, max_length)
-        self._answers = None
+        self._tags, self._answers = TeacherTags.of(config), None
         if config.reads_dataset_answers:
             self._answers = RowEncoder(config, tokenizer, "completion", max_length)
             self._reworded_answers = _Reworded(config, tokenizer, "completion", max_length)
@@ -26,6 +27,8 @@ class DistillationEncoder(RowEncoder):
 
     def encode(self, raw: Any) -> Outcome:
         bare = super().encode(raw)
+        if self._tags and bare.samples:
+            bare = self._tags.tagged(bare, raw, self.renames)
         if not bare.samples:
             return bare
         try:

@@ -21,10 +21,12 @@ class Teacher(ABC):
     Attributes:
         source: Its files, if it has any here. A resumed run must find them unchanged.
         columns: The dataset's columns that it needs in `Sample.columns`.
+        takes_temperature: Without it, `with_logprobs` gives those of temperature 1 whatever it is asked.
     """
 
     source: ModelSource | None = None
     columns: tuple[str, ...] = ()
+    takes_temperature = True
 
     def check(self) -> None:
         """Refuse what cannot work, once the ranks have met and before any weights load."""

@@ -3,6 +3,7 @@ import json
 
 import pytest
 
+from tests.trainers.online.mock_teacher import MockTeacher
 from tests.trainers.online.runs import online_config
 
 
@@ -44,3 +45,22 @@ def reward_model(tiny_model, tmp_path_factory):
         return folder
 
     return build
+
+
+@pytest.fixture(scope="session")
+def teacher(tiny_model):
+    return tiny_model("qwen2", seed=7, num_hidden_layers=4)
+
+
+@pytest.fixture
+def serve():
+    """`serve(folder, **limits)` starts a `MockTeacher`."""
+    started = []
+
+    def start(folder, **limits):
+        started.append(MockTeacher(folder, **limits))
+        return started[-1]
+
+    yield start
+    for each in started:
+        each.stop()

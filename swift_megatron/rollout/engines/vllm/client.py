@@ -28,6 +28,7 @@ class Client:
 
     url: str
     timeout: float
+    timeout_flag: str = "--vllm_server_timeout"
 
     def wait_until_up(self, deadline: float) -> bool:
         """Whether /health answered before `time.monotonic()` reached the deadline."""
@@ -87,7 +88,7 @@ class Client:
                 text = await response.text("utf-8", errors="replace")
         except TimeoutError as error:
             raise RunError(
-                f"{address} did not answer in time. If the server is only slow, raise --vllm_server_timeout."
+                f"{address} did not answer in time. If the server is only slow, raise {self.timeout_flag}."
             ) from error
         except aiohttp.ClientError as error:
             raise _PassingError(f"no connection to {address} ({error}). See the server's log.") from error

@@ -14,6 +14,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from swift_megatron.config import TrainConfig
+from swift_megatron.config.teacher_servers import is_server_address
 from swift_megatron.errors import ConfigError, RunError
 from swift_megatron.rollout.engines.background import BackgroundSampler
 from swift_megatron.rollout.engines.interface import InferenceEngine, PolicyWeights, Request, SamplingParams
@@ -75,7 +76,7 @@ class ServerSampler:
         max_model_len: int,
         changes: ConfigChanges,
     ) -> None:
-        self._config, self._changes, clients = config, changes, _clients(config)
+        self._config, self._changes, clients = config, changes, sampler_clients(config)
         self._offer = offer = on_first_rank(CONNECT, partial(_inspect_all, config, ConfigChanges()))
         self._limits = EngineLimits(offer.context, read_model_config(config, model_folder).get_text_config().vocab_size)
         self._limits.warn_if_shorter_than(max_model_len)
@@ -146,24 +147,19 @@ def check_servers(config: TrainConfig, changes: ConfigChanges) -> int:
     return on_first_rank(CONNECT, check)
 
 
-def _clients(config: TrainConfig) -> list[Client]:
+def sampler_clients(config: TrainConfig) -> list[Client]:
     urls = config.vllm_server_base_url or [
         f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         for host, port in zip(config.vllm_server_host, cycle(config.vllm_server_port), strict=False)
     ]
-    roots = [_root(url) for url in urls]
+    roots = [server_root(url) for url in urls]
     if len(set(roots)) < len(roots):
         raise ConfigError(f"A vLLM server is named twice in {' '.join(roots)}. Name each one once.")
     return [Client(root, config.vllm_server_timeout) for root in roots]
 
 
-def _root(url: str) -> str:
-    try:
-        parts = urlsplit(url)
-        valid = parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
-    except ValueError:
-        valid = False
-    if not valid:
+def server_root(url: str) -> str:
+    if not is_server_address(url):
         raise ConfigError(
             f"{url!r} is not a server's address. Write --vllm_server_base_url http://HOST:PORT, "
             "or --vllm_server_host HOST --vllm_server_port PORT."
@@ -173,7 +169,7 @@ def _root(url: str) -> str:
 
 def _inspect_all(config: TrainConfig, changes: ConfigChanges) -> _Offer:
     deadline = time.monotonic() + config.vllm_server_timeout
-    offers = concurrently([partial(_inspect, config, changes, client, deadline) for client in _clients(config)])
+    offers = concurrently([partial(_inspect, config, changes, client, deadline) for client in sampler_clients(config)])
     obstacle = next(filter(None, (offer.nccl_obstacle for offer in offers)), None)
     if obstacle is None and find_spec("vllm") is None:
         raise ConfigError(
