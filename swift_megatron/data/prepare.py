@@ -11,7 +11,6 @@ from swift_megatron.config import TrainConfig
 from swift_megatron.data.cache.build import build_store, open_store
 from swift_megatron.data.cache.folders import cached_folder
 from swift_megatron.data.cache.store import SampleSet, to_record, trained_part
-from swift_megatron.data.tokenize.teacher_tags import TeacherTags
 from swift_megatron.data.io.readers import place
 from swift_megatron.data.io.sources import Source, resolve_source
 from swift_megatron.data.live import LiveSamples, require_within_budget
@@ -19,6 +18,7 @@ from swift_megatron.data.report import DataReport
 from swift_megatron.data.tokenize.classification import ClassificationEncoder
 from swift_megatron.data.tokenize.distillation import DistillationEncoder
 from swift_megatron.data.tokenize.encoder import RowEncoder
+from swift_megatron.data.tokenize.teacher_tags import TeacherTags
 from swift_megatron.data.tokenize.trained_format import TrainedFormat
 from swift_megatron.errors import ConfigError
 from swift_megatron.types import Labels, Sample, SampleKind

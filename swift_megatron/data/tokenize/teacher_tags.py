@@ -32,7 +32,9 @@ class TeacherTags:
         tag = rename(raw, renames).get(self.column)
         if tag is None or str(tag) not in self.known:
             return Outcome(
-                reason=f"the row has no `{self.column}`" if tag is None else f"no teacher has the tag {str(tag)[:300]!r}",
+                reason=f"the row has no `{self.column}`"
+                if tag is None
+                else f"no teacher has the tag {str(tag)[:300]!r}",
                 bad=True,
                 remedy=f"--teacher_model_server has the tags {', '.join(self.known)}, and --teacher_tag_key reads them "
                 f"from the column `{self.column}`. Change the row, or one of those flags",
