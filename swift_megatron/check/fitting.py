@@ -10,16 +10,13 @@ from swift_megatron.check.outline import Models
 from swift_megatron.check.state import item_size
 from swift_megatron.config import TrainConfig
 from swift_megatron.errors import ConfigError
-from swift_megatron.parallel.layout import Layout, divisors
+from swift_megatron.parallel.layout import EVEN_STAGES, Layout, divisors
 from swift_megatron.rollout.engines.interface import VLLM_HEADROOM
 
 MOST_SUGGESTIONS = 5
 # Tensor parallelism is too slow beyond the GPUs of one machine.
 _WIDEST_TP = 8
 _RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
-_PLAIN_STAGES = dict.fromkeys(
-    ("virtual_pipeline_model_parallel_size", "decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers")
-)
 
 
 @dataclass(frozen=True)
@@ -82,5 +79,5 @@ def _candidates(gpus: int, models: Models) -> Iterator[dict[str, Any]]:
             "context_parallel_size": cp,
             "expert_model_parallel_size": ep,
             "expert_tensor_parallel_size": 1,
-            **_PLAIN_STAGES,
+            **EVEN_STAGES,
         }

@@ -63,6 +63,7 @@ class Models:
         return list(dict.fromkeys(source.name for source in local if isinstance(source.files, UnreadFiles)))
 
     def check_layout(self, layout: Layout) -> None:
+        layout.check_policy_depth(self.policy.architecture.num_layers)
         self.policy.architecture.check_layout(layout)
         for other in filter(None, (self.reference, self.critic, self.teacher, *self.rewards)):
             try:

@@ -120,6 +120,18 @@ ACCEPTED = (
         "the model's own config and chat template decide",
         {"model_type": str, "teacher_model_type": str, "template": str, "agent_template": str},
     ),
+    Accepted(
+        "the chat template decides how an answer without reasoning begins", _switches("add_non_thinking_prefix")
+    ),
+    Accepted(
+        "rows are text, so a vision tower is neither run nor trained",
+        _switches("freeze_vit", "freeze_aligner", "vit_gradient_checkpointing"),
+    ),
+    Accepted(
+        "an MLP takes a micro-batch whole; --recompute_granularity full saves its activations",
+        {"mlp_chunks_for_training": int},
+    ),
+    Accepted("rewards and schedulers always get every column", _switches("remove_unused_columns")),
     Accepted("schedulers run beside the trainer and always get the row", _switches("vllm_server_pass_dataset")),
 )
 
@@ -166,9 +178,6 @@ _TEXT_ONLY = "only text models are supported"
 _NO_FREEZING = (
     "single modules cannot be frozen. Use --tuner_type lora, with --modules_to_save for those to train in full"
 )
-_SIZED_STAGES = (
-    "stages are set by their sizes. Use --decoder_first_pipeline_num_layers and --decoder_last_pipeline_num_layers"
-)
 _SELECTIVE = "selective recompute covers norms and gated activations. --recompute_granularity full saves more"
 
 UNSUPPORTED = (
@@ -184,15 +193,11 @@ UNSUPPORTED = (
     Unsupported("Muon is not supported. Use --optimizer adam", {"muon_*": ()}),
     Unsupported(
         _TEXT_ONLY,
-        {"freeze_llm": _OFF, "freeze_vit": _ON, "freeze_aligner": _ON, "max_pixels": _UNSET},
+        {"freeze_llm": _OFF, "max_pixels": _UNSET},
     ),
     Unsupported(
         _NO_FREEZING,
         {"freeze_parameters": _UNSET, "freeze_parameters_ratio": ("0", "0.0"), "trainable_parameters": _UNSET},
-    ),
-    Unsupported(
-        _SIZED_STAGES,
-        {"pipeline_model_parallel_layout": _UNSET},
     ),
     Unsupported(
         _SELECTIVE,
@@ -223,9 +228,6 @@ SKIPPABLE = (
         | {"vllm_limit_mm_per_prompt": _UNSET, "vllm_mm_processor_cache_gb": _UNSET},
     ),
     Unsupported(_NO_FREEZING, {"freeze_parameters_regex": _UNSET, "trainable_parameters_regex": _UNSET}),
-    Unsupported(
-        _SIZED_STAGES, {"account_for_embedding_in_pipeline_split": _OFF, "account_for_loss_in_pipeline_split": _OFF}
-    ),
     Unsupported(_SELECTIVE, {"moe_layer_recompute": _OFF}),
     Unsupported("routers always compute in fp32. Leave it out", {"moe_router_dtype": ("fp32",)}),
     Unsupported(
@@ -333,7 +335,6 @@ _UPLOAD = "Upload a checkpoint's folder with `hf upload`"
 TRL_ADVICE = {
     "load_best_model_at_end": "Here --metric_for_best_model keeps the best checkpoint and names it at the end",
     "overwrite_output_dir": "A run is never overwritten here; --add_version true gives each its own folder",
-    "remove_unused_columns": "Leave it out: rewards receive every column",
     "use_liger_kernel": "Leave it out: the loss is always fused with the output projection",
     "do_train": "Leave it out: the command always trains",
     "do_eval": "Here --val_dataset or --split_dataset_ratio turns evaluation on",

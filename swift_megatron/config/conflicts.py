@@ -105,6 +105,14 @@ def _layout(c: Flags) -> Iterator[str]:
     ):
         if getattr(c, name) and c.pipeline_model_parallel_size == 1:
             yield f"--{name} {getattr(c, name)} needs a --pipeline_model_parallel_size above 1."
+    ways = (
+        ("pipeline_model_parallel_layout",),
+        ("decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"),
+        ("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split"),
+    )
+    given = [named[0] for way in ways if (named := [name for name in way if getattr(c, name)])]
+    if len(given) > 1:
+        yield f"--{given[0]} and --{given[1]} both say where the pipeline is cut. Keep one."
     if c.recompute_method and c.recompute_granularity == "selective":
         yield (
             f"--recompute_method {c.recompute_method} cannot work with --recompute_granularity selective. "

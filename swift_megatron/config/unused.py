@@ -44,6 +44,7 @@ def _common(c: TrainConfig) -> Iterator[Rule]:
     yield c.fp8_recipe != "delayed", "fp8_amax_*", "--fp8_recipe is not delayed"
     yield c.val_dataset, "split_dataset_ratio", "--val_dataset is given"
     yield not (c.val_dataset or c.split_dataset_ratio), "eval_* num_generations_eval", "there is no validation data"
+    yield c.pipeline_model_parallel_size == 1, "account_for_*", "--pipeline_model_parallel_size is 1"
     yield c.context_parallel_size == 1, "cp_comm_type", "--context_parallel_size is 1"
     yield c.cp_comm_type not in ("all_gather", "a2a"), "cp_comm_type", "any value but a2a means all_gather"
     yield c.task_type == "seq_cls", "loss_scale split_answers", "a classifier has one loss for a whole row"

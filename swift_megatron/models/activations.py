@@ -45,7 +45,7 @@ class Activations:
         saved = kept * (waiting * usual + min(waiting, layout.vpp) * (largest - usual))
         # Backward holds one layer's gradients, beside whatever it is recomputing.
         group = (self.config.recompute_num_layers or 0) if self.config.recompute_method == "uniform" else 0
-        working = (1 + group) * max(map(self._saved_by_layer, chunks[0])) * largest
+        working = (1 + group) * max(map(self._saved_by_layer, next(filter(None, chunks), ())), default=0) * largest
         return self.itemsize * saved + max(self.itemsize * working, self._vocabulary(stage, largest))
 
     def _saved_by_chunk(self, layers: range) -> float:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from megatron.core.models.gpt import GPTModel
+from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 from torch import Tensor, nn
 
 from swift_megatron.models.layers.attention import ForwardPass
@@ -47,7 +48,8 @@ class PackedGPT(GPTModel):
             self.embedding.per_layer = architecture.per_layer_embedding.module_spec(None)(config=self.config)
         layout = Layout(tp=self.config.tensor_model_parallel_size, sequence_parallel=self.config.sequence_parallel)
         self.carried_widths = architecture.carried(layout)
-        self.carried_in = architecture.carried(layout, self.decoder.layers[0].layer_number - 1)
+        first_layer = get_transformer_layer_offset(self.config, self.vp_stage, self.pg_collection.pp.rank())
+        self.carried_in = architecture.carried(layout, first_layer)
         ropes = dict.fromkeys(getattr(module, "rope", None) for module in self.modules())
         # Not buffers, so that no cast of the model can round them.
         self.rotary = {rope: rope.frequencies(architecture.hf_config, device) for rope in ropes if rope}

@@ -15,7 +15,7 @@ from swift_megatron.models.hosted.spec import HostedSpec
 from swift_megatron.models.labels import choose_labels
 from swift_megatron.models.lora.adapter import Adapter
 from swift_megatron.models.source import ModelSource
-from swift_megatron.parallel.layout import Layout
+from swift_megatron.parallel.layout import EVEN_STAGES, Layout
 from swift_megatron.tasks.registry import find_task
 
 if TYPE_CHECKING:
@@ -25,9 +25,7 @@ if TYPE_CHECKING:
 ONE_RANK = {
     "tensor_model_parallel_size": 1,
     "pipeline_model_parallel_size": 1,
-    "virtual_pipeline_model_parallel_size": None,
-    "decoder_first_pipeline_num_layers": None,
-    "decoder_last_pipeline_num_layers": None,
+    **EVEN_STAGES,
     "context_parallel_size": 1,
     "expert_model_parallel_size": 1,
     "expert_tensor_parallel_size": 1,
@@ -61,6 +59,7 @@ class Setup:
                 f"{flag} {source.name} is a reward model or a classifier. Give a language model, --rlhf_type rm or "
                 "--task_type seq_cls."
             )
+        layout.check_policy_depth(source.architecture.num_layers)
         source.architecture.check_layout(layout)
         _check_router_replay(source, config)
         if isinstance(source.architecture, HostedSpec) and source.architecture.hosting.mode != "shared":

@@ -91,6 +91,8 @@ def describe_changes(config: TrainConfig, layers: int | None) -> list[str]:
     notes = ["Dropout is off, the learning rate is constant, and nothing is saved or resumed."]
     if layers and any(getattr(config, flag) for flag in _STAGE_SIZES):
         notes.append("The stages share the cut model's layers evenly, whatever sizes the command gives them.")
+    if layers and config.pipeline_model_parallel_layout:
+        notes.append("The stages share the cut model's layers in the proportions of --pipeline_model_parallel_layout.")
     if config.student_samples or config.seq_kd:
         notes.append("The built-in sampler runs once; its completions and their rewards are then replayed.")
     if config.router_replay_mode != "disabled":

@@ -101,6 +101,11 @@ class LayoutFlags(FlagGroup):
     virtual_pipeline_model_parallel_size: int | None = flag(None, "Interleaved model chunks on each stage.", ge=1)
     decoder_first_pipeline_num_layers: int | None = flag(None, "Layers on the first stage.", ge=1)
     decoder_last_pipeline_num_layers: int | None = flag(None, "Layers on the last stage.", ge=1)
+    pipeline_model_parallel_layout: str | None = flag(
+        None, "Every stage's parts in Megatron's notation, such as 'Et*3|t*4|t*4|tL'. It also sets the virtual stages."
+    )
+    account_for_embedding_in_pipeline_split: bool = flag(False, "Count the embedding as a layer of the first stage.")
+    account_for_loss_in_pipeline_split: bool = flag(False, "Count the head and loss as a layer of the last stage.")
     context_parallel_size: int = flag(1, "Ranks that split each sequence (CP).", ge=1)
     cp_comm_type: str = flag(
         "all_gather", "How CP ranks attend: all_gather fetches the others' keys, and a2a trades tokens for heads."

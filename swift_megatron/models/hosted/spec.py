@@ -171,6 +171,11 @@ class HostedSpec(ModelSpec):
                 f"--pipeline_model_parallel_size {layout.pp} cannot cut {self._name}: its layers pass each other more "
                 "than the hidden states, or share weights. Use 1."
             )
+        if 0 in layout.chunk_layers(self.num_layers):
+            raise ConfigError(
+                f"--pipeline_model_parallel_layout or --account_for_*_in_pipeline_split leaves a stage with none of "
+                f"the layers of {self._name}, whose own forward pass needs one on each. Give every stage a layer."
+            )
         if layout.tp > 1 and not any(each.split != "whole" for layer in self.layers for each in layer.weights()):
             raise ConfigError(
                 f"--tensor_model_parallel_size {layout.tp} cannot split {self._name}: transformers has no plan for "
