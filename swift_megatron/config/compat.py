@@ -120,9 +120,7 @@ ACCEPTED = (
         "the model's own config and chat template decide",
         {"model_type": str, "teacher_model_type": str, "template": str, "agent_template": str},
     ),
-    Accepted(
-        "the chat template decides how an answer without reasoning begins", _switches("add_non_thinking_prefix")
-    ),
+    Accepted("the chat template decides how an answer without reasoning begins", _switches("add_non_thinking_prefix")),
     Accepted(
         "rows are text, so a vision tower is neither run nor trained",
         _switches("freeze_vit", "freeze_aligner", "vit_gradient_checkpointing"),
