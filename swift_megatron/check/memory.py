@@ -63,9 +63,9 @@ class MemoryEstimator:
 
         def beside_policy(model: ModelParameters, layout: Layout = layout) -> Chunks:
             chunks = model.chunks(layout, stage)
-            if model.source.folder != self.models.policy.folder or self.models.policy.adapter is None:
+            if model.source.folder != self.models.policy.folder:
                 return chunks
-            return without_shared(chunks, policy, adapted=model.adapter is not None)
+            return without_shared(chunks, policy, changes=model is self._critic or model.adapter is not None)
 
         trained = {self._policy: policy} | ({self._critic: beside_policy(self._critic)} if self._critic else {})
         states = [

@@ -42,10 +42,10 @@ def frozen_bytes(chunks: Chunks, config: TrainConfig, dtype: str) -> int:
     return sum(each.elements * (lora if each.lora else base) for chunk in chunks for each in chunk)
 
 
-def without_shared(chunks: Chunks, policy: Chunks, *, adapted: bool) -> Chunks:
+def without_shared(chunks: Chunks, policy: Chunks, *, changes: bool) -> Chunks:
     """What a model built from the policy's files holds beside the policy's frozen weights, which it shares."""
     frozen = {(each.name, each.elements) for chunk in policy for each in chunk if not each.trained}
-    return [[each for each in chunk if each[:2] not in frozen or (adapted and each.trained)] for chunk in chunks]
+    return [[each for each in chunk if each[:2] not in frozen or (changes and each.trained)] for chunk in chunks]
 
 
 def trained_state(

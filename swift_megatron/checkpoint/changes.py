@@ -13,6 +13,8 @@ from swift_megatron.errors import CheckpointError
 _ADAPTER = ["lora_rank", "lora_alpha", "lora_bias", "lora_dtype", "use_rslora"]
 _ADAPTER += ["target_modules", "target_regex", "modules_to_save"]
 _TENSORS = ["task", "task_type", "num_labels", "tuner_type", *_ADAPTER]
+_FREEZING = ["freeze_parameters", "freeze_parameters_regex", "freeze_parameters_ratio"]
+_FREEZING += ["trainable_parameters", "trainable_parameters_regex"]
 _ORDER = ["data_seed", "dataset_shuffle", "train_dataloader_shuffle", "streaming", "packing"]
 _ROLLOUT = ["global_batch_size", "num_generations", "generation_batch_size", "num_iterations", "num_ppo_epochs"]
 _REWARDS = ["reward_funcs", "reward_model", "reward_weights", "beta", "kl_coef", "log_kl", "temperature"]
@@ -52,10 +54,14 @@ def with_origin(config: TrainConfig, saved: SavedRun) -> TrainConfig:
 def compare_flags(config: TrainConfig, saved: SavedRun) -> list[str]:
     """Refuse what cannot change. Everything else applies from the next step on, and gets a note."""
     before, now = saved.state["flags"], config.model_dump(mode="json")
+    # A run from before these flags had them off.
+    before = {name: TrainConfig.model_fields[name].default for name in _FREEZING} | before
     changed = [name for name in now if before.get(name, now[name]) != now[name] and name not in _PLACES]
     fixed = dict.fromkeys(_TENSORS, "its tensors belong to that setting")
     fixed |= dict.fromkeys(_ORDER + ["packing_length"] * config.packing, "rows would be skipped or repeated")
     fixed |= dict.fromkeys(["rope_scaling", "max_model_len"], "its weights were trained at those positions")
+    if config.tuner_type == "full":
+        fixed |= dict.fromkeys(_FREEZING, "its optimizer state belongs to the tensors that it trained")
     if config.task_spec.online:
         fixed |= dict.fromkeys(_ROLLOUT, "its steps are counted in rollouts of that shape")
     if saved.state["trainer"].get("rollout"):

@@ -148,6 +148,8 @@ _UNSET = ("none",)
 
 # Flags that were once unsupported. These values were accepted with every task then, so they still are.
 ACCEPTED_BY_EVERY_TASK = {
+    **dict.fromkeys(("freeze_parameters", "freeze_parameters_regex"), _UNSET),
+    **dict.fromkeys(("trainable_parameters", "trainable_parameters_regex"), _UNSET),
     "multi_turn_scheduler": _UNSET,
     "task_type": ("causal_lm",),
     "num_labels": _UNSET,
@@ -173,9 +175,6 @@ _NO_MTP = "multi-token prediction is not supported. Leave it out to train the ne
 _NO_HEADS = "embedding and reranker training is not supported. --task_type seq_cls trains a classifier"
 _FIXED_REFERENCE = "the reference stays fixed. Start a new run from a checkpoint to move it"
 _TEXT_ONLY = "only text models are supported"
-_NO_FREEZING = (
-    "single modules cannot be frozen. Use --tuner_type lora, with --modules_to_save for those to train in full"
-)
 _SELECTIVE = "selective recompute covers norms and gated activations. --recompute_granularity full saves more"
 
 UNSUPPORTED = (
@@ -192,10 +191,6 @@ UNSUPPORTED = (
     Unsupported(
         _TEXT_ONLY,
         {"freeze_llm": _OFF, "max_pixels": _UNSET},
-    ),
-    Unsupported(
-        _NO_FREEZING,
-        {"freeze_parameters": _UNSET, "freeze_parameters_ratio": ("0", "0.0"), "trainable_parameters": _UNSET},
     ),
     Unsupported(
         _SELECTIVE,
@@ -225,7 +220,6 @@ SKIPPABLE = (
         {"vit_*": (), "aligner_lr": _UNSET, "language_model_only": _OFF}
         | {"vllm_limit_mm_per_prompt": _UNSET, "vllm_mm_processor_cache_gb": _UNSET},
     ),
-    Unsupported(_NO_FREEZING, {"freeze_parameters_regex": _UNSET, "trainable_parameters_regex": _UNSET}),
     Unsupported(_SELECTIVE, {"moe_layer_recompute": _OFF}),
     Unsupported("routers always compute in fp32. Leave it out", {"moe_router_dtype": ("fp32",)}),
     Unsupported(

@@ -30,11 +30,11 @@ def _model(c: Flags) -> Iterator[str]:
         yield "--fp8_format cannot work with --transformer_impl local. Use --transformer_impl transformer_engine."
     if c.adapters and c.mcore_adapter:
         yield "--adapters and --mcore_adapter both name the starting adapter. Keep one."
-    if c.target_regex is not None:
+    for name in ("target_regex", "freeze_parameters_regex", "trainable_parameters_regex"):
         try:
-            re.compile(c.target_regex)
-        except re.error as error:
-            yield f"--target_regex {c.target_regex} is not a regular expression: {error}."
+            re.compile(getattr(c, name) or "")
+        except (re.error, OverflowError, RecursionError) as error:
+            yield f"--{name} {getattr(c, name)} is not a regular expression: {error}."
     if not c.finetune and c.resume_from_checkpoint not in (None, "auto") and (c.mcore_model or c.mcore_adapter):
         yield "--finetune false and --resume_from_checkpoint each name a run to resume. Keep one."
 

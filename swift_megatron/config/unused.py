@@ -38,6 +38,9 @@ def rules(config: TrainConfig) -> list[Rule]:
 def _common(c: TrainConfig) -> Iterator[Rule]:
     resumes = c.resume_from_checkpoint or not c.finetune
     yield c.tuner_type == "full", _LORA, "--tuner_type is full"
+    yield c.tuner_type == "lora", "freeze_parameters* trainable_parameters*", "--tuner_type is lora"
+    freezes = c.freeze_parameters or c.freeze_parameters_regex or c.freeze_parameters_ratio
+    yield not freezes, "trainable_parameters*", "nothing is frozen; --freeze_parameters_ratio 1 freezes all the rest"
     yield c.adapters, _ADAPTER, "the config of --adapters decides"
     yield c.target_regex, "target_modules", "--target_regex replaces it"
     yield not c.fp8_format, "fp8_*", "--fp8_format is not set"

@@ -54,7 +54,10 @@ class Activations:
         number = config.recompute_num_layers or 0
         if config.recompute_method == "uniform":
             return checkpoint * -(-len(layers) // number)
-        return checkpoint * len(layers[:number]) + sum(map(self._saved_by_layer, layers[number:]))
+        # Without recompute, nothing is saved before the first trained tensor.
+        first = 0 if config.recompute_granularity == "full" else self.source.frozen_layers or 0
+        saving = [layer for layer in layers[number:] if layer >= first]
+        return checkpoint * len(layers[:number]) + sum(map(self._saved_by_layer, saving))
 
     def _saved_beside_layers(self, stage: int) -> float:
         """Elements for each token that no recompute drops: the tensors that travel with the hidden states."""
@@ -71,7 +74,8 @@ class Activations:
         rows = shape.padded_vocab(self.layout.tp) // self.layout.tp
         has_head = stage == self.layout.pp - 1 and shape.head == "vocabulary"
         logits = min(tokens * rows, CHUNK_ELEMENTS["cuda" if self.on_gpu else "cpu"])
-        makes_gradient = self.source.adapter is None and self.config.overlap_grad_reduce and (stage == 0 or has_head)
+        ends = zip(self.source.ends, (stage == 0, has_head), strict=True)
+        makes_gradient = self.config.overlap_grad_reduce and any(held and self.source.trains(end) for end, held in ends)
         # A GPU's one block is the whole chunk: beside the kept one are a second, and its gradient.
         logit_bytes = 3 * self.itemsize if self.on_gpu else self.itemsize
         return logits * logit_bytes * has_head + rows * shape.hidden_size * self.itemsize * makes_gradient

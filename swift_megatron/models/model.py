@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.models.build import build_chunks
+from swift_megatron.models.frozen_start import stop_backward_early
 from swift_megatron.models.lora.adapter import Adapter
 from swift_megatron.models.lora.factors import attach_lora, keep_bias_gradient
 from swift_megatron.models.lora.peft_format import file_name
@@ -45,10 +46,14 @@ class ShardedModel:
             shared = self._share_frozen(parameters, share_frozen_with)
         self.shards = [shard for placement in placed for shard in placement.shards()]
         self.lora_shards: list[WeightShard] = []
+        for module in {placement.module for placement in placed}:
+            keep_bias_gradient(module)
         if source.adapter:
             self._attach(source.adapter, placed, getattr(torch, config.lora_dtype) if config.lora_dtype else dtype)
         for chunk in self.chunks:
             chunk.to(topology.device).train(trainable)
+            if trainable and source.frozen_layers is not None:
+                stop_backward_early(chunk, source.frozen_layers, config)
         for placement in placed:
             if placement.split == "vocabulary" and placement.tensor not in shared:
                 placement.tensor.data[placement.parts[0].runs[0][2] :] = 0
@@ -86,8 +91,6 @@ class ShardedModel:
         return shared
 
     def _attach(self, adapter: Adapter, placed: list[Placement], dtype: torch.dtype) -> None:
-        for module in {placement.module for placement in placed}:
-            keep_bias_gradient(module)
         for placement in placed:
             names = self.source.lora_targets.adapted
             if adapted := [parts for parts in placement.projections if parts[0].module in names]:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +23,7 @@ from swift_megatron.models.files.shard_files import ShardFiles, open_tensors
 from swift_megatron.models.files.skeleton import Skeleton
 from swift_megatron.models.files.tensor_files import TensorFiles, UnreadFiles
 from swift_megatron.models.files.wrappers import is_wrapper
+from swift_megatron.models.freezing import Freezing
 from swift_megatron.models.lora.adapter import PEFT_PREFIX, Adapter
 from swift_megatron.models.lora.peft_format import peft_config
 from swift_megatron.models.lora.stacked_experts import factor_stacks, peft_converts_experts
@@ -41,6 +43,7 @@ class ModelSource:
         config: That of config.json. In a vision-language model, `architecture.hf_config` is only a part of it.
         form: How the source stores its tensors, unless it has just those of `architecture`.
         labels: What a classifier's outputs mean, where that may differ from what `config` says.
+        frozen: The tensors that a training without an adapter leaves alone.
     """
 
     name: str
@@ -52,6 +55,7 @@ class ModelSource:
     config: Any = field(default=None, repr=False)
     form: PublishedForm | None = None
     labels: Labels | None = None
+    frozen: frozenset[str] = field(default=frozenset(), repr=False)
 
     @classmethod
     def find(
@@ -165,6 +169,12 @@ class ModelSource:
         parted = targets.trained & {*ends} or ends[1].removesuffix(".weight") in targets.adapted
         return source.changed(tied=False) if parted else source
 
+    def with_freezing(self, freezing: Freezing) -> "ModelSource":
+        if freezing == Freezing():
+            return dataclasses.replace(self, frozen=frozenset())
+        wrapped = self.skeleton.wrapped if self.is_wrapper else None
+        return dataclasses.replace(self, frozen=freezing.frozen_tensors(self.architecture, wrapped))
+
     @functools.cached_property
     def lora_targets(self) -> LoraTargets:
         return (
@@ -173,18 +183,38 @@ class ModelSource:
 
     def trains(self, tensor: str) -> bool:
         """Whether training changes a tensor of the base model."""
-        return self.adapter is None or tensor in self.lora_targets.trained
+        return tensor in self.lora_targets.trained if self.adapter else tensor not in self.frozen
+
+    @functools.cached_property
+    def first_trained(self) -> str | None:
+        """The Megatron name of the first parameter that is trained or adapted."""
+        for each in (each for each in self.architecture.weights() if not each.buffer):
+            for name in each.shapes_of(0):
+                if self.trains(name) or name.removesuffix(".weight") in self.lora_targets.adapted:
+                    return each.path
+        return None
+
+    @functools.cached_property
+    def frozen_layers(self) -> int | None:
+        """How many layers come before anything that is trained. None if such a tensor comes before the layers."""
+        count = None
+        for each in self.architecture.weights():
+            layer = re.match(r"decoder\.layers\.(\d+)\.", each.path)
+            if each.path == self.first_trained:
+                return int(layer[1]) if layer else count
+            count = int(layer[1]) + 1 if layer else count
+        return count
 
     def stored_name(self, tensor: str) -> str:
         """A tied model's files may hold its one matrix under either end's name."""
         configs = self.architecture.hf_config, *([self.config] if self.architecture.hosting else [])
         if tensor in self.files.shapes or not any(getattr(each, "tie_word_embeddings", False) for each in configs):
             return tensor
-        embedding, head = self._ends
+        embedding, head = self.ends
         return {embedding: head, head: embedding}.get(tensor, tensor)
 
     @functools.cached_property
-    def _ends(self) -> tuple[str, str]:
+    def ends(self) -> tuple[str, str]:
         return end_names(self.architecture)
 
     def peft_config(self) -> dict[str, Any]:

@@ -41,6 +41,7 @@ def adapt_megatron(device_type: str) -> None:
         _compile_as_we_do(module, device_type)
         _use_current_collectives(module)
     _plan_shape_exchange()
+    _send_zeros_for_no_gradient()
     _define_missing_router_gemm()
     _drop_advice_to_developers()
     _accumulate_weight_gradients()
@@ -81,6 +82,20 @@ def _plan_shape_exchange() -> None:
         return from_prev.tolist(), from_next.tolist()
 
     P2PCommunicator._communicate_shapes = exchange
+
+
+def _send_zeros_for_no_gradient() -> None:
+    """All versions: a stage waits for a gradient even if it is frozen, and the next stage has computed none for it."""
+    from megatron.core.pipeline_parallel import schedules
+
+    backward_step = schedules.backward_step
+
+    def filled(received: Any, gradient: Any) -> Any:
+        if isinstance(received, list):
+            return list(map(filled, received, gradient))
+        return torch.zeros_like(received) if gradient is None and isinstance(received, Tensor) else gradient
+
+    schedules.backward_step = lambda received, *rest, **named: filled(received, backward_step(received, *rest, **named))
 
 
 def _define_missing_router_gemm() -> None:

@@ -11,6 +11,7 @@ from swift_megatron.data.tokenize.tokens import text_vocab_size
 from swift_megatron.errors import ConfigError, ModelError
 from swift_megatron.models.files.locate import find_adapter, find_model
 from swift_megatron.models.files.rope_scaling import RopeScaling
+from swift_megatron.models.freezing import Freezing
 from swift_megatron.models.hosted.spec import HostedSpec
 from swift_megatron.models.labels import choose_labels
 from swift_megatron.models.lora.adapter import Adapter
@@ -70,6 +71,8 @@ class Setup:
         source = source.with_room_for(text_vocab_size(tokenizer))
         if config.tuner_type == "lora":
             source = source.with_adapter(adapter or Adapter.from_flags(config))
+        else:
+            source = source.with_freezing(Freezing.from_flags(config))
         _check_hosted(source, config).check_flags(config)
         max_length = source.architecture.max_length(
             config.max_length, _sampled_tokens(config), shared=config.share_prompts
@@ -147,7 +150,7 @@ class Setup:
         return source
 
     def critic(self) -> ModelSource:
-        config, source = self.config, self.source
+        config, source = self.config, self.source.with_freezing(Freezing())
         if config.critic_model:
             adapter = Adapter.from_flags(config) if config.tuner_type == "lora" else None
             source = self.companion(config.critic_model, "--critic_model").with_adapter(adapter)

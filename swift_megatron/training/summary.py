@@ -1,8 +1,11 @@
 """The table that opens a run."""
 
+import math
+
 import torch
 
 from swift_megatron.models.source import ModelSource
+from swift_megatron.models.weights.mapping import tensor_shapes
 from swift_megatron.trainers.base import BaseMegatronTrainer
 from swift_megatron.training.startup_comparison import is_registered
 
@@ -10,7 +13,7 @@ from swift_megatron.training.startup_comparison import is_registered
 def summarise(trainer: BaseMegatronTrainer) -> tuple[dict[str, str], list[str]]:
     """The table's rows, and the warnings to print below it."""
     config, setup, topology = trainer.config, trainer.setup, trainer.topology
-    architecture, adapter = setup.source.architecture, setup.source.adapter
+    architecture = setup.source.architecture
     on_gpu = topology.device.type == "cuda"
     device = (
         f"{torch.cuda.get_device_name()} (NCCL)"
@@ -26,7 +29,7 @@ def summarise(trainer: BaseMegatronTrainer) -> tuple[dict[str, str], list[str]]:
     rows = {
         "Model": f"{config.model} ({architecture.hf_config.model_type}, {architecture.num_layers} layers)",
         "Layers": _way(setup.source),
-        "Weights": f"{setup.dtype_name}, " + (f"LoRA of rank {adapter.rank}" if adapter else "all trained"),
+        "Weights": f"{setup.dtype_name}, {_trained(setup.source)}",
         "Device": f"{topology.layout.world} x {device}",
         "Layout": str(topology.layout),
         "Data": "\n".join(setup.data.report.summary_lines()),
@@ -36,6 +39,17 @@ def summarise(trainer: BaseMegatronTrainer) -> tuple[dict[str, str], list[str]]:
         "Output": str(trainer.folder),
     }
     return rows, trainer.warnings
+
+
+def _trained(source: ModelSource) -> str:
+    if source.adapter:
+        return f"LoRA of rank {source.adapter.rank}"
+    if not source.frozen:
+        return "all trained"
+    sizes = {name: math.prod(shape) for name, shape in tensor_shapes(source.architecture).items()}
+    if source.architecture.tied:
+        del sizes[source.ends[1]]
+    return f"{sum(size for name, size in sizes.items() if name in source.frozen):,} of {sum(sizes.values()):,} frozen"
 
 
 def _way(source: ModelSource) -> str:

@@ -26,7 +26,7 @@ class PlainLearner:
         self.model, self.chunks, self._recorded = model, [model], set(start.shapes)
         for name in start.shapes.keys() - model.stored:
             model.assign(name, start.read(name))
-        self.trained = list(start.shapes if model.source.adapter else model.places)
+        self.trained = list(start.shapes if model.source.adapter else filter(model.source.trains, model.places))
         for name in self.trained:
             model.leaf(name)[0].requires_grad_()
 

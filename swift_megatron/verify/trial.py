@@ -33,7 +33,10 @@ class TrialSetup(Setup):
     def of(cls, config: TrainConfig, world: int, steps: int, layers: int | None, folder: Path) -> "TrialSetup":
         setup = Setup.prepare(_trial_config(config, steps, layers, folder), world)
         trial = cls(**vars(setup), layers=layers)
-        return dataclasses.replace(trial, source=trial._adjusted(setup.source))
+        source = trial._adjusted(setup.source)
+        if source.first_trained is None:
+            raise ConfigError(f"--verify_layers {layers} leaves only frozen tensors. Raise it, or remove it.")
+        return dataclasses.replace(trial, source=source)
 
     def companion(self, *args: Any, **kwargs: Any) -> ModelSource:
         return self._adjusted(super().companion(*args, **kwargs), teaches=kwargs.get("teaches", False))

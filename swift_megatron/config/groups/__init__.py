@@ -4,7 +4,7 @@ from swift_megatron.config.fields import FlagGroup
 from swift_megatron.config.groups.data import DataFlags
 from swift_megatron.config.groups.distillation import DistillationFlags
 from swift_megatron.config.groups.episodes import EpisodeFlags
-from swift_megatron.config.groups.model import LoraFlags, ModelFlags, RunFlags
+from swift_megatron.config.groups.model import FreezingFlags, LoraFlags, ModelFlags, RunFlags
 from swift_megatron.config.groups.objectives import KtoFlags, ObjectiveFlags, PreferenceFlags
 from swift_megatron.config.groups.online import AsyncFlags, GrpoFlags, PolicyFlags, PpoFlags, RewardFlags, SamplingFlags
 from swift_megatron.config.groups.supervised import ClassificationFlags, SupervisedFlags
@@ -42,6 +42,7 @@ class Flags(
     CheckpointFlags,
     DataFlags,
     LoraFlags,
+    FreezingFlags,
     ModelFlags,
     RunFlags,
 ):

@@ -1,4 +1,4 @@
-"""Flags for the run as a whole, the model and LoRA."""
+"""Flags for the run as a whole, the model, freezing and LoRA."""
 
 import json
 from typing import Any, Literal
@@ -67,6 +67,16 @@ class ModelFlags(FlagGroup):
             if not isinstance(keys[key], int | float) or not 1 <= keys[key] < float("inf"):
                 raise ValueError(f"its {key} must be a number of at least 1")
         return json.dumps(keys, sort_keys=True)
+
+
+class FreezingFlags(FlagGroup):
+    title = "Freezing"
+
+    freeze_parameters: list[str] = flag([], "Freeze parameters whose Hugging Face or Megatron name starts so.")
+    freeze_parameters_regex: str | None = flag(None, "Freeze parameters in whose name this expression is found.")
+    freeze_parameters_ratio: float = flag(0.0, "Freeze this share of the parameters, from the bottom up.", ge=0, le=1)
+    trainable_parameters: list[str] = flag([], "Train parameters whose name starts so, whatever froze them.")
+    trainable_parameters_regex: str | None = flag(None, "Train parameters in whose name this expression is found.")
 
 
 class LoraFlags(FlagGroup):

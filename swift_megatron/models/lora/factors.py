@@ -139,6 +139,8 @@ def attach_lora(
 
 def keep_bias_gradient(module: Any) -> None:
     """Beside a frozen weight Megatron's own layer gives its bias no gradient, so add the bias outside it."""
-    if isinstance(module, mappings.ColumnParallelLinear) and module.bias is not None and module.bias.requires_grad:
+    if not isinstance(module, mappings.ColumnParallelLinear) or module.bias is None:
+        return
+    if module.bias.requires_grad and not module.weight.requires_grad:
         module.skip_bias_add = True
         module.register_forward_hook(lambda _, args, output: (output[0] + output[1], None))
