@@ -89,7 +89,9 @@ def random_model(folder: Path, **shape: int) -> str:
     config = LlamaConfig(
         **shape, tie_word_embeddings=True, max_position_embeddings=32768, eos_token_id=tokenizer.eos_token_id
     )
-    LlamaForCausalLM(config).to(torch.bfloat16).save_pretrained(folder)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        LlamaForCausalLM(config).to(torch.bfloat16).save_pretrained(folder)
+    torch.cuda.empty_cache()
     tokenizer.save_pretrained(folder)
     return str(folder)
 

@@ -9,13 +9,15 @@ import warnings
 import swift_megatron.trainers
 from swift_megatron.config import TrainConfig
 from swift_megatron.models.families import FAMILIES
+from tests.support.cards import ONLY_CARDS
 
-# Forked ranks never use a card, and torch and Triton read these once.
-os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
+# A forked rank cannot use a card if this process has started CUDA, as asking CUDA itself for the cards would.
+os.environ.update(CUDA_VISIBLE_DEVICES="", PYTORCH_NVML_BASED_CUDA_CHECK="1")
+if not os.environ.get(ONLY_CARDS):
+    os.environ["TRITON_INTERPRET"] = "1"
 warnings.filterwarnings("ignore", module=r"megatron\.")
 for name in (
     *(module.name for module in pkgutil.iter_modules(swift_megatron.trainers.__path__, "swift_megatron.trainers.")),
-    *(f"transformers.models.{family}.configuration_{family}" for family in FAMILIES),
     "swift_megatron.training.run",
     "transformers.models.auto.tokenization_auto",
     "megatron.core.dist_checkpointing.strategies.torch",
@@ -24,6 +26,8 @@ for name in (
     "tests.support.training",
 ):
     importlib.import_module(name)
+for family in FAMILIES:
+    importlib.import_module("transformers").CONFIG_MAPPING[family]
 # pydantic builds its serializer on first use.
 TrainConfig(task="sft", model="model", dataset=["rows"]).model_dump()
 # Collection would otherwise walk, and so copy, every page of these modules in each rank.

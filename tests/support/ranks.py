@@ -11,19 +11,17 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from tests.support.cards import choose_device
+from tests.support.cards import ONLY_CARDS, card_environment, choose_device
 from tests.support.gloo import share_one_device
 
 _FORKED = multiprocessing.get_context("forkserver")
 _FORKED.set_forkserver_preload(["tests.support.preload"])
-# An import may start CUDA, which a forked process can then no longer use.
+# Unless only cards are used, the fork server has put Triton in its interpreter, for the emulator.
 _SPAWNED = multiprocessing.get_context("spawn")
 
 
 def _rank_main(rank, world, folder, environment, device, function, args):
-    os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world))
-    if device != "card":
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.environ.update(environment, RANK=str(rank), WORLD_SIZE=str(world))
     from tests.support import emulator
 
     torch.set_num_threads(1)
@@ -32,7 +30,7 @@ def _rank_main(rank, world, folder, environment, device, function, args):
         if device == "emulator":
             emulator.install()
         if device != "cpu":
-            torch.cuda.set_device(rank)
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         backend = "gloo" if device == "cpu" else "nccl"
         dist.init_process_group(backend, f"file://{folder}/store", timedelta(seconds=180), world_size=world, rank=rank)
         outcome = True, function(*args)
@@ -48,16 +46,17 @@ def _rank_main(rank, world, folder, environment, device, function, args):
 def run_ranks(world, function, *args, cuda=False):
     """Each rank's result of `function(*args)`. The first rank to raise has its error raised here.
 
-    With `cuda` the ranks take the CUDA branch: on cards if there are enough, and otherwise in the emulator.
+    With `cuda` the ranks take the CUDA branch: on cards if there are any, and otherwise in the emulator.
     """
     device = choose_device(world, cuda)
-    context = _SPAWNED if device == "card" else _FORKED
+    context = _SPAWNED if device == "card" and not os.environ.get(ONLY_CARDS) else _FORKED
     with tempfile.TemporaryDirectory() as folder:
         environment = dict(os.environ, SWIFT_MEGATRON_LAUNCH_ID=Path(folder).name)
-        ranks = [
-            context.Process(target=_rank_main, args=(rank, world, folder, environment, device, function, args))
-            for rank in range(world)
-        ]
+        ranks = []
+        for rank in range(world):
+            own = {"CUDA_VISIBLE_DEVICES": "", "LOCAL_RANK": str(rank)}
+            own = environment | (card_environment(rank, world) if device == "card" else own)
+            ranks.append(context.Process(target=_rank_main, args=(rank, world, folder, own, device, function, args)))
         try:
             for process in ranks:
                 process.start()

@@ -13,7 +13,6 @@ from swift_megatron.engine.gradients import full_gradients
 from swift_megatron.models.weights.full_tensors import FullTensorGather
 from swift_megatron.parallel.collectives import reduce_metrics
 from swift_megatron.parallel.topology import join_ranks
-from swift_megatron.tasks.registry import find_task
 from swift_megatron.tasks.setup import Setup
 from swift_megatron.utils.metrics import MetricWindow, resolve
 from tests.support.ranks import run_ranks
@@ -70,7 +69,7 @@ def start_trainer(config):
     """On a rank: a trainer with its weights loaded."""
     config = with_plugins(config)
     setup = Setup.prepare(config, dist.get_world_size())
-    trainer = find_task(config.task).trainer_class()(setup)
+    trainer = config.task_spec.trainer_class()(setup)
     trainer.load(join_ranks(setup.layout, 180), Path(config.output_dir))
     return trainer
 
