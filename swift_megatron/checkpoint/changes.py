@@ -13,6 +13,7 @@ from swift_megatron.errors import CheckpointError
 _ADAPTER = ["lora_rank", "lora_alpha", "lora_bias", "lora_dtype", "use_rslora"]
 _ADAPTER += ["target_modules", "target_regex", "modules_to_save"]
 _TENSORS = ["task", "task_type", "num_labels", "tuner_type", *_ADAPTER]
+_TENSORS += ["mtp_num_layers", "mtp_shared_weights"]
 _FREEZING = ["freeze_parameters", "freeze_parameters_regex", "freeze_parameters_ratio"]
 _FREEZING += ["trainable_parameters", "trainable_parameters_regex"]
 _ORDER = ["data_seed", "dataset_shuffle", "train_dataloader_shuffle", "streaming", "packing"]

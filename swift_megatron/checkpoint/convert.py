@@ -64,6 +64,8 @@ class ExportInput:
         for name in [name for name in adapter.files.shapes if ".lora_A." in name][:1]:
             config = config.replace(lora_dtype=str(adapter.files.read(name).dtype).removeprefix("torch."))
         tokenizer = load_tokenizer(config, source.tokenizer_folder(adapter))
+        if layers := source.mtp_layers_in(adapter):
+            source = source.with_mtp(layers)
         source = source.with_room_for(text_vocab_size(tokenizer)).with_adapter(adapter)
         return cls(config, source, tokenizer, origin)
 

@@ -56,7 +56,7 @@ def build_parser() -> argparse.ArgumentParser:
     switch("test_convert_precision", "compare Megatron's and transformers' outputs afterwards")
     switch("exist_ok", "replace the model in an --output_dir that is not empty")
     switch("trust_remote_code", "allow code that ships with the model or tokenizer to run")
-    for name in (*_LAYOUT, "use_hf"):
+    for name in (*_LAYOUT, "use_hf", "mtp_num_layers"):
         parser.add_argument(f"--{name}", nargs="?", const="true", help=argparse.SUPPRESS)
     return parser
 
@@ -80,6 +80,8 @@ def main(argv: Sequence[str]) -> int:
         return 0
     if given := [f"--{name}" for name in _LAYOUT if getattr(args, name)]:
         print(f"Note: {', '.join(given)}: no effect: an export runs on one process and loads in any layout.")
+    if args.mtp_num_layers:
+        print("Note: --mtp_num_layers: no effect: every multi-token-prediction layer of the source is exported.")
     if args.model and args.mcore_model:
         print("Note: --model: no effect: --mcore_model holds its own config and tokenizer.")
     os.environ["CUDA_VISIBLE_DEVICES"] = ""

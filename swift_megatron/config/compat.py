@@ -163,6 +163,10 @@ ACCEPTED_BY_EVERY_TASK = {
     "async_generate": _OFF,
     "real_tau": ("0.5",),
     "router_replay_mode": ("disabled",),
+    "mtp_num_layers": (*_UNSET, "0"),
+    "mtp_loss_scaling_factor": ("0.1",),
+    "mtp_decoder_input_detach": _OFF,
+    "mtp_shared_weights": _OFF,
     "teacher_model": _UNSET,
     "teacher_model_server": _UNSET,
     "lmbda": ("0.5",),
@@ -171,7 +175,6 @@ ACCEPTED_BY_EVERY_TASK = {
     "gkd_logits_topk": _UNSET,
     "sft_alpha": ("0", "0.0"),
 }
-_NO_MTP = "multi-token prediction is not supported. Leave it out to train the next-token head alone"
 _NO_HEADS = "embedding and reranker training is not supported. --task_type seq_cls trains a classifier"
 _FIXED_REFERENCE = "the reference stays fixed. Start a new run from a checkpoint to move it"
 _TEXT_ONLY = "only text models are supported"
@@ -181,10 +184,6 @@ UNSUPPORTED = (
     Unsupported(
         "master weights are always fp32. Save memory with --exp_avg_dtype bf16 --exp_avg_sq_dtype bf16",
         {"main_params_dtype": ("fp32",)},
-    ),
-    Unsupported(
-        _NO_MTP,
-        {"mtp_num_layers": ("none", "0"), "mtp_loss_scaling_factor": ("0.1",)},
     ),
     Unsupported(_FIXED_REFERENCE, {"sync_ref_model": _OFF}),
     Unsupported("Muon is not supported. Use --optimizer adam", {"muon_*": ()}),
@@ -208,7 +207,6 @@ UNSUPPORTED = (
 
 # Refused likewise, unless --ignore_args_error skips them.
 SKIPPABLE = (
-    Unsupported(_NO_MTP, {"mtp_decoder_input_detach": _OFF, "mtp_shared_weights": _OFF}),
     Unsupported(_NO_HEADS, {"mrl_dims": _UNSET}),
     Unsupported(
         "ms-swift 4 removed it. Rewrite the history in a --multi_turn_scheduler",

@@ -28,6 +28,8 @@ def _model(c: Flags) -> Iterator[str]:
         yield "--model is missing. Give a Hugging Face model folder or hub id."
     if c.fp8_format and c.transformer_impl != "transformer_engine":
         yield "--fp8_format cannot work with --transformer_impl local. Use --transformer_impl transformer_engine."
+    if c.mtp_num_layers and c.task_spec.scalar_head:
+        yield "--mtp_num_layers needs a head that predicts tokens, and this task trains one that scores. Remove it."
     if c.adapters and c.mcore_adapter:
         yield "--adapters and --mcore_adapter both name the starting adapter. Keep one."
     for name in ("target_regex", "freeze_parameters_regex", "trainable_parameters_regex"):
@@ -79,6 +81,7 @@ def _schedule(c: Flags) -> Iterator[str]:
     # A plugin may put its own trainer, with its own metrics, in a built-in task's place.
     # Channels take their names from the rows.
     known = None if c.external_plugins or c.enable_channel_loss else c.task_spec.eval_metrics
+    known = known and (*known, *(f"mtp_{depth + 1}_loss" for depth in range(c.mtp_num_layers or 0)))
     if c.metric_for_best_model and known and c.metric_for_best_model.removeprefix("eval_") not in known:
         yield unknown_metric_message(c.metric_for_best_model, known)
 

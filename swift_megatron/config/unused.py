@@ -43,6 +43,7 @@ def _common(c: TrainConfig) -> Iterator[Rule]:
     yield not freezes, "trainable_parameters*", "nothing is frozen; --freeze_parameters_ratio 1 freezes all the rest"
     yield c.adapters, _ADAPTER, "the config of --adapters decides"
     yield c.target_regex, "target_modules", "--target_regex replaces it"
+    yield not c.mtp_num_layers, "mtp_*", "no multi-token-prediction layer is trained"
     yield not c.fp8_format, "fp8_*", "--fp8_format is not set"
     yield c.fp8_recipe != "delayed", "fp8_amax_*", "--fp8_recipe is not delayed"
     yield c.val_dataset, "split_dataset_ratio", "--val_dataset is given"

@@ -46,6 +46,9 @@ class Activations:
         # Backward holds one layer's gradients, beside whatever it is recomputing.
         group = (self.config.recompute_num_layers or 0) if self.config.recompute_method == "uniform" else 0
         working = (1 + group) * max(map(self._saved_by_layer, next(filter(None, chunks), ())), default=0) * largest
+        if (mtp := self.source.architecture.trained_mtp) and not later:
+            # Backward follows them at once, so they are held for one micro-batch, and never recomputed.
+            saved += mtp.saved_activations(self._settings) * largest
         return self.itemsize * saved + max(self.itemsize * working, self._vocabulary(stage, largest))
 
     def _saved_by_chunk(self, layers: range) -> float:

@@ -48,6 +48,7 @@ def build_chunks(
             chunk = PackedGPT(
                 architecture,
                 topology.device,
+                backend,
                 config=megatron_config,
                 transformer_layer_spec=specs,
                 vocab_size=architecture.padded_vocab(layout.tp),
@@ -57,7 +58,8 @@ def build_chunks(
                 share_embeddings_and_output_weights=architecture.tied,
                 vp_stage=vp_stage if layout.vpp > 1 else None,
             )
-        for layer in (layer for layer in chunk.decoder.layers if hasattr(layer.mlp, "router")):
+        built = [*chunk.decoder.layers, *(chunk.mtp_block.layers if chunk.mtp_block else ())]
+        for layer in (layer for layer in built if hasattr(layer.mlp, "router")):
             if config.moe_aux_loss_coeff or config.moe_z_loss_coeff:
                 RouterLosses(layer, layer.mlp.router, config.moe_aux_loss_coeff, config.moe_z_loss_coeff)
             if config.router_replay_mode != "disabled":

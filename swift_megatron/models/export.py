@@ -21,10 +21,10 @@ def save_model(model: ShardedModel, tokenizer: Any, folder: Path, *, weights: bo
     """Any adapter is merged in. Without `weights`, only what describes the model is written."""
     if weights:
         MergedWeights(model).save_with_untrained(folder)
+    elif model.source.form:
+        MergedWeights(model, only=model.source.form.mtp).save_beside_shards(folder)
     if model.topology.is_main:
         folder.mkdir(parents=True, exist_ok=True)
-        if model.source.form and not weights:
-            model.source.form.write(folder, model.dtype)
         save_description(model, tokenizer, folder)
 
 
@@ -55,6 +55,10 @@ def save_description(model: ShardedModel, tokenizer: Any, folder: Path) -> None:
         if model.source.labels:
             config |= config_keys(model.source.labels)
         config["pad_token_id"] = text["pad_token_id"] = _with_distinct_padding(tokenizer).pad_token_id
+    if mtp := architecture.trained_mtp:
+        # transformers also knows the count by the second name.
+        for key in (mtp.count_key, *text.keys() & {"num_mtp_layers"}):
+            text[key] = max(text.get(key) or 0, len(mtp.layers))
     write_json(folder / "config.json", config)
     description.copy_to(folder, *PROCESSOR_FILES)
     # It would hide a template that the run trained with from the processor, and so from vLLM.

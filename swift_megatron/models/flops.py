@@ -39,7 +39,8 @@ def forward_flops(architecture: ModelSpec, segments: Sequence[tuple[int, int]], 
     head = architecture.hidden_size * (
         architecture.vocab_size if architecture.head == "vocabulary" else architecture.num_labels
     )
-    return per_token * tokens + attention + 2 * head * scored
+    heads = 1 + (architecture.mtp.depths if architecture.mtp else 0)
+    return per_token * tokens + attention + 2 * head * scored * heads
 
 
 def _key_pairs(tokens: int, window: int | None) -> int:

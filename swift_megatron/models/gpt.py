@@ -9,9 +9,11 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
 from torch import Tensor, nn
 
+from swift_megatron.models.blocks.mtp import EMBEDDED
 from swift_megatron.models.layers.attention import ForwardPass
 from swift_megatron.models.layers.carried import Carried
 from swift_megatron.models.layers.expert_choices import ExpertChoices
+from swift_megatron.models.layers.mtp import MtpLayers
 from swift_megatron.models.layers.rope import Rope
 from swift_megatron.models.layers.router_losses import RoutedTokens
 from swift_megatron.models.spec import ModelSpec
@@ -41,7 +43,7 @@ class PackedGPT(GPTModel):
     # Under router replay, the policy's chunks get a micro-batch's `choices` from this.
     choices_for: Callable[[Any], ExpertChoices | None] | None = None
 
-    def __init__(self, architecture: ModelSpec, device: torch.device, **arguments: Any) -> None:
+    def __init__(self, architecture: ModelSpec, device: torch.device, backend: Any, **arguments: Any) -> None:
         super().__init__(position_embedding_type="none", **arguments)
         self.architecture = architecture
         if self.pre_process and architecture.per_layer_embedding:
@@ -50,6 +52,12 @@ class PackedGPT(GPTModel):
         self.carried_widths = architecture.carried(layout)
         first_layer = get_transformer_layer_offset(self.config, self.vp_stage, self.pg_collection.pp.rank())
         self.carried_in = architecture.carried(layout, first_layer)
+        # Megatron's schedule takes an attribute `mtp` for its own block.
+        self.mtp_block: MtpLayers | None = None
+        self._mtp_inputs: list[tuple[Tensor, dict[Rope, Tensor]]] = []
+        if self.post_process and architecture.trained_mtp:
+            built = {"pg_collection": self.pg_collection, "vp_stage": self.vp_stage}
+            self.mtp_block = MtpLayers(architecture.trained_mtp, self.config, backend, **built)
         ropes = dict.fromkeys(getattr(module, "rope", None) for module in self.modules())
         # Not buffers, so that no cast of the model can round them.
         self.rotary = {rope: rope.frequencies(architecture.hf_config, device) for rope in ropes if rope}
@@ -60,6 +68,8 @@ class PackedGPT(GPTModel):
             if architecture.head == "scalar":
                 shape = architecture.num_labels, architecture.hidden_size
                 weight = nn.Parameter(torch.empty(shape, dtype=self.config.params_dtype))
+            # Megatron gathers weights in the order of their modules, and the head runs last.
+            del self.output_layer
             self.output_layer: Any = OutputLayer(weight)
 
     def forward(
@@ -84,7 +94,13 @@ class PackedGPT(GPTModel):
         tables = {rope: rotary_tables(attention.positions, *each) for rope, each in self._rotary_for(attention).items()}
         forward_pass = ForwardPass(attention, tables, routing, carried, choices)
         output = self.decoder(hidden_states=hidden, attention_mask=None, packed_seq_params=forward_pass)
+        if self.mtp_block:
+            self._mtp_inputs[:] = [(carried[EMBEDDED], tables)]
         return carried.joined(output, self.carried_widths) if self.carried_widths and not self.post_process else output
+
+    def take_mtp_inputs(self) -> tuple[Tensor, dict[Rope, Tensor]]:
+        """The embeddings and rotary tables of the pass that has just run."""
+        return self._mtp_inputs.pop()
 
     def _rotary_for(self, attention: AttentionContext) -> dict[Rope, tuple[Tensor, float]]:
         """Beyond the length limit, each token gets the frequencies of its own sequence."""
@@ -109,6 +125,8 @@ class PackedGPT(GPTModel):
         if self.embedding_scale != 1:
             hidden = hidden * self.embedding_scale
         hidden = self._spare_padding(tokens, hidden)
+        if self.architecture.trained_mtp:
+            hidden = carried.write({EMBEDDED: hidden}, hidden)
         if not self.architecture.per_layer_embedding:
             return hidden
         inputs = self.embedding.per_layer(tokens, hidden, functools.partial(self._spare_padding, tokens))

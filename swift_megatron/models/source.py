@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,11 +21,11 @@ from swift_megatron.models.files.quantised import DequantisedFiles
 from swift_megatron.models.files.rope_scaling import RopeScaling
 from swift_megatron.models.files.shard_files import ShardFiles, open_tensors
 from swift_megatron.models.files.skeleton import Skeleton
-from swift_megatron.models.files.tensor_files import TensorFiles, UnreadFiles
+from swift_megatron.models.files.tensor_files import JoinedFiles, TensorFiles, UnreadFiles
 from swift_megatron.models.files.wrappers import is_wrapper
 from swift_megatron.models.freezing import Freezing
 from swift_megatron.models.lora.adapter import PEFT_PREFIX, Adapter
-from swift_megatron.models.lora.peft_format import peft_config
+from swift_megatron.models.lora.peft_format import peft_config, stored_names
 from swift_megatron.models.lora.stacked_experts import factor_stacks, peft_converts_experts
 from swift_megatron.models.lora.targets import LoraTargets, check_adapter
 from swift_megatron.models.spec import HEAD, ModelSpec
@@ -104,6 +104,8 @@ class ModelSource:
         if isinstance(files, ShardFiles):
             if FORM_FILE in files.manifest.files:
                 form = PublishedForm.beside(files, self.skeleton, self.architecture)
+                # The form has these too, as they are published.
+                files.shapes = {name: shape for name, shape in files.shapes.items() if not self._mtp_layers([name])}
         else:
             if quantisation := quantization_config(self.description.json("config.json")):
                 files = DequantisedFiles(files, quantisation)
@@ -156,6 +158,55 @@ class ModelSource:
             )
         return dataclasses.replace(self.changed(head="scalar", tied=False, num_labels=count), labels=labels)
 
+    def with_mtp(self, depths: int, *, shared: bool = False) -> "ModelSource":
+        """With its multi-token-prediction layers. Those that the files lack are new."""
+        mtp = self.architecture.mtp
+        if mtp is None:
+            raise ConfigError(
+                "--mtp_num_layers needs a family that publishes multi-token-prediction layers: DeepSeek-V3, "
+                f"GLM-4 MoE, Qwen3-Next or Qwen3.5. {self.name} (model_type {self.config.model_type!r}) "
+                + ("runs on transformers' layers" if self.architecture.hosting else "is none of these")
+                + ". Remove it."
+            )
+        if shared and (stored := getattr(self.architecture.hf_config, mtp.count_key, None) or 0) > 1:
+            raise ConfigError(f"--mtp_shared_weights trains one layer, but {self.name} has {stored}. Remove it.")
+        source = self.changed(mtp=dataclasses.replace(mtp, depths=depths, shared=shared))
+        if isinstance(self.files, UnreadFiles):
+            return source
+        form = self.form or PublishedForm(self.files.shapes, self.files, self.skeleton, self.architecture)
+        form, layers = form.with_mtp(source.architecture)
+        return dataclasses.replace(source, form=form, files=JoinedFiles(self.files, layers))
+
+    def new_mtp_layers(self) -> list[str]:
+        """Those that start from the seed."""
+        mtp = self.architecture.trained_mtp
+        if mtp is None or isinstance(self.files, UnreadFiles):
+            return []
+        return [name for name in mtp.layers if not any(each.startswith(f"{name}.") for each in self.files.shapes)]
+
+    def mtp_layers_in(self, adapter: Adapter) -> int:
+        """How many multi-token-prediction layers a saved adapter reaches into."""
+        names = stored_names(adapter, self.architecture) if adapter.folder else ()
+        return self._mtp_layers(name.removeprefix(PEFT_PREFIX) for name in names)
+
+    def _mtp_layers(self, tensors: Iterable[str]) -> int:
+        mtp = self.architecture.mtp
+        return max(map(mtp.layers_needed, tensors), default=0) if mtp else 0
+
+    def _check_mtp_under(self, adapter: Adapter) -> None:
+        mtp = self.architecture.mtp
+        if mtp and (needed := self.mtp_layers_in(adapter)) > len(mtp.layers):
+            raise ModelError(
+                f"The adapter in {adapter.folder} also adapts multi-token-prediction layers. Train it on with "
+                f"`megatron sft --mtp_num_layers {needed}`, or merge it with `megatron export --merge_lora true` and "
+                "use the merged model."
+            )
+        if new := self.new_mtp_layers():
+            raise ConfigError(
+                f"{self.name} has no weights for the multi-token-prediction layer {new[0]}, and LoRA cannot train a "
+                "new one. Train it with --tuner_type full first, or lower --mtp_num_layers."
+            )
+
     def with_adapter(self, adapter: Adapter | None) -> "ModelSource":
         if adapter and adapter.folder and adapter.stacks_experts and not adapter.stacks:
             stacks = factor_stacks(self.skeleton, adapter.rank, shared_a=not adapter.doubles_rank)
@@ -163,6 +214,7 @@ class ModelSource:
         source = dataclasses.replace(self, adapter=adapter)
         if adapter is None:
             return source
+        self._check_mtp_under(adapter)
         check_adapter(adapter, self.architecture)
         # As in PEFT, training one end of a tied model leaves the other end as it was.
         ends, targets = end_names(self.architecture), source.lora_targets

@@ -12,6 +12,7 @@ from swift_megatron.models.blocks.attention import Attention
 from swift_megatron.models.blocks.base import Block, Divided, WeightMap
 from swift_megatron.models.blocks.layer import Layer
 from swift_megatron.models.blocks.moe import MoE
+from swift_megatron.models.blocks.mtp import EMBEDDED, MultiTokenPrediction
 from swift_megatron.models.blocks.per_layer_inputs import PerLayerEmbedding
 from swift_megatron.models.options import UnsupportedOption, rope_settings
 from swift_megatron.parallel.layout import Layout, divisors, listed
@@ -31,6 +32,7 @@ class ModelSpec:
         logit_scale: The factor on the logits. A scalar head has none.
         length_limit: The length above which the rope depends on a sequence's length, if it ever does.
         hosting: How transformers' layers run it, if it has no family.
+        mtp: Its multi-token-prediction layers, if its family publishes any.
     """
 
     hf_config: Any = field(repr=False)
@@ -51,6 +53,7 @@ class ModelSpec:
     length_limit: int | None = None
     per_layer_embedding: PerLayerEmbedding | None = None
     hosting: Any = None
+    mtp: MultiTokenPrediction | None = None
 
     def __post_init__(self) -> None:
         if self.per_layer_embedding and self.vocab_size > self.per_layer_embedding.vocab_size:
@@ -71,6 +74,7 @@ class ModelSpec:
         logit_scale: float = 1.0,
         logit_softcap: float | None = None,
         per_layer_embedding: PerLayerEmbedding | None = None,
+        mtp: MultiTokenPrediction | None = None,
     ) -> "ModelSpec":
         """Read, or refuse, the keys that mean the same in every family."""
         _refuse_common_options(config, layers)
@@ -93,11 +97,17 @@ class ModelSpec:
             logit_scale=logit_scale,
             length_limit=limit,
             per_layer_embedding=per_layer_embedding,
+            mtp=mtp,
         )
 
     @property
     def num_layers(self) -> int:
         return len(self.layers)
+
+    @property
+    def trained_mtp(self) -> MultiTokenPrediction | None:
+        """The multi-token-prediction layers, if this model holds them."""
+        return self.mtp if self.mtp and self.mtp.depths else None
 
     @functools.cached_property
     def experts(self) -> MoE | None:
@@ -113,6 +123,10 @@ class ModelSpec:
             of_token, of_pair = layer.flops()
             per_token += of_token
             per_pair[getattr(layer.cache(), "window", None)] += of_pair
+        if self.trained_mtp:
+            of_token, of_pair = self.trained_mtp.flops()
+            per_token += of_token
+            per_pair[None] += of_pair
         return per_token, dict(per_pair)
 
     @functools.cached_property
@@ -127,6 +141,8 @@ class ModelSpec:
         # Under SP a rank's heads of all tokens are as many elements as all heads of its tokens.
         shards = 1 if layout.sequence_parallel else layout.tp
         widths = self.per_layer_embedding.carried() if self.per_layer_embedding else {}
+        # These spare the last stage a copy of the embedding, with its gradients and optimizer state.
+        widths |= {EMBEDDED: self.hidden_size} if self.trained_mtp else {}
         return widths | {name: width for layer in self.layers[:layers] for name, width in layer.carried(shards).items()}
 
     def caches(self, layers: Iterable[int]) -> dict[int, Any]:
@@ -184,6 +200,7 @@ class ModelSpec:
         for index, layer in enumerate(self.layers):
             yield from layer.weights_at(f"decoder.layers.{index}")
         yield from self.final_norm.weights_at("decoder.final_layernorm")
+        yield from self.mtp.weights() if self.mtp else ()
         if self.head == "scalar":
             yield WeightMap("output_layer.weight", {SCORE: (self.num_labels, self.hidden_size)}, "head")
         else:

@@ -133,6 +133,38 @@ def first_positions(segments: Sequence[Segment]) -> list[int]:
     return firsts
 
 
+def cut_off_starts(segments: Sequence[Segment], count: int) -> list[Segment]:
+    """The same tokens in the same order, where the rest of a sequence no longer sees its first `count`."""
+    cut: list[Segment] = []
+    # For each of `segments`, the new one that its children follow.
+    rests: list[int | None] = []
+    for segment, first in zip(segments, first_positions(segments), strict=True):
+        start = min(max(count - first, 0), segment.length)
+        rest = None if segment.prefix is None else rests[segment.prefix]
+        if start:
+            cut.append(Segment(start))
+        if start < segment.length:
+            cut.append(Segment(segment.length - start, rest))
+            rest = len(cut) - 1
+        rests.append(rest)
+    return cut
+
+
+def previous_rows(layout: PackLayout, cp_size: int) -> Indices:
+    """[t] row of each token's predecessor among all ranks' tokens, rank after rank. A first token gets its own."""
+    total = sum(segment.length for segment in layout.pack)
+    previous, start = np.arange(total) - 1, 0
+    lasts: list[int | None] = []
+    for segment in layout.pack:
+        last = None if segment.prefix is None else lasts[segment.prefix]
+        if segment.length:
+            previous[start] = start if last is None else last
+            start += segment.length
+            last = start - 1
+        lasts.append(last)
+    return _gathered_rows(total, cp_size)[previous[layout.tokens]]
+
+
 def _shares(total: int, ranks: int, rank: int) -> list[tuple[int, int]]:
     if ranks == 1:
         return [(0, total)]
@@ -143,6 +175,10 @@ def _shares(total: int, ranks: int, rank: int) -> list[tuple[int, int]]:
 
 def _tokens_of(total: int, ranks: int, rank: int) -> Indices:
     return np.concatenate([np.arange(start, stop) for start, stop in _shares(total, ranks, rank)])
+
+
+def _gathered_rows(total: int, ranks: int) -> Indices:
+    return np.argsort(np.concatenate([_tokens_of(total, ranks, rank) for rank in range(ranks)]))
 
 
 def lay_out(segments: Sequence[Segment], cp_size: int = 1, cp_rank: int = 0) -> PackLayout:
@@ -170,7 +206,7 @@ def lay_out(segments: Sequence[Segment], cp_size: int = 1, cp_rank: int = 0) -> 
             previous = index
 
     tokens = _tokens_of(total, cp_size, cp_rank)
-    gathered_row = np.argsort(np.concatenate([_tokens_of(total, cp_size, rank) for rank in range(cp_size)]))
+    gathered_row = _gathered_rows(total, cp_size)
     key_lengths = [sum(map(len, keys)) for keys in span_keys]
     plain = cp_size == 1 and key_lengths == query_lengths
     return PackLayout(

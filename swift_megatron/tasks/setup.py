@@ -61,6 +61,8 @@ class Setup:
                 "--task_type seq_cls."
             )
         layout.check_policy_depth(source.architecture.num_layers)
+        if config.mtp_num_layers:
+            source = source.with_mtp(config.mtp_num_layers, shared=config.mtp_shared_weights)
         source.architecture.check_layout(layout)
         _check_router_replay(source, config)
         if isinstance(source.architecture, HostedSpec) and source.architecture.hosting.mode != "shared":

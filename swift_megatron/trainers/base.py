@@ -17,6 +17,7 @@ from swift_megatron.engine.batching.micro_batch import MicroBatch
 from swift_megatron.engine.batching.sharing import packed_length
 from swift_megatron.engine.batching.step_batch import StepBatch
 from swift_megatron.engine.learner import Learner, Update
+from swift_megatron.engine.mtp_loss import MtpLoss
 from swift_megatron.engine.pipeline import ForwardStep, LossOutput, Pipeline, evaluating
 from swift_megatron.engine.scoring import Forward, vp_stage_of
 from swift_megatron.engine.stopwatch import Stopwatch
@@ -60,12 +61,16 @@ class BaseMegatronTrainer(ABC):
     `forward_step`. That takes it from `get_batch`, and on the last stage ends in `loss_func`.
     """
 
+    _mtp_loss: MtpLoss | None = None
+
     def __init__(self, setup: Setup) -> None:
         self.setup, self.config = setup, setup.config
         self.stream = open_stream(setup.config, setup.data)
         self.total_steps = count_steps(setup.config, self.stream.pack_groups_per_epoch)
         self.step = 0
         self.warnings: list[str] = []
+        if setup.config.mtp_num_layers:
+            self._check_mtp()
         self.metrics = MetricWindow()
         # Entered before a model's passes over a step, and left when its gradients are complete but not yet applied.
         self.gradient_hook: Callable[[Learner, StepBatch], AbstractContextManager[None]] = lambda *_: nullcontext()
@@ -83,6 +88,18 @@ class BaseMegatronTrainer(ABC):
     @property
     def policy(self) -> Learner:
         return self.learners["policy"]
+
+    def _check_mtp(self) -> None:
+        if type(self).forward_step is not BaseMegatronTrainer.forward_step:
+            raise ConfigError(
+                f"--mtp_num_layers adds its loss in forward_step, which {type(self).__name__} replaces. Override "
+                "loss_func instead, or remove the flag."
+            )
+        if new := self.setup.source.new_mtp_layers():
+            self.warnings.append(
+                f"{self.setup.source.name} has no weights for {', '.join(new)}. These multi-token-prediction layers "
+                "are new, and start from --seed."
+            )
 
     def _check_device(self) -> None:
         if self.topology.device.type != "cuda":
@@ -119,6 +136,8 @@ class BaseMegatronTrainer(ABC):
     def forward_step(self, data_iterator: Batches, model: nn.Module) -> StageOutput:
         """Run one chunk. Returns what goes to the next stage, and the loss, which only the last stage calls."""
         policy = Forward.run(model, self.get_batch(data_iterator, vp_stage_of(model)))
+        if mtp := self._mtp_loss:
+            return policy.hidden, lambda _: mtp.added_to(lambda: self.loss_func(policy), policy, self.policy.loss_scale)
         return policy.hidden, lambda _: self.loss_func(policy)
 
     @abstractmethod
@@ -262,4 +281,6 @@ class BaseMegatronTrainer(ABC):
 
     def _begin(self, step_batch: StepBatch) -> StepBatch:
         self.totals = Totals.of(step_batch.samples)
+        if self.config.mtp_num_layers:
+            self._mtp_loss = MtpLoss(self.config, self.topology, step_batch.samples, self.totals.tokens)
         return self.prepare_step(step_batch)

@@ -85,6 +85,7 @@ def _trial_config(config: TrainConfig, steps: int, layers: int | None, folder: P
         "use_vllm": False,
         # transformers chooses its own experts.
         "router_replay_mode": "disabled",
+        "mtp_num_layers": None,
     }
     return config.replace(**changes | (_STAGE_SIZES if layers else {}))
 
@@ -100,6 +101,8 @@ def describe_changes(config: TrainConfig, layers: int | None) -> list[str]:
         notes.append("The built-in sampler runs once; its completions and their rewards are then replayed.")
     if config.router_replay_mode != "disabled":
         notes.append("Router replay is off, because transformers chooses its own experts.")
+    if config.mtp_num_layers:
+        notes.append("The multi-token-prediction layers are left out, because transformers' model has none.")
     if config.plays_episodes:
         notes.append(
             "Your tools, environments or agent really ran, once. An episode that had one turn, or no fork, was given "

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import field_validator
 
 from swift_megatron.config.fields import FlagGroup, derived, flag
+from swift_megatron.config.tasks import SUPERVISED
 
 Dtype = Literal["float32", "bfloat16", "float16"]
 
@@ -38,6 +39,14 @@ class ModelFlags(FlagGroup):
     new_special_tokens: list[str] = flag([], "Tokens to add to the vocabulary, or a .txt file of them.")
     moe_aux_loss_coeff: float = flag(0.0, "Weight of the MoE load-balancing loss.", ge=0)
     moe_z_loss_coeff: float = flag(0.0, "Weight of the MoE router's z-loss.", ge=0)
+    mtp_num_layers: int | None = flag(
+        None, "Train multi-token-prediction (MTP) layers for this many further tokens.", tasks=SUPERVISED, ge=1
+    )
+    mtp_loss_scaling_factor: float = flag(0.1, "Weight of the MTP layers' mean loss.", tasks=SUPERVISED, ge=0)
+    mtp_decoder_input_detach: bool = flag(
+        False, "Give the embedding no gradient through the MTP layers' own input.", tasks=SUPERVISED
+    )
+    mtp_shared_weights: bool = flag(False, "Use one MTP layer for all further tokens.", tasks=SUPERVISED)
     fp8_format: Literal["e4m3", "hybrid"] | None = flag(None, "Run matmuls in FP8, in this format.")
     fp8_recipe: Literal["delayed", "tensorwise", "blockwise", "mxfp8"] = flag(
         "tensorwise", "How FP8 scales are chosen."
@@ -49,6 +58,11 @@ class ModelFlags(FlagGroup):
         "local; transformer_engine with --fp8_format",
         "Whose layers to build: plain PyTorch, or NVIDIA's Transformer Engine.",
     )
+
+    @field_validator("mtp_num_layers", mode="before")
+    @classmethod
+    def _no_layers_is_unset(cls, value: Any) -> Any:
+        return None if value in (0, "0") else value
 
     @field_validator("rope_scaling", mode="before")
     @classmethod

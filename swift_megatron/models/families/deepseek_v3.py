@@ -9,6 +9,7 @@ from swift_megatron.models.blocks.latent_attention import LatentAttention
 from swift_megatron.models.blocks.layer import Layer
 from swift_megatron.models.blocks.mlp import MLP
 from swift_megatron.models.blocks.moe import MoE, SigmoidRouting
+from swift_megatron.models.blocks.mtp import DEEPSEEK_NAMES, MultiTokenPrediction
 from swift_megatron.models.blocks.norm import Norm
 from swift_megatron.models.families.llama import rms_norm
 from swift_megatron.models.options import UnsupportedOption, refuse_options, refuse_partial_rope, require_options
@@ -41,7 +42,9 @@ def decoder(config: Any, attention: Block, sparse: Iterable[bool]) -> ModelSpec:
         )
         for index, has_experts in enumerate(sparse)
     ]
-    return ModelSpec.of(config, layers, rms_norm(config, "model.norm"))
+    norm = rms_norm(config, "model.norm")
+    mtp = MultiTokenPrediction(layer=layers[-1], norm=norm, names=DEEPSEEK_NAMES, first=len(layers))
+    return ModelSpec.of(config, layers, norm, mtp=mtp)
 
 
 def latent_attention(config: Any) -> LatentAttention:

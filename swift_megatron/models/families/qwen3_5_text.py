@@ -1,5 +1,6 @@
 """Qwen3.5's text model: gated delta nets, with gated attention in every fourth layer."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,7 @@ from swift_megatron.models.blocks.base import Block
 from swift_megatron.models.blocks.delta_net import GatedDeltaNet
 from swift_megatron.models.blocks.layer import Layer
 from swift_megatron.models.blocks.mlp import MLP
+from swift_megatron.models.blocks.mtp import QWEN_NAMES, MultiTokenPrediction
 from swift_megatron.models.blocks.norm import Norm
 from swift_megatron.models.options import UnsupportedOption
 from swift_megatron.models.spec import ModelSpec
@@ -18,7 +20,13 @@ def describe(config: Any) -> ModelSpec:
     return describe_hybrid(config, lambda index: mlp)
 
 
-def describe_hybrid(config: Any, mlp_of: Callable[[int], Block], *, fused_projections: bool = False) -> ModelSpec:
+def describe_hybrid(
+    config: Any,
+    mlp_of: Callable[[int], Block],
+    *,
+    fused_projections: bool = False,
+    mtp_key: str = "mtp_num_hidden_layers",
+) -> ModelSpec:
     """Text has the same position on all three axes of the multimodal rope, which is then a plain one."""
     if config.hidden_act not in ("silu", "swish"):
         raise UnsupportedOption("hidden_act", config.hidden_act)
@@ -60,4 +68,6 @@ def describe_hybrid(config: Any, mlp_of: Callable[[int], Block], *, fused_projec
         )
         for index, layer_type in enumerate(config.layer_types)
     ]
-    return ModelSpec.of(config, layers, norm("model.norm"))
+    final_norm, mtp_layer = norm("model.norm"), dataclasses.replace(layers[0], self_attention=attention)
+    mtp = MultiTokenPrediction(layer=mtp_layer, norm=final_norm, names=QWEN_NAMES, count_key=mtp_key)
+    return ModelSpec.of(config, layers, final_norm, mtp=mtp)

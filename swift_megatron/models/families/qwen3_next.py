@@ -15,4 +15,4 @@ def describe(config: Any) -> ModelSpec:
             return MLP(hidden_size=config.hidden_size, ffn_hidden_size=config.intermediate_size)
         return experts(config, normalise_top_k=config.norm_topk_prob)
 
-    return describe_hybrid(config, mlp_of, fused_projections=True)
+    return describe_hybrid(config, mlp_of, fused_projections=True, mtp_key="num_nextn_predict_layers")

@@ -50,6 +50,27 @@ class Renamed:
 
 
 @dataclass(frozen=True)
+class Copied:
+    """One tensor that is stored under several names."""
+
+    name: str
+    stored: tuple[str, ...]
+
+    @property
+    def names(self) -> Collection[str]:
+        return (self.name,)
+
+    def read(self, files: TensorFiles, name: str, block: Index) -> Tensor:
+        return files.read(self.stored[0], block)
+
+    def describe(self, infos: Infos) -> list[TensorInfo]:
+        return [(stored, *infos[self.name]) for stored in self.stored]
+
+    def write(self, tensors: Iterable[Tensor]) -> Iterator[tuple[str, Tensor]]:
+        return ((stored, tensor) for tensor in tensors for stored in self.stored)
+
+
+@dataclass(frozen=True)
 class Stacked:
     """One stored tensor that holds each of several as a view, and zeros where none lies.
 

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
+import itertools
 import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from swift_megatron.errors import CheckpointError, ModelError
 from swift_megatron.models.blocks.base import Shape
-from swift_megatron.models.files.conversions import Conversion, Converted, ConvertedFiles, Renamed, Stacked
+from swift_megatron.models.files.conversions import Conversion, Converted, ConvertedFiles, Copied, Renamed, Stacked
 from swift_megatron.models.files.description import write_json
+from swift_megatron.models.files.mtp_tensors import MtpTensors, stored_as
 from swift_megatron.models.files.quantised import DequantisedFiles
 from swift_megatron.models.files.shard_files import SHARDS, ShardFiles
 from swift_megatron.models.files.skeleton import Skeleton
 from swift_megatron.models.files.tensor_files import TensorFiles, TensorInfo, write_tensors
-from swift_megatron.models.spec import ModelSpec
+from swift_megatron.models.spec import EMBEDDING, HEAD, ModelSpec
 from swift_megatron.models.weights.mapping import MISMATCH, check_tensors, tensor_shapes
 
 if TYPE_CHECKING:
@@ -37,6 +40,7 @@ class PublishedForm:
     Attributes:
         shapes: Of the spec's tensors that are stored. A tensor that has no place is listed under its stored name.
         untrained: The stored tensors that training does not use, such as a vision tower's.
+        mtp: The conversions that give what the source stores for multi-token-prediction layers, if those are trained.
     """
 
     def __init__(
@@ -47,12 +51,31 @@ class PublishedForm:
         self.conversions: dict[str, Conversion] = {}
         self.shapes: dict[str, Shape] = {}
         self.untrained: list[str] = []
+        self.mtp: dict[str, Conversion] = {}
         self._ours = {skeleton.live_name(name): name for name in tensor_shapes(architecture)}
         self._known = dict.fromkeys([*skeleton.shapes, *skeleton.computed_buffers, *self._ours], True)
         self._place_all()
 
     def files(self) -> ConvertedFiles:
         return ConvertedFiles(self._files, self.conversions, self.shapes)
+
+    def with_mtp(self, architecture: ModelSpec) -> tuple[PublishedForm, ConvertedFiles]:
+        """The form in which `architecture` trains its multi-token-prediction layers, and those that are stored."""
+        mtp, form = architecture.trained_mtp, copy.copy(self)
+        assert mtp is not None
+        ends = {name: getattr(self.conversion(name), "stored", name) for name in (EMBEDDING, HEAD)}
+        prefix = ends[EMBEDDING].removesuffix(EMBEDDING.removeprefix("model."))
+        found = MtpTensors.find(mtp, self._files, self.untrained, prefix)
+        form.mtp, form.conversions = dict(found.conversions), self.conversions | found.conversions
+        replaced = set(found.stored)
+        for (name, stored), own in zip(ends.items(), mtp.names.copies, strict=False):
+            copies = tuple(stored_as(f"{joint}.{own}.weight", prefix) for joint in mtp.joints)
+            replaced.update(copies)
+            if name == EMBEDDING or not architecture.tied:
+                form.mtp[name], form.conversions[name] = Copied(name, copies), Copied(name, (stored, *copies))
+        form.untrained = [name for name in self.untrained if name not in replaced]
+        form._stored = {name: shape for name, shape in self._stored.items() if name not in replaced}
+        return form, ConvertedFiles(self._files, found.conversions, found.shapes)
 
     def conversion(self, name: str) -> Conversion:
         """A tensor that the source lacks, such as a head that is no longer tied, gets transformers' own name."""
@@ -76,12 +99,19 @@ class PublishedForm:
     def untrained_tensors(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         return ((name, self._files.read(name).to(own)) for name, own, _ in self.untrained_infos(dtype))
 
-    def write(self, folder: Path, dtype: torch.dtype) -> None:
-        """Beside shards."""
-        (folder / SHARDS).mkdir(exist_ok=True)
-        write_json(folder / FORM_FILE, {"version": _FORM_VERSION, "shapes": self._stored})
-        if self.untrained:
-            write_tensors(folder / SHARDS, _UNTRAINED, self.untrained_infos(dtype), self.untrained_tensors(dtype))
+    def write(
+        self,
+        folder: Path,
+        dtype: torch.dtype,
+        infos: Sequence[TensorInfo] = (),
+        tensors: Iterable[tuple[str, Tensor]] = (),
+    ) -> None:
+        """Beside shards. A reader takes the given `tensors` for untrained ones too."""
+        (folder / SHARDS).mkdir(parents=True, exist_ok=True)
+        shapes = self._stored | {name: shape for name, _, shape in infos}
+        write_json(folder / FORM_FILE, {"version": _FORM_VERSION, "shapes": shapes})
+        if infos := [*infos, *self.untrained_infos(dtype)]:
+            write_tensors(folder / SHARDS, _UNTRAINED, infos, itertools.chain(tensors, self.untrained_tensors(dtype)))
 
     @classmethod
     def beside(cls, shards: ShardFiles, skeleton: Skeleton, architecture: ModelSpec) -> PublishedForm:

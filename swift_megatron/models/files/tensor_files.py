@@ -124,6 +124,17 @@ class DerivedFiles(TensorFiles):
         return self._files.digests
 
 
+class JoinedFiles(DerivedFiles):
+    """The tensors of `files`, and some `more` from the same folder."""
+
+    def __init__(self, files: TensorFiles, more: TensorFiles) -> None:
+        super().__init__(files)
+        self._more, self.shapes = more, files.shapes | more.shapes
+
+    def read(self, name: str, block: Index = ()) -> Tensor:
+        return (self._more if name in self._more.shapes else self._files).read(name, block)
+
+
 def listed_files(folder: Path, name: str) -> list[Path]:
     """The file of this name, or the shards that its index lists."""
     index = folder / f"{name}.index.json"

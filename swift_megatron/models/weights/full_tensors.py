@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -172,14 +172,24 @@ class MergedWeights(ConvertedGather):
     A rank holds the rows of B and the columns of A that belong to its own shards, so it merges before it sends.
     """
 
-    def __init__(self, model: ShardedModel) -> None:
+    def __init__(self, model: ShardedModel, only: Mapping[str, Conversion] | None = None) -> None:
+        """With `only`, just those tensors, in those forms."""
         self._form, self._dtype = model.source.form, model.dtype
         conversion = self._form.conversion if self._form else lambda name: Renamed(name, name)
-        super().__init__(model.shards, model.topology, conversion)
+        shards = [shard for shard in model.shards if only is None or shard.name in only]
+        super().__init__(shards, model.topology, conversion if only is None else only.__getitem__)
         self._factors: dict[str, list[WeightShard]] = defaultdict(list)
         for shard in model.lora_shards:
             self._factors[shard.name].append(shard)
         self._scale = model.source.adapter.scale if model.source.adapter else 0.0
+
+    def save_beside_shards(self, folder: Path) -> None:
+        """With the untrained tensors, so that a model which does not train these still carries them over."""
+        tensors = self._to_write()
+        if self._form and self._topology.is_main:
+            self._form.write(folder, self._dtype, self.describe(), tensors)
+        for _ in tensors:
+            pass
 
     def save_with_untrained(self, folder: Path) -> None:
         """All that the source holds, and not only what a sampler needs."""

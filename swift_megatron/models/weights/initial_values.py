@@ -31,7 +31,7 @@ class InitialValues:
         return torch.cat([known, added])[shard.block]
 
     def _fresh(self, shard: WeightShard) -> Tensor:
-        """A whole new factor or scalar head, seeded by its name so that no layout changes it."""
+        """A whole new tensor, such as a factor or a scalar head, seeded by its name so that no layout changes it."""
         generator = torch.Generator().manual_seed(zlib.crc32(f"{self._seed} {shard.name}".encode()))
         whole = torch.zeros(shard.shape)
         if shard.name.endswith("lora_B.weight"):
@@ -39,6 +39,9 @@ class InitialValues:
         if shard.name.endswith("lora_A.weight"):
             bound = shard.shape[1] ** -0.5
             return whole.uniform_(-bound, bound, generator=generator)
+        if (mtp := self._source.architecture.mtp) and mtp.layers_needed(shard.name) and whole.dim() == 1:
+            # Biases start at 0, and norms at a gain of 1.
+            return whole + (shard.name.endswith(".weight") and not mtp.norm.zero_centered)
         return whole.normal_(
             std=getattr(self._source.architecture.hf_config, "initializer_range", 0.02), generator=generator
         )
