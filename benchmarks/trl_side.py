@@ -41,7 +41,11 @@ def trainer_for(task: str) -> tuple[Any, Any]:
         from trl.experimental.cpo import CPOConfig, CPOTrainer
 
         return CPOTrainer, CPOConfig
-    name = "Reward" if task == "rm" else task.upper()
+    if task == "gkd":
+        from trl.experimental.gkd import GKDConfig, GKDTrainer
+
+        return GKDTrainer, GKDConfig
+    name = {"rm": "Reward", "distillation": "Distillation"}.get(task, task.upper())
     return getattr(trl, f"{name}Trainer"), getattr(trl, f"{name}Config")
 
 
@@ -60,6 +64,16 @@ def main(task: str, folder: Path, flags: dict[str, Any]) -> None:
         options = {name: flags[name] for name in ("num_generations", "max_completion_length", "beta", "temperature")}
         options |= {"loss_type": "grpo", "shuffle_dataset": False}
         extras["reward_funcs"] = digit_share
+    if task in ("gkd", "distillation"):
+        options = {name: flags[name] for name in ("beta", "temperature")}
+        options["teacher_model_init_kwargs"] = {"dtype": flags["torch_dtype"]}
+        extras["teacher_model"] = flags["teacher_model"]
+    if task == "gkd":
+        options |= {"lmbda": flags["lmbda"], "max_new_tokens": flags["max_completion_length"], "max_length": 2048}
+        rows = [{"messages": row["prompt"] + row["completion"]} for row in rows]
+    if task == "distillation":
+        options |= {"max_completion_length": flags["max_completion_length"], "shuffle_dataset": False}
+        rows = [{"prompt": row["prompt"]} for row in rows]
     if task == "simpo":
         options["loss_type"] = "simpo"
     if "gradient_checkpointing" in flags:
