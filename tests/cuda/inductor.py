@@ -15,7 +15,7 @@ import sympy
 import torch
 from torch._subclasses import FakeTensorMode
 
-from swift_megatron.ops import attention_function, grouped_matmul, logprobs, pointwise, prefix_attention
+from swift_megatron.ops import attention_function, divergence, grouped_matmul, logprobs, pointwise, prefix_attention
 from swift_megatron.utils import compiled
 
 TOKENS, VOCABULARY = 880, 151_936
@@ -50,7 +50,15 @@ def calls():
 
     logits, ids = half(TOKENS, VOCABULARY), torch.empty(TOKENS, dtype=torch.int64, device="cuda")
     ends = torch.empty(16, dtype=torch.int32, device="cuda")
+    compared = logits, half(TOKENS, VOCABULARY), full(3, 4, TOKENS), 30.0, None, 0.9, 0.5
+    top_k = torch.empty(TOKENS, 20, dtype=torch.int64, device="cuda")
+    present = torch.empty(TOKENS, 20, dtype=torch.bool, device="cuda")
     return [
+        (divergence._block_terms, *compared),
+        (divergence._block_loss_gradient, *compared, full(TOKENS), full(TOKENS), ids, full(TOKENS)),
+        (divergence._picked_logits, half(TOKENS, 1536), half(VOCABULARY, 1536), top_k, present),
+        (divergence._picked_input_gradient, full(TOKENS, 20), half(VOCABULARY, 1536), top_k),
+        (divergence._top_k_loss, full(TOKENS, 20), full(TOKENS, 20), present, 30.0, 0.9, 0.5),
         (logprobs.block_statistics, logits, ids, 0.9, 30.0, True),
         (logprobs.block_gradient, logits, ids, 0.9, 30.0, full(3, TOKENS), full(TOKENS), full(TOKENS)),
         (pointwise._norm_forward, half(4096, 1, 1536), half(1536), 1e-6),

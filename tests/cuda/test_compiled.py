@@ -47,6 +47,7 @@ def test_inductor_builds_each_function_for_an_h100_and_stores_no_fp32_logits():
     report = json.loads(result.stdout.splitlines()[-1])
     assert all(kernels > 0 for kernels, _ in report.values())
     assert report["block_gradient"] == [1, 2 * inductor.TOKENS * inductor.VOCABULARY]
+    assert report["_block_loss_gradient"] == report["block_gradient"] and report["_block_terms"][1] < 1 << 20
     assert report["block_statistics"][1] < 1 << 20 and report["_add_for_busy_experts"][1] < 1 << 20
 
 
