@@ -23,7 +23,7 @@ _EXIT_SECONDS = 10.0
 COMMANDS = {
     "sft": ("train", "Fine-tune on conversations or on prompts with completions."),
     "pt": ("train", "Continue pretraining on plain text."),
-    "rlhf": ("train", "Train with DPO, KTO, ORPO, SimPO, CPO, GRPO or PPO, or train a reward model."),
+    "rlhf": ("train", "Train with DPO, KTO, ORPO, SimPO, CPO, GRPO, PPO or GKD, or train a reward model."),
     "check": ("check", "Show a training command's data, steps and memory, without loading weights."),
     "verify": ("verify", "Compare a training command's layout with one rank and with transformers."),
     "models": ("models", "Try which of transformers' model types train here, each on a small copy."),

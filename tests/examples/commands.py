@@ -12,7 +12,8 @@ ROOT = Path(__file__).parents[2]
 _RECORDER = r"""
 megatron() { printf '%s\0' "$((${NPROC_PER_NODE:-1} * ${NNODES:-1}))" "$@"; printf '\1'; }
 vllm() { exec sleep 5 >/dev/null 2>&1; }
-export -f megatron vllm
+python3() { [[ $1 == */show_*.py ]] || command python3 "$@"; }  # No run has left a log to show.
+export -f megatron vllm python3
 """
 
 

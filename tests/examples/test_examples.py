@@ -64,6 +64,7 @@ def test_laptop_scripts_train_a_tiny_model(script, tiny_model, tmp_path):
     folder = [] if script.parent.name == "recipes" else ["--output_dir", tmp_path]
     flags = ["--train_iters", 2, "--num_train_epochs", "none", "--eval_iters", 1, "--report_to", "none", *folder]
     variables = {"MODEL": tiny_model(num_hidden_layers=2), "OUT": tmp_path}
+    variables["TEACHER"] = tiny_model("llama", 1, num_hidden_layers=2)
     if script.name == "multi_gpu.sh":
         task = script.parent.name
         variables["MODEL"] = tiny_model(

@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass, field
 
 CORE_TASKS = ("sft", "dpo", "kto", "grpo")
-OTHER_TASKS = ("rm", "orpo", "simpo", "cpo", "ppo")
+OTHER_TASKS = ("rm", "orpo", "simpo", "cpo", "ppo", "gkd")
 
 # What each option adds to a command. DP is the ranks that are left over.
 OPTIONS = {

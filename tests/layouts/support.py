@@ -1,12 +1,23 @@
 """What runs on the ranks. Starting ranks costs more than training, so one set runs several configs in turn."""
 
+import functools
+from pathlib import Path
+
 from tests.models.support import assert_replicas_identical
 from tests.support.fixed_sampler import use_fixed_completions
+from tests.support.models import save_tiny_model
 from tests.support.ranks import run_ranks
 from tests.support.training import make_config, ranks_needed, trace_on_rank
 
-ONLINE = ("grpo", "ppo")
+ONLINE = ("grpo", "ppo", "gkd")
 _TASK_FLAGS = {"grpo": {"beta": 0.1, "log_entropy": True}, "ppo": {"num_ppo_epochs": 2, "log_entropy": True}}
+
+
+@functools.cache
+def _teacher_of(model):
+    """Of another width, depth and vocabulary. It lies beside the student, so every layout has the same one."""
+    folder = Path(f"{model}-teacher")
+    return str(save_tiny_model(folder, "qwen3", 1, hidden_size=48, num_hidden_layers=6, vocab_size=400))
 
 
 def task_config(task, model, dataset, **flags):
@@ -14,6 +25,8 @@ def task_config(task, model, dataset, **flags):
     if task in ONLINE:
         flags = {name: value for name, value in flags.items() if not name.startswith("packing")}
     defaults = {"val_dataset": [str(dataset(task, 3, 1))]} | _TASK_FLAGS.get(task, {})
+    if task == "gkd":
+        defaults |= {"teacher_model": _teacher_of(model), "sft_alpha": 0.5}
     return make_config(task, model, dataset(task), **defaults | flags)
 
 

@@ -18,7 +18,7 @@ class DataFlags(FlagGroup):
     max_length: int | None = flag(None, "Most tokens in a row; unset means the model's limit.", ge=2)
     truncation_strategy: Literal["delete", "left", "right", "split"] = derived(
         lambda c: "left" if task_spec(c["task"]).online else "delete",
-        "delete; left for grpo and ppo",
+        "delete; left for grpo, ppo and gkd",
         "What happens to a longer row: dropped, cut on one side, or (pt only) split into several.",
     )
     packing: bool = flag(False, "Pack rows up to --packing_length; batch sizes then count packs.")

@@ -1,4 +1,4 @@
-"""Flags for episodes of several turns, in GRPO and PPO."""
+"""Flags for episodes of several turns, in GRPO, PPO and GKD."""
 
 from typing import Literal
 

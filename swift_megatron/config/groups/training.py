@@ -44,7 +44,7 @@ class ScheduleFlags(FlagGroup):
     micro_batch_size: int = flag(
         1, "Rows in one forward pass of one data-parallel rank. For multi-turn episodes it scales a token budget.", ge=1
     )
-    global_batch_size: int = flag(16, "Rows in one optimizer step; completions for grpo and ppo.", ge=1)
+    global_batch_size: int = flag(16, "Rows in one optimizer step; completions for grpo, ppo and gkd.", ge=1)
     max_tokens_per_microbatch: int | None = flag(
         None, "Fill micro-batches up to this many tokens instead of by --micro_batch_size.", ge=2
     )

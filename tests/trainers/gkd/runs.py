@@ -5,7 +5,6 @@ import torch
 import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
 
-from swift_megatron.parallel.collectives import gather_objects
 from tests.support.ranks import run_ranks
 from tests.support.training import ranks_needed, trace_on_rank
 
@@ -27,9 +26,7 @@ def _trace(config, change):
         if change:
             change(trainer)
 
-    trace = trace_on_rank(config, prepare)
-    gather_objects(None)
-    return trace, steps
+    return trace_on_rank(config, prepare), steps
 
 
 def _trace_each(configs, change):
