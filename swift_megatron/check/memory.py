@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from swift_megatron.check.outline import Models
 from swift_megatron.check.parameters import ModelParameters
-from swift_megatron.check.state import Chunks, frozen_bytes, item_size, trained_state, without_shared
+from swift_megatron.check.state import Chunks, frozen_bytes, item_size, trained_state, update_bytes, without_shared
 from swift_megatron.check.workload import Workload
 from swift_megatron.config import TrainConfig
 from swift_megatron.models.activations import Activations
@@ -76,6 +76,7 @@ class MemoryEstimator:
         load = self.workload.load(config, layout)
         estimates = [Activations(each.source, config, layout, item_size(self.dtype), self.on_gpu) for each in trained]
         training = max(estimate.peak_bytes(stage, load) for estimate in estimates)
+        training = max(training, *(update_bytes(each, config, layout) for each in trained.values()))
         prompt = self.workload.longest_prompt()
         episode = self.workload.longest_sequence(config) if config.plays_episodes else None
         cache = sampler_cache_bytes(estimates[0], stage, prompt, episode) if config.student_samples else 0

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from swift_megatron.engine.muon.matrices import bands_of, takes_muon
 from swift_megatron.models.blocks.base import Shape, WeightMap
 from swift_megatron.models.source import ModelSource
 from swift_megatron.parallel.layout import Layout
@@ -15,6 +16,7 @@ from swift_megatron.parallel.layout import Layout
 class Parameter(NamedTuple):
     """Attributes:
     tied: Whether another stage holds a copy, for which Megatron gives it a bucket of its own.
+    matrix: The elements of the largest whole matrix that Muon would orthogonalise for it; 0 if it would take Adam.
     """
 
     name: str
@@ -23,6 +25,7 @@ class Parameter(NamedTuple):
     lora: bool = False
     expert: bool = False
     tied: bool = False
+    matrix: int = 0
 
 
 class ModelParameters:
@@ -66,13 +69,21 @@ class ModelParameters:
                 expert, stacked = bool(each.experts), each.experts // ep or 1
                 shapes = {name: _local(shape, each, etp if expert else tp) for name, shape in each.shapes_of(0).items()}
                 first, elements = next(iter(shapes)), stacked * sum(map(math.prod, shapes.values()))
-                yield Parameter(first, elements, self.source.trains(first), expert=expert)
+                yield Parameter(first, elements, self.source.trains(first), expert=expert, matrix=self._matrix(each))
                 for name, shape in shapes.items():
                     if self.adapter and name.removesuffix(".weight") in self.source.lora_targets.adapted:
                         for factor, size in zip("AB", reversed(shape), strict=True):
                             elements = stacked * self.adapter.rank * size
-                            factors.append(Parameter(f"{name}.lora_{factor}", elements, True, True, expert))
+                            whole = self.adapter.rank * max(each.shapes_of(0)[name])
+                            factors.append(
+                                Parameter(f"{name}.lora_{factor}", elements, True, True, expert, matrix=whole)
+                            )
             yield from factors
+
+    @staticmethod
+    def _matrix(mapped: WeightMap) -> int:
+        tensors = bands_of(mapped, 0, split_qkv=False) if takes_muon(mapped) else ()
+        return max((band.matrix.elements for _, bands in tensors for band in bands), default=0)
 
 
 def _local(shape: Shape, mapped: WeightMap, ranks: int) -> Shape:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from swift_megatron.check.parameters import Parameter
 from swift_megatron.config import TrainConfig
+from swift_megatron.engine.muon.plan import workspace_bytes
 from swift_megatron.parallel.layout import Layout
 from swift_megatron.utils.buckets import round_up
 
@@ -57,7 +58,7 @@ def trained_state(
         frozen_bytes([[each for each in chunk if not each.trained] for chunk in chunks], config, dtype),
         0,
     )
-    masters, owned = np.zeros_like(ranks), np.zeros_like(ranks)
+    masters, moments = np.zeros_like(ranks), np.zeros_like(ranks)
     for index, chunk in enumerate(chunks):
         buffers: dict[tuple[bool, bool], list[Parameter]] = defaultdict(list)
         own_dtype = config.lora_dtype not in (None, dtype)
@@ -71,15 +72,15 @@ def trained_state(
             size, split = lora if adapter_dtype else base, layout.ep * layout.etp if expert else layout.tp
             if config.use_distributed_optimizer:
                 length, shares = _sharded_buffer(parameters, len(ranks) // split, bucket_size)
-                share = shares[ranks // split]
+                share, of_matrices = shares[:, ranks // split]
             else:
                 length = sum(each.elements for each in parameters)
-                share = np.full_like(ranks, length)
+                share, of_matrices = np.full_like(ranks, length), 0
             weights += length * size
             gradients += length * (4 if config.main_grads_dtype == "fp32" else size)
-            owned += share
+            # Muon keeps one fp32 moment where Adam keeps two.
+            moments += share * _moment_bytes(config) - 4 * of_matrices * config.uses_muon
             masters += share * (size < 4)
-    moments = owned * _moment_bytes(config)
     on_host = config.optimizer_offload_fraction * (
         on_gpu and config.optimizer_cpu_offload and config.optimizer == "adam"
     )
@@ -87,8 +88,18 @@ def trained_state(
     return State(weights, gradients, 4 * masters + moments - offloaded, offloaded)
 
 
+def update_bytes(chunks: Chunks, config: TrainConfig, layout: Layout) -> int:
+    """What the optimizer allocates during an update, when the activations are gone."""
+    matrices = [each for chunk in chunks for each in chunk if each.trained and each.matrix and config.uses_muon]
+    total = sum(each.elements * (layout.ep * layout.etp if each.expert else layout.tp) for each in matrices)
+    return workspace_bytes(max((each.matrix for each in matrices), default=0), total)
+
+
 def _sharded_buffer(parameters: Sequence[Parameter], shards: int, bucket_size: float) -> tuple[int, NDArray[np.int64]]:
-    """A buffer's padded length, and the elements of parameters in each shard. Every bucket is sharded by itself."""
+    """A buffer's padded length, and two rows: each shard's elements of all parameters, and of Muon's matrices.
+
+    Every bucket is sharded by itself.
+    """
     multiple = math.lcm(shards, 128)
     edges, ends, position = [], [0], 0
     for each in reversed(parameters):
@@ -100,9 +111,11 @@ def _sharded_buffer(parameters: Sequence[Parameter], shards: int, bucket_size: f
             ends.append(position := round_up(position, multiple))
     if position > ends[-1]:
         ends.append(round_up(position, multiple))
-    filled = np.cumsum([0, *(each.elements for each in reversed(parameters))]).repeat(2)[1:-1]
+    counts = [(each.elements, each.elements * bool(each.matrix)) for each in reversed(parameters)]
+    filled = np.cumsum([(0, 0), *counts], axis=0).repeat(2, axis=0)[1:-1]
     cuts = np.linspace(ends[:-1], ends[1:], shards + 1)
-    return ends[-1], np.diff(np.interp(cuts, edges, filled).round(), axis=0).sum(1).astype(np.int64)
+    shares = [np.diff(np.interp(cuts, edges, column).round(), axis=0).sum(1) for column in filled.T]
+    return ends[-1], np.array(shares, np.int64)
 
 
 def _item_sizes(config: TrainConfig, dtype: str) -> tuple[int, int]:

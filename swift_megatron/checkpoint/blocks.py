@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from swift_megatron.models.model import ShardedModel
+from swift_megatron.models.weights.flat_ranges import shard_boxes
 from swift_megatron.models.weights.weight_table import WeightShard
 
 
@@ -42,23 +43,5 @@ def writes_copy(model: ShardedModel, shard: WeightShard) -> bool:
 
 def flat_blocks(key: str, shard: WeightShard, flat: Tensor, first: int, written: bool) -> Iterable[TensorBlock]:
     """The part of `shard` within `flat`, which has one value for each element of its parameter from `first` on."""
-    base = shard.rows.start * math.prod(shard.parameter.shape[1:]) if isinstance(shard.rows, slice) else 0
-    at, stop = max(first, base), min(first + flat.numel(), base + shard.local.numel())
-    for corner, sizes in boxes(at - base, stop - base, tuple(shard.local.shape)):
-        offset = tuple(origin + shift for origin, shift in zip(shard.offset, corner, strict=True))
-        yield TensorBlock(key, shard.shape, offset, flat[at - first :][: math.prod(sizes)].view(sizes), written)
-        at += math.prod(sizes)
-
-
-def boxes(start: int, stop: int, shape: tuple[int, ...]) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
-    """A range of a row-major tensor as the corners and sizes of boxes: a row's end, whole rows, and a row's start."""
-    width = math.prod(shape[1:])
-    while start < stop:
-        row, within = divmod(start, width)
-        if rows := 0 if within else (stop - start) // width:
-            yield (row, *[0] * len(shape))[: len(shape)], (rows, *shape[1:])[: len(shape)]
-            start += rows * width
-        else:
-            end = min(width, within + stop - start)
-            yield from (((row, *corner), (1, *sizes)) for corner, sizes in boxes(within, end, shape[1:]))
-            start += end - within
+    for start, offset, sizes in shard_boxes(shard, first, flat.numel()):
+        yield TensorBlock(key, shard.shape, offset, flat[start:][: math.prod(sizes)].view(sizes), written)

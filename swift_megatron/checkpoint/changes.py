@@ -72,7 +72,7 @@ def compare_flags(config: TrainConfig, saved: SavedRun) -> list[str]:
             "it has trained on prompts out of order, and only that mode knows which are left (--max_staleness 0 "
             "trains without overlap)"
         )
-    if not config.no_load_optim:
+    if not config.no_load_optim and {before.get("optimizer"), config.optimizer} != {"muon", "dist_muon"}:
         fixed["optimizer"] = "its optimizer state is of that kind, which only --no_load_optim true leaves behind"
     for name in changed:
         if name in fixed:

@@ -1,14 +1,13 @@
-"""A learner's state as blocks and counters. The one place that looks inside Megatron's optimizers."""
+"""A learner's state as blocks and counters."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer
-from torch import Tensor
 
 from swift_megatron.checkpoint.blocks import TensorBlock, flat_blocks, stored_name, weight_blocks, writes_copy
 from swift_megatron.engine.learner import Learner
+from swift_megatron.engine.shares import shares_of
 from swift_megatron.errors import CheckpointError
 from swift_megatron.models.files.shard_files import Shards
 from swift_megatron.parallel.collectives import gather_objects
@@ -17,7 +16,11 @@ from swift_megatron.parallel.collectives import gather_objects
 def optimizer_blocks(role: str, learner: Learner) -> Iterator[TensorBlock]:
     """fp32 master weights, where they are not the weights themselves, and the optimizer's moments."""
     model, config = learner.model, learner.config
-    shares = {share[0]: share[1:] for part in _working_parts(learner) for share in _shares(part)}
+    shares = {
+        parameter: (master, first, part.optimizer.state[master])
+        for part in _working_parts(learner)
+        for parameter, master, first in shares_of(part)
+    }
     for shard in model.trainable_shards:
         if shard.parameter not in shares:
             continue
@@ -81,20 +84,3 @@ def _states(learner: Learner) -> list[dict[str, Any]]:
 
 def _scalers(learner: Learner) -> list[Any]:
     return [part.grad_scaler for part in learner.parts if getattr(part, "grad_scaler", None)]
-
-
-def _shares(part: Any) -> Iterator[tuple[Tensor, Tensor, int, dict[str, Any]]]:
-    """Each parameter, the fp32 tensor that is stepped for it, that tensor's first element in it, and its state."""
-    sharded = isinstance(part, DistributedOptimizer)
-    if sharded:
-        owners = part.model_float16_groups + part.model_fp32_groups
-        stepped = part.shard_fp32_from_float16_groups + part.shard_fp32_groups
-    elif hasattr(part, "float16_groups"):
-        owners = part.float16_groups + part.fp32_from_fp32_groups
-        stepped = part.fp32_from_float16_groups + part.fp32_from_fp32_groups
-    else:
-        owners = stepped = [group["params"] for group in part.optimizer.param_groups]
-    for parameters, masters in zip(owners, stepped, strict=True):
-        for parameter, master in zip(parameters, masters, strict=True):
-            first = part._get_model_param_range_map(parameter)["param"].start if sharded else 0
-            yield parameter, master, first, part.optimizer.state[master]

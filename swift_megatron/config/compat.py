@@ -26,6 +26,7 @@ RESPELLED = {
     "torch_dtype": {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "auto": "none"},
     "tuner_type": {"lora_llm": "lora"},
     "scale_rewards": {"true": "group", "false": "none"},
+    "muon_fp32_matmul_prec": {"low": "medium"},
     "cp_comm_type": {"p2p": "all_gather", "a2a+p2p": "all_gather", "allgather": "all_gather"},
 }
 
@@ -186,7 +187,6 @@ UNSUPPORTED = (
         {"main_params_dtype": ("fp32",)},
     ),
     Unsupported(_FIXED_REFERENCE, {"sync_ref_model": _OFF}),
-    Unsupported("Muon is not supported. Use --optimizer adam", {"muon_*": ()}),
     Unsupported(
         _TEXT_ONLY,
         {"freeze_llm": _OFF, "max_pixels": _UNSET},
@@ -277,8 +277,7 @@ SPECIAL = ("rlhf_type", "bf16", "fp16", "distributed_timeout_minutes", "use_hf",
 
 UNSUPPORTED_VALUES = {
     **{("task_type", name): _NO_HEADS for name in ("embedding", "reranker", "generative_reranker")},
-    ("optimizer", "muon"): "Muon is not supported. Use adam",
-    ("optimizer", "dist_muon"): "Muon is not supported. Use adam",
+    ("muon_scalar_optimizer", "lion"): "Lion is not supported. Use adam",
 }
 
 # TRL's names are refused with a pointer, not translated: its defaults and its batch arithmetic differ.

@@ -96,6 +96,11 @@ def _optimizer(c: Flags) -> Iterator[str]:
     for name in ("use_precision_aware_optimizer", "overlap_param_gather"):
         if getattr(c, name) and not c.use_distributed_optimizer:
             yield f"--{name} needs --use_distributed_optimizer true."
+    if c.uses_muon:
+        lowest = "min_lr" if c.muon_min_lr is None else "muon_min_lr"
+        peak = "lr" if c.muon_lr is None else "muon_lr"
+        if getattr(c, lowest) > getattr(c, peak):
+            yield f"--{lowest} {getattr(c, lowest):g} is above --{peak} {getattr(c, peak):g}. Lower --{lowest}."
     if c.overlap_param_gather and not c.overlap_grad_reduce:
         yield "--overlap_param_gather needs --overlap_grad_reduce true."
 

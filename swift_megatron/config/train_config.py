@@ -140,6 +140,10 @@ def _implied(c: TrainConfig) -> dict[str, Any]:
         implied |= {"recompute_method": None, "recompute_num_layers": None}
     if c.recompute_granularity == "selective" and c.recompute_num_layers:
         implied["recompute_num_layers"] = None
+    if c.uses_muon and not c.use_distributed_optimizer:
+        implied["use_distributed_optimizer"] = True
+    if c.muon_tp_mode != "duplicated":
+        implied["muon_tp_mode"] = "duplicated"
     if c.train_iters and c.num_train_epochs:
         implied["num_train_epochs" if c.streaming else "train_iters"] = None
     if "generation_batch_size" in c.model_fields_set and "steps_per_generation" not in c.model_fields_set:

@@ -56,7 +56,9 @@ def _common(c: TrainConfig) -> Iterator[Rule]:
     yield not c.use_chat_template, "enable_thinking preserve_thinking", "--use_chat_template is off"
     yield c.max_tokens_per_microbatch, "micro_batch_size", "--max_tokens_per_microbatch sizes the micro-batches"
     yield c.lr_decay_style == "constant", "lr_decay_iters", "--lr_decay_style is constant"
-    yield c.optimizer != "adam", "adam_* exp_avg_*", "--optimizer is not adam"
+    yield c.optimizer == "sgd", "adam_*", "--optimizer is not adam"
+    yield c.optimizer != "adam", "exp_avg_*", "--optimizer is not adam"
+    yield not c.uses_muon, "muon_*", "--optimizer is not muon"
     yield c.optimizer != "sgd", "sgd_momentum", "--optimizer is not sgd"
     yield not c.optimizer_cpu_offload, "optimizer_offload_fraction", "--optimizer_cpu_offload is off"
     yield (

@@ -105,7 +105,7 @@ def fast_matmuls(device: torch.device, dtype: torch.dtype) -> contextlib.Abstrac
 
 
 class _WidenedMatmuls(TorchDispatchMode):
-    _OPERATORS = ("mm", "bmm", "addmm", "_scaled_dot_product_flash_attention_for_cpu_backward")
+    _OPERATORS = ("mm", "bmm", "addmm", "baddbmm", "_scaled_dot_product_flash_attention_for_cpu_backward")
     _WIDENED = frozenset(getattr(torch.ops.aten, name).default for name in _OPERATORS)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

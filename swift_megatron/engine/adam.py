@@ -1,6 +1,6 @@
 """AdamW whose moments may be stored in bf16, in host memory, or both. The arithmetic is always torch's, in fp32."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -45,8 +45,18 @@ class StoredAdamW(torch.optim.Optimizer):
     `step` only queues the copies of offloaded moments. Reading `state` waits for them.
     """
 
-    def __init__(self, groups: list[dict[str, Any]], dtypes: tuple[torch.dtype, torch.dtype], offloaded: float) -> None:
-        """`offloaded` is the share of the moments to keep in host memory."""
+    def __init__(
+        self,
+        groups: list[dict[str, Any]],
+        dtypes: tuple[torch.dtype, torch.dtype],
+        offloaded: float,
+        foreign: Mapping[Tensor, dict[str, Tensor]] | None = None,
+    ) -> None:
+        """Args:
+        offloaded: The share of the moments to keep in host memory.
+        foreign: Parameters that another rule steps, with its state. That is kept here, to be saved with the rest.
+        """
+        self._foreign = foreign or {}
         self._written_back: torch.cuda.Event | None = None
         super().__init__([{"params": []}], {})
         # Megatron's fp32 shards are views of the weights, which the constructor would refuse as non-leaves.
@@ -57,6 +67,9 @@ class StoredAdamW(torch.optim.Optimizer):
             on_host = []
             for parameter in group["params"]:
                 state = self._state[parameter]
+                if parameter in self._foreign:
+                    state.update(self._foreign[parameter])
+                    continue
                 state["step"] = torch.zeros((), device=parameter.device)
                 if host_room > 0 and parameter.is_cuda:
                     on_host.append(parameter)
@@ -102,6 +115,8 @@ class StoredAdamW(torch.optim.Optimizer):
     def _step_resident(self, group: dict[str, Any]) -> None:
         ready = []
         for parameter in group["params"]:
+            if parameter in self._foreign:
+                continue
             state = self._state[parameter]
             stored = [state[name] for name in MOMENTS]
             if stored[0].device != parameter.device:

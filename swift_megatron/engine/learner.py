@@ -15,6 +15,8 @@ from torch import Tensor
 from swift_megatron.config import TrainConfig
 from swift_megatron.cpu.stand_ins import cuda_tensor_methods
 from swift_megatron.engine.adam import StoredAdamW
+from swift_megatron.engine.muon.optimizer import Muon
+from swift_megatron.engine.shares import shares_of
 from swift_megatron.models.gpt import PackedGPT
 from swift_megatron.models.layers.selective_recompute import recompute_selectively
 from swift_megatron.models.model import ShardedModel
@@ -65,9 +67,11 @@ class Learner:
             self.optimizer = get_megatron_optimizer(
                 self._optimizer_config(lr), self.chunks, use_gloo_process_groups=False
             )
-        for part in self.parts:
-            if not part.is_stub_optimizer:
-                part.optimizer = self._torch_optimizer(part.optimizer.param_groups)
+        working = [part for part in self.parts if not part.is_stub_optimizer]
+        shares = (share for part in working for share in shares_of(part))
+        self.muon = Muon(model, config, shares) if config.uses_muon else None
+        for part in working:
+            part.optimizer = self._torch_optimizer(part.optimizer.param_groups)
         for chunk in model.chunks:
             for parameter in chunk.parameters() if config.overlap_grad_reduce else ():
                 await_gradient(parameter)
@@ -110,6 +114,8 @@ class Learner:
         gradients = [parameter.grad for part in self.parts for parameter in part.get_parameters()]
         if gradients and 0 < self.config.clip_grad < grad_norm + 1e-6:
             torch._foreach_mul_(gradients, self.config.clip_grad / (grad_norm + 1e-6))
+        if self.muon:
+            self.muon.step(self._muon_learning_rate())
         self.optimizer.step_with_ready_grads()
         return Update(grad_norm, learning_rate)
 
@@ -124,6 +130,14 @@ class Learner:
             for chunk in self.chunks:
                 chunk.start_param_sync(force_sync=True)
         self._weights_complete = True
+
+    def _muon_learning_rate(self) -> float:
+        """It follows Adam's schedule between limits of its own. A critic's peak is scaled as its Adam's is."""
+        config, peak = self.config, self.lr_scheduler.max_lr
+        if config.muon_lr is not None:
+            peak = config.muon_lr * (peak / config.lr if config.lr else 1)
+        lowest = config.min_lr if config.muon_min_lr is None else config.muon_min_lr
+        return self.lr_scheduler.get_lr({"max_lr": peak, "min_lr": min(lowest, peak)})
 
     def _grad_norm(self) -> float:
         """Without Apex or Transformer Engine, Megatron's own reads each parameter's norm on the host."""
@@ -146,6 +160,9 @@ class Learner:
     def _torch_optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
         """Replaces the one that Megatron picks by what is installed, so that updates and state are alike anywhere."""
         config = self.config
+        if self.muon:
+            states = {master: {"momentum_buffer": momentum} for master, momentum in self.muon.momenta.items()}
+            return StoredAdamW(groups, (torch.float32, torch.float32), 0, foreign=states)
         if config.optimizer == "adam":
             dtypes = torch.float32, torch.float32
             if config.use_precision_aware_optimizer:

@@ -39,6 +39,7 @@ _PLAIN_FLAGS = {
     "fp8_format": None,
     "transformer_impl": "local",
     "main_grads_dtype": "fp32",
+    "optimizer": "adam",
     "use_distributed_optimizer": False,
     "use_precision_aware_optimizer": False,
     "optimizer_cpu_offload": False,

@@ -86,6 +86,8 @@ def _trial_config(config: TrainConfig, steps: int, layers: int | None, folder: P
         # transformers chooses its own experts.
         "router_replay_mode": "disabled",
         "mtp_num_layers": None,
+        # In bf16 the iteration would magnify a difference in a gradient's last bit.
+        "muon_fp32_matmul_prec": "highest",
     }
     return config.replace(**changes | (_STAGE_SIZES if layers else {}))
 
@@ -103,6 +105,8 @@ def describe_changes(config: TrainConfig, layers: int | None) -> list[str]:
         notes.append("Router replay is off, because transformers chooses its own experts.")
     if config.mtp_num_layers:
         notes.append("The multi-token-prediction layers are left out, because transformers' model has none.")
+    if config.uses_muon and config.muon_fp32_matmul_prec != "highest":
+        notes.append("Muon orthogonalises in float32, because bf16's rounding would hide a wrong update.")
     if config.plays_episodes:
         notes.append(
             "Your tools, environments or agent really ran, once. An episode that had one turn, or no fork, was given "

@@ -21,6 +21,7 @@ SMALL_MOMENTS = {"use_precision_aware_optimizer": True, "exp_avg_dtype": "bf16",
 TWO_RANKS = [
     ("dpo", "qwen3", {"pp": 2, **BF16, **EPOCHS}),
     ("kto", "qwen2", {"modules_to_save": ["embed_tokens"], "lora_bias": "all", **LORA}),
+    ("sft", "qwen3_moe", {"optimizer": "muon", **BF16}),
     ("sft", "qwen2_moe", {"ep": 2, "packing": True, "packing_length": 64, **EPOCHS}),
 ]
 FOUR_RANKS = [
@@ -36,6 +37,7 @@ FOUR_RANKS = [
     ("dpo", "gemma3_text", {"tp": 2, "sp": True, "pp": 2, **BF16}),
     ("dpo", "deepseek_v3", {"tp": 2, "sp": True, "ep": 2, **LORA, **BF16}),
     ("sft", "gpt_oss", {"ep": 2, "etp": 2, **BF16}),
+    ("sft", "qwen2", {"tp": 2, "optimizer": "dist_muon", "modules_to_save": ["lm_head"], **LORA}),
     ("rm", "llama", {"tp": 2, "pp": 2, **LORA}),
     ("grpo", "llama", {"beta": 0.0, "num_iterations": 2, "steps_per_generation": 2, **EPOCHS}),
     ("ppo", "llama", {"pp": 2, **BF16, **EPOCHS}),

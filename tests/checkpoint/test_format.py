@@ -13,11 +13,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from swift_megatron.checkpoint.blocks import boxes
 from swift_megatron.checkpoint.changes import compare_flags
 from swift_megatron.checkpoint.saved_run import find_saved_run
 from swift_megatron.errors import CheckpointError, ModelError
 from swift_megatron.models.files.locate import find_model
+from swift_megatron.models.weights.flat_ranges import boxes
 from tests.checkpoint.readers import read_with_megatron
 from tests.checkpoint.support import assert_identical, assert_same_checkpoint, errors_of, hf_tensors, log, run
 from tests.fixtures import checkpoint_v1

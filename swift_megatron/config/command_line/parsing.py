@@ -28,6 +28,8 @@ _OVERRULED = {
     "virtual_pipeline_model_parallel_size": "one chunk is an ordinary pipeline",
     "recompute_method": "--recompute_granularity is not full",
     "recompute_num_layers": "--recompute_granularity is not full",
+    "use_distributed_optimizer": "Muon's state is always sharded",
+    "muon_tp_mode": "matrices are orthogonalised whole, so that no layout changes the update",
     "train_iters": "--num_train_epochs wins",
     "num_train_epochs": "--streaming runs for --train_iters",
 }

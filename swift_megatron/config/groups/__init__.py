@@ -12,6 +12,7 @@ from swift_megatron.config.groups.training import (
     CheckpointFlags,
     LayoutFlags,
     LoggingFlags,
+    MuonFlags,
     OptimizerFlags,
     ScheduleFlags,
 )
@@ -37,6 +38,7 @@ class Flags(
     SupervisedFlags,
     LoggingFlags,
     LayoutFlags,
+    MuonFlags,
     OptimizerFlags,
     ScheduleFlags,
     CheckpointFlags,

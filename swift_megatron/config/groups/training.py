@@ -76,7 +76,9 @@ class ScheduleFlags(FlagGroup):
 class OptimizerFlags(FlagGroup):
     title = "Optimizer"
 
-    optimizer: Literal["adam", "sgd"] = flag("adam", "AdamW, or SGD with momentum.")
+    optimizer: Literal["adam", "sgd", "muon", "dist_muon"] = flag(
+        "adam", "AdamW, SGD with momentum, or Muon for matrices with AdamW for the rest. dist_muon is the same as muon."
+    )
     weight_decay: float = flag(0.1, "Weight decay; biases and norms get none.", ge=0)
     clip_grad: float = flag(1.0, "Largest gradient norm; 0 turns clipping off.", ge=0)
     adam_beta1: float = flag(0.9, "Decay of Adam's first moment.", ge=0, lt=1)
@@ -90,6 +92,35 @@ class OptimizerFlags(FlagGroup):
     exp_avg_sq_dtype: MomentDtype = flag("fp32", "Precision of Adam's second moment.")
     optimizer_cpu_offload: bool = flag(False, "On a GPU, keep Adam's moments in host memory between steps.")
     optimizer_offload_fraction: float = flag(1.0, "Share of the moments that is offloaded.", gt=0, le=1)
+
+    @property
+    def uses_muon(self) -> bool:
+        return self.optimizer in ("muon", "dist_muon")
+
+
+class MuonFlags(FlagGroup):
+    title = "Muon"
+
+    muon_lr: float | None = flag(None, "Peak learning rate of the matrices; unset means --lr.", ge=0)
+    muon_min_lr: float | None = flag(None, "Their learning rate at the end of the decay; unset means --min_lr.", ge=0)
+    muon_momentum: float = flag(0.9, "Decay of the gradients' moving average.", ge=0, lt=1)
+    muon_use_nesterov: bool = flag(False, "Use Nesterov's momentum.")
+    muon_split_qkv: bool = flag(True, "Orthogonalise the query, key and value projections apart.")
+    muon_scale_mode: Literal["spectral", "unit_rms_norm", "shape_scaling"] = flag(
+        "spectral", "How a matrix's shape scales its update."
+    )
+    muon_extra_scale_factor: float = flag(1.0, "A further factor on the update, but not on weight decay.", gt=0)
+    muon_coefficient_type: Literal["simple", "quintic", "polar_express", "cans", "aol", "deepseekv4"] = flag(
+        "quintic", "The polynomials of the Newton-Schulz iteration."
+    )
+    muon_num_ns_steps: int = flag(5, "Steps of that iteration.", ge=1)
+    muon_fp32_matmul_prec: Literal["medium", "high", "highest"] = flag(
+        "medium", "Its precision: bf16, TF32 on a GPU, or fp32."
+    )
+    muon_tp_mode: Literal["duplicated", "blockwise", "distributed"] = flag(
+        "duplicated", "Every value means duplicated: a matrix is orthogonalised whole, however TP splits it."
+    )
+    muon_scalar_optimizer: Literal["adam"] = flag("adam", "The optimizer of everything but the matrices.")
 
 
 class LayoutFlags(FlagGroup):

@@ -10,7 +10,8 @@ from typing import Any, Literal, NamedTuple
 from swift_megatron.models.blocks.cache import KVSpec
 
 Shape = tuple[int, ...]
-Kind = Literal["embedding", "head", "norm", "linear", "router", "expert", "gate", "convolution"]
+# A table is a hosted model's further embedding, such as that of positions.
+Kind = Literal["embedding", "table", "head", "norm", "linear", "router", "expert", "gate", "convolution"]
 Split = Literal["whole", "rows", "columns", "vocabulary"]
 # The flag of a parallel size, a count that it must divide, and what is counted.
 Divided = tuple[str, int, str]

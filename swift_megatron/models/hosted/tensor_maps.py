@@ -115,6 +115,7 @@ def _weight_map(meta: MetaModel, hosting: Hosting, name: str, path: str, listed_
     shared = f"{parent}.weight" in meta.aliases.values()
     linear = isinstance(module, nn.Linear) and pattern(parent) in hosting.linears and not shared
     kind: Kind = "linear" if linear else "norm" if tensor.dim() < 2 else "gate"
+    kind = "table" if kind == "gate" and isinstance(module, nn.Embedding) else kind
     split = _SPLITS.get(planned_style(meta, parent), "whole") if linear else "whole"
     if (split, attribute) == ("columns", "bias"):
         split = "whole"

@@ -50,10 +50,11 @@ class ColocatedTrainer:
         lasting = 4 * copies * sum(master.numel() for master in _masters(learners))
         if not while_training:
             return 0 if config.offload_optimizer else lasting
-        return lasting + max(
+        activations = max(
             activation_bound(model.source, config, model.topology.layout, model.dtype.itemsize, self._longest)
             for model in (learner.model for learner in learners)
         )
+        return lasting + max([activations, *(learner.muon.workspace_bytes for learner in learners if learner.muon)])
 
     def _learners(self) -> list[Learner]:
         return [each for each in self._resident() if isinstance(each, Learner)]
