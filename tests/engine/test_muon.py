@@ -159,7 +159,16 @@ def case(family, *marks, dp=1, **flags):
         ),
         case("qwen2_moe", medium, dp=2, etp=2, muon_extra_scale_factor=0.5, muon_momentum=0.7, muon_num_ns_steps=4),
         case("qwen3", slow, tp=2, sp=True, pp=2, vpp=2, muon_scale_mode="shape_scaling"),
-        case("llama", slow, dp=3, micro_batch_size=1, global_batch_size=6, overlap_grad_reduce=True, overlap_param_gather=True, optimizer="muon"),
+        case(
+            "llama",
+            slow,
+            dp=3,
+            micro_batch_size=1,
+            global_batch_size=6,
+            overlap_grad_reduce=True,
+            overlap_param_gather=True,
+            optimizer="muon",
+        ),
         case("phi3", slow, tp=2, cp=2),
         case("deepseek_v3", slow, tp=2, sp=True, dp=2, ep=2),
         case("qwen3_5_moe_text", slow, tp=2, sp=True, ep=2),
@@ -185,9 +194,7 @@ def test_every_layout_follows_the_formula_on_whole_matrices(family, dp, flags, t
 def test_a_run_follows_torchs_muon_on_transformers_model(tiny_model, dataset, monkeypatch):
     """Nothing of the trainer's is used but its tokens. torch iterates in fp32 here, which allows a close match."""
     flags = {"muon_scale_mode": "shape_scaling", "muon_use_nesterov": True, "muon_lr": 0.02, "global_batch_size": 24}
-    config = make_config(
-        "sft", tiny_model("qwen2"), dataset("sft"), **MUON | flags
-    )
+    config = make_config("sft", tiny_model("qwen2"), dataset("sft"), **MUON | flags)
     trace, sequences = run_ranks(1, traced_with_sequences, config)[0]
     monkeypatch.setattr(torch.Tensor, "bfloat16", lambda tensor: tensor.clone())
     model = AutoModelForCausalLM.from_pretrained(config.model)
