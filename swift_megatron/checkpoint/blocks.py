@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from swift_megatron.engine.moving_reference import MovingReference
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.models.weights.flat_ranges import shard_boxes
 from swift_megatron.models.weights.weight_table import WeightShard
@@ -25,7 +26,16 @@ class TensorBlock:
 
 def weight_blocks(role: str, model: ShardedModel) -> Iterator[TensorBlock]:
     """What training changes: every weight and buffer, or an adapter's weights."""
-    for shard in model.trainable_shards if model.source.adapter else model.shards:
+    return _blocks_of(role, model, model.trainable_shards if model.source.adapter else model.shards)
+
+
+def reference_blocks(reference: MovingReference) -> Iterator[TensorBlock]:
+    """What `--sync_ref_model` changes."""
+    return _blocks_of("reference", reference.model, reference.shards)
+
+
+def _blocks_of(role: str, model: ShardedModel, shards: Iterable[WeightShard]) -> Iterator[TensorBlock]:
+    for shard in shards:
         key = f"{role}/weights/{stored_name(model, shard)}"
         if shard.local.numel():
             yield TensorBlock(key, shard.shape, shard.offset, shard.local, writes_copy(model, shard))

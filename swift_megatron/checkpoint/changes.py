@@ -72,6 +72,8 @@ def compare_flags(config: TrainConfig, saved: SavedRun) -> list[str]:
             "it has trained on prompts out of order, and only that mode knows which are left (--max_staleness 0 "
             "trains without overlap)"
         )
+    if saved.state.get("reference_moved"):
+        fixed["sync_ref_model"] = "its reference has moved (--ref_model_mixup_alpha 0 holds it where it is)"
     if not config.no_load_optim and {before.get("optimizer"), config.optimizer} != {"muon", "dist_muon"}:
         fixed["optimizer"] = "its optimizer state is of that kind, which only --no_load_optim true leaves behind"
     for name in changed:

@@ -48,12 +48,12 @@ def optimizer_counters(learner: Learner) -> dict[str, Any]:
 @torch.no_grad()
 def restore_learner(role: str, learner: Learner, shards: Shards, counters: dict[str, Any] | None) -> None:
     """Without `counters` the optimizer stays fresh, and its master weights follow the restored ones."""
-    _fill(weight_blocks(role, learner.model), shards)
+    fill_blocks(weight_blocks(role, learner.model), shards)
     for part in _working_parts(learner):
         part.reload_model_params()
     if counters is None:
         return
-    _fill(optimizer_blocks(role, learner), shards)
+    fill_blocks(optimizer_blocks(role, learner), shards)
     for state in _states(learner):
         if "step" in state:
             state["step"].fill_(counters["updates"])
@@ -64,7 +64,7 @@ def restore_learner(role: str, learner: Learner, shards: Shards, counters: dict[
         scaler._hysteresis_tracker = int(stored["hysteresis_tracker"])
 
 
-def _fill(blocks: Iterable[TensorBlock], shards: Shards) -> None:
+def fill_blocks(blocks: Iterable[TensorBlock], shards: Shards) -> None:
     for block in blocks:
         if shards.shapes.get(block.key) != block.shape:
             raise CheckpointError(

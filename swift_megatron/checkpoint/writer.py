@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import json
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from datetime import timedelta
 from pathlib import Path
@@ -43,11 +43,13 @@ class CheckpointWriter:
         # The newest checkpoint, until the older ones have been weighed against it as a sound one.
         self._untried: int | None = None
 
-    def save(self, step: int, learners: Mapping[str, Learner], state: dict[str, Any]) -> None:
-        """Call `collect` with `wait` first. Only the main rank's `state` is stored."""
+    def save(
+        self, step: int, learners: Mapping[str, Learner], state: dict[str, Any], others: Iterable[TensorBlock] = ()
+    ) -> None:
+        """Call `collect` with `wait` first. Only the main rank's `state` is stored. `others` belong to no learner."""
         self._untried = step
         config, folder = self._config, self._run / f"checkpoint-{step}"
-        blocks: list[TensorBlock] = []
+        blocks = list(others)
         counters = {}
         with self._reporting(folder):
             for role, learner in learners.items():

@@ -162,6 +162,9 @@ ACCEPTED_BY_EVERY_TASK = {
     "use_gym_env": _OFF,
     "completion_length_limit_scope": ("per_round", "total"),
     "async_generate": _OFF,
+    "sync_ref_model": _OFF,
+    "ref_model_sync_steps": ("512",),
+    "ref_model_mixup_alpha": ("0.6",),
     "real_tau": ("0.5",),
     "router_replay_mode": ("disabled",),
     "mtp_num_layers": (*_UNSET, "0"),
@@ -177,7 +180,6 @@ ACCEPTED_BY_EVERY_TASK = {
     "sft_alpha": ("0", "0.0"),
 }
 _NO_HEADS = "embedding and reranker training is not supported. --task_type seq_cls trains a classifier"
-_FIXED_REFERENCE = "the reference stays fixed. Start a new run from a checkpoint to move it"
 _TEXT_ONLY = "only text models are supported"
 _SELECTIVE = "selective recompute covers norms and gated activations. --recompute_granularity full saves more"
 
@@ -186,7 +188,6 @@ UNSUPPORTED = (
         "master weights are always fp32. Save memory with --exp_avg_dtype bf16 --exp_avg_sq_dtype bf16",
         {"main_params_dtype": ("fp32",)},
     ),
-    Unsupported(_FIXED_REFERENCE, {"sync_ref_model": _OFF}),
     Unsupported(
         _TEXT_ONLY,
         {"freeze_llm": _OFF, "max_pixels": _UNSET},
@@ -212,7 +213,6 @@ SKIPPABLE = (
         "ms-swift 4 removed it. Rewrite the history in a --multi_turn_scheduler",
         {"context_manager": _UNSET, "multi_turn_func": _UNSET},
     ),
-    Unsupported(_FIXED_REFERENCE, {"ref_model_sync_steps": ("512",), "ref_model_mixup_alpha": ("0.6",)}),
     Unsupported(
         _TEXT_ONLY,
         {"vit_*": (), "aligner_lr": _UNSET, "language_model_only": _OFF}

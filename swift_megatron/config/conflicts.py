@@ -177,6 +177,8 @@ def _reference(c: Flags) -> Iterator[str]:
     for name in ("ref_model", "ref_adapters", "mcore_ref_model", "mcore_ref_adapter", "precompute_ref_log_probs"):
         if c.reference_free and getattr(c, name):
             yield f"--reference_free uses no reference, so --{name} cannot apply. Drop one of them."
+    if c.sync_ref_model and "reference" in c.roles:
+        yield from _moving_reference(c)
     if c.reference_pass != "inline":
         return
     if c.task_spec.online:
@@ -189,6 +191,18 @@ def _reference(c: Flags) -> Iterator[str]:
                 f"--loss_type {name} sorts the whole step's pairs, which --reference_pass inline has not scored "
                 "when the backward pass starts. Use sweep."
             )
+
+
+def _moving_reference(c: Flags) -> Iterator[str]:
+    """Log-probs that are kept must not outlive the reference that gave them."""
+    if c.precompute_ref_log_probs:
+        yield "--precompute_ref_log_probs scores the data once, and --sync_ref_model changes the scorer. Drop one."
+    if c.task_spec.online and c.ref_model_sync_steps % (steps := c.steps_per_rollout):
+        yield (
+            f"--ref_model_sync_steps {c.ref_model_sync_steps} would move the reference in the middle of a rollout, "
+            f"which is scored once for its {steps} steps. Use a multiple of {steps}, such as "
+            f"{-(-c.ref_model_sync_steps // steps) * steps}."
+        )
 
 
 def _rollout(c: Flags) -> Iterator[str]:

@@ -13,7 +13,7 @@ _SMOOTHED_LOSSES = {"sigmoid", "robust", "exo_pair", "aot", "aot_unpaired"}
 _BUILT_IN_POLICY_LOSSES = frozenset(BUILT_IN["grpo"].loss_types)
 _LORA = "lora_* use_rslora target_* modules_to_save merge_lora"
 _ADAPTER = "lora_rank lora_alpha lora_dropout lora_bias use_rslora target_* modules_to_save"
-_REFERENCE = "ref_model ref_adapters mcore_ref_* reference_pass"
+_REFERENCE = "ref_model ref_adapters mcore_ref_* reference_pass sync_ref_model ref_model_*"
 _COLOCATED = "vllm_gpu_* vllm_max_* vllm_tensor_* vllm_enable_* vllm_enforce_* vllm_engine_* sleep_level"
 _EPISODES = (
     "max_turns max_tool_calling_iterations completion_length_limit_scope tool_timeout episode_timeout "
@@ -80,7 +80,8 @@ def _objective(c: TrainConfig) -> Iterator[Rule]:
     yield unsmoothed, "label_smoothing", f"--loss_type {' '.join(c.loss_type)} is not smoothed"
     yield "discopop" not in c.loss_type, "discopop_tau", "--loss_type is not discopop"
     yield c.f_divergence_type != "alpha_divergence", "f_alpha_*", "--f_divergence_type is not alpha_divergence"
-    yield c.reference_free, "reference_pass", "--reference_free uses no reference"
+    yield not c.sync_ref_model, "ref_model_*", "--sync_ref_model is off"
+    yield c.reference_free, "reference_pass sync_ref_model ref_model_*", "--reference_free uses no reference"
     yield "reference" not in c.task_spec.roles, f"{_REFERENCE} precompute_*", "this trainer has no reference"
 
 

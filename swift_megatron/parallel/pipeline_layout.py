@@ -23,7 +23,7 @@ def listed_layers(config: TrainConfig) -> tuple[int, ...] | None:
     if "decoder" not in parts:
         raise ConfigError(f"{flag} has no layers. {_SYNTAX}")
     if depths := parts.count("mtp"):
-        if depths != (wanted := getattr(config, "mtp_num_layers", None) or 0):
+        if depths != (wanted := config.mtp_num_layers or 0):
             raise ConfigError(f"{flag} has {depths} m, but --mtp_num_layers is {wanted}. Make them agree.")
         if chunks[-1][-depths - 1 : -1] != ["mtp"] * depths:
             raise ConfigError(

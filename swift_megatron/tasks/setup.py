@@ -2,6 +2,7 @@
 
 import importlib.util
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from swift_megatron.config import TrainConfig
@@ -16,6 +17,7 @@ from swift_megatron.models.hosted.spec import HostedSpec
 from swift_megatron.models.labels import choose_labels
 from swift_megatron.models.lora.adapter import Adapter
 from swift_megatron.models.source import ModelSource
+from swift_megatron.models.weights.mapping import tensor_shapes
 from swift_megatron.parallel.layout import EVEN_STAGES, Layout
 from swift_megatron.tasks.registry import find_task
 
@@ -137,7 +139,9 @@ class Setup:
         if source.architecture.head == "scalar":
             raise ModelError(f"--ref_model {name} is a reward model. Give a language model.")
         if adapter := config.ref_adapters[0] if config.ref_adapters else config.mcore_ref_adapter:
-            return source.with_adapter(read_adapter(adapter, "--ref_adapters"))
+            source = source.with_adapter(read_adapter(adapter, "--ref_adapters"))
+        if config.sync_ref_model:
+            return _able_to_follow(source, self.source)
         # A new adapter changes nothing yet, so the model without it is the same and cheaper.
         return source if source.adapter and source.adapter.folder else source.with_adapter(None)
 
@@ -164,6 +168,34 @@ def teacher_layout(teacher: ModelSource, student: ModelSource, layout: Layout) -
     if teacher.architecture.num_layers != student.architecture.num_layers:
         layout = replace(layout, first_stage_layers=None, last_stage_layers=None)
     return layout if teacher.architecture.experts else replace(layout, ep=1, etp=1)
+
+
+def _able_to_follow(reference: ModelSource, policy: ModelSource) -> ModelSource:
+    """`--sync_ref_model` mixes tensor by tensor, so the policy must have each of the reference's."""
+    if policy.adapter:
+        if _folders(reference) == _folders(policy):
+            return policy
+        raise ConfigError(
+            "With LoRA, --sync_ref_model mixes the policy's adapter into a copy of the one that it started from, so "
+            "the reference must be the starting policy. Remove --ref_model and --ref_adapters."
+        )
+    theirs = tensor_shapes(policy.architecture)
+    differing = [name for name, shape in tensor_shapes(reference.architecture).items() if theirs.get(name) != shape]
+    shapes = [
+        (each.hf_config.model_type, each.num_layers, each.tied)
+        for each in (reference.architecture, policy.architecture)
+    ]
+    if differing or shapes[0] != shapes[1]:
+        raise ModelError(
+            f"--sync_ref_model mixes the policy's weights into the reference's, but {reference.name} differs from it "
+            f"in {differing[0] if differing else 'type, depth or tied embeddings'}. Give a --ref_model of the "
+            "policy's architecture, or none."
+        )
+    return reference
+
+
+def _folders(source: ModelSource) -> list[Path]:
+    return [folder.resolve() for folder in (source.folder, source.adapter and source.adapter.folder) if folder]
 
 
 def _check_hosted(source: ModelSource, config: TrainConfig) -> ModelSource:

@@ -8,7 +8,7 @@ def prompts_per_rollout(config: TrainConfig) -> int:
 
 
 def steps_per_rollout(config: TrainConfig) -> int:
-    return config.steps_per_generation * (config.num_ppo_epochs if "critic" in config.roles else config.num_iterations)
+    return config.steps_per_rollout
 
 
 def count_steps(config: TrainConfig, pack_groups_per_epoch: int | None) -> int:

@@ -1,4 +1,4 @@
-"""Trainers that compare the policy with a frozen reference."""
+"""Trainers that compare the policy with a reference."""
 
 import contextlib
 import gc
@@ -12,6 +12,8 @@ from torch import Tensor, nn
 
 from swift_megatron.engine.batching.micro_batch import MicroBatch
 from swift_megatron.engine.batching.step_batch import Batch, StepBatch
+from swift_megatron.engine.learner import Update
+from swift_megatron.engine.moving_reference import MovingReference
 from swift_megatron.engine.pipeline import evaluating
 from swift_megatron.engine.precompute import fill_cache
 from swift_megatron.engine.reference_cache import ReferenceCache
@@ -43,7 +45,7 @@ class PassLayout:
 
 
 class MegatronRLHFTrainer(BaseMegatronTrainer):
-    """The reference is always read from the files that the run started from, so resuming cannot move it."""
+    """The reference is always read from the files that the run started from. Only `--sync_ref_model` moves it."""
 
     # `register_trainer` reads this into the task's roles.
     needs_reference: ClassVar[bool] = True
@@ -56,6 +58,7 @@ class MegatronRLHFTrainer(BaseMegatronTrainer):
         self.reference_source = setup.reference() if "reference" in self.config.roles else None
         self.inline_reference = self.reference_source is not None and self.config.reference_pass == "inline"
         self.reference: ShardedModel | None = None
+        self.moving_reference: MovingReference | None = None
         self._cache: ReferenceCache | None = None
         if self.reference_source and self.inline_reference and setup.layout.pp > 1:
             own, other = (
@@ -75,13 +78,22 @@ class MegatronRLHFTrainer(BaseMegatronTrainer):
         super().load_models()
         if source and not self._cache:
             self.reference = self.load_model(source, share_frozen_with=self.policy.model)
+            if self.config.sync_ref_model:
+                self.moving_reference = MovingReference(self.reference, self.policy)
+
+    def train_step(self) -> Update:
+        update = super().train_step()
+        if self.moving_reference and self.step % self.config.ref_model_sync_steps == 0:
+            self.moving_reference.mix(self.config.ref_model_mixup_alpha)
+        return update
 
     def summary(self) -> dict[str, str]:
         source = self.reference_source
         if source is None:
             return {"Reference": "none"}
         name = source.name + (f" with {source.adapter.folder}" if source.adapter else "")
-        return {"Reference": f"{name} ({'precomputed' if self._cache else self.config.reference_pass})"}
+        synced = f", synced every {self.config.ref_model_sync_steps} step(s)" * self.config.sync_ref_model
+        return {"Reference": f"{name} ({'precomputed' if self._cache else self.config.reference_pass}{synced})"}
 
     @contextlib.contextmanager
     def null_ref_context(self) -> Iterator[Sequence[nn.Module]]:

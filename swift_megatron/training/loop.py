@@ -20,7 +20,7 @@ from swift_megatron.training.best_checkpoint import BestCheckpoint
 from swift_megatron.training.health import Health
 from swift_megatron.training.loop_state import LoopState
 from swift_megatron.training.progress import Progress
-from swift_megatron.training.resume import trainer_record
+from swift_megatron.training.resume import moved_reference_blocks, trainer_record
 from swift_megatron.utils.metrics import MetricWindow
 
 
@@ -126,7 +126,7 @@ class TrainingLoop:
         self.best.rank(values)
         record: dict[str, Any] = trainer_record(trainer) | {"loop": asdict(self.state), "origin": self.origin}
         record["trainer"]["position"] = self._position
-        self.writer.save(trainer.step, trainer.learners, record)
+        self.writer.save(trainer.step, trainer.learners, record, moved_reference_blocks(trainer))
         self._saved_step = trainer.step
 
     def _stop(self, number: int, cause: str = "") -> RunError:

@@ -5,15 +5,18 @@ from typing import Any
 import torch.distributed as dist
 
 from swift_megatron.checkpoint.adapter_origin import AdapterOrigin
+from swift_megatron.checkpoint.blocks import TensorBlock, reference_blocks
 from swift_megatron.checkpoint.changes import refusal
-from swift_megatron.checkpoint.learner_state import restore_learner
+from swift_megatron.checkpoint.learner_state import fill_blocks, restore_learner
 from swift_megatron.checkpoint.saved_run import SavedRun
 from swift_megatron.data.tokenize.tokenizer import load_tokenizer
+from swift_megatron.engine.moving_reference import MovingReference
 from swift_megatron.models.files.shard_files import Shards
 from swift_megatron.models.source import ModelSource
 from swift_megatron.parallel.collectives import from_main_rank, reduce_metrics
 from swift_megatron.reporting.startup import waiting_for
 from swift_megatron.trainers.base import BaseMegatronTrainer
+from swift_megatron.trainers.rlhf import MegatronRLHFTrainer
 from swift_megatron.training.retokenised import accept_retokenised
 from swift_megatron.utils.background import in_background
 from swift_megatron.utils.metrics import MetricWindow
@@ -113,12 +116,24 @@ class Origin:
 
 def trainer_record(trainer: BaseMegatronTrainer) -> dict[str, Any]:
     """Collective."""
+    reference = _moving_reference(trainer)
     return {
         "flags": trainer.config.model_dump(mode="json"),
         "layout": str(trainer.topology.layout),
         "trainer": trainer.state_dict(),
+        "reference_moved": bool(reference and reference.moved),
         "metrics": reduce_metrics(trainer.metrics.state(), trainer.topology.host),
     }
+
+
+def moved_reference_blocks(trainer: BaseMegatronTrainer) -> list[TensorBlock]:
+    """None until the first sync, since the reference's own files have its weights until then."""
+    reference = _moving_reference(trainer)
+    return list(reference_blocks(reference)) if reference and reference.moved else []
+
+
+def _moving_reference(trainer: BaseMegatronTrainer) -> MovingReference | None:
+    return trainer.moving_reference if isinstance(trainer, MegatronRLHFTrainer) else None
 
 
 def plan_remaining_steps(trainer: BaseMegatronTrainer, saved: SavedRun) -> None:
@@ -141,6 +156,9 @@ def restore(trainer: BaseMegatronTrainer, saved: SavedRun) -> None:
     for role, learner in trainer.learners.items():
         counters = None if trainer.config.no_load_optim else saved.state["optimizers"][role]
         restore_learner(role, learner, shards, counters)
+    if (reference := _moving_reference(trainer)) and saved.state.get("reference_moved"):
+        fill_blocks(reference_blocks(reference), shards)
+        reference.moved = True
     # Taken out, because `saved` lasts as long as the run and this part may hold a whole rollout.
     trainer.load_state_dict(saved.state.pop("trainer"))
     if trainer.topology.is_main:

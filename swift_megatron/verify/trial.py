@@ -83,6 +83,7 @@ def _trial_config(config: TrainConfig, steps: int, layers: int | None, folder: P
         "lr_decay_style": "constant",
         "critic_warmup_steps": 0,
         "use_vllm": False,
+        "sync_ref_model": False,
         # transformers chooses its own experts.
         "router_replay_mode": "disabled",
         "mtp_num_layers": None,
@@ -101,6 +102,8 @@ def describe_changes(config: TrainConfig, layers: int | None) -> list[str]:
         notes.append("The stages share the cut model's layers in the proportions of --pipeline_model_parallel_layout.")
     if config.student_samples or config.seq_kd:
         notes.append("The built-in sampler runs once; its completions and their rewards are then replayed.")
+    if config.sync_ref_model:
+        notes.append("The reference stays fixed, whatever --sync_ref_model says.")
     if config.router_replay_mode != "disabled":
         notes.append("Router replay is off, because transformers chooses its own experts.")
     if config.mtp_num_layers:

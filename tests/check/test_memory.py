@@ -30,6 +30,7 @@ FOUR_RANKS = [
     ("sft", "llama", {"tp": 2, "use_distributed_optimizer": False, "optimizer": "sgd", **BF16}),
     ("dpo", "llama", {"tp": 2, "target_modules": ["lm_head", "k_proj", "linear_fc1"], **LORA}),
     ("dpo", "qwen2", {"pp": 2, "lora_dtype": "float32", "lora_bias": "all", **LORA, **BF16}),
+    ("dpo", "llama", {"pp": 2, "pipeline_model_parallel_layout": "E|t*4L", "sync_ref_model": True, **LORA}),
     ("dpo", "mistral", {"precompute_ref_log_probs": True}),
     ("orpo", "qwen3_moe", {"tp": 2, "sp": True, "ep": 2, "etp": 2, **BF16}),
     ("simpo", "qwen2_moe", {"ep": 2, "target_modules": ["all-linear", "all-router"], **LORA}),

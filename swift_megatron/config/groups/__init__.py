@@ -64,6 +64,10 @@ class Flags(
         return (*roles, "teacher") if self.names_teacher and not spec.distils else roles
 
     @property
+    def steps_per_rollout(self) -> int:
+        return self.steps_per_generation * (self.num_ppo_epochs if "critic" in self.roles else self.num_iterations)
+
+    @property
     def student_samples(self) -> bool:
         """Whether the policy ever samples. In GKD, the dataset or the teacher may give every answer."""
         return self.task_spec.online and (not self.task_spec.distils or self.lmbda > 0)

@@ -45,6 +45,11 @@ class ObjectiveFlags(FlagGroup):
     precompute_ref_log_probs: bool = flag(
         False, "Score the data once, cache the result and free the reference.", tasks=("dpo", "kto")
     )
+    sync_ref_model: bool = flag(False, "Move the reference towards the policy during training.", tasks=WITH_REFERENCE)
+    ref_model_sync_steps: int = flag(512, "Steps between those moves.", tasks=WITH_REFERENCE, ge=1)
+    ref_model_mixup_alpha: float = flag(
+        0.6, "The policy's share in the moved reference; 1 copies it.", tasks=WITH_REFERENCE, ge=0, le=1
+    )
 
 
 class PreferenceFlags(FlagGroup):

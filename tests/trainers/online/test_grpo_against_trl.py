@@ -21,10 +21,13 @@ CASES = {
     "sapo": {"loss_type": ["sapo"], "tau_pos": 2.0, "tau_neg": 3.0, "overlong_filter": True},
     # The cap binds only where a negative advantage meets a ratio above it.
     "delta": {"loss_type": ["grpo"], "delta": 0.9},
+    "a moving reference": {"loss_type": ["grpo"], "beta": 0.5, "train_iters": 6}
+    | {"sync_ref_model": True, "ref_model_sync_steps": 2, "ref_model_mixup_alpha": 0.7},
     "on-policy": {"loss_type": ["grpo"], "num_iterations": 1, "train_iters": 3, "beta": 0.04},
 }
 SAME_NAMES = "num_generations num_iterations max_completion_length temperature beta epsilon epsilon_high delta "
-SAME_NAMES += "importance_sampling_level reward_weights top_entropy_quantile entropy_coef"
+SAME_NAMES += "importance_sampling_level reward_weights top_entropy_quantile entropy_coef "
+SAME_NAMES += "sync_ref_model ref_model_sync_steps ref_model_mixup_alpha"
 
 
 def train_with_trl(config, rollouts, folder):
