@@ -1,10 +1,11 @@
 """Records that pass between the layers."""
 
 import copy
+import hashlib
 import json
 import uuid
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
@@ -49,6 +50,48 @@ class Labels:
     @cached_property
     def indices(self) -> dict[str, int]:
         return {name: index for index, name in enumerate(self.names)}
+
+
+@dataclass(frozen=True)
+class Image:
+    """A picture as one processor sees it. It holds no pixels, and equal pictures are equal whatever their source.
+
+    In token arrays its placeholders are replaced by `ids`, which are negative and follow from its content. So whatever
+    compares or hashes tokens, as prefix trees and caches do, tells pictures apart.
+
+    Attributes:
+        digest: Of the file's bytes and of the processor's settings.
+        length: Its placeholders, each of which takes one row of the tower's output. Text may stand between them.
+        grid: The processor's account of its shape, for models whose positions depend on that.
+        source: The absolute path of its file, or that file's bytes.
+    """
+
+    digest: bytes
+    length: int
+    grid: tuple[int, ...] = ()
+    source: str | bytes = field(default=b"", compare=False, repr=False)
+
+    @cached_property
+    def ids(self) -> Tokens:
+        """[length] ids far below the small negative numbers that stand for "no token"."""
+        stream = np.frombuffer(hashlib.shake_256(self.digest).digest(4 * self.length), "<i4")
+        return np.minimum(stream | np.int32(-(2**31)), np.int32(-1024))
+
+
+def locate_images(tokens: Tokens, images: Sequence[Image]) -> Iterator[tuple[Image, NDArray[np.intp]]]:
+    """Each picture in a whole sequence, in order, with the places of its ids. The sequence's end may cut the last."""
+    places = np.flatnonzero(tokens < 0)
+    while len(places):
+        found = (each for each in images if np.array_equal(tokens[places[: each.length]], each.ids[: len(places)]))
+        if (image := next(found, None)) is None:
+            raise ValueError(f"Token {places[0]} belongs to an image that did not come with its sequence.")
+        yield image, places[: image.length]
+        places = places[image.length :]
+
+
+def with_placeholders(tokens: Tokens, placeholder: int) -> Tokens:
+    """The ids that a tokenizer, an embedding or another program knows."""
+    return np.where(tokens < 0, np.int32(placeholder), tokens)
 
 
 class Fork(NamedTuple):
@@ -164,6 +207,7 @@ class Sample:
         columns: For a bare prompt, what rewards receive: `messages`, `prompt` and the row's other columns.
             `response_prefix` is there if the prompt ends in text that opens the completion.
         channel: Under `--enable_channel_loss`, the name under which the row's loss is also logged.
+        images: Those whose ids are in the prompt or in a completion, each once.
     """
 
     row: int
@@ -173,6 +217,7 @@ class Sample:
     margin: float = 0.0
     columns: Mapping[str, Any] = field(default_factory=dict)
     channel: str | None = None
+    images: tuple[Image, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -212,6 +257,7 @@ class TurnRequest:
         group: Its group's number. The episodes of a group mostly start with the same prompt.
         seed: With the prompt and the weights, it decides the tokens.
         routed_from: For how many of the prompt's first tokens the episode already has the routed experts.
+        images: Those whose ids are in the prompt.
     """
 
     episode: int
@@ -220,6 +266,7 @@ class TurnRequest:
     max_tokens: int
     seed: int
     routed_from: int = 0
+    images: tuple[Image, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

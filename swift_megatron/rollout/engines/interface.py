@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
-from swift_megatron.types import CompletionOutput, Tokens, TurnRequest
+from swift_megatron.types import CompletionOutput, Image, Tokens, TurnRequest
 
 if TYPE_CHECKING:
     import torch
@@ -59,6 +59,7 @@ class Request:
     Attributes:
         max_tokens: At most the parameters'. The caller discards any tokens beyond it, so a sampler may stop there.
         routed_from: The prompt's first token whose routed experts are wanted.
+        images: Those whose ids are in the prompt.
     """
 
     prompt: Tokens
@@ -66,6 +67,7 @@ class Request:
     seed: int
     max_tokens: int | None = None
     routed_from: int = 0
+    images: tuple[Image, ...] = ()
 
 
 class PolicyWeights(Protocol):
