@@ -42,7 +42,7 @@ def classified(write, tokenizer):
         (MULTI, [0.25, 0, 1], [[0.25, 0, 1]]),
         (TWO_OF_TWO, [0, 1], [[1], [0.0, 1.0]]),
         (ONE_OF_ONE, [0], [0, "0", [], [0.0]]),
-        (SCORE, [-1], [-1, "-1.0", [-1], "-1e0"]),
+        (SCORE, [-1], [-1, "-1.0", [-1], "-1e0", "\N{MINUS SIGN}1"]),
         (SCORES, [0.5, 2], [[0.5, 2], "[0.5 2. ]"]),
     ],
 )
@@ -54,10 +54,10 @@ def test_each_spelling_gives_the_target(labels, target, spellings):
     ("labels", "values"),
     [
         (SINGLE, [3, -2, 0.5, "great", [0, 1], [], {"a": 1}, [[0]], float("inf"), 10**400]),
-        (MULTI, [[3], [0, 0], [0, 1, 0, 1], [0.5], [0, None]]),
+        (MULTI, [[3], [0, 0], [0, 1, 0, 1], [0.5], [0, None], "['good', 1]"]),
         (TWO_OF_TWO, [[0, 1], [1, 0]]),
         (ONE_OF_ONE, [[0]]),
-        (SCORE, ["high", "0,5", [1, 2], float("inf"), 10**400]),
+        (SCORE, ["high", "0,5", "(0.25)", [1, 2], float("inf"), 10**400]),
         (SCORES, [1.0, [1, "x"], "0,5"]),
     ],
 )
@@ -67,7 +67,7 @@ def test_a_label_that_does_not_fit_the_flags_is_never_guessed_at(labels, values)
             parse_target(value, labels)
 
 
-@pytest.mark.parametrize("value", [-1, "-100", float("nan"), "NaN"])
+@pytest.mark.parametrize("value", [-1, "-100", float("nan"), "NaN", "n/a", "null"])
 def test_an_unlabelled_row_is_only_dropped(value):
     with pytest.raises(BadRow) as error:
         parse_target(value, SINGLE)

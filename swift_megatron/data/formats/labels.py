@@ -1,7 +1,6 @@
 """Rows for a classifier: a text or a chat, and the `label` that it should get."""
 
 import json
-import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -14,6 +13,7 @@ from swift_megatron.types import TARGET, Labels
 _TEXT = (("text",), ("sentence", "content"))
 # Datasets give these to rows that nobody labelled.
 _UNLABELLED = (-1, -100)
+_MISSING = ("nan", "na", "n/a", "#n/a", "<na>", "null")
 _QUOTED = re.compile(r"""'([^']*)'|"([^"]*)\"""")
 
 
@@ -70,7 +70,7 @@ class LabelledTextParser(RowParser):
 def parse_target(value: Any, labels: Labels) -> int | list[float]:
     """A class's index if single-label, and else one number for each label."""
     count, items = len(labels.names), _items(value, labels)
-    if len(items) == 1 and isinstance(items[0], float) and math.isnan(items[0]):
+    if str(value).strip().lower() in _MISSING and str(value).strip() not in labels.indices:
         raise BadRow("the row has no label", shown(value))
     if labels.problem_type == "regression":
         if len(items) != count or not all(isinstance(item, int | float) and abs(item) < 1e30 for item in items):
@@ -102,11 +102,11 @@ def _items(value: Any, labels: Labels) -> list[Any]:
 
 def _parts(cell: str, labels: Labels) -> list[str]:
     """A list as Python or NumPy print it, or with only separators."""
-    inner = cell.strip("[]()")
+    inner = cell.strip("[]")
     if inner == cell and labels.problem_type == "regression":
         # 0,5 may be one number or two.
         return [cell]
-    if quoted := _QUOTED.findall(inner):
+    if (quoted := _QUOTED.findall(inner)) and not _QUOTED.sub("", inner).strip(", \n"):
         return [single or double for single, double in quoted]
     parts = re.split("[,;|]", inner)
     return [part for part in parts if part.strip()] if len(parts) > 1 else inner.split()
@@ -118,7 +118,7 @@ def _typed(item: Any, labels: Labels) -> Any:
         return item
     for number in (int, float):
         try:
-            return number(item)
+            return number(item.replace("\N{MINUS SIGN}", "-"))
         except ValueError:
             continue
     name = item.strip()
