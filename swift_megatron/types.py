@@ -319,4 +319,8 @@ def as_bare_prompt(sample: Sample) -> Sample:
 def as_teacher_reads(sample: Sample) -> Sample:
     """The same completions behind the teacher's own prompt, if the row has one."""
     ids = sample.columns.get(TEACHER_IDS)
-    return sample if ids is None else replace(sample, prompt=np.array(ids, np.int32))
+    if ids is None:
+        return sample
+    # A replayed routing has a row for each token of the student's prompt.
+    completions = tuple(replace(each, routing=None) for each in sample.completions)
+    return replace(sample, prompt=np.array(ids, np.int32), completions=completions)

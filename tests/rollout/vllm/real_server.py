@@ -27,12 +27,12 @@ class RealServer:
         self.folder, self.port = folder, free_port()
         self.url, self._log = f"http://127.0.0.1:{self.port}", folder.with_suffix(f".{self.port}.log")
 
-    def start(self):
+    def start(self, developer_mode=True):
         command = [VLLM, "serve", str(self.folder), "--host", "127.0.0.1", "--port", str(self.port)]
         command += ["--dtype", "float32", "--logprobs-mode", "processed_logprobs", "--enforce-eager"]
         command += ["--max-num-seqs", "16", "--gpu-memory-utilization", "0.2", "--block-size", "32"]
         command += ["--enable-prompt-tokens-details"]
-        env = {**os.environ, **VLLM_ENV, "VLLM_SERVER_DEV_MODE": "1"}
+        env = {**os.environ, **VLLM_ENV, "VLLM_SERVER_DEV_MODE": str(int(developer_mode))}
         with self._log.open("a") as output:
             self._process = subprocess.Popen(
                 command, env=env, stdout=output, stderr=subprocess.STDOUT, start_new_session=True
@@ -50,9 +50,9 @@ class RealServer:
 
 
 @contextmanager
-def serving(folder):
+def serving(folder, developer_mode=True):
     server = RealServer(folder)
-    server.start()
+    server.start(developer_mode)
     try:
         server.wait_until_up()
         yield server

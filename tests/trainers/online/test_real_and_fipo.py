@@ -11,6 +11,7 @@ from swift_megatron.algorithms.policy_gradient import discounted_future
 from swift_megatron.algorithms.sequences import Sequences
 from tests.trainers.online import oracle
 from tests.trainers.online.runs import PLAIN_SGD, assert_matches, assert_resumes_exactly, cases, run
+from tests.verify.support import assert_agrees, run_verify
 
 
 def group_loss(scores, positive):
@@ -131,3 +132,8 @@ def test_fipo_matches_float64(case, configure, dataset):
 @pytest.mark.slow
 def test_a_resume_between_two_updates_on_one_rollout_is_exact(loss_type, configure, tmp_path):
     assert_resumes_exactly(configure(loss_type=[loss_type], num_iterations=2, micro_batch_size=2, lr=1e-2), tmp_path)
+
+
+@pytest.mark.slow
+def test_verify_agrees_with_real(configure):
+    assert_agrees(run_verify(configure(loss_type=["real"], num_iterations=2, micro_batch_size=1, lr=1e-2), dp=2))

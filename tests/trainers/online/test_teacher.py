@@ -9,10 +9,12 @@ import torch
 
 from swift_megatron.errors import ConfigError
 from swift_megatron.types import Fork
-from tests.support.training import train
+from tests.support.models import make_rows, write_rows
+from tests.support.training import assert_same_run, train
 from tests.trainers.online import oracle
 from tests.trainers.online.runs import PLAIN_SGD, assert_matches, assert_resumes_exactly, cases, run
 from tests.trainers.online.test_episodes import replay, rollout
+from tests.verify.support import assert_agrees, run_verify
 
 NO_REWARD = {"reward_funcs": [], "num_generations": 1, "beta": 0.0}
 
@@ -105,6 +107,26 @@ def test_episodes_with_observations_forks_and_older_weights(where, configure, te
     rollouts = [rollout(0, 0), list(map(forked, rollout(1, 1, stale=True)))]
     trace = train(config, prepare=functools.partial(replay, rollouts))
     assert_matches(trace, *Taught(config, lambda _: teacher, 1.0).train(rollouts, 1))
+
+
+@pytest.mark.parametrize("where", ["teacher_model", "teacher_model_server"])
+@pytest.mark.slow
+def test_verify_agrees_with_a_teacher(where, configure, teacher, serve):
+    named = str(teacher) if where == "teacher_model" else serve(teacher).url
+    assert_agrees(run_verify(configure(tp=2, **{where: named}, **NO_REWARD)))
+
+
+@pytest.mark.slow
+def test_a_teachers_own_prompt_goes_with_router_replay(configure, tiny_model, serve, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", [row | {"teacher_prompt": "a longer hint"} for row in make_rows("grpo")])
+    model = tiny_model("qwen3_moe", num_hidden_layers=2)
+    config = configure(
+        model=model, rows=rows, router_replay_mode="R2", num_iterations=2, temperature=1.0, train_iters=2
+    )
+    local = run(config.replace(teacher_model=str(model))).trace
+    # The teacher is the starting policy, so only the hint can set them apart.
+    assert local.lines[0]["teacher_kl"] > 1e-3
+    assert_same_run(run(config.replace(teacher_model_server=serve(model).url)).trace, local)
 
 
 @pytest.mark.parametrize("flags", [{"num_iterations": 2}, NO_REWARD | {"async_generate": True}], ids=["sync", "async"])
