@@ -141,7 +141,7 @@ def test_every_declared_flag_is_read():
     read.add("max_tool_calling_iterations")  # So is this one's, which only sets --max_turns.
     paths = [path for path in PACKAGE.rglob("*.py") if PACKAGE / "config" not in path.parents]
     # These check nothing: they tell the trainers and the chat template what the flags call for.
-    readers = TrainConfig.roles.fget, TrainConfig.template_switches.fget
+    readers = TrainConfig.roles.fget, TrainConfig.steps_per_rollout.fget, TrainConfig.template_switches.fget
     for source in [
         *(textwrap.dedent(inspect.getsource(each)).replace("self", "config") for each in readers),
         *(path.read_text(encoding="utf-8") for path in paths),

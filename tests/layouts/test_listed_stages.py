@@ -7,6 +7,7 @@ from swift_megatron.tasks.setup import Setup
 from tests.layouts.matrix import OVERLAP, ROUTED
 from tests.layouts.support import task_config, train_each
 from tests.support.training import assert_same_run, make_config, train
+from tests.verify.support import assert_agrees, run_verify
 
 LORA = {"tuner_type": "lora", "lora_rank": 4}
 RECOMPUTE = {"recompute_granularity": "full"}
@@ -27,6 +28,9 @@ CASES = [
     case("overlap", "sft", "llama", listed("Et||ttt|L", **OVERLAP), dp=2),
     case("overlap with lora", "sft", "llama", listed("E|tt|tt|L", **OVERLAP), LORA, dp=2),
     case("experts", "sft", "qwen3_moe", listed("Et*4|L", tp=2, sp=True, ep=2), ROUTED),
+    # Orthogonalising magnifies rounding, so both runs add up the same micro-batches.
+    case("muon", "sft", "llama", listed("E|t*4||L", 4), {"optimizer": "muon", "micro_batch_size": 2}),
+    case("frozen start", "sft", "llama", listed("E|tt||ttL"), {"freeze_parameters_ratio": 0.7}),
     case("scalar head", "rm", "llama", listed("E|t*4L")),
     case("ends", "kto", "llama", {"pp": 2, "vpp": 2, "account_for_loss_in_pipeline_split": True}),
 ]
@@ -35,7 +39,7 @@ CASES = [
 @pytest.mark.parametrize(("task", "family", "layout", "shared", "dp"), CASES)
 def test_equals_one_rank(task, family, layout, shared, dp, tiny_model, dataset, on_one_rank):
     model = tiny_model(family, num_hidden_layers=4)
-    (actual,) = train_each([task_config(task, model, dataset, **shared, **layout)], dp)
+    (actual,) = train_each([task_config(task, model, dataset, **shared | layout)], dp)
     (expected,) = on_one_rank([task_config(task, model, dataset, **shared)])
     assert_same_run(actual, expected)
 
@@ -66,6 +70,24 @@ def test_the_sampler_agrees_with_the_trainer(text, cuda, tiny_model, dataset):
     flags = listed(text, log_rollout_offpolicy_metrics=True, train_iters=2)
     config = make_config("grpo", tiny_model("llama", num_hidden_layers=4), dataset("grpo"), **flags)
     assert max(line["rollout_correction/log_ppl_abs_diff"] for line in train(config, cuda=cuda).lines) < 1e-4
+
+
+@pytest.mark.slow
+def test_a_teacher_of_another_depth_follows_the_layout(tiny_model, dataset):
+    flags = {"teacher_model": str(tiny_model("qwen3", 1, num_hidden_layers=3)), "lmbda": 0.0}
+    pipelined, alone = (
+        train(make_config("gkd", tiny_model(), dataset("gkd"), **flags, **layout))
+        for layout in (listed("E|ttt|t|L"), {})
+    )
+    assert_same_run(pipelined, alone)
+
+
+@pytest.mark.slow
+def test_verify_cuts_the_model_in_proportion(tiny_model, dataset):
+    config = make_config("dpo", tiny_model(), dataset("dpo"), global_batch_size=4, **listed("E|ttt|t|L"))
+    verdict = run_verify(config.replace(sync_ref_model=True), layers=2)
+    assert_agrees(verdict)
+    assert "in the proportions" in verdict.notes[1] and "reference stays fixed" in verdict.notes[2]
 
 
 def test_the_layout_must_list_the_policys_layers(tiny_model, dataset):

@@ -20,6 +20,7 @@ CASES = {
     "qwen3_5-tp2_pp2_cp2": ("qwen3_5_text", TP2 | {"pp": 2, "cp": 2}),
     "qwen3_5-tp2_whole_sequences": ("qwen3_5_text", {"tp": 2, "sp": False, "share_prompts": False}),
     "qwen3_5-vpp2_recomputed": ("qwen3_5_text", {"pp": 2, "vpp": 2, "recompute_granularity": "full"}),
+    "qwen3_5-listed_stages": ("qwen3_5_text", {"pp": 2, "pipeline_model_parallel_layout": "E|ttt|t|mmL"}),
     "qwen3_5-detached": ("qwen3_5_text", {"mtp_decoder_input_detach": True, "recompute_granularity": "selective"}),
     "qwen3_5-shared": ("qwen3_5_text", OVERLAPPED | {"dp": 2, "mtp_shared_weights": True, "mtp_num_layers": 3}),
     "qwen3_5_moe-ep2": ("qwen3_5_moe_text", OVERLAPPED | {"ep": 2, "mtp_shared_weights": True}),

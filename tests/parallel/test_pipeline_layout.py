@@ -79,6 +79,7 @@ def test_the_ends_count_as_layers_where_the_stages_do_not_divide_them():
         (1, "Et|tL", {}, "Use a size of 2"),
         (2, "Et|t|t|tL", {"vpp": 3}, "the layout decides"),
         (2, "Et|tmL", {}, "has 1 m, but --mtp_num_layers is 0"),
+        (3, "Ett|m|L", {"mtp_num_layers": 1}, "Put m just before L"),
         (2, "Et|tL", ENDS, "both say where the pipeline is cut"),
         (2, None, ENDS | {"decoder_last_pipeline_num_layers": 1}, "both say where the pipeline is cut"),
     ],
