@@ -260,7 +260,7 @@ def first_fp16_update(config):
     update = learner.update
 
     def overflowing(step):
-        next(learner.chunks[0].parameters()).main_grad.fill_(math.inf)
+        learner.model.trainable_shards[0].parameter.main_grad.fill_(math.inf)
         return update(step)
 
     learner.update = overflowing
