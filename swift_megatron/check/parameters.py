@@ -82,6 +82,7 @@ class ModelParameters:
 
     @staticmethod
     def _matrix(mapped: WeightMap) -> int:
+        """Queries, keys and values count as one matrix, which is the larger case."""
         tensors = bands_of(mapped, 0, split_qkv=False) if takes_muon(mapped) else ()
         return max((band.matrix.elements for _, bands in tensors for band in bands), default=0)
 

@@ -28,6 +28,7 @@ from tests.support.training import (
     train,
     weights_of,
 )
+from tests.verify.support import compared, run_verify
 
 medium, slow = pytest.mark.medium, pytest.mark.slow
 LORA = {"tuner_type": "lora", "lora_rank": 4}
@@ -173,6 +174,7 @@ def case(family, *marks, dp=1, **flags):
         case("deepseek_v3", slow, tp=2, sp=True, dp=2, ep=2),
         case("qwen3_5_moe_text", slow, tp=2, sp=True, ep=2),
         case("qwen3_next", slow, tp=2, sp=True, etp=2),
+        case("glm4_moe", slow, pp=2, mtp_num_layers=1, freeze_parameters=["model.layers.0", "model.layers.1"]),
         case("gemma4_text", slow, tp=2),
         case("qwen3_moe", slow, tp=2, sp=True, dp=2, ep=2, etp=2, **LORA),
         case("gpt2", slow, dp=2, pp=2),
@@ -254,7 +256,7 @@ def test_a_critics_matrices_keep_the_ratio_of_critic_lr(tiny_model, dataset):
 
 
 def first_fp16_update(config):
-    """After an overflow: whether the state was still untouched, and then the gradient and momentum of a real update."""
+    """The norms of the gradient and of the momentum, in the update that follows an overflow."""
     trainer = start_trainer(config)
     learner, before = trainer.learners["policy"], weights_of(trainer)
     update = learner.update
@@ -367,6 +369,14 @@ def test_the_layout_may_change_at_each_resume_but_not_the_optimizer(tiny_model, 
     checkpoints.run(command("broken", ep=2, optimizer="muon"), 4, dp=2)
     broken = checkpoints.run(command("broken", pp=2))
     assert_same_tensors(*(checkpoints.stored_tensors(each / "checkpoint-6") for each in (broken, whole)), TOLERANCE)
+
+
+@slow
+def test_verify_checks_the_update(tiny_model, dataset):
+    config = make_config("sft", tiny_model(**checkpoints.SMALL), dataset("sft"), tp=2, optimizer="muon")
+    verdict = run_verify(config)
+    assert verdict.passed, verdict.conclusion()
+    assert any(quantity == "update" for quantity, _ in compared(verdict))
 
 
 def test_flags_that_cannot_apply_as_written_say_so():

@@ -81,6 +81,7 @@ CASES = {
         "grpo", 2, BF16 | BOTH | {"use_distributed_optimizer": False, "optimizer": "sgd", "tp": 2}, {"policy"}, set()
     ),
     "moments on the host already": slow("grpo", 1, BOTH | {"optimizer_cpu_offload": True}, {"policy"}, set()),
+    "muon": slow("grpo", 2, BF16 | BOTH | {"optimizer": "dist_muon"}, {"policy"}, set()),
     "experts": slow("grpo", 2, BF16 | BOTH | {"ep": 2}, {"policy"}, set()),
 }
 
