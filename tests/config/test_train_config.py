@@ -139,6 +139,7 @@ def test_every_declared_flag_is_read():
     """A read is `<...config>.flag` or `args.flag` outside config/, where checking a flag would count as using it."""
     read = {"ignore_args_error"}  # Its whole job is done while parsing.
     read.add("max_tool_calling_iterations")  # So is this one's, which only sets --max_turns.
+    read |= {"muon_tp_mode", "muon_scalar_optimizer"}  # Parsing translates or refuses every value but one.
     paths = [path for path in PACKAGE.rglob("*.py") if PACKAGE / "config" not in path.parents]
     # These check nothing: they tell the trainers and the chat template what the flags call for.
     readers = TrainConfig.roles.fget, TrainConfig.steps_per_rollout.fget, TrainConfig.template_switches.fget
