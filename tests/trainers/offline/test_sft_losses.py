@@ -11,6 +11,7 @@ from tests.support.models import make_rows
 from tests.support.training import assert_same_run, assert_same_tensors, train
 from tests.trainers.offline.runs import config_for, rows_file, train_each
 from tests.trainers.offline.trl_runs import assert_matches_trl, train_with_trl
+from tests.verify.support import assert_agrees, run_verify
 
 # One row is "rare", so at most one data-parallel rank sees it, and only in the first step.
 ROWS = [
@@ -90,3 +91,8 @@ def test_a_run_resumes_exactly_between_two_log_lines(tiny_model, tmp_path):
     assert_same_checkpoint(broken / "checkpoint-6", whole / "checkpoint-6")
     assert log(broken) == [pytest.approx(line, rel=1e-12) for line in log(whole)]
     assert channels_of(log(broken)[-1])
+
+
+@pytest.mark.slow
+def test_verify_agrees(policy, tmp_path):
+    assert_agrees(run_verify(configure(policy, tmp_path, **BOTH)))
