@@ -71,14 +71,20 @@ class ModelParameters:
                 first, elements = next(iter(shapes)), stacked * sum(map(math.prod, shapes.values()))
                 yield Parameter(first, elements, self.source.trains(first), expert=expert, matrix=self._matrix(each))
                 for name, shape in shapes.items():
-                    if self.adapter and name.removesuffix(".weight") in self.source.lora_targets.adapted:
-                        for factor, size in zip("AB", reversed(shape), strict=True):
-                            elements = stacked * self.adapter.rank * size
-                            whole = self.adapter.rank * max(each.shapes_of(0)[name])
-                            factors.append(
-                                Parameter(f"{name}.lora_{factor}", elements, True, True, expert, matrix=whole)
-                            )
+                    for factor, size in self._factors(name.removesuffix(".weight"), shape):
+                        whole = size * (etp if expert else tp) * (factor != "magnitude")
+                        factors.append(
+                            Parameter(f"{name}.lora_{factor}", stacked * size, True, True, expert, matrix=whole)
+                        )
             yield from factors
+
+    def _factors(self, module: str, shape: Shape) -> Iterator[tuple[str, int]]:
+        if self.adapter and (spec := self.source.lora_targets.factors.get(module)):
+            if not spec.a_of:
+                yield "A", spec.rank * shape[1]
+            yield "B", spec.rank * shape[0]
+            if self.adapter.dora:
+                yield "magnitude", shape[0]
 
     @staticmethod
     def _matrix(mapped: WeightMap) -> int:

@@ -10,7 +10,7 @@ from swift_megatron.config.unused import unused_reason
 from swift_megatron.config.wording import as_typed
 from swift_megatron.errors import CheckpointError
 
-_ADAPTER = ["lora_rank", "lora_alpha", "lora_bias", "lora_dtype", "use_rslora"]
+_ADAPTER = ["lora_rank", "lora_alpha", "lora_bias", "lora_dtype", "use_rslora", "use_dora"]
 _ADAPTER += ["target_modules", "target_regex", "modules_to_save"]
 _TENSORS = ["task", "task_type", "num_labels", "tuner_type", *_ADAPTER]
 _TENSORS += ["mtp_num_layers", "mtp_shared_weights"]
@@ -48,7 +48,7 @@ def with_origin(config: TrainConfig, saved: SavedRun) -> TrainConfig:
     if flag == "mcore_adapter":
         changes["adapters"] = [origin["adapter"]] if origin["adapter"] else []
         unsaid = {*_ADAPTER, "lora_dropout"} - config.model_fields_set
-        changes |= {name: saved.state["flags"][name] for name in unsaid}
+        changes |= {name: saved.state["flags"][name] for name in unsaid & saved.state["flags"].keys()}
     return config.model_copy(update=changes)
 
 
@@ -56,7 +56,7 @@ def compare_flags(config: TrainConfig, saved: SavedRun) -> list[str]:
     """Refuse what cannot change. Everything else applies from the next step on, and gets a note."""
     before, now = saved.state["flags"], config.model_dump(mode="json")
     # A run from before these flags had them off.
-    before = {name: TrainConfig.model_fields[name].default for name in _FREEZING} | before
+    before = {name: TrainConfig.model_fields[name].default for name in (*_FREEZING, "use_dora")} | before
     changed = [name for name in now if before.get(name, now[name]) != now[name] and name not in _PLACES]
     fixed = dict.fromkeys(_TENSORS, "its tensors belong to that setting")
     fixed |= dict.fromkeys(_ORDER + ["packing_length"] * config.packing, "rows would be skipped or repeated")

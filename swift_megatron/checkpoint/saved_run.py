@@ -45,6 +45,11 @@ class SavedRun:
         """A run from before prefix trees had each branch of a chat as a row of its own."""
         return self.state["origin"].get("tree_budget", 0)
 
+    @property
+    def gate_up_apart(self) -> bool:
+        """Earlier releases gave the experts' gate and up an A each, even if the starting adapter had one for both."""
+        return not self.state["origin"].get("shares_a")
+
 
 def find_saved_run(config: TrainConfig) -> tuple[SavedRun | None, list[str]]:
     """What the command resumes, if anything, with a note for each damaged checkpoint that `auto` passed over."""

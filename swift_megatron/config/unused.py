@@ -11,8 +11,8 @@ Rule = tuple[object, str, str]
 
 _SMOOTHED_LOSSES = {"sigmoid", "robust", "exo_pair", "aot", "aot_unpaired"}
 _BUILT_IN_POLICY_LOSSES = frozenset(BUILT_IN["grpo"].loss_types)
-_LORA = "lora_* use_rslora target_* modules_to_save merge_lora"
-_ADAPTER = "lora_rank lora_alpha lora_dropout lora_bias use_rslora target_* modules_to_save"
+_LORA = "lora_* use_rslora use_dora target_* modules_to_save merge_lora"
+_ADAPTER = "lora_rank lora_alpha lora_dropout lora_bias use_rslora use_dora target_* modules_to_save"
 _REFERENCE = "ref_model ref_adapters mcore_ref_* reference_pass sync_ref_model ref_model_*"
 _COLOCATED = "vllm_gpu_* vllm_max_* vllm_tensor_* vllm_enable_* vllm_enforce_* vllm_engine_* sleep_level"
 _EPISODES = (

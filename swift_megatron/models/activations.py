@@ -84,7 +84,22 @@ class Activations:
         return logits * logit_bytes * has_head + rows * shape.hidden_size * self.itemsize * makes_gradient
 
     def _saved_by_layer(self, layer: int) -> float:
-        return self.source.architecture.layers[layer].saved_activations(self._settings)
+        return self.source.architecture.layers[layer].saved_activations(self._settings) + self._saved_by_dora[layer]
+
+    @functools.cached_property
+    def _saved_by_dora(self) -> list[float]:
+        """For each layer: the outputs of its adapted modules, which give the magnitudes their gradients."""
+        source, saved = self.source, [0.0] * self.source.architecture.num_layers
+        for index, layer in enumerate(source.architecture.layers if source.adapter and source.adapter.dora else ()):
+            for each in layer.weights_at(""):
+                shapes = (
+                    shape
+                    for name, shape in each.shapes.items()
+                    if name.removesuffix(".weight") in source.lora_targets.adapted
+                )
+                shards = self.layout.tp if each.split == "rows" else self._settings.sequence_shards
+                saved[index] += sum(shape[0] for shape in shapes) / shards
+        return saved
 
     @functools.cached_property
     def _settings(self) -> ActivationSettings:

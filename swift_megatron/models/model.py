@@ -6,9 +6,9 @@ from torch import Tensor, nn
 from swift_megatron.config import TrainConfig
 from swift_megatron.models.build import build_chunks
 from swift_megatron.models.frozen_start import stop_backward_early
-from swift_megatron.models.lora.adapter import Adapter
-from swift_megatron.models.lora.factors import attach_lora, keep_bias_gradient
-from swift_megatron.models.lora.peft_format import file_name
+from swift_megatron.models.lora.attach import attach_lora, keep_bias_gradient
+from swift_megatron.models.lora.factors import LoraFactors
+from swift_megatron.models.lora.peft_names import file_name
 from swift_megatron.models.source import ModelSource
 from swift_megatron.models.weights.initial_values import InitialValues
 from swift_megatron.models.weights.weight_table import Placement, WeightShard, mark_sharding, placements
@@ -20,7 +20,7 @@ class ShardedModel:
 
     Attributes:
         shards: This rank's shards of the base model's parameters and buffers.
-        lora_shards: Its shards of the adapter's A and B.
+        lora_factors, lora_shards: Its share of the adapter: A, B and DoRA's magnitudes.
     """
 
     def __init__(
@@ -45,11 +45,16 @@ class ShardedModel:
         if share_frozen_with and share_frozen_with.source.folder == source.folder:
             shared = self._share_frozen(parameters, share_frozen_with)
         self.shards = [shard for placement in placed for shard in placement.shards()]
-        self.lora_shards: list[WeightShard] = []
+        self.lora_factors: list[LoraFactors] = []
         for module in {placement.module for placement in placed}:
             keep_bias_gradient(module)
-        if source.adapter:
-            self._attach(source.adapter, placed, getattr(torch, config.lora_dtype) if config.lora_dtype else dtype)
+        if adapter := source.adapter:
+            lora_dtype = getattr(torch, config.lora_dtype) if config.lora_dtype else dtype
+            for placement in placed:
+                self.lora_factors += attach_lora(
+                    placement, adapter, source.lora_targets, lora_dtype, topology.layout.sequence_parallel
+                )
+        self.lora_shards = [shard for factors in self.lora_factors for shard in factors.shards()]
         for chunk in self.chunks:
             chunk.to(topology.device).train(trainable)
             if trainable and source.frozen_layers is not None:
@@ -62,8 +67,8 @@ class ShardedModel:
             if shard.parameter not in shared:
                 shard.local.copy_(values.of(shard))
                 mark_sharding(shard)
-        for shard in self.lora_shards:
-            shard.parameter.requires_grad_(trainable)
+        for factors in self.lora_factors:
+            factors.requires_grad_(trainable).loaded()
 
     @property
     def trainable_shards(self) -> list[WeightShard]:
@@ -89,10 +94,3 @@ class ShardedModel:
                     setattr(placement.module, placement.attribute, theirs)
                     shared.add(theirs)
         return shared
-
-    def _attach(self, adapter: Adapter, placed: list[Placement], dtype: torch.dtype) -> None:
-        for placement in placed:
-            names = self.source.lora_targets.adapted
-            if adapted := [parts for parts in placement.projections if parts[0].module in names]:
-                for factors in attach_lora(placement, adapted, adapter, dtype, self.topology.layout.sequence_parallel):
-                    self.lora_shards += factors.shards()

@@ -25,11 +25,12 @@ from swift_megatron.models.files.tensor_files import JoinedFiles, TensorFiles, U
 from swift_megatron.models.files.wrappers import is_wrapper
 from swift_megatron.models.freezing import Freezing
 from swift_megatron.models.lora.adapter import PEFT_PREFIX, Adapter
-from swift_megatron.models.lora.peft_format import peft_config, stored_names
-from swift_megatron.models.lora.stacked_experts import factor_stacks, peft_converts_experts
-from swift_megatron.models.lora.targets import LoraTargets, check_adapter
+from swift_megatron.models.lora.peft_format import peft_config
+from swift_megatron.models.lora.peft_names import stored_names
+from swift_megatron.models.lora.stacked_experts import factor_stacks, peft_converts_experts, stacked_in, with_stacks
+from swift_megatron.models.lora.targets import FactorSpec, LoraTargets, check_adapter
 from swift_megatron.models.spec import HEAD, ModelSpec
-from swift_megatron.models.weights.mapping import MISMATCH, check_tensors, end_names, tensor_shapes
+from swift_megatron.models.weights.mapping import MISMATCH, check_tensors, end_names, modules, tensor_shapes
 from swift_megatron.types import Labels
 
 
@@ -207,10 +208,9 @@ class ModelSource:
                 "new one. Train it with --tuner_type full first, or lower --mtp_num_layers."
             )
 
-    def with_adapter(self, adapter: Adapter | None) -> "ModelSource":
-        if adapter and adapter.folder and adapter.stacks_experts and not adapter.stacks:
-            stacks = factor_stacks(self.skeleton, adapter.rank, shared_a=not adapter.doubles_rank)
-            adapter = dataclasses.replace(adapter, stacks=tuple(stacks))
+    def with_adapter(self, adapter: Adapter | None, *, gate_up_apart: bool = False) -> "ModelSource":
+        if adapter and adapter.target_parameters and not adapter.stacked_in and self.architecture.experts:
+            adapter = with_stacks(adapter, self.skeleton, train_apart=gate_up_apart)
         source = dataclasses.replace(self, adapter=adapter)
         if adapter is None:
             return source
@@ -229,9 +229,7 @@ class ModelSource:
 
     @functools.cached_property
     def lora_targets(self) -> LoraTargets:
-        return (
-            LoraTargets.of(self.adapter, self.architecture) if self.adapter else LoraTargets(frozenset(), frozenset())
-        )
+        return LoraTargets.of(self.adapter, self.architecture) if self.adapter else LoraTargets()
 
     def trains(self, tensor: str) -> bool:
         """Whether training changes a tensor of the base model."""
@@ -271,14 +269,12 @@ class ModelSource:
 
     def peft_config(self) -> dict[str, Any]:
         assert self.adapter is not None
-        targets = self.lora_targets
         skeleton = self.skeleton if self.is_wrapper or self._stacks_experts or self.architecture.hosting else None
         return peft_config(
             self.adapter,
             self.architecture,
             self.lasting_name,
-            targets.adapted,
-            targets.trained,
+            self.lora_targets,
             skeleton,
             stacked=self._stacks_experts,
         )
@@ -286,7 +282,9 @@ class ModelSource:
     def adapter_conversions(self) -> Callable[[str], Conversion]:
         """How PEFT's file holds each tensor of the adapter, for the class that the config names."""
         assert self.adapter is not None
-        stacks = factor_stacks(self.skeleton, self.adapter.rank) if self._stacks_experts else ()
+        targets, held = self.lora_targets, stacked_in(self.skeleton) if self._stacks_experts else {}
+        ranks = {live: targets.stored_rank(module, live) for module, live in held.items() if module in targets.adapted}
+        stacks = factor_stacks(self.skeleton, ranks, "shared" if targets.shares_a else "halves") if ranks else ()
         stacked: dict[str, Conversion] = {name: stack for stack in stacks for name in stack.names}
         wrapped = self.skeleton.wrapped if self.is_wrapper else str
         return lambda name: stacked.get(name) or Renamed(name, PEFT_PREFIX + wrapped(name.removeprefix(PEFT_PREFIX)))
@@ -294,7 +292,13 @@ class ModelSource:
     @functools.cached_property
     def _stacks_experts(self) -> bool:
         """Whether PEFT reaches experts and routers only as `target_parameters`."""
-        return self.architecture.experts is not None and not peft_converts_experts(self.config)
+        if self.adapter is None or self.architecture.experts is None:
+            return False
+        # Its conversion of single experts knows one rank and one alpha.
+        plain, specs = FactorSpec(self.adapter.rank, self.adapter.scale), self.lora_targets.factors
+        bare = (each.name for each in modules(self.architecture) if each.kind in ("expert", "router"))
+        patterned = any(specs.get(name, plain) != plain for name in bare)
+        return patterned or bool(self.adapter.stacked_in) or not peft_converts_experts(self.config)
 
     def check_flags(self, config: TrainConfig) -> None:
         """Refuse the flags that cannot apply to this model."""

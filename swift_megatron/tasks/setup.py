@@ -44,8 +44,10 @@ class Setup:
     data: PreparedData
 
     @classmethod
-    def prepare(cls, config: TrainConfig, world: int, *, tree_budget: int | None = None) -> "Setup":
-        """A resumed run gives its `tree_budget`, because its position counts rows that were cut to it."""
+    def prepare(
+        cls, config: TrainConfig, world: int, *, tree_budget: int | None = None, gate_up_apart: bool = False
+    ) -> "Setup":
+        """A resumed run gives its `tree_budget`, to which its rows were cut, and its adapter's `gate_up_apart`."""
         find_task(config.task)
         task = config.task_spec
         layout = Layout.of(config, world)
@@ -74,7 +76,7 @@ class Setup:
         use_chat_template(config, tokenizer, lambda name: find_model(name, "--chat_template", weights=False))
         source = source.with_room_for(text_vocab_size(tokenizer))
         if config.tuner_type == "lora":
-            source = source.with_adapter(adapter or Adapter.from_flags(config))
+            source = source.with_adapter(adapter or Adapter.from_flags(config), gate_up_apart=gate_up_apart)
         else:
             source = source.with_freezing(Freezing.from_flags(config))
         _check_hosted(source, config).check_flags(config)

@@ -82,6 +82,7 @@ class Origin:
             "dtype": self._setup.dtype_name,
             "data": self._setup.data.fingerprint,
             "tree_budget": self._setup.data.tree_budget,
+            "shares_a": source.lora_targets.shares_a,
             "models": models,
             "reward_models": {name: each.fingerprint() for name, each in self._reward_models.items()},
         }

@@ -56,7 +56,12 @@ def _run(config: TrainConfig, notes: Sequence[str]) -> Path:
     started_here = not dist.is_initialized()
     waiting_for(f"Reading {config.model} and tokenising {', '.join(config.dataset)}")
     world = int(os.environ.get("WORLD_SIZE", 1)) if started_here else dist.get_world_size()
-    setup = Setup.prepare(config, world, tree_budget=saved.tree_budget if saved else None)
+    setup = Setup.prepare(
+        config,
+        world,
+        tree_budget=saved.tree_budget if saved else None,
+        gate_up_apart=bool(saved and saved.gate_up_apart),
+    )
     waiting_for("Importing Megatron-Core")
     folder = _train(config.task_spec.trainer_class()(setup), run_folder, saved, [*notes, *remarks])
     if started_here:

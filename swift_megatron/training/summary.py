@@ -43,7 +43,8 @@ def summarise(trainer: BaseMegatronTrainer) -> tuple[dict[str, str], list[str]]:
 
 def _trained(source: ModelSource) -> str:
     if source.adapter:
-        return f"LoRA of rank {source.adapter.rank}"
+        ranks = sorted({spec.rank for spec in source.lora_targets.factors.values()})
+        return f"{'DoRA' if source.adapter.dora else 'LoRA'} of rank {', '.join(map(str, ranks))}"
     if not source.frozen:
         return "all trained"
     sizes = {name: math.prod(shape) for name, shape in tensor_shapes(source.architecture).items()}

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.engine.batching.micro_batch import MicroBatch
-from swift_megatron.models.lora.adapter import PEFT_PREFIX
-from swift_megatron.models.lora.peft_format import stored_names
+from swift_megatron.models.lora.adapter import MAGNITUDE, PEFT_PREFIX, factor_name, magnitude_name
+from swift_megatron.models.lora.peft_names import stored_names
 from swift_megatron.models.source import ModelSource
 from swift_megatron.models.spec import ModelSpec
 from swift_megatron.ops.divergence import Divergence, DivergenceLoss, TeacherHead, TeacherTopK
@@ -83,7 +83,7 @@ class PlainForward:
 
 
 class PlainModel(nn.Module):
-    """Stands in for a model's only pipeline chunk. LoRA is the sum W + scale * B A, as the paper writes it."""
+    """Stands in for a model's only pipeline chunk. LoRA is the sum W + scale * B A, as its paper writes it."""
 
     vp_stage, post_process, decoder = None, True, SimpleNamespace(input_tensor=None)
 
@@ -140,13 +140,15 @@ class PlainModel(nn.Module):
 
     def _adapted_weights(self) -> dict[str, Tensor]:
         adapted: dict[str, Tensor] = {}
-        for name, a in self.factors.items():
-            if ".lora_A." in name and self.source.adapter:
-                weight, place = self.leaf(_adapted_tensor(name))
-                if place.path not in adapted:
-                    adapted[place.path] = weight.clone()
-                b = self.factors[name.replace(".lora_A.", ".lora_B.")]
-                place.of(adapted[place.path]).add_(self.source.adapter.scale * b @ a)
+        for module, spec in self.source.lora_targets.factors.items():
+            weight, place = self.leaf(f"{module}.weight")
+            if place.path not in adapted:
+                adapted[place.path] = weight.clone()
+            a, b = self.factors[factor_name(spec.a_of or module, "A")], self.factors[factor_name(module, "B")]
+            merged = place.of(weight) + spec.scale * b @ a
+            if (magnitude := self.factors.get(magnitude_name(module))) is not None:
+                merged = merged * (magnitude / merged.detach().norm(dim=1))[:, None]
+            place.of(adapted[place.path]).copy_(merged)
         return adapted
 
     def _add_router_loss(self, router: Any, inputs: tuple[Tensor, ...]) -> None:
@@ -168,4 +170,4 @@ def _kl(log_p: Tensor, log_q: Tensor) -> Tensor:
 
 def _adapted_tensor(name: str) -> str:
     """The tensor that a LoRA factor adds to. Any other name stands for itself."""
-    return re.sub(r"\.lora_[AB]\.", ".", name.removeprefix(PEFT_PREFIX))
+    return re.sub(rf"\.(lora_[AB]\.weight|{MAGNITUDE})$", ".weight", name.removeprefix(PEFT_PREFIX))

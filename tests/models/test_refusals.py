@@ -132,10 +132,14 @@ def test_lora_flags_that_cannot_apply_are_refused(family, flags, message, prepar
 @pytest.mark.parametrize(
     ("keys", "tensors", "message"),
     [
-        ({"use_dora": True}, {}, "use_dora = True"),
+        ({"use_dora": True}, {}, "lacks the tensor .*q_proj.lora_magnitude_vector"),
+        ({"lora_bias": True}, {}, "lora_bias = True"),
         ({"init_lora_weights": "pissa"}, {}, "init_lora_weights = 'pissa'"),
         ({"ensure_weight_tying": True}, {}, "ensure_weight_tying"),
-        ({"target_parameters": ["gate_up_proj"], "rank_pattern": {"gate_up_proj": 4}}, {}, "rank_pattern"),
+        ({"rank_pattern": {"q_proj": 4}}, {}, r"lora_A.weight has shape \(2, 32\), not \(4, 32\)"),
+        ({"rank_pattern": {"q_proj": 0}}, {}, "cannot be read .0 is no rank"),
+        ({"alpha_pattern": {"(": 4}}, {}, "cannot be read"),
+        ({"alpha_pattern": ["q_proj"]}, {}, "cannot be read"),
         ({"peft_type": "IA3"}, {}, "peft_type = 'IA3'"),
         ({"r": None}, {}, "--adapters: .*adapter_config.json cannot be read"),
         ({"r": 4}, {}, r"lora_A.weight has shape \(2, 32\), not \(4, 32\)"),

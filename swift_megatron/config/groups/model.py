@@ -107,6 +107,7 @@ class LoraFlags(FlagGroup):
     lora_bias: Literal["none", "all"] = flag("none", "Which biases to train as well.")
     lora_dtype: Dtype | None = flag(None, "Precision of the adapters; unset means that of the weights.")
     use_rslora: bool = flag(False, "Scale by alpha / sqrt(rank) instead.")
+    use_dora: bool = flag(False, "DoRA: also train the length of each row of an adapted weight.")
     target_modules: list[str] = flag(
         ["all-linear"], "Where adapters go: all-linear, all-router, or module names such as linear_qkv.", min_length=1
     )

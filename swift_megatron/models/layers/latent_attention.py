@@ -95,7 +95,7 @@ class LatentSelfAttention(nn.Module):
         """[heads, key and value channels, rank], with any adapter's update."""
         weight: Tensor = self.linear_kv_up_proj.weight
         for factors in getattr(self.linear_kv_up_proj, "lora", ()):
-            weight = torch.addmm(weight.to(factors.a.dtype), factors.b, factors.a, alpha=factors.adapter.scale)
+            weight = factors.merged(weight, slice(None))
         return weight.to(latent.dtype).unflatten(0, (self.heads, -1))
 
 

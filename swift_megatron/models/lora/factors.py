@@ -1,9 +1,7 @@
 """LoRA on Megatron's parallel layers. Each Hugging Face module gets its own A and B, as in PEFT, fused or not."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,8 +9,8 @@ from megatron.core import tensor_parallel as mappings
 from torch import Tensor, nn
 
 from swift_megatron.models.lora.adapter import Adapter, factor_name
+from swift_megatron.models.lora.targets import FactorSpec
 from swift_megatron.models.weights.weight_table import FusedPart, Placement, WeightShard
-from swift_megatron.ops.grouped_matmul import TokenGroups, grouped_linear
 
 Projection = tuple[FusedPart, ...]
 Linear = Callable[[Tensor, Tensor], Tensor]
@@ -25,35 +23,48 @@ class LoraFactors(nn.Module):
     """
 
     def __init__(
-        self, placement: Placement, parts: Projection, adapter: Adapter, dtype: torch.dtype, sequence_parallel: bool
+        self,
+        placement: Placement,
+        parts: Projection,
+        adapter: Adapter,
+        spec: FactorSpec,
+        dtype: torch.dtype,
+        sequence_parallel: bool,
+        a_of: "LoraFactors | None",
     ) -> None:
+        """With `a_of`, this projection multiplies by that one's A."""
         super().__init__()
-        self.placement, self.parts, self.adapter = placement, parts, adapter
+        self.placement, self.parts, self.adapter, self.spec = placement, parts, adapter, spec
         # Experts and the head get their tokens already gathered.
         self.sequence_parallel = sequence_parallel and not placement.expert and placement.split != "vocabulary"
-        rows = len(placement.tensor) if placement.split == "vocabulary" else _rows_held(parts[0])
-        self.a = nn.Parameter(torch.empty(len(parts) * adapter.rank, placement.tensor.shape[1], dtype=dtype))
-        self.b = nn.Parameter(torch.zeros(len(parts) * rows, adapter.rank, dtype=dtype))
+        rows = len(placement.tensor) if placement.split == "vocabulary" else parts[0].rows
+        a_shape = len(parts) * spec.rank, placement.tensor.shape[1]
+        self.a: nn.Parameter = a_of.a if a_of else nn.Parameter(torch.empty(a_shape, dtype=dtype))
+        self.b = nn.Parameter(torch.zeros(len(parts) * rows, spec.rank, dtype=dtype))
         # A factor that every rank holds whole sees only that rank's tokens under SP.
         vars(self.a)["sequence_parallel"] = self.sequence_parallel and placement.split != "columns"
         vars(self.b)["sequence_parallel"] = self.sequence_parallel and placement.split in ("columns", "whole")
 
     def shards(self) -> Iterator[WeightShard]:
-        placement, rank = self.placement, self.adapter.rank
+        placement, rank = self.placement, self.spec.rank
         (rows, columns), column = self.parts[0].shape, placement.first_column
         later_rank = placement.group.rank() > 0
         duplicate_a = later_rank and placement.split != "columns"
         duplicate_b = later_rank and placement.split in ("columns", "whole")
         for place, part in enumerate(self.parts):
-            a_rows, held = slice(place * rank, (place + 1) * rank), place * _rows_held(part)
+            a_rows, held = slice(place * rank, (place + 1) * rank), place * part.rows
             a, b = (factor_name(part.module, factor) for factor in "AB")
-            yield WeightShard(a, (rank, columns), (0, column), self.a, a_rows, duplicate_a, placement.expert)
+            if not self.spec.a_of:
+                yield WeightShard(a, (rank, columns), (0, column), self.a, a_rows, duplicate_a, placement.expert)
             for first, count in _row_ranges(part):
                 b_rows = slice(held, held + count)
                 yield WeightShard(b, (rows, rank), (first, 0), self.b, b_rows, duplicate_b, placement.expert)
                 held += count
 
-    def forward(self, inputs: Tensor, linear: Linear = F.linear) -> tuple[Tensor, Tensor]:
+    def loaded(self) -> None:
+        """Collective. The weight and the factors have got their values."""
+
+    def forward(self, dropped: Tensor, linear: Linear = F.linear) -> tuple[Tensor, Tensor]:
         """The scaled low-rank activations, and B."""
         split, group = self.placement.split, self.placement.group
         a: Tensor = self.a
@@ -64,28 +75,53 @@ class LoraFactors(nn.Module):
             b = mappings.copy_to_tensor_model_parallel_region(b, group=group)
         elif summed_by_caller:
             a = mappings.copy_to_tensor_model_parallel_region(a, group=group)
-        low = linear(self._dropped(inputs.to(a.dtype)), a) * self.adapter.scale
-        if summed_by_caller or split == "whole":
-            return low, b
+        low = linear(dropped, a) * self.spec.scale
+        return low if summed_by_caller else self.exchanged(low), b
+
+    def update(self, inputs: Tensor, outputs: Tensor, bias: Tensor | None, linear: Linear) -> Tensor:
+        """What to add to this projection's part of the module's `outputs`, which include `bias`."""
+        return linear(*self(self.dropped(inputs), linear))
+
+    def head_operands(self, hidden: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """[x, xA'] [W, B]' = xW' + xA'B', so the fused loss needs no logits of its own for the update."""
+        low, b = self(self.dropped(hidden))
+        return torch.cat([hidden, low.to(hidden.dtype)], dim=1), torch.cat([weight, b.to(weight.dtype)], dim=1)
+
+    def merged(self, weight: Tensor, rows: slice, place: int = 0) -> Tensor:
+        """Collective. In fp32, some rows of the weight of `parts[place]` with the update. `rows` are theirs in B."""
+        a = self.a.detach().unflatten(0, (len(self.parts), -1))[place].float()
+        return weight.to(torch.float32, copy=True).addmm_(self.b.detach()[rows].float(), a, alpha=self.spec.scale)
+
+    def merged_shard(self, shard: WeightShard, place: int) -> Tensor:
+        """The same for one of the weight's shards."""
+        part, row = self.parts[place], shard.offset[0]
+        first = place * part.rows + sum(count for _, _, count in part.runs[: [run[1] for run in part.runs].index(row)])
+        return self.merged(shard.local, slice(first, first + len(shard.local)), place)
+
+    def exchanged(self, activations: Tensor) -> Tensor:
+        """The module's own collective: the one after its matmul if TP splits its columns, or else the one before."""
+        if self.placement.split == "whole":
+            return activations
         exchange = {
             (True, True): mappings.reduce_scatter_to_sequence_parallel_region,
             (True, False): mappings.reduce_from_tensor_model_parallel_region,
             (False, True): mappings.gather_from_sequence_parallel_region,
             (False, False): mappings.copy_to_tensor_model_parallel_region,
-        }[split == "columns", self.sequence_parallel]
-        return exchange(low, group=group), b
+        }[self.placement.split == "columns", self.sequence_parallel]
+        return exchange(activations, group=self.placement.group)
 
-    def _dropped(self, inputs: Tensor) -> Tensor:
-        if not (self.training and self.adapter.dropout):
+    @property
+    def drops(self) -> bool:
+        return self.training and self.adapter.dropout > 0
+
+    def dropped(self, inputs: Tensor) -> Tensor:
+        inputs = inputs.to(self.a.dtype)
+        if not self.drops:
             return inputs
         # TP ranks that see the same inputs must drop the same ones, and ranks that see other inputs must not.
         own_inputs = self.sequence_parallel or self.placement.expert or self.placement.split == "columns"
         with mappings.get_cuda_rng_tracker().fork() if own_inputs else contextlib.nullcontext():
             return F.dropout(inputs, self.adapter.dropout)
-
-
-def _rows_held(part: FusedPart) -> int:
-    return sum(count for _, _, count in part.runs)
 
 
 def _row_ranges(part: FusedPart) -> list[tuple[int, int]]:
@@ -97,50 +133,3 @@ def _row_ranges(part: FusedPart) -> list[tuple[int, int]]:
         else:
             ranges.append((first, count))
     return ranges
-
-
-def attach_lora(
-    placement: Placement, adapted: list[Projection], adapter: Adapter, dtype: torch.dtype, sequence_parallel: bool
-) -> list[LoraFactors]:
-    """Make `placement`'s module add the low-rank update of each of `adapted` to its output."""
-    factors = {parts: LoraFactors(placement, parts, adapter, dtype, sequence_parallel) for parts in adapted}
-    module: Any = placement.module
-    module.lora = nn.ModuleList(factors.values())
-
-    projections = [(parts[0], factors.get(parts)) for parts in placement.projections]
-
-    def updated(output: Tensor, inputs: Tensor, groups: TokenGroups | None = None) -> Tensor:
-        linear: Linear = F.linear if groups is None else functools.partial(grouped_linear, groups=groups)
-        updates = []
-        for part, own in projections:
-            # Query, key and value rows alternate, one run for each key-value group.
-            shape = (*output.shape[:-1], part.groups, _rows_held(part) // part.groups)
-            updates.append(output.new_zeros(shape) if own is None else linear(*own(inputs, linear)).view(shape))
-        update = updates[0] if len(updates) == 1 else torch.cat(updates, dim=-1)
-        return output + update.flatten(-2).to(output.dtype)
-
-    def widened(_: nn.Module, args: Any, operands: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
-        # [x, xA'] [W, B]' = xW' + xA'B', so the fused loss needs no logits of its own for the update.
-        hidden, weight = operands
-        low, b = factors[adapted[0]](hidden)
-        return torch.cat([hidden, low.to(hidden.dtype)], dim=1), torch.cat([weight, b.to(weight.dtype)], dim=1)
-
-    if placement.path == "output_layer":
-        module.register_forward_hook(widened)
-    elif placement.path.endswith("router"):
-        gating = module.gating
-        module.gating = lambda inputs: updated(gating(inputs), inputs)
-    elif isinstance(module, nn.Linear):
-        module.register_forward_hook(lambda _, args, output: updated(output, *args))
-    else:
-        module.register_forward_hook(lambda _, args, output: (updated(output[0], *args), output[1]))
-    return list(factors.values())
-
-
-def keep_bias_gradient(module: Any) -> None:
-    """Beside a frozen weight Megatron's own layer gives its bias no gradient, so add the bias outside it."""
-    if not isinstance(module, mappings.ColumnParallelLinear) or module.bias is None:
-        return
-    if module.bias.requires_grad and not module.weight.requires_grad:
-        module.skip_bias_add = True
-        module.register_forward_hook(lambda _, args, output: (output[0] + output[1], None))

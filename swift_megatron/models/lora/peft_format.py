@@ -1,63 +1,29 @@
-"""The names and the config of an adapter as PEFT stores it."""
+"""The config of an adapter as PEFT stores it."""
 
-import re
-from collections.abc import Collection, Iterable
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from swift_megatron.models.files.skeleton import Skeleton
-from swift_megatron.models.lora.adapter import GATE_UP, PEFT_PREFIX, Adapter, doubled_gate_up
+from swift_megatron.models.lora.adapter import GATE_UP, Adapter
+from swift_megatron.models.lora.peft_names import live_name
+from swift_megatron.models.lora.targets import LoraTargets
 from swift_megatron.models.spec import ModelSpec
-from swift_megatron.models.weights.mapping import end_names, modules
-
-# What vision-language models put before the names of their text model, now and in older releases of transformers.
-_WRAPPED = re.compile(
-    r"(?<=^base_model\.model\.)(language_model\.)|(?<=^base_model\.model\.model\.)(language|text)_model\."
-)
-
-
-def live_name(name: str, architecture: ModelSpec) -> str:
-    """A checkpoint's name once transformers has loaded it: every mixture is an `mlp`, with its experts stacked."""
-    return re.sub(r"\.experts\.\d+\.", ".experts.", name.replace(f".{_moe_name(architecture)}.", ".mlp."))
-
-
-def _moe_name(architecture: ModelSpec) -> str:
-    return architecture.experts.name if architecture.experts else "mlp"
-
-
-def file_name(tensor: str, adapted: Collection[str], architecture: ModelSpec) -> str:
-    """The name of one of our tensors in an adapter's file."""
-    if tensor.startswith(PEFT_PREFIX):
-        return tensor
-    module, _, leaf = tensor.rpartition(".")
-    # PEFT translates a checkpoint's names for the factors alone.
-    return f"{PEFT_PREFIX}{live_name(module, architecture)}{'.base_layer' * (module in adapted)}.{leaf}"
-
-
-def stored_names(adapter: Adapter, architecture: ModelSpec) -> dict[str, str]:
-    """Our name for each tensor to read from an adapter's file -> its name there."""
-    names, text_only = {}, not _WRAPPED.search(PEFT_PREFIX + end_names(architecture)[0])
-    for stored in adapter.files.shapes:
-        # PEFT also stores the frozen weight of an adapted head, and a scalar head replaces a language model's.
-        if stored.endswith(".base_layer.weight") or (architecture.head == "scalar" and ".lm_head." in stored):
-            continue
-        name = _WRAPPED.sub("", stored) if text_only else stored
-        name = name.replace(".base_layer.", ".").replace(".mlp.gate.", f".{_moe_name(architecture)}.gate.")
-        names[name if ".lora_" in name else name.removeprefix(PEFT_PREFIX)] = stored
-    return names
+from swift_megatron.models.weights.mapping import modules
 
 
 def peft_config(
     adapter: Adapter,
     architecture: ModelSpec,
     base_model: str,
-    adapted: Collection[str],
-    trained: Collection[str],
+    targets: LoraTargets,
     skeleton: Skeleton | None,
     *,
     stacked: bool,
 ) -> dict[str, Any]:
     """`skeleton` is needed for a vision-language or hosted model, and where the adapter has `stacked` experts."""
-    listed = list(modules(architecture))
+    listed, adapted, trained = list(modules(architecture)), targets.adapted, targets.trained
     kinds = {module.kind for module in listed if module.name in adapted}
     # PEFT doubles the rank and alpha of stacked gate and up projections, which keeps only a plain scale the same.
     rescaled = adapter.rslora and "expert" in kinds
@@ -91,8 +57,27 @@ def peft_config(
     }
     if skeleton and (bare := {parameters[name] for name in adapted if name in parameters}):
         config["target_parameters"] = _shortest_endings(bare, skeleton.shapes)
-        config |= doubled_gate_up(adapter.rank, alpha) if any(name.endswith(GATE_UP) for name in bare) else {}
-    return config
+    ranks, alphas = {}, {}
+    for name, spec in targets.factors.items():
+        key = parameters.get(name, live[name])
+        ranks[key] = rank = targets.stored_rank(name, key)
+        alphas[key] = spec.scale * (math.sqrt(rank) if config["use_rslora"] else rank)
+    halves = set() if targets.shares_a else {key for key in ranks if key.endswith(GATE_UP)}
+    patterns = {"rank_pattern": _pattern(ranks, adapter.rank, halves), "alpha_pattern": _pattern(alphas, alpha, halves)}
+    return config | {key: value for key, value in (patterns | {"use_dora": adapter.dora}).items() if value}
+
+
+def _pattern(values: Mapping[str, float], default: float, halves: set[str]) -> dict[str, float]:
+    """No key fits a module that has another value, so their order is free. `halves` get the key that marks them."""
+    groups: dict[float, set[str]] = defaultdict(set)
+    for key, value in values.items():
+        if not math.isclose(value, default):
+            groups[round(value, 12)].add(key)
+    pattern: dict[str, float] = {}
+    for value, keys in groups.items():
+        marked = halves if halves <= keys else set()
+        pattern |= dict.fromkeys(_shortest_endings(keys - marked, values) + [GATE_UP] * bool(marked), value)
+    return pattern
 
 
 def _bare_weights(skeleton: Skeleton, live: dict[str, str]) -> dict[str, str]:

@@ -1,14 +1,17 @@
 """Which modules of a model an adapter adapts, and which tensors it trains in full."""
 
 import dataclasses
+import functools
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import KeysView, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from swift_megatron.errors import ConfigError, ModelError
 from swift_megatron.models.blocks.base import Shape
-from swift_megatron.models.lora.adapter import Adapter, factor_name
-from swift_megatron.models.lora.peft_format import live_name, stored_names
+from swift_megatron.models.lora.adapter import GATE_UP, PEFT_PREFIX, Adapter, factor_name, magnitude_name
+from swift_megatron.models.lora.peft_names import live_name, stored_names
 from swift_megatron.models.spec import SCORE, ModelSpec
 from swift_megatron.models.weights.mapping import Module, check_tensors, modules
 
@@ -16,12 +19,32 @@ _GROUPS = {"all-linear": ("linear", "expert"), "all-router": ("router",)}
 _ADAPTABLE = ("linear", "expert", "router", "head")
 
 
+class FactorSpec(NamedTuple):
+    """`a_of` names the module whose A this one multiplies by, if it has none of its own."""
+
+    rank: int
+    scale: float
+    a_of: str | None = None
+
+
 @dataclass(frozen=True)
 class LoraTargets:
     """In Hugging Face names, so that no layout changes it. A module that is trained in full is never adapted."""
 
-    adapted: frozenset[str]
-    trained: frozenset[str]
+    factors: Mapping[str, FactorSpec] = field(default_factory=dict)
+    trained: frozenset[str] = frozenset()
+
+    @property
+    def adapted(self) -> KeysView[str]:
+        return self.factors.keys()
+
+    @functools.cached_property
+    def shares_a(self) -> bool:
+        return any(spec.a_of for spec in self.factors.values())
+
+    def stored_rank(self, module: str, key: str) -> int:
+        """Of PEFT's factors for `key`, the module or parameter that holds `module`."""
+        return self.factors[module].rank * (2 if key.endswith(GATE_UP) and not self.shares_a else 1)
 
     @classmethod
     def of(cls, adapter: Adapter, architecture: ModelSpec) -> "LoraTargets":
@@ -31,15 +54,35 @@ class LoraTargets:
         if adapter.folder:
             stored = stored_names(adapter, architecture)
             trained = tensors & stored.keys()
-            targets = [module for module in adaptable if factor_name(module.name, "A") in stored]
+            keys = {
+                module.name: stored[name].removeprefix(PEFT_PREFIX).rpartition(".lora_")[0]
+                for module in adaptable
+                for name in (factor_name(module.name, factor) for factor in "AB")
+                if name in stored
+            }
+            specs = {name: _saved_spec(adapter, architecture, name, key) for name, key in keys.items()}
         else:
             saved = [module for module in listed if any(_is_named(module, name) for name in adapter.modules_to_save)]
             trained = {name for module in saved for name in module.tensors}
             trained |= {name for name in tensors if name.endswith(".bias") and adapter.bias == "all"}
-            targets = [module for module in adaptable if _targets_of(module, adapter)]
+            specs = {
+                each.name: FactorSpec(adapter.rank, adapter.scale) for each in adaptable if _targets_of(each, adapter)
+            }
         trained |= tensors & {SCORE}
-        adapted = {module.name for module in targets if f"{module.name}.weight" not in trained}
-        return cls(frozenset(adapted), frozenset(trained))
+        return cls({name: spec for name, spec in specs.items() if f"{name}.weight" not in trained}, frozenset(trained))
+
+
+def _saved_spec(adapter: Adapter, architecture: ModelSpec, module: str, key: str) -> FactorSpec:
+    """`key` is the module's name in the file, which is the one that the config's patterns were written for."""
+    parameter = f"{live_name(key, architecture)}.weight"
+    key = adapter.stacked_in.get(module) or (parameter if adapter.targets_parameter(parameter) else key)
+    spec = FactorSpec(adapter.rank_of(key), adapter.scale_of(key))
+    if not (architecture.experts and key.endswith(GATE_UP)):
+        return spec
+    if adapter.gate_up == "halves":
+        return spec._replace(rank=spec.rank // 2)
+    (gate, up, _), (expert, _, projection) = architecture.experts.projections, module.rpartition(".")
+    return spec._replace(a_of=f"{expert}.{gate}") if adapter.gate_up == "shared" and projection == up else spec
 
 
 def check_adapter(adapter: Adapter, architecture: ModelSpec) -> None:
@@ -47,13 +90,15 @@ def check_adapter(adapter: Adapter, architecture: ModelSpec) -> None:
     # A model cut to its first layers takes the adapter of the whole one.
     architecture = dataclasses.replace(architecture, layers=architecture.layers + architecture.cut_layers)
     listed, lora_targets = list(modules(architecture)), LoraTargets.of(adapter, architecture)
+    if adapter.dora:
+        _check_dora(adapter, listed, lora_targets)
     if adapter.folder:
         _check_files(adapter, architecture, listed, lora_targets)
     else:
         _check_names(adapter, listed, lora_targets)
     problems = {
         "--modules_to_save" if adapter.modules_to_save else "--lora_bias all": _trained_problem(listed, lora_targets),
-        _target_flag(adapter): _expert_problem(architecture, listed, lora_targets),
+        _target_flag(adapter): _expert_problem(adapter, architecture, listed, lora_targets),
     }
     for flag, problem in problems.items():
         if problem and adapter.folder:
@@ -104,6 +149,17 @@ def _check_names(adapter: Adapter, listed: list[Module], lora_targets: LoraTarge
         )
 
 
+def _check_dora(adapter: Adapter, listed: list[Module], lora_targets: LoraTargets) -> None:
+    for module in listed:
+        if module.kind in ("expert", "router") and module.name in lora_targets.adapted:
+            cause = f"{module.name}, and PEFT loads no DoRA of an expert or a router"
+            if adapter.folder:
+                raise ModelError(f"The adapter in {adapter.folder} has DoRA on {cause}. Use the merged model instead.")
+            raise ConfigError(
+                f"--use_dora would adapt {cause}. Name other modules, such as --target_modules linear_qkv linear_proj."
+            )
+
+
 def _endings(listed: list[Module]) -> str:
     names = [module.name for module in listed] + [module.fused_into for module in listed]
     return ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
@@ -115,10 +171,11 @@ def _check_files(adapter: Adapter, architecture: ModelSpec, listed: list[Module]
     for module in listed:
         # A language model's adapter has no scalar head, which then starts as it would without one.
         wanted |= {name: shape for name, shape in module.tensors.items() if name in stored}
-        if module.name in lora_targets.adapted:
+        if spec := lora_targets.factors.get(module.name):
             rows, columns = module.tensors[f"{module.name}.weight"]
-            wanted[factor_name(module.name, "A")] = (adapter.rank, columns)
-            wanted[factor_name(module.name, "B")] = (rows, adapter.rank)
+            wanted[factor_name(spec.a_of or module.name, "A")] = (spec.rank, columns)
+            wanted[factor_name(module.name, "B")] = (rows, spec.rank)
+            wanted |= {magnitude_name(module.name): (rows,)} if adapter.dora else {}
     remedy = "Give a LoRA adapter of this model's linear layers, and any --new_special_tokens that it was made with."
     check_tensors(adapter.files.folder, stored, wanted, remedy)
     if not lora_targets.adapted:
@@ -139,16 +196,27 @@ def _trained_problem(listed: list[Module], lora_targets: LoraTargets) -> str | N
     return None
 
 
-def _expert_problem(architecture: ModelSpec, listed: list[Module], lora_targets: LoraTargets) -> str | None:
-    """transformers keeps a layer's experts in two stacked tensors, and PEFT adapts both or only the second."""
+def _expert_problem(
+    adapter: Adapter, architecture: ModelSpec, listed: list[Module], lora_targets: LoraTargets
+) -> str | None:
+    """transformers keeps a layer's experts in two stacked tensors, and PEFT converts both or only the second."""
     stacks: dict[str, dict[str, set[bool]]] = defaultdict(lambda: defaultdict(set))
-    for module in listed:
-        if module.kind == "expert":
-            block, _, projection = live_name(module.name, architecture).rpartition(".")
-            stacks[block][projection].add(module.name in lora_targets.adapted)
+    specs: dict[tuple[str, bool], tuple[str, FactorSpec]] = {}
     gate, up, down = architecture.experts.projections if architecture.experts else ("", "", "")
+    for module in listed:
+        if module.kind == "expert" and module.name not in adapter.stacked_in:
+            block, _, projection = live_name(module.name, architecture).rpartition(".")
+            if spec := lora_targets.factors.get(module.name):
+                first, expected = specs.setdefault((block, projection == down), (module.name, spec))
+                if spec != expected:
+                    return (
+                        f"gives {first} and {module.name} different ranks or alphas, though transformers holds them "
+                        "in one tensor. Use the merged model instead."
+                    )
+            stacks[block][projection].add(module.name in lora_targets.adapted)
     for block, adapted in stacks.items():
-        if not (adapted[gate] == adapted[up] and adapted[gate] in ({False}, adapted[down])) or len(adapted[down]) > 1:
+        whole = adapted[gate] == adapted[up] and (True not in adapted[gate] or adapted[gate] == adapted[down])
+        if not whole or len(adapted[down]) > 1:
             return (
                 f"adapts a part of {block} that PEFT cannot load. In each layer, adapt {gate}, {up} and {down} of "
                 f"every expert, or only {down} of every expert, or none."

@@ -14,7 +14,6 @@ from torch import Tensor
 
 from swift_megatron.models.files.conversions import Conversion, Renamed
 from swift_megatron.models.files.tensor_files import TensorInfo, write_tensors
-from swift_megatron.models.lora.adapter import factor_name
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.models.weights.weight_table import WeightShard
 from swift_megatron.parallel.collectives import gather_objects
@@ -178,10 +177,9 @@ class MergedWeights(ConvertedGather):
         conversion = self._form.conversion if self._form else lambda name: Renamed(name, name)
         shards = [shard for shard in model.shards if only is None or shard.name in only]
         super().__init__(shards, model.topology, conversion if only is None else only.__getitem__)
-        self._factors: dict[str, list[WeightShard]] = defaultdict(list)
-        for shard in model.lora_shards:
-            self._factors[shard.name].append(shard)
-        self._scale = model.source.adapter.scale if model.source.adapter else 0.0
+        self._factors = {
+            part.name: (factors, place) for factors in model.lora_factors for place, part in enumerate(factors.parts)
+        }
 
     def save_beside_shards(self, folder: Path) -> None:
         """With the untrained tensors, so that a model which does not train these still carries them over."""
@@ -200,13 +198,10 @@ class MergedWeights(ConvertedGather):
         self._write(folder, "model", infos, tensors)
 
     def _values(self, shard: WeightShard) -> Tensor:
-        module, weight = shard.name.removesuffix(".weight"), shard.local
-        if factor_name(module, "A") not in self._factors:
-            return weight
-        (a,), runs = (self._factors[factor_name(module, factor)] for factor in "AB")
-        b = max((run for run in runs if run.offset[0] <= shard.offset[0]), key=lambda run: run.offset)
-        rows = b.local.narrow(0, shard.offset[0] - b.offset[0], len(weight))
-        return weight.to(torch.float32, copy=True).addmm_(rows.float(), a.local.float(), alpha=self._scale)
+        if shard.name not in self._factors:
+            return shard.local
+        factors, place = self._factors[shard.name]
+        return factors.merged_shard(shard, place)
 
 
 def _layer_order(name: str) -> str:

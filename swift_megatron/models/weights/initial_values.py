@@ -5,7 +5,7 @@ import zlib
 import torch
 from torch import Tensor
 
-from swift_megatron.models.lora.peft_format import stored_names
+from swift_megatron.models.lora.peft_names import stored_names
 from swift_megatron.models.source import ModelSource
 from swift_megatron.models.weights.weight_table import WeightShard
 

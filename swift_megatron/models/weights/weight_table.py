@@ -63,6 +63,11 @@ class FusedPart:
     groups: int
 
     @property
+    def rows(self) -> int:
+        """How many this rank holds."""
+        return sum(count for _, _, count in self.runs)
+
+    @property
     def module(self) -> str:
         """The name of the module whose weight it is. LoRA adapts no other tensor."""
         return self.name.removesuffix(".weight")

@@ -6,8 +6,8 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model
-from safetensors.torch import load_file, save_file
+from peft import PeftModel
+from safetensors.torch import save_file
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -102,32 +102,6 @@ def test_a_wrappers_adapter_loads_in_peft_and_here(model_type, flags, tiny_model
         oracle.assert_gives(model, result.steps[0], result.after)
     again = run(make_config("sft", folder, dataset("sft"), adapters=[str(tmp_path / "adapter")], train_iters=1))
     np.testing.assert_allclose(again.before, result.after, rtol=0, atol=2e-5)
-
-
-def test_pefts_own_adapter_of_stacked_experts_loads(tiny_model, dataset, tmp_path):
-    folder, stacks = tiny_model("qwen3_moe"), ["experts.gate_up_proj", "experts.down_proj"]
-    torch.manual_seed(0)
-    adapted = get_peft_model(oracle.load(folder), LoraConfig(r=2, target_modules=["q_proj"], target_parameters=stacks))
-    for name, parameter in adapted.named_parameters():
-        if "lora_B" in name:
-            parameter.data.normal_(std=0.05)
-    adapted.save_pretrained(tmp_path)
-    config = make_config("sft", folder, dataset("sft"), adapters=[str(tmp_path)], train_iters=1)
-    result = run(config)
-    oracle.assert_gives(adapted.eval(), result.steps[0], result.before)
-
-    # Twice the rank in one piece is more than gate and up can hold apart.
-    path, doubled = tmp_path / "adapter_model.safetensors", {"experts.gate_up_proj": 4}
-    wider = {
-        name: tensor.repeat((2, 1) if "lora_A" in name else (1, 2)) if "experts.base_layer" in name else tensor
-        for name, tensor in load_file(path).items()
-    }
-    save_file(wider, path)
-    keys = json.loads((tmp_path / "adapter_config.json").read_text())
-    keys |= {"rank_pattern": doubled, "alpha_pattern": dict.fromkeys(doubled, 16)}
-    (tmp_path / "adapter_config.json").write_text(json.dumps(keys))
-    with pytest.raises(ModelError, match="mixes the factors of gate and up"):
-        Setup.prepare(config, 1)
 
 
 def test_a_wrapper_becomes_a_reward_model_only_where_transformers_can_load_one(tiny_model, dataset, tmp_path):
