@@ -144,3 +144,9 @@ def test_turns_end_at_observations_and_at_forks():
     forked = Completion(np.arange(6), weights, {"sampled": sampled, "score": score}, forks=(Fork(4, 1),))
     dropped = Completion(np.arange(6), 0 * weights, forked.token_values)
     assert sampler_errors(map(turn_logprobs, [forked, dropped])) == {"turn 1": 0, "turn 2": 0, "turn 3": 0.5}
+
+
+@pytest.mark.slow
+def test_episodes_with_a_teacher_and_no_reward(verified, tiny_model):
+    teacher = str(tiny_model("llama", 3, **MODEL))
+    assert_agrees(verified(tools=["add"], teacher_model=teacher, reward_funcs=[], num_generations=1, beta=0.0))

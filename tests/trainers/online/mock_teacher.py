@@ -6,7 +6,6 @@ import torch
 import transformers
 
 from tests.rollout.vllm.mock_server import MockServer
-from tests.trainers.online import oracle
 
 
 class MockTeacher(MockServer):
@@ -14,7 +13,8 @@ class MockTeacher(MockServer):
 
     def __init__(self, folder, max_model_len=256, max_logprobs=20, logits=False):
         super().__init__()
-        self.model, self.tokenizer = oracle.load(folder), transformers.AutoTokenizer.from_pretrained(folder)
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
         self.max_model_len, self.max_logprobs, self.logits = max_model_len, max_logprobs, logits
         self.fails_after, self._one_at_a_time = None, threading.Lock()
 

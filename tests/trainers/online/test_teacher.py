@@ -47,7 +47,7 @@ class Taught(oracle.GRPO):
         loss, line = super()._measure(answers)
         gaps = torch.cat([each.fixed["gap"] for each in answers if self.kept(each)])
         line["teacher_kl"] = float((gaps.exp() - gaps - 1).mean())
-        return loss, line if self.config.reward_funcs else line | {"reward": None}
+        return loss, {key: value for key, value in line.items() if key != "reward" or self.config.reward_funcs}
 
 
 def read_forked(answer, fork, model):
@@ -70,6 +70,7 @@ def test_a_local_teacher_adds_its_log_ratio_to_each_advantage(case, configure, d
     dp, flags = LOCAL[case]
     config = configure(teacher_model=str(teacher), val_dataset=[str(dataset("grpo", 3, 1))], **PLAIN_SGD | flags)
     ours = run(config, dp)
+    assert ("reward" in ours.trace.lines[0]) == bool(config.reward_funcs)
     formula = Taught(config, lambda _: teacher, config.temperature)
     assert_matches(ours.trace, *formula.train(ours.rollouts, config.num_iterations))
 
