@@ -86,7 +86,7 @@ def orthogonal_update(matrix, config):
 
 
 def is_matrix(name):
-    others = r"embed_tokens|wte|wpe|(lm_head|score)\.weight|norm|ln_|bias|conv1d|A_log|sinks|scale|scalar"
+    others = r"embed_tokens|wte|wpe|(lm_head|score)\.weight|norm|ln_|bias|conv1d|A_log|sinks|scale|scalar|magnitude"
     return not re.search(others, name)
 
 
@@ -177,6 +177,7 @@ def case(family, *marks, dp=1, **flags):
         case("glm4_moe", slow, pp=2, mtp_num_layers=1, freeze_parameters=["model.layers.0", "model.layers.1"]),
         case("gemma4_text", slow, tp=2),
         case("qwen3_moe", slow, tp=2, sp=True, dp=2, ep=2, etp=2, **LORA),
+        case("qwen2", slow, tp=2, use_dora=True, **LORA),
         case("gpt2", slow, dp=2, pp=2),
         case("olmoe", slow, dp=3, micro_batch_size=1, global_batch_size=6),
     ],
