@@ -28,8 +28,7 @@ CASES = [
     case("overlap", "sft", "llama", listed("Et||ttt|L", **OVERLAP), dp=2),
     case("overlap with lora", "sft", "llama", listed("E|tt|tt|L", **OVERLAP), LORA, dp=2),
     case("experts", "sft", "qwen3_moe", listed("Et*4|L", tp=2, sp=True, ep=2), ROUTED),
-    # Orthogonalising magnifies rounding, so both runs add up the same micro-batches.
-    case("muon", "sft", "llama", listed("E|t*4||L", 4), {"optimizer": "muon", "micro_batch_size": 2}),
+    case("muon", "sft", "llama", listed("E|t*4||L", 4), {"optimizer": "muon", "muon_fp32_matmul_prec": "highest"}),
     case("frozen start", "sft", "llama", listed("E|tt||ttL"), {"freeze_parameters_ratio": 0.7}),
     case("scalar head", "rm", "llama", listed("E|t*4L")),
     case("ends", "kto", "llama", {"pp": 2, "vpp": 2, "account_for_loss_in_pipeline_split": True}),
@@ -39,7 +38,7 @@ CASES = [
 @pytest.mark.parametrize(("task", "family", "layout", "shared", "dp"), CASES)
 def test_equals_one_rank(task, family, layout, shared, dp, tiny_model, dataset, on_one_rank):
     model = tiny_model(family, num_hidden_layers=4)
-    (actual,) = train_each([task_config(task, model, dataset, **shared | layout)], dp)
+    (actual,) = train_each([task_config(task, model, dataset, **shared, **layout)], dp)
     (expected,) = on_one_rank([task_config(task, model, dataset, **shared)])
     assert_same_run(actual, expected)
 
