@@ -12,7 +12,7 @@ SCRIPTS = sorted(path for path in ROOT.glob("examples/**/*") if path.suffix in (
 PACKAGE = ROOT / "swift_megatron"
 _FROM_ROOT = re.compile(r"(?<![\w/.-])(?:swift_megatron|tests|examples|benchmarks|docs|requirements)/[\w./*-]*[\w*]")
 # In ms-swift's repository.
-_ELSEWHERE = {"examples/megatron"}
+_ELSEWHERE = {"eaft.sh", "grpo/multi_turn/frozen_lake_server.sh", "examples/megatron"}
 
 
 @functools.cache

@@ -46,6 +46,7 @@ def test_five_steps_match_trl(task, bare_policy, reference, tmp_path):  # noqa: 
     [
         pytest.param(LORA | {"modules_to_save": ["lm_head"]}, marks=pytest.mark.medium, id="lora"),
         pytest.param({"torch_dtype": "bfloat16"}, marks=slow, id="bf16"),
+        pytest.param(LORA | {"use_dora": True}, marks=slow, id="dora"),
     ],
 )
 def test_a_copied_reference_scores_as_the_policy_does(flags, tiny_model, dataset):
