@@ -21,7 +21,7 @@ megatron rlhf \
     --max_completion_length 16 \
     --micro_batch_size 16 \
     --global_batch_size 16 \
-    --train_iters 18 \
+    --train_iters 24 \
     --torch_dtype float32 \
     --lr 1e-4 \
     --lr_warmup_iters 2 \

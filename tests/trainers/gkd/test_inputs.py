@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import shutil
 
 import pytest
@@ -12,8 +13,11 @@ from swift_megatron.errors import ConfigError, DataError, ModelError
 from swift_megatron.models.files import locate
 from swift_megatron.tasks.setup import Setup
 from swift_megatron.types import as_bare_prompt, as_teacher_reads, row_columns
+from tests.examples.commands import ROOT
 from tests.support.models import make_rows, write_rows
 from tests.support.tokenizer import tiny_tokenizer
+
+EVALUATIONS = [(0, 0.9, 0.04), (2, 0.7, 0.01), (4, 0.5, 0.03)]
 
 
 def parsed(words):
@@ -134,3 +138,11 @@ def test_check_counts_the_teachers_weights(dataset, tmp_path, capsys, monkeypatc
     assert teacher_gib("--teacher_model teacher") == 12.55
     assert teacher_gib("--teacher_model teacher --offload_teacher_model true") < 12.55
     assert teacher_gib("--teacher_model student --tuner_type lora") == 0
+
+
+def test_the_recipe_shows_the_first_and_last_evaluation(tmp_path, capsys):
+    lines = [{"step": step, "eval_jsd_loss": loss, "eval_jsd_loss_stderr": error} for step, loss, error in EVALUATIONS]
+    write_rows(tmp_path / "logging.jsonl", [lines[0], {"step": 1, "loss": 9.0}, *lines[1:]])
+    runpy.run_path(str(ROOT / "examples/recipes/distillation/show_divergence.py"))["main"](tmp_path)
+    shown = capsys.readouterr().out
+    assert "0.900 +- 0.040" in shown and "0.500 +- 0.030" in shown and "0.400, which is 8.0 standard errors" in shown
