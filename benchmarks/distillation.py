@@ -91,39 +91,49 @@ def _step_flags(arguments: argparse.Namespace, folder: Path) -> dict[str, Any]:
     }
 
 
-def _trl_runs(flags: dict[str, Any], arguments: argparse.Namespace) -> dict[str, Measurement]:
-    runs = {}
+def _trl_settings(arguments: argparse.Namespace) -> dict[str, tuple[str, dict[str, Any]]]:
     # DistillationTrainer always samples.
-    for task in TRL_TRAINERS if arguments.lmbda else ["gkd"]:
-        for size in arguments.trl_sizes:
-            for recompute in (False, True) if arguments.trl_with_checkpointing else (False,):
-                name = f"{TRL_TRAINERS[task]}, micro-batch {size}" + ", checkpointing" * recompute
-                try:
-                    runs[name] = measure_trl(
-                        task, flags | {"micro_batch_size": size, "gradient_checkpointing": recompute}
-                    )
-                except RuntimeError as error:
-                    if "out of memory" not in str(error):
-                        raise
-                print(f"{name}: {runs.get(name, 'out of memory')}", flush=True)
-    return runs
+    tasks = TRL_TRAINERS if arguments.lmbda else ["gkd"]
+    recomputes = (False, True) if arguments.trl_with_checkpointing else (False,)
+    return {
+        f"{TRL_TRAINERS[task]}, micro-batch {size}" + ", checkpointing" * recompute: (
+            task,
+            {"micro_batch_size": size, "gradient_checkpointing": recompute},
+        )
+        for task in tasks
+        for size in getattr(arguments, f"{task}_sizes")
+        for recompute in recomputes
+    }
 
 
 def step(arguments: argparse.Namespace) -> None:
-    """We run before and after TRL, because a machine's speed drifts."""
-    with tempfile.TemporaryDirectory() as name:
-        flags = _step_flags(arguments, Path(name))
+    """We and TRL's fastest setting take two turns each, because a machine's speed drifts."""
+    settings = _trl_settings(arguments)
+    results: dict[str, Measurement] = {}
+    with tempfile.TemporaryDirectory() as folder:
+        flags = _step_flags(arguments, Path(folder))
 
-        def run_ours() -> Measurement:
-            result = measure_ours("gkd", flags | {"max_tokens_per_microbatch": arguments.tokens})
-            print(f"Ours, {arguments.tokens} tokens: {result}", flush=True)
-            return result
+        def run(name: str) -> None:
+            if name in settings:
+                result = measure_trl(settings[name][0], flags | settings[name][1])
+            else:
+                result = measure_ours("gkd", flags | {"max_tokens_per_microbatch": arguments.tokens})
+            print(f"{name}: {result}", flush=True)
+            results[name] = Measurement(results.get(name, Measurement([])).lines + result.lines)
 
-        first, peers = run_ours(), _trl_runs(flags, arguments)
-        ours = Measurement(first.lines + run_ours().lines)
-    table: list[list[object]] = [["Ours", ours.seconds, ours.gib, ""]]
-    table += [[name, each.seconds, each.gib, each.seconds / ours.seconds] for name, each in peers.items()]
-    print_table(["Trainer", "s a step", "Peak GiB", "Our speed-up"], table)
+        run("Ours")
+        for name in settings:
+            try:
+                run(name)
+            except RuntimeError as error:
+                if "out of memory" not in str(error):
+                    raise
+                print(f"{name}: out of memory", flush=True)
+        run("Ours")
+        run(min(settings.keys() & results.keys(), key=lambda name: results[name].seconds))
+    ours = results["Ours"].seconds
+    table: list[list[object]] = [[name, each.seconds, each.gib, each.seconds / ours] for name, each in results.items()]
+    print_table(["Trainer", "s a step", "Peak GiB", "Time as a multiple of ours"], table)
 
 
 def main() -> None:
@@ -135,10 +145,13 @@ def main() -> None:
     parser.add_argument("--teacher_model", default=None if GPU else TEACHER, help="without one, a random 1.5B model")
     parser.add_argument("--lmbda", type=int, choices=(0, 1), default=1, help="1 samples the answers, and 0 reads them")
     parser.add_argument("--rows", type=int, default=64 if GPU else 8, help="rows a step")
-    parser.add_argument("--steps", type=int, default=2, help="timed steps, all on the same rows")
+    parser.add_argument("--steps", type=int, default=2 if GPU else 1, help="timed steps, all on the same rows")
     parser.add_argument("--completion_tokens", type=int, default=128 if GPU else 64)
     parser.add_argument("--tokens", type=int, default=8192 if GPU else 600, help="our token budget")
-    parser.add_argument("--trl_sizes", type=int, nargs="+", default=[16, 64] if GPU else [2, 8])
+    # GKDTrainer samples each micro-batch apart, so small ones only slow it down.
+    for task, sizes in (("distillation", [16, 64] if GPU else [2]), ("gkd", [32] if GPU else [8])):
+        described = f"micro-batch sizes to try for {TRL_TRAINERS[task]}"
+        parser.add_argument(f"--{task}_sizes", type=int, nargs="+", default=sizes, help=described)
     parser.add_argument("--trl_with_checkpointing", action="store_true", help="also try TRL's slower default recompute")
     arguments = parser.parse_args()
     print(f"{torch.cuda.get_device_name() if GPU else 'CPU'}, {torch.get_num_threads()} threads, {DTYPE}", flush=True)

@@ -188,6 +188,14 @@ def _top_k_loss(
     ) * present / temperature
 
 
+def _add_rows(total: Tensor, rows: Tensor, values: Tensor) -> None:
+    if total.dtype != values.dtype:
+        # A common id comes up for most tokens. Half precision would round after each, so they are summed first.
+        ordered = rows.sort().values
+        rows, values = ordered, torch.zeros_like(values).index_add_(0, torch.searchsorted(ordered, rows), values)
+    total.index_add_(0, rows, values.to(total.dtype))
+
+
 class _Chunks:
     """One call's work on this rank. Without `grad`, the [n] gradient of the tokens' losses, it takes no gradients."""
 
@@ -335,8 +343,7 @@ class _Chunks:
             gradient = gradient * owned * self.grad[rows, None]
             grad_hidden = _picked_input_gradient(gradient, self.weight, own)
         if self.grad_weight is not None:
-            outer = (gradient[:, :, None] * hidden[:, None]).flatten(0, 1)
-            self.grad_weight.index_add_(0, own.flatten(), outer.to(self.grad_weight.dtype))
+            _add_rows(self.grad_weight, own.flatten(), (gradient[:, :, None] * hidden[:, None]).flatten(0, 1))
         if settings.sft_alpha:
             self._add_cross_entropy(rows, grad_hidden)
         if self.grad_hidden is not None and grad_hidden is not None:

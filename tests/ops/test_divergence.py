@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
+from swift_megatron.ops import divergence
 from swift_megatron.ops.divergence import Divergence, TeacherHead, TeacherTopK, weighted_divergence
 from swift_megatron.ops.logprobs import Projection
 from swift_megatron.ops.sizes import DIVERGENCE_CHUNK_ELEMENTS, VOCAB_BLOCK_ROWS
@@ -25,6 +26,20 @@ def test_values_and_gradients_match_float64_with_unequal_vocabularies_softcaps_a
 @pytest.mark.parametrize("tp", [1, 2])
 def test_the_fused_kernels_match_float64(tp):
     assert run_ranks(tp, check_against_float64, "cuda", cuda=True) == [4] * tp
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("beta", [0.0, 0.3, 1.0])
+def test_the_kernels_that_cuda_compiles_trace_whole(beta):
+    torch.manual_seed(0)
+    compared = *torch.randn(2, 7, 20).bfloat16(), torch.rand(3, 4, 7), 3.0, None, 0.9, beta
+    for kernel, arguments in (
+        (divergence._block_terms, compared),
+        (divergence._block_loss_gradient, (*compared, *torch.randn(2, 7), torch.arange(7), torch.randn(7))),
+        (divergence._top_k_loss, (*torch.randn(2, 7, 5), torch.rand(7, 5) > 0.2, 3.0, 0.9, beta)),
+    ):
+        traced = torch.compile(kernel.__wrapped__, dynamic=True, fullgraph=True, backend="aot_eager")
+        torch.testing.assert_close(traced(*arguments), kernel(*arguments))
 
 
 @pytest.mark.medium
@@ -73,6 +88,15 @@ def test_the_heads_gradient_is_added_to_main_grad(top_k):
     ).total.backward()
     assert weight.grad is None
     assert_same(weight.main_grad - 1, expected(student, teacher, settings, targets, weights)[-1])
+
+
+def test_a_bf16_main_grad_loses_nothing_of_an_id_that_is_in_every_tokens_top_k():
+    tokens, weight = 2048, torch.zeros(5, 2, requires_grad=True)
+    weight.main_grad = torch.zeros(5, 2, dtype=torch.bfloat16)
+    teacher = TeacherTopK(torch.tensor([[3, 1]] * tokens), torch.tensor([[0.75, 0.25]] * tokens).log())
+    operands = torch.zeros(tokens, dtype=torch.int64), torch.ones(tokens), torch.ones(())
+    weighted_divergence(torch.ones(tokens, 2), weight, Projection(5), teacher, Divergence(0), *operands)
+    assert weight.main_grad[:, 0].tolist() == [0, 512, 0, -512, 0]
 
 
 @pytest.mark.parametrize("top_k", [None, 5])
