@@ -1,6 +1,7 @@
 """The user's run, changed as little as a comparison of a few steps needs."""
 
 import dataclasses
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -90,6 +91,8 @@ def _trial_config(config: TrainConfig, steps: int, layers: int | None, folder: P
         # In bf16 the iteration would magnify a difference in a gradient's last bit.
         "muon_fp32_matmul_prec": "highest",
     }
+    if config.mtp_num_layers and (stages := config.pipeline_model_parallel_layout):
+        changes["pipeline_model_parallel_layout"] = re.sub(r"\(m\)\*\d+|m(\*\d+)?", "", stages)
     return config.replace(**changes | (_STAGE_SIZES if layers else {}))
 
 

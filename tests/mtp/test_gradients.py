@@ -21,6 +21,8 @@ CASES = {
     "qwen3_5-tp2_whole_sequences": ("qwen3_5_text", {"tp": 2, "sp": False, "share_prompts": False}),
     "qwen3_5-vpp2_recomputed": ("qwen3_5_text", {"pp": 2, "vpp": 2, "recompute_granularity": "full"}),
     "qwen3_5-listed_stages": ("qwen3_5_text", {"pp": 2, "pipeline_model_parallel_layout": "E|ttt|t|mmL"}),
+    "qwen3_5-own_stage": ("qwen3_5_text", {"pp": 2, "pipeline_model_parallel_layout": "Et*4|mmL"}),
+    "qwen3_5-alone": ("qwen3_5_text", {"pp": 2, "freeze_parameters_ratio": 1.0, "trainable_parameters": ["mtp"]}),
     "qwen3_5-detached": ("qwen3_5_text", {"mtp_decoder_input_detach": True, "recompute_granularity": "selective"}),
     "qwen3_5-shared": ("qwen3_5_text", OVERLAPPED | {"dp": 2, "mtp_shared_weights": True, "mtp_num_layers": 3}),
     "qwen3_5_moe-ep2": ("qwen3_5_moe_text", OVERLAPPED | {"ep": 2, "mtp_shared_weights": True}),
@@ -48,7 +50,9 @@ def assert_equals_float64(tiny_model, published, dataset, family, flags, **optio
     (main + SCALE * sum(further) / depths).backward()
     expected = {"loss": main.item()} | {f"mtp_{depth}_loss": each.item() for depth, each in enumerate(further, 1)}
     assert {key: value for key, value in trace.lines[0].items() if "loss" in key} == pytest.approx(expected, rel=1e-5)
-    assert_same_tensors(trace.gradients[0], model.gradients())
+    prefix = "mtp" if "trainable_parameters" in flags else ""
+    gradients = {name: each for name, each in model.gradients().items() if name.startswith(prefix)}
+    assert_same_tensors(trace.gradients[0], gradients)
 
 
 @pytest.mark.parametrize(
