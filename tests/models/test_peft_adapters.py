@@ -37,7 +37,7 @@ DORA = {"target_modules": [*LINEARS, "lm_head"], "use_dora": True, **PATTERNS}
 EXPERTS = {
     "target_modules": ["q_proj"],
     "target_parameters": [*STACKS, "gate.weight"],
-    "rank_pattern": {"1.mlp.experts.gate_up_proj": 2, "gate.weight": 1},
+    "rank_pattern": {"2.mlp.experts.gate_up_proj": 2, "gate.weight": 1},
     "alpha_pattern": {"experts.down_proj": 7},
 }
 OVERLAP = {"overlap_grad_reduce": True, "overlap_param_gather": True}
