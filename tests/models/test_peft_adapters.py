@@ -216,6 +216,18 @@ def test_the_shards_of_a_checkpoint_open_as_the_same_adapter(tiny_model, dataset
     assert first.lora_targets.shares_a and second.lora_targets == first.lora_targets
 
 
+@slow
+def test_our_own_stacked_adapter_opens_with_gate_and_up_apart(tiny_model, dataset, tmp_path):
+    model = tiny_model("gpt_oss")
+    result = run(lora_config(model, dataset, train_iters=2, use_rslora=True), tmp_path)
+    assert_saved_as_trained(model, tmp_path, result)
+    keys = json.loads((tmp_path / "adapter/adapter_config.json").read_text())
+    assert (keys["rank_pattern"], keys["alpha_pattern"]) == ({STACKS[0]: 8}, {STACKS[0]: 32})
+    again = run(lora_config(model, dataset, train_iters=1, adapters=[str(tmp_path / "adapter")]))
+    assert_same_tensors(again.trace.initial, result.trace.weights, 0)
+    np.testing.assert_allclose(again.before, result.after, rtol=0, atol=2e-5)
+
+
 def single_experts(model, folder, rank_pattern, **keys):
     """An adapter from before transformers stacked its experts. Returns each weight's update."""
     torch.manual_seed(0)
