@@ -19,7 +19,8 @@ class DistillationEncoder(RowEncoder):
     def __init__(self, config: TrainConfig, tokenizer: Any, kind: SampleKind, max_length: int) -> None:
         super().__init__(config, tokenizer, kind, max_length)
         self._reworded = _Reworded(config, tokenizer, kind, max_length)
-        self._tags, self._answers = TeacherTags.of(config), None
+        self._tags = TeacherTags.of(config)
+        self._answers = None
         if config.reads_dataset_answers:
             self._answers = RowEncoder(config, tokenizer, "completion", max_length)
             self._reworded_answers = _Reworded(config, tokenizer, "completion", max_length)

@@ -53,7 +53,7 @@ class ServerTeacher(Teacher):
         self._contexts: dict[Client, int] = {}
         # A run can save only if the rollout that the teacher failed on can be sampled again from its start.
         at_start = not config.task_spec.distils or steps_per_rollout(config) == 1
-        self._on_failure = abandoning_the_step if at_start and not config.async_generate else nullcontext
+        self._saves_on_failure = at_start and not config.async_generate
         if config.use_vllm and config.vllm_mode == "server":
             samplers = {_same_host(each.url) for each in sampler_clients(config)}
             for client in (each for each in self._clients if _same_host(each.url) in samplers):
@@ -94,7 +94,7 @@ class ServerTeacher(Teacher):
             scores = await all_or_none([self._score_sample(sample, k, turns) for _, sample in samples])
             own.update(zip((index for index, _ in samples), scores, strict=True))
 
-        with self._on_failure():
+        with abandoning_the_step() if self._saves_on_failure else nullcontext():
             on_every_rank("Asking the teacher", lambda: wait_for(ask()))
         shares = exchange_objects(dict.fromkeys(peers, own), topology.host)
         return [scores for _, scores in sorted(chain(*(share.items() for share in shares)), key=lambda pair: pair[0])]
