@@ -87,9 +87,13 @@ def gate(inputs: Tensor, gelu: bool) -> Tensor:
 
 
 def rotary_tables(positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
-    """[2, t, 1, d] cosines and sines of [d/2] or [t, 1, d/2] frequencies. The first half turns the other way."""
+    """[2, t, 1, d] cosines and sines of [d/2] or [t, 1, d/2] frequencies, at [t] or [t, d/2] positions.
+
+    The first half turns the other way.
+    """
+    by_channel = positions[:, None] if positions.dim() == 1 else positions.repeat(1, 2)
     # An elementwise product, unlike a matmul, stays fp32 under autocast.
-    angles = positions.float()[:, None, None] * torch.cat([-frequencies, frequencies], dim=-1)
+    angles = by_channel.float()[:, None] * torch.cat([-frequencies, frequencies], dim=-1)
     return torch.stack([angles.cos(), angles.sin()]) * scale
 
 
