@@ -27,6 +27,7 @@ _MOMENTS = tuple(f"jsd_moments/{name}" for name in ("answers", "n", "dd", "dn", 
 class MegatronGKDTrainer(MegatronRolloutTrainer):
     """The generalised Jensen-Shannon divergence, averaged over the tokens of the step's answers."""
 
+    needs_reference = False
     teacher: Teacher
     _teacher_states: TeacherStates | None = None
 

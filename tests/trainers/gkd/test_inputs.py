@@ -146,3 +146,11 @@ def test_the_recipe_shows_the_first_and_last_evaluation(tmp_path, capsys):
     runpy.run_path(str(ROOT / "examples/recipes/distillation/show_divergence.py"))["main"](tmp_path)
     shown = capsys.readouterr().out
     assert "0.900 +- 0.040" in shown and "0.500 +- 0.030" in shown and "0.400, which is 8.0 standard errors" in shown
+
+
+@pytest.mark.medium
+def test_a_registered_subclass_has_a_teacher_and_no_reference():
+    from swift_megatron import MegatronGKDTrainer, register_trainer
+
+    register_trainer("own", type("Own", (MegatronGKDTrainer,), {}))
+    assert parsed("--rlhf_type own --lmbda 1").config.roles == ("teacher",)
