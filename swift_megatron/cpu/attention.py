@@ -4,7 +4,7 @@ Each span attends to its own tokens, and to each earlier run of keys apart. Part
 Backward needs no merging: given the whole output and log-sum-exp, the kernel's gradients for the tiles add up.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -38,10 +38,14 @@ def _operands(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
 
 @dataclass(frozen=True)
 class TiledAttention:
-    """Takes [t, heads, d] queries, and the whole pack's [keys, groups, d] keys and values."""
+    """Takes [t, heads, d] queries, and the whole pack's [keys, groups, d] keys and values.
+
+    `apart` says that no query is in two tiles.
+    """
 
     tiles: list[Tile]
     scale: float
+    apart: bool = False
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         output, logsumexp = query.new_empty(query.shape), query.new_empty(query.shape[:2], dtype=torch.float32)
@@ -49,7 +53,7 @@ class TiledAttention:
         query, key, value = _operands(query, key, value)
         for rows, keys, causal in self.tiles:
             result, lse = _FORWARD(query[:, :, rows], key[:, :, keys], value[:, :, keys], 0.0, causal, scale=self.scale)
-            if not causal:
+            if not (causal or self.apart):
                 # Causal tiles come first, so these rows have a result already.
                 share = (merged_lse[:, :, rows] - lse).sigmoid_()[..., None]
                 result = result.float().lerp_(outputs[:, :, rows].float(), share)
@@ -73,3 +77,23 @@ class TiledAttention:
             grad_key[:, :, keys].add_(own[1].sum(1, keepdim=True))
             grad_value[:, :, keys].add_(own[2].sum(1, keepdim=True))
         return [total.to(saved[0].dtype) for total in totals]
+
+
+@dataclass(frozen=True)
+class TileKernel:
+    """The same behind the interface of CUDA's kernels, where each span of queries has its own keys."""
+
+    scale: float
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, spans: Iterable[tuple[slice, slice]], causal: bool
+    ) -> tuple[Tensor, Tensor]:
+        return self._tiled(spans, causal).forward(query, key, value)
+
+    def backward(
+        self, grad: Tensor, saved: Sequence[Tensor], spans: Iterable[tuple[slice, slice]], causal: bool
+    ) -> list[Tensor]:
+        return self._tiled(spans, causal).backward(grad, saved)
+
+    def _tiled(self, spans: Iterable[tuple[slice, slice]], causal: bool) -> TiledAttention:
+        return TiledAttention([Tile(rows, keys, causal) for rows, keys in spans], self.scale, apart=True)

@@ -4,19 +4,22 @@ import functools
 import math
 from typing import Any, Literal, Protocol
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
+from numpy.typing import NDArray
 from torch import Tensor
 
-from swift_megatron.cpu.attention import Tile, TiledAttention
-from swift_megatron.ops.attention_function import attend_with
+from swift_megatron.cpu.attention import Tile, TiledAttention, TileKernel
+from swift_megatron.ops.attention_function import FusedAttention, attend_with
 from swift_megatron.ops.attention_kernels import Flash, FlashInWindow, MemoryEfficient, Spans, as_batch, for_each_head
-from swift_megatron.ops.packing import PackLayout, lay_out
+from swift_megatron.ops.packing import Indices, PackLayout, lay_out
 from swift_megatron.ops.plain_attention import PlainAttention, visible_keys
 from swift_megatron.ops.prefix_attention import PrefixAttention, PrefixSpans
 from swift_megatron.ops.recurrent.recurrence import PackedRecurrence, Recurrence
+from swift_megatron.ops.two_way import LaterKeys, TwoWayAttention
 from swift_megatron.parallel.head_exchange import heads_to_tokens, tokens_to_heads
 from swift_megatron.utils.buckets import round_up
 from swift_megatron.utils.transfer import to_device
@@ -54,6 +57,7 @@ class AttentionContext(Protocol):
         sinks: Tensor | None = None,
         softcap: float | None = None,
         stored: bool = False,
+        two_way: bool = False,
     ) -> Tensor:
         """[t, heads, v] outputs for one layer's [t, heads, d] queries, [t, groups, d] keys and [t, groups, v] values.
 
@@ -61,6 +65,7 @@ class AttentionContext(Protocol):
             sinks: [heads] logits that take a share of each query's softmax and add nothing to its output.
             softcap: Scaled scores are squashed by tanh to within this bound.
             stored: The cache of `layer` has these tokens already, as when a later layer shares its keys.
+            two_way: An image's tokens also see its later tokens, whatever the window.
         """
 
 
@@ -111,18 +116,17 @@ class _SpansWithKeys:
 
     def __init__(self, layout: PackLayout, device: torch.device) -> None:
         self.layout, self.spans = layout, Spans(layout.query_lengths, layout.key_lengths, device)
-        self._keys = None if layout.keys is None else to_device(layout.keys, device)
+        self.keys = None if layout.keys is None else to_device(layout.keys, device)
 
     def select(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        return (
-            (key, value) if self._keys is None else (key.index_select(0, self._keys), value.index_select(0, self._keys))
-        )
+        return (key, value) if self.keys is None else (key.index_select(0, self.keys), value.index_select(0, self.keys))
 
 
 class PackedAttention:
     """Attributes:
     cp_group: None without CP.
     cp_comm_type: With `all_gather` each rank fetches the others' keys; with `a2a` ranks trade tokens for heads.
+    in_image: For each token of the whole pack, whether it is an image's. None if none is.
     """
 
     phase: Phase = None
@@ -135,7 +139,9 @@ class PackedAttention:
         *,
         cp_comm_type: str = "all_gather",
         transformer_engine: bool = False,
+        in_image: NDArray[np.bool_] | None = None,
     ) -> None:
+        self.in_image = in_image if in_image is not None and in_image.any() else None
         self.layout, self.device, self.cp_comm_type = layout, device, cp_comm_type
         self.positions = to_device(layout.positions, device)
         self.cp_group = cp_group if cp_group is not None and cp_group.size() > 1 else None
@@ -146,7 +152,7 @@ class PackedAttention:
             transformer_engine and layout.keys is None and torch.cuda.get_device_capability(device)[0] in (9, 10)
         )
         self._with_keys: dict[tuple[int | None, int | None], _SpansWithKeys] = {}
-        self._masks: dict[tuple[int, int, int | None], Tensor] = {}
+        self._masks: dict[tuple[int, int, int | None, bytes], Tensor] = {}
 
     def store(self, layer: int, key: Tensor, value: Tensor) -> None:
         """Training keeps nothing."""
@@ -164,17 +170,21 @@ class PackedAttention:
         sinks: Tensor | None = None,
         softcap: float | None = None,
         stored: bool = False,
+        two_way: bool = False,
     ) -> Tensor:
         if self.cp_group is not None and self.cp_comm_type == "a2a":
             own_heads = _with_own_heads(query, key, value, self.cp_group)
             sinks = None if sinks is None else sinks.chunk(self.cp_group.size())[self.cp_group.rank()]
-            output = self._whole.attend(*own_heads, layer, scale, window, dropout, sinks=sinks, softcap=softcap)
+            output = self._whole.attend(
+                *own_heads, layer, scale, window, dropout, sinks=sinks, softcap=softcap, two_way=two_way
+            )
             return heads_to_tokens(output, self.cp_group)
         if window is not None and self.layout.longest_sequence <= window:
             window = None
+        later = self._later_keys if two_way else None
         depth, width = query.shape[2], value.shape[2]
         if depth == width:
-            plain = window is None and sinks is None and softcap is None
+            plain = window is None and sinks is None and softcap is None and later is None
             if plain and self._uses_engine and fused_kernel(query, dropout) == "flash":
                 return self._engine(query, key, value, scale)
         elif depth > width:
@@ -182,7 +192,7 @@ class PackedAttention:
             value = F.pad(value, (0, depth - width))
         else:
             query, key = (F.pad(each, (0, width - depth)) for each in (query, key))
-        output = self._attend(query, key, value, scale, window, dropout, sinks, softcap)
+        output = self._attend(query, key, value, scale, window, dropout, sinks, softcap, later)
         return output[..., :width] if depth > width else output
 
     def _attend(
@@ -195,25 +205,48 @@ class PackedAttention:
         dropout: float,
         sinks: Tensor | None,
         softcap: float | None,
+        later: LaterKeys | None,
     ) -> Tensor:
         kernel = fused_kernel(query, dropout) if softcap is None else None
         if kernel and window is None:
-            prefixes = PrefixAttention(self._prefixes, Flash(scale) if kernel == "flash" else MemoryEfficient(scale))
+            fused = Flash(scale) if kernel == "flash" else MemoryEfficient(scale)
+            prefixes = PrefixAttention(self._prefixes, fused, later.parts if later else ())
             return attend_with(prefixes, query, key, value, sinks)
         if self.cp_group is not None:
             # The backward pass sums each key's gradient over the ranks that read it.
             key, value = gather_from_sequence_parallel_region(
                 torch.stack([key, value], dim=1), tensor_parallel_output_grad=True, group=self.cp_group
             ).unbind(1)
+        causal: FusedAttention
         if kernel == "flash" and window is not None:
             spans = self._spans_with_keys(window, None)
-            return attend_with(FlashInWindow(spans.spans, scale, window), query, *spans.select(key, value), sinks)
+            causal = FlashInWindow(spans.spans, scale, window)
+            if later:
+                both_ways = TwoWayAttention(causal, later.parts, Flash(scale), spans.keys)
+                return attend_with(both_ways, query, key, value, sinks)
+            return attend_with(causal, query, *spans.select(key, value), sinks)
         if query.is_cpu and window is None and not dropout and softcap is None:
-            return attend_with(TiledAttention(self._tiles, scale), query, key, value, sinks)
+            causal = TiledAttention(self._tiles, scale)
+            tiled = TwoWayAttention(causal, later.parts, TileKernel(scale)) if later else causal
+            return attend_with(tiled, query, key, value, sinks)
         spans = self._spans_with_keys(window, window and max(window // 2, _FEWEST_MASKED_QUERIES))
         keys, values = (each.split(spans.layout.key_lengths) for each in spans.select(key, value))
         operands = zip(query.split(spans.layout.query_lengths), keys, values, strict=True)
-        if sinks is None and softcap is None:
+        if later and (sinks is not None or softcap is not None):
+            raise NotImplementedError("Two-way attention under a mask takes neither sinks nor capped scores.")
+        if later:
+            outputs, stop = [], 0
+            for queries, own_keys, own_values in operands:
+                stop += len(queries)
+                if len(rest := later.after(stop - 1)):
+                    rows = to_device(rest, self.device)
+                    own_keys = torch.cat([own_keys, key.index_select(0, rows)])
+                    own_values = torch.cat([own_values, value.index_select(0, rows)])
+                ahead = later.ahead[stop - len(queries) : stop]
+                outputs.append(
+                    self._masked(queries, own_keys, own_values, scale, window, dropout, ahead if ahead.any() else None)
+                )
+        elif sinks is None and softcap is None:
             outputs = [self._masked(*each, scale, window, dropout) for each in operands]
         else:
             outputs = [PlainAttention(scale, window, dropout, softcap).attend(*each, sinks) for each in operands]
@@ -221,7 +254,13 @@ class PackedAttention:
 
     @functools.cached_property
     def _whole(self) -> "PackedAttention":
-        return PackedAttention(lay_out(self.layout.pack), self.device, transformer_engine=self._transformer_engine)
+        return PackedAttention(
+            lay_out(self.layout.pack), self.device, transformer_engine=self._transformer_engine, in_image=self.in_image
+        )
+
+    @functools.cached_property
+    def _later_keys(self) -> LaterKeys | None:
+        return None if self.in_image is None else LaterKeys(self.in_image, self.layout, self.device)
 
     @functools.cached_property
     def _prefixes(self) -> PrefixSpans:
@@ -257,16 +296,24 @@ class PackedAttention:
         return output.view(query.shape)
 
     def _masked(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, dropout: float
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float,
+        window: int | None,
+        dropout: float,
+        ahead: Indices | None = None,
     ) -> Tensor:
-        plain = len(query) == len(key) and (window is None or len(key) <= window)
+        """With `ahead`, each query also sees that many later keys, and the keys end with the last query's."""
+        plain = ahead is None and len(query) == len(key) and (window is None or len(key) <= window)
         if query.is_cuda:
             key, value = (for_each_head(each, query.shape[1]) for each in (key, value))
         output = F.scaled_dot_product_attention(
             as_batch(query),
             as_batch(key),
             as_batch(value),
-            attn_mask=None if plain else self._mask(query, len(key), window),
+            attn_mask=None if plain else self._mask(query, len(key), window, ahead),
             is_causal=plain,
             dropout_p=dropout,
             scale=scale,
@@ -274,11 +321,11 @@ class PackedAttention:
         )
         return output[0].transpose(0, 1)
 
-    def _mask(self, query: Tensor, keys: int, window: int | None) -> Tensor:
+    def _mask(self, query: Tensor, keys: int, window: int | None, ahead: Indices | None) -> Tensor:
         """An additive mask, built once so that every layer saves the same tensor for backward."""
-        name = (len(query), keys, window)
+        name = (len(query), keys, window, b"" if ahead is None else ahead.tobytes())
         if name not in self._masks:
-            visible = visible_keys(len(query), keys, window, query.device)
+            visible = visible_keys(len(query), keys, window, query.device, ahead)
             # CUDA's kernel would copy a mask whose rows are not aligned.
             rows = (
                 query.new_zeros(len(query), round_up(keys, 16))[:, :keys]

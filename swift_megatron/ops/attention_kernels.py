@@ -34,7 +34,7 @@ class Spans:
 
 
 class AttentionKernel(Protocol):
-    """`causal` is asked only of spans whose keys are their queries' own."""
+    """`causal` is asked only of spans with as many keys as queries."""
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, causal: bool) -> tuple[Tensor, Tensor]:
         """The output and the log-sum-exp."""

@@ -162,7 +162,7 @@ def previous_rows(layout: PackLayout, cp_size: int) -> Indices:
             start += segment.length
             last = start - 1
         lasts.append(last)
-    return _gathered_rows(total, cp_size)[previous[layout.tokens]]
+    return gathered_rows(total, cp_size)[previous[layout.tokens]]
 
 
 def _shares(total: int, ranks: int, rank: int) -> list[tuple[int, int]]:
@@ -177,7 +177,8 @@ def _tokens_of(total: int, ranks: int, rank: int) -> Indices:
     return np.concatenate([np.arange(start, stop) for start, stop in _shares(total, ranks, rank)])
 
 
-def _gathered_rows(total: int, ranks: int) -> Indices:
+def gathered_rows(total: int, ranks: int) -> Indices:
+    """The row of each token of a pack among all ranks' tokens, rank after rank."""
     return np.argsort(np.concatenate([_tokens_of(total, ranks, rank) for rank in range(ranks)]))
 
 
@@ -206,7 +207,7 @@ def lay_out(segments: Sequence[Segment], cp_size: int = 1, cp_rank: int = 0) -> 
             previous = index
 
     tokens = _tokens_of(total, cp_size, cp_rank)
-    gathered_row = _gathered_rows(total, cp_size)
+    gathered_row = gathered_rows(total, cp_size)
     key_lengths = [sum(map(len, keys)) for keys in span_keys]
     plain = cp_size == 1 and key_lengths == query_lengths
     return PackLayout(

@@ -4,19 +4,29 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from swift_megatron.ops.logprobs import soft_capped
+from swift_megatron.ops.packing import Indices
+from swift_megatron.utils.transfer import to_device
 
 # Scores that exist at once. Backward computes them again, so none are kept.
 _MOST_SCORES = 1 << 26
 
 
-def visible_keys(queries: int, keys: int, window: int | None, device: torch.device) -> Tensor:
-    """[queries, keys] bool, for a span whose last query is aligned with its last key."""
+def visible_keys(
+    queries: int, keys: int, window: int | None, device: torch.device, ahead: Indices | None = None
+) -> Tensor:
+    """[queries, keys] bool, for a span whose last query sees its last key. `ahead` counts each one's later keys."""
+    if ahead is not None:
+        own = np.arange(-queries, 0) + keys - ahead[-1]
+        first, last = to_device(np.stack([own - (window or keys) + 1, own + ahead])[..., None], device)
+        columns = torch.arange(keys, device=device)
+        return (first <= columns) & (columns <= last)
     visible = torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
     return visible if window is None else visible.triu(keys - queries - window + 1)
 

@@ -118,13 +118,20 @@ class Case(NamedTuple):
     heads: int = 4
     groups: int = 2
     cp_comm_type: str = "all_gather"
+    two_way: bool = False
 
 
-def compare_case(segments, case, device, dtype, tolerance, engine=False):
+def compare_case(segments, case, device, dtype, tolerance, engine=False, images=()):
+    """`images` are the first token and the end of each run whose tokens see each other both ways."""
     group = dist.group.WORLD
     visible = torch.zeros(2 * [len(histories(segments))], dtype=torch.bool)
     for token, history in enumerate(histories(segments)):
         visible[token, history[-(case.window or 0) :]] = True
+    in_image = np.zeros(len(visible), bool)
+    for first, stop in images:
+        in_image[first:stop] = True
+        if case.two_way:
+            visible[first:stop, first:stop] |= torch.ones(stop - first, stop - first, dtype=torch.bool).triu()
     sizes = (case.heads, case.depth), (case.groups, case.depth), (case.groups, case.width)
     whole = [torch.randn(len(visible), *size).to(dtype) for size in sizes] + [torch.randn(case.heads).to(dtype) + 1]
     exact = [tensor.double().requires_grad_() for tensor in whole[: 3 + case.sinks]]
@@ -134,9 +141,13 @@ def compare_case(segments, case, device, dtype, tolerance, engine=False):
     layout, direction = lay_out(segments, group.size(), group.rank()), torch.randn_like(expected)
     inputs = [tensor[layout.tokens] for tensor in whole[:3]] + whole[3:] * case.sinks
     inputs = [tensor.to(device).requires_grad_() for tensor in inputs]
-    attention = PackedAttention(layout, device, group, cp_comm_type=case.cp_comm_type, transformer_engine=engine)
+    attention = PackedAttention(
+        layout, device, group, cp_comm_type=case.cp_comm_type, transformer_engine=engine, in_image=in_image
+    )
     sinks = inputs[3] if case.sinks else None
-    actual = attention.attend(*inputs[:3], 0, scale, case.window, 0.0, sinks=sinks, softcap=case.softcap)
+    actual = attention.attend(
+        *inputs[:3], 0, scale, case.window, 0.0, sinks=sinks, softcap=case.softcap, two_way=case.two_way
+    )
     results = [actual, *torch.autograd.grad(actual, inputs, direction[layout.tokens].to(device, dtype))]
     wanted = [expected, *torch.autograd.grad(expected, exact, direction)]
     if case.sinks:

@@ -21,6 +21,7 @@ class Attention(Block):
     sinks: Whether each head has a trained logit that takes part in its softmax and has no value.
     softcap: The bound to which a tanh squeezes the scores.
     query_scaling: A beta and a period, with which a query grows by 1 + beta log(1 + position // period).
+    two_way: Whether an image's tokens also see its later tokens.
     fused_qkv: Whether the files hold one `qkv_proj`.
     k_eq_v: Whether the keys, before their norm and rope, also serve as the values.
     shares_kv: Whether later layers with the same `rope` read this one's keys and values.
@@ -44,6 +45,7 @@ class Attention(Block):
     sinks: bool = False
     softcap: float | None = None
     query_scaling: tuple[float, int] | None = None
+    two_way: bool = False
     fused_qkv: bool = False
     k_eq_v: bool = False
     shares_kv: bool = False

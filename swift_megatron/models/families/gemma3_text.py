@@ -30,6 +30,7 @@ def describe(config: Any) -> ModelSpec:
                 head_dim=config.head_dim,
                 scale=config.query_pre_attn_scalar**-0.5,
                 window=window,
+                two_way=True,
                 rope=config.layer_types[index],
                 qkv_bias=config.attention_bias,
                 output_bias=config.attention_bias,

@@ -79,6 +79,7 @@ def _attention(config: Any, index: int) -> Attention:
         head_dim=sizes.head_dim,
         scale=1.0,
         window=layer_windows(config)[index],
+        two_way=config.use_bidirectional_attention == "vision" and kind == "sliding_attention",
         rope=kind,
         qkv_bias=config.attention_bias,
         output_bias=config.attention_bias,

@@ -98,7 +98,9 @@ class SelfAttention(nn.Module):
         stored = not projected and block.shared_names[0] not in forward_pass.carried.received
         options: dict[str, Any] = {"sinks": self.sinks, "softcap": block.softcap, "stored": stored}
         attend = forward_pass.attention.attend
-        attended = attend(query, key, value, self.layer, self.scale, block.window, dropout, **options)
+        attended = attend(
+            query, key, value, self.layer, self.scale, block.window, dropout, two_way=block.two_way, **options
+        )
         if block.shares_kv:
             attended = forward_pass.carried.write(dict(zip(block.shared_names, (key, value), strict=True)), attended)
         if gate is not None:

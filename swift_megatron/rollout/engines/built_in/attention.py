@@ -59,10 +59,13 @@ class PrefillAttention(PackedAttention):
         sinks: Tensor | None = None,
         softcap: float | None = None,
         stored: bool = False,
+        two_way: bool = False,
     ) -> Tensor:
         if not stored:
             self.store(layer, key, value)
-        return super().attend(query, key, value, layer, scale, window, dropout, sinks=sinks, softcap=softcap)
+        return super().attend(
+            query, key, value, layer, scale, window, dropout, sinks=sinks, softcap=softcap, two_way=two_way
+        )
 
 
 class DecodeAttention:
@@ -104,6 +107,7 @@ class DecodeAttention:
         sinks: Tensor | None = None,
         softcap: float | None = None,
         stored: bool = False,
+        two_way: bool = False,
     ) -> Tensor:
         shape, kept, depth = self._state.shape, self._completions.shapes[layer], query.shape[2]
         readers = query.shape[1] // kept.heads

@@ -93,6 +93,7 @@ class ResumedAttention:
         sinks: Tensor | None = None,
         softcap: float | None = None,
         stored: bool = False,
+        two_way: bool = False,
     ) -> Tensor:
         if not stored:
             self.store(layer, key, value)
