@@ -1,6 +1,7 @@
 """What ends `serve`, and what reaches the batcher, on one rank without a model."""
 
 import asyncio
+import dataclasses
 from concurrent.futures import Future
 from types import SimpleNamespace as Has
 from unittest import mock
@@ -11,7 +12,7 @@ import pytest
 from swift_megatron.rollout.engines import collective
 from swift_megatron.rollout.engines.collective import CollectiveEngine, WholeCallBatcher
 from swift_megatron.rollout.engines.interface import SamplingParams
-from swift_megatron.types import CompletionOutput, TurnRequest
+from swift_megatron.types import CompletionOutput, Image, TurnRequest
 from swift_megatron.utils.background import in_background
 
 
@@ -64,6 +65,26 @@ def test_serving_ends_when_told_to_although_a_turn_is_open(batcher):
     answered = in_background(lambda: asyncio.run(give_up()))
     engine.serve(done)
     assert answered.result() is False
+
+
+def test_an_images_file_is_sent_once_in_an_episode_and_reaches_the_batcher_in_every_turn(batcher, monkeypatch):
+    engine, sent = CollectiveEngine(batcher), []
+    first, second = (Image(name, 2, source=name) for name in (b"first", b"second"))
+
+    def gather(news, group):
+        sent.extend([image.source for image in each.images] for each in news.asked.values())
+        return [news]
+
+    async def play():
+        for episode, images in (0, (first,)), (0, (first, second)), (1, (second,)):
+            await engine.generate(dataclasses.replace(turn(episode), images=images))
+
+    monkeypatch.setattr(collective, "gather_objects", gather)
+    batcher.step.side_effect = lambda: {batcher.add.call_args.args[0]: Has(routed_experts=None)}
+    engine.serve(in_background(lambda: asyncio.run(play())))
+    assert sent == [[b"first"], [b"", b"second"], [b"second"]]
+    added = [[image.source for image in call.args[1].images] for call in batcher.add.call_args_list]
+    assert added == [[b"first"], [b"first", b"second"], [b"second"]]
 
 
 def test_turns_with_different_limits_share_one_call():

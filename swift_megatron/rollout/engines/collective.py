@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from swift_megatron.parallel.collectives import exchange_objects, gather_objects
 from swift_megatron.rollout.engines.interface import Request, Sampler, SamplingParams, TurnBatcher
-from swift_megatron.types import CompletionOutput, ExpertIndices, RoutedExperts, TurnRequest
+from swift_megatron.types import CompletionOutput, ExpertIndices, Image, RoutedExperts, TurnRequest
 
 # With nothing to decode, the ranks meet this often.
 _IDLE_SECONDS = 0.02
@@ -39,6 +39,8 @@ class CollectiveEngine:
         self._changed = threading.Condition()
         self._news, self._numbers = _News(), itertools.count()
         self._futures: dict[int, Future[CompletionOutput]] = {}
+        # Each episode's images that all ranks have got. A source may be a whole file, so it is sent once.
+        self._images: dict[int, dict[Image, Image]] = {}
 
     async def generate(self, request: TurnRequest) -> CompletionOutput:
         future: Future[CompletionOutput] = Future()
@@ -70,7 +72,7 @@ class CollectiveEngine:
                 for rank, news in enumerate(everyones):
                     for number, request in news.asked.items():
                         running[number * ranks + rank] = request.episode
-                        self._batcher.add(number * ranks + rank, request)
+                        self._batcher.add(number * ranks + rank, self._with_sources(request))
                     self._drop(running, {number * ranks + rank for number in news.cancelled}, news.released)
                 for ticket, output in self._with_experts_at_askers(self._batcher.step()).items() if running else ():
                     if running.pop(ticket, None) is not None and ticket % ranks == own_rank:
@@ -98,7 +100,20 @@ class CollectiveEngine:
                         break
             news, self._news = self._news, _News()
         news.finished = done.done()
+        news.asked = {number: self._without_known_sources(request) for number, request in news.asked.items()}
         return news
+
+    def _without_known_sources(self, request: TurnRequest) -> TurnRequest:
+        if not (known := self._images.get(request.episode)):
+            return request
+        images = (dataclasses.replace(each, source=b"") if each in known else each for each in request.images)
+        return dataclasses.replace(request, images=tuple(images))
+
+    def _with_sources(self, request: TurnRequest) -> TurnRequest:
+        if not request.images:
+            return request
+        known = self._images.setdefault(request.episode, {})
+        return dataclasses.replace(request, images=tuple(known.setdefault(each, each) for each in request.images))
 
     def _drop(self, running: dict[int, int], cancelled: set[int], released: list[int]) -> None:
         """An agent may end while a call of its own is still open, so a released episode can have turns too."""
@@ -107,6 +122,7 @@ class CollectiveEngine:
                 del running[ticket]
                 self._batcher.cancel(ticket)
         for episode in released:
+            self._images.pop(episode, None)
             self._batcher.release(episode)
 
     def _answer(self, number: int, output: CompletionOutput) -> None:
@@ -131,7 +147,10 @@ class WholeCallBatcher:
 
     def step(self) -> dict[int, CompletionOutput]:
         turns, self._waiting = self._waiting, {}
-        requests = [Request(turn.prompt, 1, turn.seed, turn.max_tokens, turn.routed_from) for turn in turns.values()]
+        requests = [
+            Request(turn.prompt, 1, turn.seed, turn.max_tokens, turn.routed_from, turn.images)
+            for turn in turns.values()
+        ]
         params = dataclasses.replace(self._params, max_tokens=max(turn.max_tokens for turn in turns.values()))
         sampled = zip(turns.items(), self._sampler.generate(requests, params), strict=True)
         return {ticket: _within(output, turn.max_tokens) for (ticket, turn), (output,) in sampled}

@@ -32,6 +32,7 @@ class SamplingParams:
         stop_length: Given a completion's ids, how many it takes to finish a stop word; None if they hold none.
             A sampler may use it to end early. `cut` is applied to whatever it returns.
         routing: If set, each completion comes with its `routed_experts`, in these layers.
+        banned_ids: Never sampled, as the placeholders of images. Like the filters, this changes no log-prob.
     """
 
     max_tokens: int
@@ -43,6 +44,7 @@ class SamplingParams:
     repetition_penalty: float = 1.0
     stop_length: Callable[[Sequence[int]], int | None] | None = None
     routing: RoutedLayers | None = None
+    banned_ids: tuple[int, ...] = ()
 
     def cut(self, completion: CompletionOutput) -> CompletionOutput:
         """The completion up to the end of its first stop word."""

@@ -26,6 +26,8 @@ def random_logits(*shape, spread=2.0):
         {"top_p": 0.8},
         {"top_p": 1e-6},
         {"repetition_penalty": 1.7},
+        {"banned_ids": tuple(range(0, 600, 2))},
+        {"banned_ids": tuple(range(0, 600, 2)), "top_k": 5, "repetition_penalty": 1.7},
         {"top_k": 12, "top_p": 0.9, "repetition_penalty": 0.6},
     ],
     ids=str,
@@ -40,6 +42,7 @@ def test_samples_follow_the_distribution_that_transformers_samples(options):
     tokens = tokens.long()
 
     processors = [
+        logits_process.SuppressTokensLogitsProcessor(params.banned_ids),
         logits_process.RepetitionPenaltyLogitsProcessor(params.repetition_penalty),
         logits_process.TemperatureLogitsWarper(params.temperature),
         logits_process.TopKLogitsWarper(params.top_k or known),

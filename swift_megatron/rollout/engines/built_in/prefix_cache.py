@@ -65,6 +65,13 @@ class _Node:
     used: int = 0
 
 
+def _past_image(text: Tokens, position: int) -> int:
+    """The first position from this one on that holds text. Resuming at an image's ids would encode it again."""
+    while 0 <= position < len(text) and text[position] < 0:
+        position += 1
+    return position
+
+
 class PrefixCache:
     """Room comes first from what no episode needs, then from growth, then from the least recently used texts.
 
@@ -110,7 +117,7 @@ class PrefixCache:
         self._prompts_in_pass += 1
         spans, reached = [], start
         # Where two texts have parted, a third is likely to.
-        for stop in sorted({known, len(prompt) - REWRITE_MARGIN}) if self.most_snapshots else ():
+        for stop in sorted({known, _past_image(prompt, len(prompt) - REWRITE_MARGIN)}) if self.most_snapshots else ():
             if start < stop < len(prompt):
                 target = self._snapshot(self._path(prompt[:stop])[-1])
                 spans.append(Span(stop - reached, source, target))

@@ -30,6 +30,11 @@ def sample(logits: Tensor, uniforms: Tensor, history: Tensor | None, params: Sam
     if history is not None:
         seen, penalty = scores.gather(1, history), params.repetition_penalty
         scores = scores.scatter(1, history, torch.where(seen < 0, seen * penalty, seen / penalty))
+    if params.banned_ids:
+        scores = scores.clone()
+        # One at a time, because a graph cannot take a list from the host.
+        for banned in params.banned_ids:
+            scores[:, banned : banned + 1].fill_(-torch.inf)
     if params.temperature == 0:
         tokens = scores.argmax(1, keepdim=True)
     elif scores.is_cpu and 0 < params.top_k < scores.shape[1]:

@@ -88,6 +88,8 @@ def token_history(completions: Sequence[PartialCompletion], rows: int, length: i
     history = np.zeros((rows, spare + length), np.int64)
     for row, completion in zip(history, completions, strict=False):
         ids = completion.text()
+        # An image's ids are in no vocabulary, and its placeholder is never sampled.
+        ids = ids[ids >= 0]
         row[: -len(ids)], row[-len(ids) :] = ids[0], ids
     return history
 

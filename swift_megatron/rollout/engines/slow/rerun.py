@@ -66,8 +66,10 @@ class RerunSampler:
             return forward.hidden, choose
 
         so_far = (Completion(np.array(each.tokens, np.int32), np.zeros(0, np.float32)) for each in running)
+        requests = [each.share.request for each in running]
         sequences = [
-            Sample(row, running[row].share.request.prompt, (scored_at_end(each),)) for row, each in enumerate(so_far)
+            Sample(row, requests[row].prompt, (scored_at_end(each),), images=requests[row].images)
+            for row, each in enumerate(so_far)
         ]
         step_batch = StepBatch(sharing_groups(sequences, self._budget))
         pipeline.run(self.model.chunks, step_batch, forward_step, pipeline.pack_length)
