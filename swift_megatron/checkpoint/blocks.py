@@ -25,8 +25,13 @@ class TensorBlock:
 
 
 def weight_blocks(role: str, model: ShardedModel) -> Iterator[TensorBlock]:
-    """What training changes: every weight and buffer, or an adapter's weights."""
-    return _blocks_of(role, model, model.trainable_shards if model.source.adapter else model.shards)
+    """What training changes: an adapter's weights, or every weight and buffer but a tower's frozen ones."""
+    if model.source.adapter:
+        return _blocks_of(role, model, model.trainable_shards)
+    part_of = model.architecture.part_of
+    return _blocks_of(
+        role, model, (each for each in model.shards if each.parameter.requires_grad or part_of(each.name) == "llm")
+    )
 
 
 def reference_blocks(reference: MovingReference) -> Iterator[TensorBlock]:

@@ -16,6 +16,7 @@ _TENSORS = ["task", "task_type", "num_labels", "tuner_type", *_ADAPTER]
 _TENSORS += ["mtp_num_layers", "mtp_shared_weights"]
 _FREEZING = ["freeze_parameters", "freeze_parameters_regex", "freeze_parameters_ratio"]
 _FREEZING += ["trainable_parameters", "trainable_parameters_regex"]
+_PARTS = ["freeze_llm", "freeze_vit", "freeze_aligner"]
 _ORDER = ["data_seed", "dataset_shuffle", "train_dataloader_shuffle", "streaming", "packing"]
 _ROLLOUT = ["global_batch_size", "num_generations", "generation_batch_size", "num_iterations", "num_ppo_epochs"]
 _REWARDS = ["reward_funcs", "reward_model", "reward_weights", "beta", "kl_coef", "log_kl", "temperature"]
@@ -63,6 +64,8 @@ def compare_flags(config: TrainConfig, saved: SavedRun) -> list[str]:
     fixed |= dict.fromkeys(["rope_scaling", "max_model_len"], "its weights were trained at those positions")
     if config.tuner_type == "full":
         fixed |= dict.fromkeys(_FREEZING, "its optimizer state belongs to the tensors that it trained")
+    if not config.adapters:
+        fixed |= dict.fromkeys(_PARTS, "its tensors and their optimizer state belong to the parts that it trained")
     if config.task_spec.online:
         fixed |= dict.fromkeys(_ROLLOUT, "its steps are counted in rollouts of that shape")
     if saved.state["trainer"].get("rollout"):

@@ -123,10 +123,6 @@ ACCEPTED = (
     ),
     Accepted("the chat template decides how an answer without reasoning begins", _switches("add_non_thinking_prefix")),
     Accepted(
-        "rows are text, so a vision tower is neither run nor trained",
-        _switches("freeze_vit", "freeze_aligner", "vit_gradient_checkpointing"),
-    ),
-    Accepted(
         "an MLP takes a micro-batch whole; --recompute_granularity full saves its activations",
         {"mlp_chunks_for_training": int},
     ),
@@ -190,7 +186,7 @@ UNSUPPORTED = (
     ),
     Unsupported(
         _TEXT_ONLY,
-        {"freeze_llm": _OFF, "max_pixels": _UNSET},
+        {"max_pixels": _UNSET},
     ),
     Unsupported(
         _SELECTIVE,
@@ -215,8 +211,11 @@ SKIPPABLE = (
     ),
     Unsupported(
         _TEXT_ONLY,
-        {"vit_*": (), "aligner_lr": _UNSET, "language_model_only": _OFF}
-        | {"vllm_limit_mm_per_prompt": _UNSET, "vllm_mm_processor_cache_gb": _UNSET},
+        {"language_model_only": _OFF} | {"vllm_limit_mm_per_prompt": _UNSET, "vllm_mm_processor_cache_gb": _UNSET},
+    ),
+    Unsupported(
+        "the tower uses torch's own attention and recompute. Leave it out",
+        {"vit_attn_impl": (*_UNSET, "sdpa"), "vit_gradient_checkpointing_kwargs": _UNSET},
     ),
     Unsupported(_SELECTIVE, {"moe_layer_recompute": _OFF}),
     Unsupported("routers always compute in fp32. Leave it out", {"moe_router_dtype": ("fp32",)}),

@@ -39,8 +39,13 @@ def _common(c: TrainConfig) -> Iterator[Rule]:
     resumes = c.resume_from_checkpoint or not c.finetune
     yield c.tuner_type == "full", _LORA, "--tuner_type is full"
     yield c.tuner_type == "lora", "freeze_parameters* trainable_parameters*", "--tuner_type is lora"
-    freezes = c.freeze_parameters or c.freeze_parameters_regex or c.freeze_parameters_ratio
+    freezes = c.freeze_parameters or c.freeze_parameters_regex or c.freeze_parameters_ratio or c.freeze_llm
     yield not freezes, "trainable_parameters*", "nothing is frozen; --freeze_parameters_ratio 1 freezes all the rest"
+    # These can pick tensors of a frozen part.
+    by_name = c.adapters or c.mcore_adapter or c.target_regex or c.modules_to_save
+    by_name = by_name or c.trainable_parameters or c.trainable_parameters_regex
+    yield c.freeze_vit and not by_name, "vit_*", "--freeze_vit is true"
+    yield c.freeze_aligner and not by_name, "aligner_lr", "--freeze_aligner is true"
     yield c.adapters, _ADAPTER, "the config of --adapters decides"
     yield c.target_regex, "target_modules", "--target_regex replaces it"
     yield not c.mtp_num_layers, "mtp_*", "no multi-token-prediction layer is trained"

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
-from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer, get_standard_config_overrides
+from megatron.core.optimizer.optimizer_config import ParamKey
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron.core.transformer.module import param_is_not_shared
 from torch import Tensor
@@ -20,6 +21,7 @@ from swift_megatron.engine.shares import shares_of
 from swift_megatron.models.gpt import PackedGPT
 from swift_megatron.models.layers.selective_recompute import recompute_selectively
 from swift_megatron.models.model import ShardedModel
+from swift_megatron.models.vision.spec import Part
 from swift_megatron.parallel.main_grad import await_gradient
 
 _STORAGE = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -39,6 +41,8 @@ def _finalize_gradients(chunks: list[Any], num_tokens: Tensor, *, pg_collection:
     We divide here because Megatron 0.16 would read the count on the host, once for each chunk.
     """
     finalize_model_grads(chunks, None, pg_collection=pg_collection, **options)
+    if tower := chunks[0].module.visual:
+        tower.sum_gradients()
     # Only the last stage has counted.
     for group in (pg_collection.pp, pg_collection.dp_cp):
         if group.size() > 1:
@@ -51,6 +55,11 @@ class Learner:
     def __init__(self, model: ShardedModel, config: TrainConfig, lr: float, total_steps: int) -> None:
         self.model, self.config = model, config
         self.device = model.topology.device
+        given: dict[Part, float | None] = {"vit": config.vit_lr, "aligner": config.aligner_lr}
+        # Each part's peak. A critic's are scaled as its own is.
+        self._peaks: dict[Part, float] = {"llm": lr} | {
+            part: lr if peak is None else peak * (lr / config.lr if config.lr else 1) for part, peak in given.items()
+        }
         ddp_config = DistributedDataParallelConfig(
             grad_reduce_in_fp32=config.main_grads_dtype == "fp32",
             use_distributed_optimizer=config.use_distributed_optimizer,
@@ -64,8 +73,9 @@ class Learner:
                 DistributedDataParallel(megatron_config, ddp_config, chunk, disable_bucketing=index > 0)
                 for index, chunk in enumerate(model.chunks)
             ]
+            optimizer_config = self._optimizer_config(lr)
             self.optimizer = get_megatron_optimizer(
-                self._optimizer_config(lr), self.chunks, use_gloo_process_groups=False
+                optimizer_config, self.chunks, self._overrides(optimizer_config), use_gloo_process_groups=False
             )
         working = [part for part in self.parts if not part.is_stub_optimizer]
         shares = (share for part in working for share in shares_of(part))
@@ -115,7 +125,7 @@ class Learner:
         if gradients and 0 < self.config.clip_grad < grad_norm + 1e-6:
             torch._foreach_mul_(gradients, self.config.clip_grad / (grad_norm + 1e-6))
         if self.muon:
-            self.muon.step(self._muon_learning_rate())
+            self.muon.step({part: self._muon_learning_rate(peak) for part, peak in self._peaks.items()})
         self.optimizer.step_with_ready_grads()
         return Update(grad_norm, learning_rate)
 
@@ -131,9 +141,9 @@ class Learner:
                 chunk.start_param_sync(force_sync=True)
         self._weights_complete = True
 
-    def _muon_learning_rate(self) -> float:
-        """It follows Adam's schedule between limits of its own. A critic's peak is scaled as its Adam's is."""
-        config, peak = self.config, self.lr_scheduler.max_lr
+    def _muon_learning_rate(self, peak: float) -> float:
+        """It follows Adam's schedule between limits of its own, which are scaled as Adam's `peak` is to `--lr`."""
+        config = self.config
         if config.muon_lr is not None:
             peak = config.muon_lr * (peak / config.lr if config.lr else 1)
         lowest = config.min_lr if config.muon_min_lr is None else config.muon_min_lr
@@ -171,6 +181,18 @@ class Learner:
         sgd = torch.optim.SGD([{"params": []}], momentum=config.sgd_momentum)
         sgd.param_groups = [sgd.defaults | group for group in groups]
         return sgd
+
+    def _overrides(self, optimizer_config: OptimizerConfig) -> Any:
+        """Parameter groups for the tower's and the aligner's learning rates. None means Megatron's usual groups."""
+        peaks = {part: peak for part, peak in self._peaks.items() if peak != optimizer_config.lr}
+        if not (peaks and self.model.architecture.vision):
+            return None
+        overrides = get_standard_config_overrides(optimizer_config)
+        for part, peak in peaks.items():
+            overrides[ParamKey(attr=f"is_{part}")] = {"max_lr": peak, "min_lr": min(self.config.min_lr, peak)}
+            for parameter in self.model.tower.tensors(part) if self.model.tower else ():
+                vars(parameter)[f"is_{part}"] = True
+        return overrides
 
     def _optimizer_config(self, lr: float) -> OptimizerConfig:
         config = self.config

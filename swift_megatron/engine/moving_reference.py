@@ -33,4 +33,8 @@ class MovingReference:
         for own, target in self._targets.items():
             # Unlike a product and a sum, this rounds once, and leaves equal weights equal.
             own.lerp_(target, alpha)
+        tower, theirs = self.model.tower, self._policy.model.tower
+        # A cache that both have holds what only their common weights computed.
+        if tower and theirs and tower.cache and tower.cache is not theirs.cache:
+            tower.cache.clear()
         self.moved = True

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
@@ -26,6 +26,7 @@ from swift_megatron.engine.scoring import Forward
 from swift_megatron.engine.teacher_states import TeacherStates, numbered
 from swift_megatron.models.flops import forward_flops
 from swift_megatron.models.spec import ModelSpec
+from swift_megatron.models.vision.spec import tower_flops
 from swift_megatron.ops.packing import first_positions
 from swift_megatron.parallel.pipeline_shapes import PlannedShapes, following
 from swift_megatron.parallel.topology import Topology
@@ -48,6 +49,12 @@ def evaluating(chunks: Sequence[nn.Module]) -> Iterator[None]:
     finally:
         for chunk in training:
             chunk.train()
+
+
+def _prefetch(chunks: Sequence[nn.Module], batches: Iterable[Sequence[Sample]]) -> None:
+    if tower := getattr(unwrap_model(chunks[0]), "visual", None):
+        distinct = (dict.fromkeys(image for sample in samples for image in sample.images) for samples in batches)
+        tower.prefetch(chain.from_iterable(distinct))
 
 
 class Pipeline:
@@ -121,6 +128,7 @@ class Pipeline:
         if torch.is_grad_enabled():
             self.tokens_saved = 0
             batches += [[] for _ in range(len(batches), self.topology.layout.fewest_micro_batches)]
+        _prefetch(chunks, batches)
         return self._schedule(chunks, batches, forward_step, pipeline_tokens)
 
     @torch.no_grad()
@@ -165,6 +173,7 @@ class Pipeline:
 
             return forward.hidden, store
 
+        _prefetch(chunks, map(samples_at, plan))
         with evaluating(chunks):
             self._schedule(chunks, plan, forward_step, lambda indices: self.pack_length(samples_at(indices)))
         if whole and self.topology.layout.world > 1:
@@ -201,6 +210,7 @@ class Pipeline:
 
             return forward.hidden, store
 
+        _prefetch(chunks, read)
         with evaluating(chunks):
             self._schedule(chunks, range(len(plan)), forward_step, lambda number: self.pack_length(read[number]))
         return numbered(step_batch, plan), states
@@ -247,6 +257,10 @@ class Pipeline:
         segments = batch.segments
         lengths = [(each.length, first) for each, first in zip(segments, first_positions(segments), strict=True)]
         self._flops += passes * forward_flops(architecture, lengths, len(batch.weights))
+        if architecture.vision and batch.images:
+            # A frozen tower runs once for all of a step's passes.
+            runs = torch.is_grad_enabled() if self.config.freeze_vit else passes
+            self._flops += runs * tower_flops(architecture.vision, batch.images.images)
         if torch.is_grad_enabled():
             self.tokens_saved += packed_length(batch.samples, share_prompts=False) - sum(
                 each.length for each in segments

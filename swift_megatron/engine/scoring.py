@@ -9,6 +9,7 @@ from megatron.core.utils import unwrap_model
 from torch import Tensor, nn
 
 from swift_megatron.engine.batching.micro_batch import MicroBatch
+from swift_megatron.errors import ModelError
 from swift_megatron.models.gpt import PackedGPT
 from swift_megatron.models.hosted.chunk import HostedChunk
 from swift_megatron.models.spec import ModelSpec
@@ -53,8 +54,11 @@ class Forward:
             return model(batch)
         if chunk.post_process and batch.count_flops:
             batch.count_flops(chunk.architecture)
-        if isinstance(chunk, PackedGPT) and chunk.choices_for:
-            return cls(chunk, batch, model(batch.tokens, batch.attention, batch.routing, chunk.choices_for(batch)))
+        if batch.images and not (chunk.architecture.vision and chunk.architecture.vision.processor):
+            raise ModelError("A row has an image, but the model that is to read it was loaded without its tower.")
+        if isinstance(chunk, PackedGPT) and (chunk.choices_for or batch.images):
+            choices = chunk.choices_for(batch) if chunk.choices_for else None
+            return cls(chunk, batch, model(batch.tokens, batch.attention, batch.routing, choices, batch.images))
         return cls(chunk, batch, model(batch.tokens, batch.attention, batch.routing))
 
     def logprobs(self, temperature: float = 1.0) -> Tensor:

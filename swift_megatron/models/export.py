@@ -22,7 +22,7 @@ def save_model(model: ShardedModel, tokenizer: Any, folder: Path, *, weights: bo
     if weights:
         MergedWeights(model).save_with_untrained(folder)
     elif model.source.form:
-        MergedWeights(model, only=model.source.form.mtp).save_beside_shards(folder)
+        MergedWeights(model, only=model.source.form.mtp | model.source.form.tower).save_beside_shards(folder)
     if model.topology.is_main:
         folder.mkdir(parents=True, exist_ok=True)
         save_description(model, tokenizer, folder)

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from swift_megatron.config import TrainConfig
 from swift_megatron.errors import ConfigError
 from swift_megatron.models.blocks.base import WeightMap
-from swift_megatron.models.spec import ModelSpec
+from swift_megatron.models.spec import SCORE, ModelSpec
+from swift_megatron.models.vision.spec import VISUAL, Part, frozen_parts
 
 # Transformer Engine keeps a norm inside the linear layer that follows it, and ms-swift's names show that.
 _FUSED_NORMS = {"input_layernorm": "self_attention.linear_qkv", "pre_mlp_layernorm": "mlp.linear_fc1"}
@@ -46,10 +47,11 @@ class _Parameter:
 
 @dataclass(frozen=True)
 class Freezing:
-    """The first `ratio` of the parameters are frozen, and then the rules apply in their order."""
+    """The `parts` and the first `ratio` of the parameters are frozen, and then the rules apply in their order."""
 
     ratio: float = 0.0
     rules: tuple[Rule, ...] = ()
+    parts: tuple[Part, ...] = ()
 
     @classmethod
     def from_flags(cls, config: TrainConfig) -> "Freezing":
@@ -60,12 +62,18 @@ class Freezing:
         ):
             rules += [Rule.of_prefix(flag, prefix, freezes=freezes) for prefix in prefixes]
             rules += [Rule(f"{flag}_regex {regex}", regex, freezes)] if regex else []
-        return cls(config.freeze_parameters_ratio, tuple(rules))
+        return cls(config.freeze_parameters_ratio, tuple(rules), frozen_parts(config))
+
+    def applies_to(self, architecture: ModelSpec) -> bool:
+        return bool(self.ratio or self.rules or "llm" in self.parts or (self.parts and architecture.vision))
 
     def frozen_tensors(self, architecture: ModelSpec, wrapped: Callable[[str], str] | None = None) -> frozenset[str]:
         """In Hugging Face names. `wrapped` gives a tensor's name within a vision-language model."""
         parameters = _parameters(architecture, wrapped)
         frozen = self._by_ratio(parameters)
+        names = (name for parameter in parameters for name in parameter.own_names)
+        # A scalar head is mostly new, and belongs to no part.
+        frozen |= {name for name in names if architecture.part_of(name) in self.parts and name != SCORE}
         for rule in self.rules:
             frozen = frozen | _picked(rule, parameters) if rule.freezes else frozen - _picked(rule, parameters)
         for parameter in parameters:
@@ -85,7 +93,7 @@ class Freezing:
     @property
     def _typed(self) -> str:
         ratio = [f"--freeze_parameters_ratio {self.ratio:g}"] if self.ratio else []
-        return " ".join([*ratio, *(rule.typed for rule in self.rules)])
+        return " ".join([*["--freeze_llm true"] * ("llm" in self.parts), *ratio, *(rule.typed for rule in self.rules)])
 
     def _by_ratio(self, parameters: Sequence[_Parameter]) -> set[str]:
         sizes = [each.elements for each in parameters]
@@ -131,7 +139,9 @@ def _parameters(architecture: ModelSpec, wrapped: Callable[[str], str] | None) -
         for expert in range(each.experts or 1):
             for name in each.shapes_of(expert):
                 own[name] = [name, *([wrapped(name)] if wrapped else [])]
-                megatron[name] = _within_wrapper(_megatron_names(each, expert), bool(wrapped))
+                megatron[name] = _within_wrapper(
+                    _megatron_names(each, expert), bool(wrapped) and not path.startswith(VISUAL)
+                )
         elements = (each.experts or 1) * sum(map(math.prod, each.shapes.values()))
         layer, _, norm = path.removesuffix(".weight").rpartition(".")
         reader = f"{layer}.{_FUSED_NORMS.get(norm)}"

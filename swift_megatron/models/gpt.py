@@ -17,6 +17,8 @@ from swift_megatron.models.layers.mtp import MtpLayers
 from swift_megatron.models.layers.rope import Rope
 from swift_megatron.models.layers.router_losses import RoutedTokens
 from swift_megatron.models.spec import ModelSpec
+from swift_megatron.models.vision.placed import PlacedImages
+from swift_megatron.models.vision.tower import Tower
 from swift_megatron.ops.attention import AttentionContext, PackedAttention
 from swift_megatron.ops.pointwise import rotary_tables
 from swift_megatron.parallel.layout import Layout
@@ -48,6 +50,12 @@ class PackedGPT(GPTModel):
         self.architecture = architecture
         if self.pre_process and architecture.per_layer_embedding:
             self.embedding.per_layer = architecture.per_layer_embedding.module_spec(None)(config=self.config)
+        self.visual: Tower | None = None
+        if self.pre_process and architecture.vision:
+            # Megatron gathers weights in the order of their modules, and the tower runs before the layers.
+            later = {name: self._modules.pop(name) for name in list(self._modules) if name != "embedding"}
+            self.visual = Tower(architecture.vision, self.config, self.pg_collection, device)
+            self._modules.update(later)
         layout = Layout(tp=self.config.tensor_model_parallel_size, sequence_parallel=self.config.sequence_parallel)
         self.carried_widths = architecture.carried(layout)
         first_layer = get_transformer_layer_offset(self.config, self.vp_stage, self.pg_collection.pp.rank())
@@ -78,14 +86,15 @@ class PackedGPT(GPTModel):
         attention: AttentionContext,
         routing: RoutedTokens | None = None,
         choices: ExpertChoices | None = None,
+        images: PlacedImages | None = None,
     ) -> Tensor:
         """[t, 1, hidden] states for [t] ids; under SP, this rank's t / tp of them.
 
-        Between chunks the last axis has the architecture's `pipeline_width`.
+        Between chunks the last axis has the architecture's `pipeline_width`. Every chunk gets the `images`.
         """
         hidden, carried = None, Carried()
         if self.pre_process:
-            hidden = self._embed(tokens, carried)
+            hidden = self._embed(tokens, carried, images)
             if torch.is_grad_enabled() and not hidden.requires_grad and self.config.recompute_granularity == "full":
                 # Recompute runs backward only for an input that needs a gradient; a frozen embedding's does not.
                 hidden = hidden.detach().requires_grad_()
@@ -119,12 +128,16 @@ class PackedGPT(GPTModel):
             rotary[rope] = to_device(frequencies.numpy()[layout.segments, None], attention.device), scale
         return rotary
 
-    def _embed(self, tokens: Tensor, carried: Carried) -> Tensor:
+    def _embed(self, tokens: Tensor, carried: Carried, images: PlacedImages | None) -> Tensor:
+        if self.visual and images:
+            tokens = tokens.masked_fill(tokens < 0, self.visual.spec.family.stand_in_id)
         # Megatron leaves a transpose's strides, with which torch multiplies by a frozen weight one row at a time.
         hidden = self.embedding(input_ids=tokens[None], position_ids=None).squeeze(1).unsqueeze(1)
         if self.embedding_scale != 1:
             hidden = hidden * self.embedding_scale
         hidden = self._spare_padding(tokens, hidden)
+        if self.visual:
+            hidden, _ = self.visual(hidden, images)
         if self.architecture.trained_mtp:
             hidden = carried.write({EMBEDDED: hidden}, hidden)
         if not self.architecture.per_layer_embedding:

@@ -10,6 +10,8 @@ from swift_megatron.models.lora.attach import attach_lora, keep_bias_gradient
 from swift_megatron.models.lora.factors import LoraFactors
 from swift_megatron.models.lora.peft_names import file_name
 from swift_megatron.models.source import ModelSource
+from swift_megatron.models.vision.spec import VISUAL
+from swift_megatron.models.vision.tower import Tower
 from swift_megatron.models.weights.initial_values import InitialValues
 from swift_megatron.models.weights.weight_table import Placement, WeightShard, mark_sharding, placements
 from swift_megatron.parallel.topology import Topology
@@ -42,7 +44,9 @@ class ShardedModel:
         for placement in parameters:
             placement.tensor.requires_grad_(trainable and source.trains(placement.parts[0].name))
         shared: set[Tensor] = set()
-        if share_frozen_with and share_frozen_with.source.folder == source.folder:
+        if share_frozen_with and share_frozen_with.source.folder != source.folder:
+            share_frozen_with = None
+        if share_frozen_with:
             shared = self._share_frozen(parameters, share_frozen_with)
         self.shards = [shard for placement in placed for shard in placement.shards()]
         self.lora_factors: list[LoraFactors] = []
@@ -51,9 +55,8 @@ class ShardedModel:
         if adapter := source.adapter:
             lora_dtype = getattr(torch, config.lora_dtype) if config.lora_dtype else dtype
             for placement in placed:
-                self.lora_factors += attach_lora(
-                    placement, adapter, source.lora_targets, lora_dtype, topology.layout.sequence_parallel
-                )
+                sequence_parallel = topology.layout.sequence_parallel and not placement.path.startswith(VISUAL)
+                self.lora_factors += attach_lora(placement, adapter, source.lora_targets, lora_dtype, sequence_parallel)
         self.lora_shards = [shard for factors in self.lora_factors for shard in factors.shards()]
         for chunk in self.chunks:
             chunk.to(topology.device).train(trainable)
@@ -69,6 +72,15 @@ class ShardedModel:
                 mark_sharding(shard)
         for factors in self.lora_factors:
             factors.requires_grad_(trainable).loaded()
+        if self.tower:
+            self.tower.keep_features(share_frozen_with.tower if share_frozen_with else None)
+            if trainable and config.vit_gradient_checkpointing is not False:
+                self.tower.recompute_layers()
+
+    @property
+    def tower(self) -> Tower | None:
+        """On the first stage of a model that reads images."""
+        return self.chunks[0].visual
 
     @property
     def trainable_shards(self) -> list[WeightShard]:

@@ -30,6 +30,8 @@ from swift_megatron.models.lora.peft_names import stored_names
 from swift_megatron.models.lora.stacked_experts import factor_stacks, peft_converts_experts, stacked_in, with_stacks
 from swift_megatron.models.lora.targets import FactorSpec, LoraTargets, check_adapter
 from swift_megatron.models.spec import HEAD, ModelSpec
+from swift_megatron.models.vision.families import VISION_FAMILIES
+from swift_megatron.models.vision.spec import VisionSpec, part_of
 from swift_megatron.models.weights.mapping import MISMATCH, check_tensors, end_names, modules, tensor_shapes
 from swift_megatron.types import Labels
 
@@ -106,7 +108,8 @@ class ModelSource:
             if FORM_FILE in files.manifest.files:
                 form = PublishedForm.beside(files, self.skeleton, self.architecture)
                 # The form has these too, as they are published.
-                files.shapes = {name: shape for name, shape in files.shapes.items() if not self._mtp_layers([name])}
+                beside = {name for name in files.shapes if self._mtp_layers([name]) or self._in_tower(name)}
+                files.shapes = {name: shape for name, shape in files.shapes.items() if name not in beside}
         else:
             if quantisation := quantization_config(self.description.json("config.json")):
                 files = DequantisedFiles(files, quantisation)
@@ -159,6 +162,37 @@ class ModelSource:
             )
         return dataclasses.replace(self.changed(head="scalar", tied=False, num_labels=count), labels=labels)
 
+    @property
+    def cannot_see(self) -> str | None:
+        """Why it cannot read images, as a clause, or None if it can."""
+        kind = f"model_type {self.config.model_type!r}"
+        if self.config.model_type not in VISION_FAMILIES:
+            return f"{kind} is none of those that read images here ({', '.join(sorted(VISION_FAMILIES))})"
+        if getattr(self.config, "vision_config", None) is None:
+            return "its config.json has no vision_config"
+        return f"its text model, of {kind}, runs on transformers' layers" if self.architecture.hosting else None
+
+    def with_vision(self, processor: Any) -> "ModelSource":
+        """With its tower and aligner. Without a `processor` they can only be loaded and saved."""
+        family = VISION_FAMILIES[self.config.model_type](self.config)
+        vision = VisionSpec.of(family, self.skeleton.model.model, processor)
+        source = dataclasses.replace(self, architecture=family.text_model(self.architecture)).changed(vision=vision)
+        if isinstance(self.files, UnreadFiles):
+            return source
+        form = self.form or PublishedForm(self.files.shapes, self.files, self.skeleton, self.architecture)
+        form, tower = form.with_tower({name: shape for each in vision.weights for name, shape in each.shapes.items()})
+        return dataclasses.replace(source, form=form, files=JoinedFiles(self.files, tower))
+
+    def adapts_tower(self, adapter: Adapter | None) -> bool:
+        """Whether a saved adapter reaches into the tower or the aligner."""
+        if not (adapter and adapter.folder) or self.cannot_see:
+            return False
+        return any(self._in_tower(name.removeprefix(PEFT_PREFIX)) for name in adapter.files.shapes)
+
+    def _in_tower(self, tensor: str) -> bool:
+        family = VISION_FAMILIES.get(self.config.model_type)
+        return family is not None and part_of(family, tensor) != "llm"
+
     def with_mtp(self, depths: int, *, shared: bool = False) -> "ModelSource":
         """With its multi-token-prediction layers. Those that the files lack are new."""
         mtp = self.architecture.mtp
@@ -209,6 +243,8 @@ class ModelSource:
             )
 
     def with_adapter(self, adapter: Adapter | None, *, gate_up_apart: bool = False) -> "ModelSource":
+        if not self.architecture.vision and self.adapts_tower(adapter):
+            return self.with_vision(None).with_adapter(adapter, gate_up_apart=gate_up_apart)
         if adapter and adapter.target_parameters and not adapter.stacked_in and self.architecture.experts:
             adapter = with_stacks(adapter, self.skeleton, train_apart=gate_up_apart)
         source = dataclasses.replace(self, adapter=adapter)
@@ -222,7 +258,7 @@ class ModelSource:
         return source.changed(tied=False) if parted else source
 
     def with_freezing(self, freezing: Freezing) -> "ModelSource":
-        if freezing == Freezing():
+        if not freezing.applies_to(self.architecture):
             return dataclasses.replace(self, frozen=frozenset())
         wrapped = self.skeleton.wrapped if self.is_wrapper else None
         return dataclasses.replace(self, frozen=freezing.frozen_tensors(self.architecture, wrapped))

@@ -15,6 +15,7 @@ from swift_megatron.models.blocks.moe import MoE
 from swift_megatron.models.blocks.mtp import EMBEDDED, MultiTokenPrediction
 from swift_megatron.models.blocks.per_layer_inputs import PerLayerEmbedding
 from swift_megatron.models.options import UnsupportedOption, rope_settings
+from swift_megatron.models.vision.spec import Part, VisionSpec
 from swift_megatron.parallel.layout import Layout, divisors, listed
 from swift_megatron.utils.buckets import round_up
 
@@ -33,6 +34,7 @@ class ModelSpec:
         length_limit: The length above which the rope depends on a sequence's length, if it ever does.
         hosting: How transformers' layers run it, if it has no family.
         mtp: Its multi-token-prediction layers, if its family publishes any.
+        vision: Its tower and aligner, if the run may have images.
     """
 
     hf_config: Any = field(repr=False)
@@ -54,6 +56,7 @@ class ModelSpec:
     per_layer_embedding: PerLayerEmbedding | None = None
     hosting: Any = None
     mtp: MultiTokenPrediction | None = None
+    vision: VisionSpec | None = None
 
     def __post_init__(self) -> None:
         if self.per_layer_embedding and self.vocab_size > self.per_layer_embedding.vocab_size:
@@ -133,6 +136,10 @@ class ModelSpec:
     def _divided(self) -> list[Divided]:
         return list(dict.fromkeys(each for layer in self.layers + self.cut_layers for each in layer.divided()))
 
+    def part_of(self, name: str) -> Part:
+        """Of a Hugging Face tensor or module."""
+        return self.vision.part_of(name) if self.vision else "llm"
+
     def padded_vocab(self, tp: int) -> int:
         return round_up(self.vocab_size, tp)
 
@@ -193,6 +200,7 @@ class ModelSpec:
         yield WeightMap("embedding.word_embeddings.weight", {EMBEDDING: matrix}, "embedding", "vocabulary")
         if self.per_layer_embedding:
             yield from self.per_layer_embedding.weights_at("embedding.per_layer")
+        yield from self.vision.weights if self.vision else ()
 
     def weights(self) -> Iterator[WeightMap]:
         """With the layers numbered as on one rank. A tied head is listed like any other."""

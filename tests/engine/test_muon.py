@@ -303,7 +303,7 @@ def cost_of_a_step(config):
     muon, batches = trainer.learners["policy"].muon, []
     optimizer.orthogonalise = lambda stack, *rest: batches.append(stack.shape) or orthogonalise(stack, *rest)
     with emulator.counting() as counts, torch.no_grad():
-        muon.step(1e-3)
+        muon.step({"llm": 1e-3})
     return counts.syncs.total(), batches, sum(momentum.numel() for momentum in muon.momenta.values())
 
 

@@ -91,6 +91,14 @@ class FreezingFlags(FlagGroup):
     freeze_parameters_ratio: float = flag(0.0, "Freeze this share of the parameters, from the bottom up.", ge=0, le=1)
     trainable_parameters: list[str] = flag([], "Train parameters whose name starts so, whatever froze them.")
     trainable_parameters_regex: str | None = flag(None, "Train parameters in whose name this expression is found.")
+    freeze_vit: bool = flag(True, "With images, leave the vision tower alone, also under LoRA.")
+    freeze_aligner: bool = flag(True, "With images, leave the layers between the tower and the text model alone.")
+    freeze_llm: bool = flag(False, "With images, leave the text model alone.")
+    vit_lr: float | None = flag(None, "Peak learning rate of the vision tower; unset means --lr.", ge=0)
+    aligner_lr: float | None = flag(None, "Peak learning rate of the aligner; unset means --lr.", ge=0)
+    vit_gradient_checkpointing: bool | None = flag(
+        None, "Recompute the tower's layers in the backward pass; unset means whenever they are trained."
+    )
 
 
 class LoraFlags(FlagGroup):

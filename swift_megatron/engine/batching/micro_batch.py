@@ -14,6 +14,7 @@ from swift_megatron.engine.batching.prefix_tree import Runs
 from swift_megatron.engine.batching.sharing import packed_length, runs_of
 from swift_megatron.models.layers.router_losses import RoutedTokens
 from swift_megatron.models.spec import ModelSpec
+from swift_megatron.models.vision.placed import PlacedImages, PlacedSequence
 from swift_megatron.ops.attention import PackedAttention
 from swift_megatron.ops.packing import Indices, Segment, lay_out, prefixes_of
 from swift_megatron.parallel.layout import Layout
@@ -31,6 +32,12 @@ def padded_runs(samples: Sequence[Sample], layout: Layout, share_prompts: bool) 
     return runs
 
 
+def _places(runs: Runs, bounds: Indices, leaf: int) -> Indices:
+    """Of a sequence's tokens in the pack, whose segments start at `bounds`."""
+    path = (*prefixes_of(runs.segments, leaf), leaf)
+    return np.concatenate([np.arange(bounds[each], bounds[each + 1]) for each in path])
+
+
 def _sources(samples: Sequence[Sample], runs: Runs) -> Indices:
     """For each scored token, the place in the pack of the token before it in its own sequence."""
     bounds, leaves = np.cumsum([0, *map(len, runs.tokens)]), iter(runs.leaves)
@@ -38,14 +45,23 @@ def _sources(samples: Sequence[Sample], runs: Runs) -> Indices:
     for sample in samples:
         for completion in sample.completions:
             for sequence, part in completion.sequences(sample.prompt):
-                leaf = next(leaves)
-                path = (*prefixes_of(runs.segments, leaf), leaf)
-                places = np.concatenate([np.arange(bounds[each], bounds[each + 1]) for each in path])
+                places = _places(runs, bounds, next(leaves))
                 scored = np.flatnonzero(completion.weights[part]) + len(sequence) - (part.stop - part.start)
                 if len(scored) and not scored[0]:
                     raise ValueError(f"Row {sample.row} scores the first token of a sequence, which nothing predicts.")
                 sources.append(places[scored - 1])
     return np.concatenate(sources)
+
+
+def _placed_images(samples: Sequence[Sample], runs: Runs, own: Indices | None) -> PlacedImages | None:
+    if not any(sample.images for sample in samples):
+        return None
+    bounds, leaves, sequences = np.cumsum([0, *map(len, runs.tokens)]), iter(runs.leaves), []
+    for sample in samples:
+        for completion in sample.completions:
+            for sequence, _ in completion.sequences(sample.prompt):
+                sequences.append(PlacedSequence.of(sequence, sample.images, _places(runs, bounds, next(leaves))))
+    return PlacedImages(sequences, runs.length, own) if any(each.images for each in sequences) else None
 
 
 @dataclass(frozen=True)
@@ -66,6 +82,7 @@ class MicroBatch:
         count_flops: Called with a model's spec when its last chunk runs this pack.
         segments: The pack's runs of tokens, without padding.
         leaves: The last segment of each sequence.
+        images: None in a pack without any.
     """
 
     samples: Sequence[Sample]
@@ -81,6 +98,7 @@ class MicroBatch:
     count_flops: Callable[[ModelSpec], None] | None = None
     segments: Sequence[Segment] = ()
     leaves: Sequence[int] = ()
+    images: PlacedImages | None = None
 
     @classmethod
     def pack(
@@ -134,6 +152,7 @@ class MicroBatch:
             num_tokens=moved(np.array(num_tokens, np.int32)),
             segments=segments[:-1],
             leaves=runs.leaves,
+            images=_placed_images(samples, runs, layout.tokens if topology.cp.size() > 1 else None),
         )
 
     @property

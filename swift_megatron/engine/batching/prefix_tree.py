@@ -5,8 +5,12 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
+
 from swift_megatron.ops.packing import Segment
 from swift_megatron.types import Tokens, common_prefix_length
+
+_SIGN = 1 << 31
 
 
 class Branch(NamedTuple):
@@ -31,10 +35,25 @@ class PrefixTree:
             following = self._exits.setdefault((branch, int(sequence[at])), own)
             if following == own:
                 break
-            branch = Branch(following, at + common_prefix_length(sequence[at:], self.sequences[following][at:]))
+            if not (shared := _shareable(sequence[at:], self.sequences[following][at:])):
+                break
+            branch = Branch(following, at + shared)
         self.sequences.append(sequence)
         self.branches.append(branch)
         return branch
+
+
+def _shareable(first: Tokens, second: Tokens) -> int:
+    """Their common start, but none of an image that they do not share whole: its tokens may see each other both ways.
+
+    An id is the lower 32 bits of an entry, and negative in an image.
+    """
+    shared = common_prefix_length(first, second)
+    if not (shared and int(first[shared - 1]) & _SIGN):
+        return shared
+    if not any(shared < len(each) and int(each[shared]) & _SIGN for each in (first, second)):
+        return shared
+    return int(np.flatnonzero(first[:shared].astype(np.int32) >= 0).max(initial=-1)) + 1
 
 
 @dataclass(frozen=True)

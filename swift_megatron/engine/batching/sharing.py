@@ -107,4 +107,4 @@ def _with_routing(sequences: list[Tokens], completion: Completion) -> list[Token
     if completion.routing is None:
         return sequences
     digests = completion.along_sequences(completion.routing.digests.astype(np.int64) << 32)
-    return [own[:-1] | sequence for own, sequence in zip(digests, sequences, strict=True)]
+    return [own[:-1] | sequence.astype(np.uint32) for own, sequence in zip(digests, sequences, strict=True)]

@@ -6,7 +6,7 @@ needs a whole matrix. Its pieces travel to one rank of the pipeline stage, and t
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -19,7 +19,9 @@ from swift_megatron.engine.muon.matrices import Band, Matrix, bands_of, takes_mu
 from swift_megatron.engine.muon.newton_schulz import orthogonalise, scale_factor
 from swift_megatron.engine.muon.plan import ROUND_ELEMENTS, Piece, Route, plan_rounds, workspace_bytes
 from swift_megatron.engine.shares import Share
+from swift_megatron.models.lora.adapter import PEFT_PREFIX
 from swift_megatron.models.model import ShardedModel
+from swift_megatron.models.vision.spec import Part
 from swift_megatron.models.weights.flat_ranges import shard_boxes
 
 
@@ -34,7 +36,7 @@ class _Round(NamedTuple):
     """This rank's part in one.
 
     Attributes:
-        batches: The matrices that it orthogonalises, by shape.
+        batches: The matrices that it orthogonalises, by shape and learning rate.
         local: The pieces of them that it holds itself.
         incoming: For each rank, the pieces of them that that rank holds.
         outgoing: For each rank, the pieces here of the matrices which that rank orthogonalises.
@@ -63,6 +65,8 @@ class Muon:
         self._held = dict(_held_pieces(model, config, {share.parameter: share for share in shares}))
         masters = dict.fromkeys(each.master for each in self._held.values())
         self.momenta = {master: torch.zeros_like(master) for master in masters}
+        self._architecture = model.architecture
+        self._parts = {each.master: self._part_of(piece.matrix) for piece, each in self._held.items()}
         held = [list(self._held)] * self._stage.size()
         if len(held) > 1:
             dist.all_gather_object(held, list(self._held), self._stage)
@@ -70,7 +74,7 @@ class Muon:
         sizes = [matrix.elements for matrix in {piece.matrix for pieces in held for piece in pieces}]
         self.workspace_bytes = workspace_bytes(max(sizes, default=0), sum(sizes))
 
-    def step(self, lr: float) -> None:
+    def step(self, lr: Mapping[Part, float]) -> None:
         """The masters have their gradients, unscaled and clipped. With Nesterov's momentum those are overwritten."""
         config, directions = self._config, self.momenta
         if self.momenta:
@@ -80,16 +84,19 @@ class Muon:
             if config.muon_use_nesterov:
                 torch._foreach_lerp_(gradients, momenta, config.muon_momentum)
                 directions = dict(zip(masters, gradients, strict=True))
-            torch._foreach_mul_(masters, 1 - lr * config.weight_decay)
+            torch._foreach_mul_(masters, [1 - lr[self._parts[each]] * config.weight_decay for each in masters])
         for each in self._rounds:
             self._update(each, directions, lr)
+
+    def _part_of(self, matrix: Matrix) -> Part:
+        return self._architecture.part_of(matrix.name.removeprefix(PEFT_PREFIX))
 
     def _own_part(self, routes: list[Route]) -> _Round:
         rank, ranks = self._stage.rank(), range(self._stage.size())
         part = _Round([], [], [[] for _ in ranks], [[] for _ in ranks], any(r.holder != r.owner for r in routes))
-        by_shape: dict[tuple[int, int], list[Matrix]] = defaultdict(list)
+        by_shape: dict[tuple[int, int, Part], list[Matrix]] = defaultdict(list)
         for matrix in dict.fromkeys(route.piece.matrix for route in routes if route.owner == rank):
-            by_shape[matrix.rows, matrix.columns].append(matrix)
+            by_shape[matrix.rows, matrix.columns, self._part_of(matrix)].append(matrix)
         part.batches.extend(by_shape.values())
         for route in routes:
             if route.holder == route.owner == rank:
@@ -100,7 +107,7 @@ class Muon:
                 part.outgoing[route.owner].append(route)
         return part
 
-    def _update(self, part: _Round, directions: dict[Tensor, Tensor], lr: float) -> None:
+    def _update(self, part: _Round, directions: dict[Tensor, Tensor], lr: Mapping[Part, float]) -> None:
         stacks = [torch.empty(len(batch), *batch[0][:2], device=self._device) for batch in part.batches]
         matrices = {
             matrix: values
@@ -122,8 +129,8 @@ class Muon:
         if part.exchanges:
             sent = [[in_share(each.piece, direction=True) for each in routes if each.read] for routes in part.outgoing]
             self._exchange(sent, [[in_matrix(each.piece) for each in routes if each.read] for routes in part.incoming])
-        for stack in stacks:
-            self._replace_by_update(stack, lr)
+        for batch, stack in zip(part.batches, stacks, strict=True):
+            self._replace_by_update(stack, lr[self._part_of(batch[0])])
         for piece in part.local:
             in_share(piece).add_(in_matrix(piece))
         if part.exchanges:

@@ -41,6 +41,7 @@ class PublishedForm:
         shapes: Of the spec's tensors that are stored. A tensor that has no place is listed under its stored name.
         untrained: The stored tensors that training does not use, such as a vision tower's.
         mtp: The conversions that give what the source stores for multi-token-prediction layers, if those are trained.
+        tower: Those of the vision tower and its aligner, if they are built.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class PublishedForm:
         self.shapes: dict[str, Shape] = {}
         self.untrained: list[str] = []
         self.mtp: dict[str, Conversion] = {}
+        self.tower: dict[str, Conversion] = {}
         self._ours = {skeleton.live_name(name): name for name in tensor_shapes(architecture)}
         self._known = dict.fromkeys([*skeleton.shapes, *skeleton.computed_buffers, *self._ours], True)
         self._place_all()
@@ -76,6 +78,19 @@ class PublishedForm:
         form.untrained = [name for name in self.untrained if name not in replaced]
         form._stored = {name: shape for name, shape in self._stored.items() if name not in replaced}
         return form, ConvertedFiles(self._files, found.conversions, found.shapes)
+
+    def with_tower(self, wanted: dict[str, Shape]) -> tuple[PublishedForm, ConvertedFiles]:
+        """The form in which these tensors are a part of the model, and the tensors."""
+        live = {self.skeleton.converted(stored, self._known)[0]: stored for stored in self.untrained}
+        found = {name: live[name] for name in wanted if name in live}
+        shapes = {name: self._files.shapes[stored] for name, stored in found.items()}
+        check_tensors(self._files.folder, shapes, wanted, MISMATCH)
+        form = copy.copy(self)
+        form.tower = {name: Renamed(name, stored) for name, stored in found.items()}
+        form.conversions = self.conversions | form.tower
+        taken = set(found.values())
+        form.untrained = [name for name in self.untrained if name not in taken]
+        return form, ConvertedFiles(self._files, form.tower, shapes)
 
     def conversion(self, name: str) -> Conversion:
         """A tensor that the source lacks, such as a head that is no longer tied, gets transformers' own name."""

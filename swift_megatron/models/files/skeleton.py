@@ -11,6 +11,8 @@ from swift_megatron.errors import ModelError
 from swift_megatron.models.files.conversions import Stacked
 from swift_megatron.models.files.wrappers import is_wrapper
 from swift_megatron.models.spec import ModelSpec
+from swift_megatron.models.vision.families import VISION_FAMILIES
+from swift_megatron.models.vision.spec import part_of
 from swift_megatron.models.weights.mapping import end_names
 
 # transformers ignores multi-token-prediction layers by the numbers that they have in the published models only.
@@ -29,6 +31,7 @@ class Skeleton:
         from transformers.core_model_loading import WeightConverter
 
         self._architecture, self.model = architecture, _build(config)
+        self._vision = VISION_FAMILIES.get(config.model_type)
         self.shapes = {name: tuple(tensor.shape) for name, tensor in self.model.state_dict().items()}
         rules = get_model_conversion_mapping(self.model)
         self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
@@ -39,6 +42,8 @@ class Skeleton:
 
     def wrapped(self, name: str) -> str:
         """One of the spec's names, for a tensor or a module, within a vision-language model."""
+        if self._vision and part_of(self._vision, name) != "llm":
+            return name
         first, _, rest = name.partition(".")
         return (self._prefixes.get(first, f"{first}.") + rest).removesuffix(".")
 

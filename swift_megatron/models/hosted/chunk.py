@@ -25,6 +25,8 @@ _checkpoint = functools.partial(checkpoint, use_reentrant=False, determinism_che
 
 
 class HostedChunk(Stage):
+    visual = None
+
     def __init__(
         self,
         spec: HostedSpec,

@@ -15,6 +15,7 @@ from swift_megatron.models.files.conversions import Conversion, ConvertedFiles, 
 from swift_megatron.models.files.description import Description
 from swift_megatron.models.files.shard_files import open_tensors
 from swift_megatron.models.files.tensor_files import TensorFiles
+from swift_megatron.models.vision.spec import Part, frozen_parts
 
 PEFT_PREFIX = "base_model.model."
 GATE_UP = "experts.gate_up_proj"
@@ -49,6 +50,7 @@ class Adapter:
     rank_pattern, alpha_pattern, target_parameters: As in PEFT's config.
     stacks: The tensors in its file that hold a factor of all of a layer's experts.
     stacked_in: The parameter of transformers' in which each of those experts' modules lies.
+    frozen_parts: Those in which name endings and groups pick nothing.
     """
 
     rank: int
@@ -67,6 +69,7 @@ class Adapter:
     gate_up: GateUp = "halves"
     stacks: tuple[Stacked, ...] = field(default=(), compare=False, repr=False)
     stacked_in: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
+    frozen_parts: tuple[Part, ...] = ()
 
     @classmethod
     def from_flags(cls, config: TrainConfig) -> "Adapter":
@@ -79,6 +82,7 @@ class Adapter:
             targets=config.target_regex or tuple(config.target_modules),
             modules_to_save=tuple(config.modules_to_save),
             dora=config.use_dora,
+            frozen_parts=frozen_parts(config),
         )
 
     @classmethod

@@ -64,7 +64,8 @@ class LoraTargets:
         else:
             saved = [module for module in listed if any(_is_named(module, name) for name in adapter.modules_to_save)]
             trained = {name for module in saved for name in module.tensors}
-            trained |= {name for name in tensors if name.endswith(".bias") and adapter.bias == "all"}
+            biases = (name for name in tensors if name.endswith(".bias") and adapter.bias == "all")
+            trained |= {name for name in biases if architecture.part_of(name) not in adapter.frozen_parts}
             specs = {
                 each.name: FactorSpec(adapter.rank, adapter.scale) for each in adaptable if _targets_of(each, adapter)
             }
@@ -119,6 +120,8 @@ def _is_named(module: Module, ending: str) -> bool:
 def _targets_of(module: Module, adapter: Adapter) -> list[str]:
     if isinstance(pattern := adapter.targets, str):
         return [pattern] * any(re.fullmatch(pattern, name) for name in _names(module))
+    if module.part in adapter.frozen_parts:
+        return []
     return [name for name in adapter.targets if module.kind in _GROUPS.get(name, ()) or _is_named(module, name)]
 
 
@@ -132,6 +135,12 @@ def _check_names(adapter: Adapter, listed: list[Module], lora_targets: LoraTarge
     is_regex = isinstance(adapter.targets, str)
     for name in [adapter.targets] if is_regex else adapter.targets:
         if name not in matched:
+            unfrozen = dataclasses.replace(adapter, frozen_parts=())
+            if parts := dict.fromkeys(module.part for module in adaptable if name in _targets_of(module, unfrozen)):
+                raise ConfigError(
+                    f"--target_modules {name} matches only modules of frozen parts. "
+                    f"Add {' or '.join(f'--freeze_{part} false' for part in parts)}."
+                )
             remedy = f"It must match a whole name, such as {adaptable[0].name} or {adaptable[0].fused_into}."
             raise ConfigError(
                 f"{_target_flag(adapter)} {name} matches no linear module of the model. "

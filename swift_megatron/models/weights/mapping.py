@@ -7,6 +7,7 @@ from pathlib import Path
 from swift_megatron.errors import ModelError
 from swift_megatron.models.blocks.base import Kind, Shape
 from swift_megatron.models.spec import HEAD, ModelSpec
+from swift_megatron.models.vision.spec import Part
 
 MISMATCH = "Check that the weights and their config belong together."
 
@@ -25,6 +26,7 @@ class Module:
     fused_into: str
     kind: Kind
     tensors: dict[str, Shape]
+    part: Part = "llm"
 
 
 def modules(architecture: ModelSpec) -> Iterator[Module]:
@@ -38,7 +40,9 @@ def modules(architecture: ModelSpec) -> Iterator[Module]:
                 if each.kind == "head" and name in found:
                     # A hosted head's bias is listed before its weight.
                     found[name] = Module(name, path, each.kind, found[name].tensors)
-                found.setdefault(name, Module(name, path, each.kind, {})).tensors[tensor] = shape
+                found.setdefault(name, Module(name, path, each.kind, {}, architecture.part_of(name))).tensors[
+                    tensor
+                ] = shape
     return iter(found.values())
 
 

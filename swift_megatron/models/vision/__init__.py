@@ -1,0 +1,1 @@
+"""transformers' vision towers, and the way of their features into a pack."""
