@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from swift_megatron.algorithms.advantages import Array, centre, total_rewards
 from swift_megatron.rewards.reward_log import Reported
 from swift_megatron.rollout.metrics import DROPPED, LOGGED, OFF_POLICY, episode_values
-from swift_megatron.types import Completion, Floats, Fork, RoutedExperts, Sample, Tokens, Transcript
+from swift_megatron.types import Completion, Floats, Fork, Image, RoutedExperts, Sample, Tokens, Transcript
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +36,7 @@ class Episode:
         routed_experts: The sampler's, in the rows of a `Routing`.
         author: Who wrote the trained tokens. Only distillation has others than the policy.
         weights: [n] a dataset's loss weights, in place of 1 on every trained token.
+        images: Those that came during the episode, beside its row's.
     """
 
     tokens: Tokens
@@ -54,14 +55,20 @@ class Episode:
     routed_experts: RoutedExperts | None = field(default=None, kw_only=True)
     author: Literal["policy", "dataset", "teacher"] = field(default="policy", kw_only=True)
     weights: Floats | None = field(default=None, kw_only=True)
+    images: tuple[Image, ...] = field(default=(), kw_only=True)
 
     @classmethod
     def dropped(cls, prompt: Sample, weight_version: int, rewards: Array, failure: str) -> "Episode":
         """It keeps its place, so that a rollout keeps its shape, with one token that is never trained on."""
-        token = prompt.prompt[:1]
+        token = np.maximum(prompt.prompt[:1], 0)  # Not a part of an image.
         return cls(
             token, np.zeros(1, bool), np.zeros(1, np.float32), weight_version, rewards, prompt=token, failure=failure
         )
+
+    def as_sample(self, row: Sample, completion: Completion) -> Sample:
+        """`completion` holds its tokens."""
+        prompt = row.prompt if self.prompt is None else self.prompt
+        return Sample(row.row, prompt, (completion,), images=() if self.failure else (*row.images, *self.images))
 
 
 @dataclass(frozen=True)
@@ -109,4 +116,4 @@ def training_sample(
     completion = Completion(episode.tokens, weights, {"sampled": episode.logprobs}, values, episode.forks)
     row = group.prompt
     kept = {name: row.columns[name] for name in columns if name in row.columns}
-    return Sample(row.row, row.prompt if episode.prompt is None else episode.prompt, (completion,), columns=kept)
+    return replace(episode.as_sample(row, completion), columns=kept)

@@ -107,7 +107,10 @@ class SynchronousSource(RolloutSource):
 
     def _requests(self, prompts: Sequence[Sample], count: int, seed: Sequence[int]) -> list[Request]:
         seeds = np.random.SeedSequence([self.config.seed, *seed]).generate_state(len(prompts)) >> 1
-        return [Request(sample.prompt, count, int(each)) for sample, each in zip(prompts, seeds, strict=True)]
+        return [
+            Request(sample.prompt, count, int(each), images=sample.images)
+            for sample, each in zip(prompts, seeds, strict=True)
+        ]
 
     def _grouped(self, prompts: Sequence[Sample], episodes: Sequence[Episode]) -> list[Group]:
         has_value = np.asarray(~np.isnan([each.rewards for each in episodes]).all(axis=0))

@@ -17,7 +17,7 @@ from swift_megatron.engine.scoring import Forward, vp_stage_of
 from swift_megatron.tasks.setup import Setup
 from swift_megatron.trainers.base import Batches, StageOutput
 from swift_megatron.trainers.rlhf import MegatronRLHFTrainer
-from swift_megatron.types import Completion, Sample
+from swift_megatron.types import Completion, Sample, locate_images
 from swift_megatron.utils.metrics import mean
 
 _OWN, _MISMATCHED = slice(0, 1), slice(1, 2)
@@ -57,12 +57,19 @@ class MegatronKTOTrainer(MegatronRLHFTrainer):
         partners = mismatched_partners(rows) if self.config.calculate_KL else None
         if partners is None:
             return step_batch
-        completions = (samples[partner].completions[0] for partner in partners)
+        lenders = (samples[partner] for partner in partners)
 
         def paired(sample: Sample) -> Sample:
-            completion, room = next(completions), self.setup.data.max_length - len(sample.prompt)
+            lender, room = next(lenders), self.setup.data.max_length - len(sample.prompt)
+            (completion,), images = lender.completions, list(sample.images)
+            # A completion of several turns may show images, which are borrowed whole or not at all.
+            for image, places in locate_images(completion.tokens, lender.images):
+                if places[-1] >= room:
+                    room = min(room, int(places[0]))
+                elif image not in images:
+                    images.append(image)
             borrowed = Completion(completion.tokens[:room], completion.weights[:room])
-            return dataclasses.replace(sample, completions=(*sample.completions, borrowed))
+            return dataclasses.replace(sample, completions=(*sample.completions, borrowed), images=tuple(images))
 
         return step_batch.map_samples(paired)
 

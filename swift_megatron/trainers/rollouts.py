@@ -29,6 +29,7 @@ from swift_megatron.rollout.metrics import (
 from swift_megatron.rollout.multi_turn import MultiTurnSource
 from swift_megatron.rollout.routed_experts import held_indices, require_experts
 from swift_megatron.rollout.source import RolloutSource, TrainerResources
+from swift_megatron.rollout.stored_images import images_from_json, images_to_json
 from swift_megatron.rollout.synchronous import SynchronousSource
 from swift_megatron.tasks.setup import Setup
 from swift_megatron.tasks.steps import prompts_per_rollout, steps_per_rollout
@@ -159,6 +160,8 @@ class MegatronRolloutTrainer(MegatronRLHFTrainer):
         state = {"rollout": rollout, "rollout_steps": self._steps_taken, "rollout_source": self.rollouts.state_dict()}
         if any(each.columns for each in samples):
             state["rollout_columns"] = [dict(each.columns) for each in samples]
+        if any(each.images for each in samples):
+            state["rollout_images"] = images_to_json([each.images for each in samples])
         if self._rollout and self._router_replay:
             state["rollout_experts"] = self._router_replay.to_json(self._rollout)
         return super().state_dict() | state
@@ -169,6 +172,8 @@ class MegatronRolloutTrainer(MegatronRLHFTrainer):
         samples, self._steps_taken = StepBatch.from_json(state["rollout"]).samples, state["rollout_steps"]
         if columns := state.get("rollout_columns"):
             samples = [replace(each, columns=own) for each, own in zip(samples, columns, strict=True)]
+        if images := state.get("rollout_images"):
+            samples = [replace(each, images=own) for each, own in zip(samples, images_from_json(images), strict=True)]
         stored = state.get("rollout_experts", {}) if self.topology.is_main else {}
         experts = {int(place): decoded(text) for place, text in stored.items()}
         self._rollout = self._distribute(samples, self.config.global_batch_size, experts) if samples else None

@@ -211,7 +211,7 @@ def _needs_the_samplers_own(config: TrainConfig) -> bool:
 
 def _as_sample(row: Sample, episode: Episode) -> Sample:
     completion = Completion(episode.tokens, episode.policy_mask.astype(np.float32), forks=episode.forks)
-    return Sample(row.row, row.prompt if episode.prompt is None else episode.prompt, (completion,))
+    return episode.as_sample(row, completion)
 
 
 async def _some_of(futures: Sequence[Future[Any]], count: int) -> None:

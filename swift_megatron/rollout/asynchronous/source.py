@@ -29,10 +29,11 @@ from swift_megatron.rollout.engines.background import OffersBackground
 from swift_megatron.rollout.episodes import Episode, Group
 from swift_megatron.rollout.routed_experts import experts_to_json, of_single_turn
 from swift_megatron.rollout.source import TrainerResources
+from swift_megatron.rollout.stored_images import images_from_json, images_to_json
 from swift_megatron.rollout.synchronous import SynchronousSource, seed_of
 from swift_megatron.tasks.setup import Setup
 from swift_megatron.tasks.steps import prompts_per_rollout, steps_per_rollout
-from swift_megatron.types import CompletionOutput, Sample
+from swift_megatron.types import CompletionOutput, Image, Sample
 from swift_megatron.utils.metrics import Metric, maximum, mean, total
 
 T = TypeVar("T")
@@ -154,11 +155,13 @@ class AsynchronousSource(SynchronousSource):
         usable = stored["flags"] == self._deciding_flags()
         for each in stored["jobs"]:
             size, count = 1 if self._in_flight else each["size"], self.config.num_generations
+            images = images_from_json(each["images"]) if "images" in each else [()] * len(each.get("episodes", ()))
             for offset in range(0, each["size"], size):
                 position = each["position"] + offset
                 self._queue.append(job := Job(position, prompts[position - first :][:size], count))
                 if usable and "episodes" in each:
-                    self._restore(job, each, each["episodes"][offset * count :][: size * count])
+                    own = slice(offset * count, (offset + size) * count)
+                    self._restore(job, each, each["episodes"][own], images[own])
 
     def abandon(self) -> None:
         self._reward_thread.close()
@@ -358,15 +361,20 @@ class AsynchronousSource(SynchronousSource):
                 whole = self._repeatable(job, whole)
                 experts = experts_to_json(whole)
                 episodes = list(map(episode_to_json, whole, experts)) if self._topology.is_main else []
+                if self._topology.is_main and any(each.images for each in whole):
+                    stored["images"] = images_to_json([each.images for each in whole])
                 return stored | {"stage": stage, "version": job.version, "step": job.step, "episodes": episodes}
         return stored
 
     def _can_resume(self, episodes: Sequence[Episode], *, rewarded: bool) -> bool:
         return True
 
-    def _restore(self, job: Job, stored: dict[str, Any], episodes: list[dict[str, Any]]) -> None:
+    def _restore(
+        self, job: Job, stored: dict[str, Any], episodes: list[dict[str, Any]], images: Sequence[tuple[Image, ...]]
+    ) -> None:
         job.version, job.step, job.own = stored["version"], stored["step"], self._own_share(job)
-        own = list(map(episode_from_json, episodes[job.own_episodes]))
+        pairs = zip(episodes[job.own_episodes], images[job.own_episodes], strict=True)
+        own = [replace(episode_from_json(episode), images=seen) for episode, seen in pairs]
         job.sampled.set_result(own)
         if stored["stage"] == "rewarded":
             job.rewarded.set_result(own)
