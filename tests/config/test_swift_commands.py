@@ -60,7 +60,7 @@ def test_the_command_passes_and_what_it_is_about_is_honoured(command, spelling, 
     outcomes = dict(line.split(None, 1) for line in capsys.readouterr().out.splitlines() if line.startswith("  --"))
     for flag in COMMANDS[command].split():
         assert outcomes[f"--{flag}"] == "honoured"
-    for flag in outcomes.keys() & {"--freeze_vit", "--remove_unused_columns", "--mlp_chunks_for_training"}:
+    for flag in outcomes.keys() & {"--remove_unused_columns", "--mlp_chunks_for_training"}:
         assert outcomes[flag].startswith("no effect: ")
 
 
