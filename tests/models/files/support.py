@@ -44,8 +44,12 @@ def save_wrapper(folder, model_type, tiny_model, text=None):
     config = AutoConfig.for_model(model_type, text_config=text, vision_config=dict(tower))
     model = AutoModelForImageTextToText.from_config(config)
     with torch.no_grad():
-        for parameter in model.parameters():
+        for name, parameter in model.named_parameters():
             parameter.add_(0.1 * torch.randn_like(parameter))
+            if name.endswith(("A_log", "dt_bias")):
+                # A new delta net forgets at once. A head's output is then one product of a query and a key, and where
+                # that is near 0 its norm magnifies rounding, until transformers in fp32 is 7e-5 from itself in float64.
+                parameter.uniform_(-2.0, 0.0)
     model.save_pretrained(folder)
     tiny_tokenizer().save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text('{"do_resize": false}')
