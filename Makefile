@@ -25,7 +25,7 @@ $(INSTALLED): setup.py $(wildcard requirements/*.txt)
 		|| $(BIN)/pip install -q --no-deps '$(CPU_TORCH)' --index-url https://download.pytorch.org/whl/cpu \
 		|| echo "The CPU build of torch is out of reach, so pip will take the default one."; \
 	fi
-	$(BIN)/pip install -q -e '.[test]'
+	$(BIN)/pip install -q -e '.[test,vision]'
 	touch $@
 
 demo: install
@@ -56,9 +56,9 @@ test-gpu:
 # Each environment takes about 6 GB, for torch's CUDA build. OLDEST_PYTHON and NEWEST_PYTHON may be paths.
 test-versions: install
 	$(UV) venv -q --clear -p $(OLDEST_PYTHON) build/oldest
-	$(UV) pip install -q -p build/oldest -c requirements/oldest.txt -e '.[test]'
+	$(UV) pip install -q -p build/oldest -c requirements/oldest.txt -e '.[test,vision]'
 	$(UV) venv -q --clear -p $(NEWEST_PYTHON) build/newest
-	$(UV) pip install -q -p build/newest -e '.[test]'
+	$(UV) pip install -q -p build/newest -e '.[test,vision]'
 	set -e; for environment in build/oldest build/newest; do \
 		$$environment/bin/python -V; \
 		$(UV) pip freeze -q -p $$environment | grep -E '^(torch|megatron-core|transformers|trl)=='; \

@@ -4,7 +4,7 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 ROOT = Path(__file__).parent
-EXTRAS = ("te", "fla", "vllm", "math", "test")
+EXTRAS = ("te", "fla", "vllm", "math", "vision", "test")
 
 
 def requirements(name: str) -> list[str]:

@@ -185,10 +185,6 @@ UNSUPPORTED = (
         {"main_params_dtype": ("fp32",)},
     ),
     Unsupported(
-        _TEXT_ONLY,
-        {"max_pixels": _UNSET},
-    ),
-    Unsupported(
         _SELECTIVE,
         {"recompute_modules": ("core_attn",)},
     ),

@@ -12,7 +12,7 @@ from swift_megatron.data.io.sources import Source
 from swift_megatron.data.report import DatasetReport
 from swift_megatron.data.tokenize.encoder import RowEncoder
 from swift_megatron.data.tokenize.trained_format import TrainedFormat
-from swift_megatron.errors import ConfigError, printable
+from swift_megatron.errors import ConfigError, DataError, printable
 from swift_megatron.types import Sample
 
 _PREVIEW_ROWS = 256
@@ -36,6 +36,7 @@ class LiveSamples:
         self._config, self._encoder, self._sources = config, encoder, sources
         self._trained = trained
         self._reported: set[str] = set()
+        self.expects_images = True
 
     def preview(self) -> tuple[list[Sample], list[DatasetReport]]:
         """The first samples of each dataset, which show a mistake before training starts."""
@@ -69,7 +70,12 @@ class LiveSamples:
         while True:
             left = None if source.size is None else source.size - report.read
             for file, line, raw in itertools.islice(source.records(self._encoder.renames), left):
-                outcome = self._encoder.encode(raw)
+                outcome = self._encoder.encode(raw, file)
+                if outcome.has_images and not self.expects_images:
+                    raise DataError(
+                        f"{place(file, line)} has an image, but the tower is not loaded, as none of the first "
+                        f"{_PREVIEW_ROWS} rows has one. Move a row with an image there, or drop --streaming true."
+                    )
                 report.count(outcome, file, line, strict=self._config.strict)
                 self._trained.add(outcome.end_tokens, outcome.tools_as_text)
                 if outcome.bad and report.read > 1000:

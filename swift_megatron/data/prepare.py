@@ -10,6 +10,8 @@ from typing import Any
 from swift_megatron.config import TrainConfig
 from swift_megatron.data.cache.build import build_store, open_store
 from swift_megatron.data.cache.folders import cached_folder
+from swift_megatron.data.cache.image_files import has_images, image_files_are_unchanged
+from swift_megatron.data.images.processor import ImageProcessor
 from swift_megatron.data.cache.store import SampleSet, to_record, trained_part
 from swift_megatron.data.io.readers import place
 from swift_megatron.data.io.sources import Source, resolve_source
@@ -50,6 +52,7 @@ class PreparedData:
         trained: The template and the end tokens of these rows.
         live: When streaming, the training rows; each iteration reads them again from the start.
         tree_budget: The most tokens of a row with forks. With 0, each branch is a row of its own.
+        has_images: Whether a row has an image. Of streamed rows, the first ones decide.
     """
 
     train: SampleSet | None
@@ -60,6 +63,7 @@ class PreparedData:
     trained: TrainedFormat
     live: Iterable[Sample] | None = None
     tree_budget: int = 0
+    has_images: bool = False
 
 
 def prepare_data(
@@ -74,6 +78,11 @@ def prepare_data(
     """Read, check and tokenise the datasets. Of the ranks on one machine, one does the work while the others wait."""
     if not config.dataset:
         raise ConfigError("--dataset is missing. Give a file, a folder or a hub id.")
+    if config.streaming and config.fetch_image_urls:
+        raise ConfigError(
+            "With --streaming each rank would fetch every image, and might not get the same. Drop --streaming true, or "
+            "download the images and drop --fetch_image_urls true."
+        )
     encoder: RowEncoder
     if labels:
         encoder = ClassificationEncoder(config, tokenizer, max_length, labels)
@@ -89,14 +98,16 @@ def prepare_data(
         train_sources, val_sources = (list(map(tags.naming_rows, each)) for each in (train_sources, val_sources))
     stored_sources = [] if config.streaming else train_sources
 
-    train, val, report = None, None, DataReport()
+    train, val, report, shows_images = None, None, DataReport(), False
     if stored_sources or val_sources:
         with cached_folder(
             cache_key(config, tokenizer, encoder, stored_sources, val_sources),
             lambda folder: build_store(folder, config, encoder, stored_sources, val_sources),
             keep=config.load_from_cache_file,
+            is_current=image_files_are_unchanged,
         ) as folder:
             train, val, report = open_store(folder)
+            shows_images = has_images(folder)
     for samples in filter(None, (train, val)):
         longest = int(samples.lengths.argmax())
         file, line = samples.origin(longest)
@@ -111,13 +122,15 @@ def prepare_data(
         live = LiveSamples(config, encoder, train_sources, trained)
         first, report.datasets[:0] = live.preview()
         report.desirable, report.undesirable = (sum(row.label is label for row in first) for label in (True, False))
+        shows_images = live.expects_images = shows_images or any(row.images for row in first)
         fingerprint = streamed_fingerprint(train_sources, first)
     else:
         report.train_rows, fingerprint = len(train), train.fingerprint
         report.desirable, report.undesirable = train.label_counts()
     report.val_rows = len(val or ())
     report.warnings = _warnings(config, tokenizer, report, train_sources + val_sources)
-    return PreparedData(train, val, report, fingerprint, max_length, trained, live, encoder.tree_budget)
+    report.warnings += _image_warnings(config, encoder.images, shows_images)
+    return PreparedData(train, val, report, fingerprint, max_length, trained, live, encoder.tree_budget, shows_images)
 
 
 def streamed_fingerprint(sources: Sequence[Source], first: Sequence[Sample]) -> str:
@@ -153,9 +166,18 @@ def cache_key(
         described.append(["teacher", config.reads_dataset_answers, config.names_teacher])
     if tags := TeacherTags.of(config):
         described.append([tags.column, tags.known])
+    if encoder.images:
+        described.append(encoder.images.cache_key())
     if encoder.plays_episodes:
         described.append([encoder.needs_prompt, getattr(tokenizer, "response_template", None)])
     return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _image_warnings(config: TrainConfig, processor: ImageProcessor | None, shows_images: bool) -> list[str]:
+    if processor and (shows_images or config.plays_episodes):
+        return processor.warnings()
+    given = [name for name in ("max_pixels", "fetch_image_urls") if getattr(config, name)]
+    return [f"--{name} has no effect, because no row has an image." for name in given]
 
 
 def _warnings(config: TrainConfig, tokenizer: Any, report: DataReport, sources: Sequence[Source]) -> list[str]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from swift_megatron.config import TrainConfig
+from swift_megatron.data.images.processor import attach_image_processor
 from swift_megatron.data.prepare import PreparedData, prepare_data
 from swift_megatron.data.tokenize.tokenizer import load_tokenizer, use_chat_template
 from swift_megatron.data.tokenize.tokens import text_vocab_size
@@ -73,6 +74,7 @@ class Setup:
             # The model reads each prompt again, so the planner must count it again.
             config = config.model_copy(update={"share_prompts": False})
         tokenizer = load_tokenizer(config, source.tokenizer_folder(adapter))
+        attach_image_processor(config, tokenizer, source.folder)
         use_chat_template(config, tokenizer, lambda name: find_model(name, "--chat_template", weights=False))
         source = source.with_room_for(text_vocab_size(tokenizer))
         if config.tuner_type == "lora":

@@ -173,8 +173,8 @@ def test_other_labels_are_row_errors(value):
     [
         ("completion", {"messages": [{"role": "narrator", "content": "q"}, A]}, "unknown role"),
         ("completion", {"messages": [U, assistant(None)]}, "no content"),
-        ("completion", {"messages": [user([{"type": "image"}]), A]}, "other than text"),
-        ("completion", {"messages": [U, A], "images": ["cat.png"]}, "only text"),
+        ("completion", {"messages": [user([{"type": "file"}]), A]}, "other than text"),
+        ("completion", {"messages": [U, A], "videos": ["cat.mp4"]}, "has video"),
         ("completion", {"messages": [U]}, "no completion"),
         ("completion", {"messages": [U, assistant("a", loss_scale=-1)]}, "negative"),
         ("completion", {"query": "q", "response": " "}, "completion is empty"),

@@ -53,6 +53,10 @@ class DataFlags(FlagGroup):
     )
     model_name: list[str] = flag([], "Fills {{NAME}} in the rows: one name, or a Chinese and an English one.")
     model_author: list[str] = flag([], "Fills {{AUTHOR}} in the rows, in the same way.")
+    max_pixels: int | None = flag(
+        None, "Most pixels at which the tower sees an image; a larger one is scaled down, or has fewer tiles.", ge=1
+    )
+    fetch_image_urls: bool = flag(False, "Download the images that rows give as http or https URLs.")
     data_seed: int = flag(42, "Seed for sampling, splitting and shuffling rows.", ge=0, lt=2**32)
     dataset_shuffle: bool = flag(True, "Shuffle the rows; false keeps the files' order throughout.")
     train_dataloader_shuffle: bool = flag(True, "Serve the rows in a new order every epoch.")

@@ -24,6 +24,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from swift_megatron.config import TrainConfig
+from swift_megatron.data.cache.image_files import note_image_files
 from swift_megatron.data.cache.store import Indices, SampleSet, SampleStore, StoreWriter, to_record
 from swift_megatron.data.io.sources import Source
 from swift_megatron.data.report import DataReport, DatasetReport
@@ -93,6 +94,8 @@ def _write_source(
     ):
         for file, line, outcome, samples in rows:
             dataset.count(outcome, file, line, strict=config.strict)
+            if outcome.image_files:
+                note_image_files(writer.folder, outcome.image_files, kept=outcome.has_images)
             if samples:
                 if report.files[-1:] != [file]:
                     report.files.append(file)
@@ -151,7 +154,7 @@ def _encode_chunks(chunks: Iterator[_Chunk], encoder: RowEncoder, processes: int
 
 
 def _encode(encoder: RowEncoder, chunk: _Chunk) -> _Encoded:
-    outcomes = ((file, line, encoder.encode(raw)) for file, line, raw in chunk)
+    outcomes = ((file, line, encoder.encode(raw, file)) for file, line, raw in chunk)
     return [
         (file, line, replace(outcome, samples=()), [to_record(sample) for sample in outcome.samples])
         for file, line, outcome in outcomes

@@ -24,8 +24,8 @@ def cache_root() -> Path:
 
 
 @contextmanager
-def cached_folder(key: str, build: Callable[[Path], None], *, keep: bool) -> Iterator[Path]:
-    """The folder for `key`, which `build` fills unless it is there already. Open its files inside the block.
+def cached_folder(key: str, build: Callable[[Path], None], *, keep: bool, is_current: Callable[[Path], bool] = lambda _: True) -> Iterator[Path]:
+    """The folder for `key`, which `build` fills unless a current one is there. Open its files inside the block.
 
     Without `keep` the folder belongs to this launch alone, and a later launch clears it once nobody reads it.
     """
@@ -37,7 +37,7 @@ def cached_folder(key: str, build: Callable[[Path], None], *, keep: bool) -> Ite
         (root / "locks").mkdir(parents=True, exist_ok=True)
         _clear_leftovers(root, launch)
         with _locked(_lock_file(root, key)):
-            if not _is_whole(folder, check_contents=keep):
+            if not _is_whole(folder, check_contents=keep) or (keep and not is_current(folder)):
                 try:
                     shutil.rmtree(partial, ignore_errors=True)
                     partial.mkdir()

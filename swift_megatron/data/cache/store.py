@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from swift_megatron.types import Completion, Fork, Sample
+from swift_megatron.types import Completion, Fork, Image, Sample
 
 SAMPLES_FILE = "samples.bin"
 _INDEX_FILE = "index.bin"
@@ -27,6 +27,7 @@ _INDEX = np.dtype(
 # Forks are stored with the columns, so a record without any is the same as before there were forks.
 _FORKS = "forks of each completion, format 1"
 _CHANNEL = "channel of the row, format 1"
+_IMAGES = "images of the row, format 1"
 Indices = NDArray[np.int64]
 
 
@@ -40,6 +41,9 @@ def to_record(sample: Sample) -> bytes:
     stored = {**sample.columns, _FORKS: forks} if any(forks) else sample.columns
     if sample.channel is not None:
         stored = {**stored, _CHANNEL: sample.channel}
+    if sample.images:
+        images = [[each.digest.hex(), each.length, each.grid, each.source] for each in sample.images]
+        stored = {**stored, _IMAGES: images}
     columns = json.dumps(stored, default=str).encode() if stored else b""
     lengths = [len(completion.tokens) for completion in completions] + [0] * (2 - len(completions))
     label = -1 if sample.label is None else int(sample.label)
@@ -70,18 +74,26 @@ def from_record(buffer: Any, offset: int, row: int) -> Sample:
             for completion, own in zip(completions, forks, strict=True)
         )
     channel = columns.pop(_CHANNEL, None)
-    return Sample(row, prompt, completions, None if label < 0 else bool(label), margin, columns, channel)
+    images = tuple(
+        Image(bytes.fromhex(digest), length, tuple(grid), path) for digest, length, grid, path in columns.pop(_IMAGES, ())
+    )
+    return Sample(row, prompt, completions, None if label < 0 else bool(label), margin, columns, channel, images)
 
 
 def trained_part(record: bytes) -> bytes:
-    """What a fingerprint covers. A channel changes only the log, so a resumed run may turn channels on or off."""
-    if _CHANNEL.encode() not in record:
+    """What a fingerprint covers. A resumed run may turn channels on or off, and may find its images elsewhere."""
+    if _CHANNEL.encode() not in record and _IMAGES.encode() not in record:
         return record
-    return to_record(replace(from_record(record, 0, 0), channel=None))
+    sample = from_record(record, 0, 0)
+    columns = sample.columns
+    for image in sample.images:
+        columns = json.loads(json.dumps(columns).replace(json.dumps(image.source), '""'))
+    return to_record(replace(sample, columns=columns, channel=None, images=()))
 
 
 class StoreWriter:
     def __init__(self, folder: Path) -> None:
+        self.folder = folder
         self._samples = (folder / SAMPLES_FILE).open("wb")
         self._index = (folder / _INDEX_FILE).open("wb")
         self._offset = 0

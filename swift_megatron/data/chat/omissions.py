@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from swift_megatron.data.chat.reasoning import CLOSE, THINK_TAG
+from swift_megatron.data.formats.media import MARKS
 from swift_megatron.data.formats.turns import Turn
 
 REASONING = "reasoning"
@@ -44,7 +45,8 @@ def _parts(turn: Turn) -> Iterator[tuple[str, str]]:
     elif turn.is_json:
         yield from (("tool text", part) for part in _strings(json.loads(turn.content)))
     else:
-        yield f"{turn.role} text", turn.content
+        # A template may trim the text on each side of an image.
+        yield from ((f"{turn.role} text", part) for part in MARKS.split(turn.content))
     for call in turn.calls:
         yield from (("tool calls", part) for part in (call.name, *_strings(call.arguments)))
     if turn.role != "tool":

@@ -1,10 +1,12 @@
 """Runs one Jinja chat template. What a template does is found by rendering samples, never by its name."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import date
+from functools import cached_property
 from typing import Any
 
+from swift_megatron.data.chat.image_parts import TOKENS, has_marks, render_with_marks
 from swift_megatron.data.formats.turns import BadRow
 
 # Stands for a turn's text in a sample. No template trims, escapes or changes it.
@@ -28,6 +30,24 @@ class Template:
         arguments: Mapping[str, Any] | None = None,
         *,
         generation_prompt: bool = False,
+    ) -> str:
+        if not any(map(has_marks, messages)):
+            return self._render(messages, tools, arguments, generation_prompt)
+
+        def render(shown: Sequence[Message], edited: Callable[[Any], Any]) -> str:
+            return self._render(shown, edited(tools), edited(dict(arguments or {})), generation_prompt)
+
+        return render_with_marks(messages, self.image_tokens, render)
+
+    @cached_property
+    def image_tokens(self) -> str:
+        """What it writes for an image part, if it knows them."""
+        text = {"type": "text", "text": MARK}
+        written = between_marks(self.probe([message("user", [text, {"type": "image"}, text])])).strip()
+        return written if TOKENS.fullmatch(written) else ""
+
+    def _render(
+        self, messages: Sequence[Message], tools: Tools, arguments: Mapping[str, Any] | None, generation_prompt: bool
     ) -> str:
         try:
             return self.tokenizer.apply_chat_template(

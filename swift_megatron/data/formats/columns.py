@@ -17,6 +17,7 @@ RESPONSE = (
     ("text", "content"),
 )
 REJECTED = ("rejected", "rejected_response", "rejected_messages")
+IMAGES, REJECTED_IMAGES = ("images", "image"), "rejected_images"
 KNOWN = frozenset(
     (*MESSAGES, *SYSTEM, *sum(QUERY, ()), *sum(RESPONSE, ()), *REJECTED)
     + ("chosen", "history", "label", "margin", "tools", "chat_template_kwargs")

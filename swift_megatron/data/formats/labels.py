@@ -44,6 +44,7 @@ class LabelledTextParser(RowParser):
             tools=self.tools() if turns else [],
             template_arguments=self.template_arguments() if turns else {},
             columns={TARGET: parse_target(self.values[name], self.labels)},
+            image_columns=self._image_columns(),
             unused=self._unused(),
             notes=tuple(self.notes),
         )

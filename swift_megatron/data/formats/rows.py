@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from swift_megatron.data.formats import columns
@@ -22,11 +22,10 @@ from swift_megatron.data.formats.turns import (
     parse_turns,
     shown,
 )
-from swift_megatron.types import SampleKind
+from swift_megatron.types import Image, SampleKind
 
 _NAME_THE_COLUMNS = """name them, as in --columns '{"q": "query", "a": "response"}'"""
 _PROMPT_TURNS = "prompt/completion turns"
-_MEDIA = ("images", "image", "videos", "audios")
 _LONGEST_CHANNEL = 200
 
 
@@ -44,6 +43,9 @@ class Row:
         unused: Names of the columns that nothing reads.
         notes: What else the summary should say about how the row was read.
         channel: The `channel` column, if it is asked for and filled.
+        image_columns: The columns of images that the row has, even if they are empty.
+        images: Those whose marks are in the turns, once they are read.
+        rejected_prompt: The prompt of the rejected completion, if it shows other images.
     """
 
     shape: str
@@ -58,6 +60,13 @@ class Row:
     unused: tuple[str, ...]
     notes: tuple[str, ...] = ()
     channel: str | None = None
+    image_columns: dict[str, Any] = field(default_factory=dict)
+    images: tuple[Image, ...] = ()
+    rejected_prompt: Turns | None = None
+
+    def side(self, index: int) -> "Row":
+        """With the prompt of that completion."""
+        return replace(self, prompt=self.rejected_prompt, rejected_prompt=None) if index and self.rejected_prompt else self
 
 
 class RowParser(Fields):
@@ -110,6 +119,8 @@ class RowParser(Fields):
                     prompt[:-1],
                     tuple(_continued(prompt[-1], completion) for completion in completions),
                 )
+        if len(completions) == 1 and self._has_rejected_images():
+            completions *= 2
         if self.needs_prompt:
             self._check_prompt(prompt, completions)
         if kind != "prompt":
@@ -130,6 +141,7 @@ class RowParser(Fields):
             margin=0.0 if margin is None else parse_number(margin, "margin"),
             tools=tools,
             template_arguments=template_arguments,
+            image_columns=self._image_columns(),
             columns=self._reward_columns(completions, solution, given_prompt) if kind == "prompt" else {},
             unused=() if kind == "prompt" else self._unused(),
             notes=tuple(self.notes),
@@ -137,8 +149,25 @@ class RowParser(Fields):
         )
 
     def _refuse_media(self) -> None:
-        if media := next((name for name in _MEDIA if name in self.values and self.filled(name)), None):
-            raise BadRow("the row has images, video or audio, and only text is supported", f"column {media}")
+        for medium in ("video", "audio"):
+            # A column called `audio` beside a transcript is no part of the chat.
+            if self.filled(name := f"{medium}s") or (
+                self.filled(name := medium)
+                and any(f"<{medium}>" in str(value) for key, value in self.values.items() if key in columns.KNOWN)
+            ):
+                raise BadRow(f"the row has {medium}, and only text and images are supported", f"column {name}")
+
+    def _has_rejected_images(self) -> bool:
+        takes_pairs = self.kind == "pair" or (self.kind == "labelled" and not self.filled("label"))
+        return takes_pairs and self.filled(columns.REJECTED_IMAGES)
+
+    def _image_columns(self) -> dict[str, Any]:
+        names = (*columns.IMAGES, columns.REJECTED_IMAGES) if self._has_rejected_images() else columns.IMAGES
+        present = {columns.plain_name(name) for name in self.names}
+        found = {name: self.take(name) for name in names if name in present}
+        if all(self.filled(name) for name in columns.IMAGES) and found["images"] not in (one := found["image"], [one]):
+            raise BadRow("""`images` and `image` differ; set one aside, as in --columns '{"image": "_"}'""")
+        return found
 
     def _with_system(self, prompt: Turns) -> Turns:
         if prompt and prompt[0].role != "system" and (system := self.take(self.find(columns.SYSTEM) or "system")):
@@ -274,7 +303,8 @@ class RowParser(Fields):
                 "or train labelled rows with --rlhf_type kto",
                 self.listing(),
             )
-        if self.kind in ("pair", "labelled") and len(completions) == 2 and completions[0] == completions[1]:
+        is_same = len(completions) == 2 and completions[0] == completions[1]
+        if self.kind in ("pair", "labelled") and is_same and not self._has_rejected_images():
             raise BadRow("the chosen and rejected completions are the same")
 
     def _label(self) -> bool | None:

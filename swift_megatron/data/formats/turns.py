@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from swift_megatron.data.formats.media import IMAGE_PARTS, OTHER_MEDIA, SLOT, SOURCE_KEYS
 from swift_megatron.data.io.records import MAX_NESTING, nests_too_deeply
 
 ROLES = {
@@ -27,6 +28,7 @@ _WEIGHT_KEYS = ("loss_scale", "weight", "loss_weight")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _TEXT_BLOCKS = ("text", "input_text", "output_text")
 _TEXT_KEYS = ("text", "value", "content")
+_IMAGE_REMARKS = ("index", "detail", "mimeType", "mime_type")
 _BOOLEANS = {
     **dict.fromkeys(("true", "yes", "1", "1.0"), True),
     **dict.fromkeys(("false", "no", "0", "0.0"), False),
@@ -71,6 +73,7 @@ class Turn:
         is_json: Whether the row gives this tool reply as an object, a list or a number, which `content` encodes.
         prefill: How many characters at the start of this assistant turn belong to the prompt.
         unused: The keys of the turn that nothing reads.
+        images: For each `SLOT` in the content, the image as its part gives it, or None if the part names none.
     """
 
     role: str
@@ -82,6 +85,7 @@ class Turn:
     is_json: bool = False
     prefill: int = 0
     unused: tuple[str, ...] = field(default=(), compare=False)
+    images: tuple[Any, ...] = ()
 
     @property
     def reasoning(self) -> str:
@@ -215,6 +219,7 @@ def join_turns(first: Turn, second: Turn) -> Turn:
         weight=first.weight if second.weight == 1.0 else second.weight,
         extras=tuple((dict(second.extras) | dict(first.extras)).items()),
         unused=first.unused + second.unused,
+        images=first.images + second.images,
     )
     return joined.with_reasoning(first.reasoning + second.reasoning, first.content + second.content)
 
@@ -268,13 +273,14 @@ def _parse_turn(speaker: Any, fields: dict[str, Any]) -> list[Turn]:
     if content is None and not calls:
         raise BadRow("a turn has no content", f"role {speaker}")
     results: list[Turn] = []
-    is_json = role == "tool" and not isinstance(content, str) and not _is_text_blocks(content)
+    images: list[Any] = []
+    is_json = role == "tool" and not isinstance(content, str) and not _is_content_blocks(content)
     if role == "tool_call":
         content, calls = "", calls or _parse_calls(content, fields)
     elif is_json:
         content = as_json(content)
-    elif isinstance(content, list) or _is_text_blocks(content):
-        content, thought, block_calls, results = _parse_blocks(content, fields)
+    elif isinstance(content, list) or _is_content_blocks(content):
+        content, thought, block_calls, results = _parse_blocks(content, fields, images)
         calls, reasoning = calls + block_calls, reasoning or thought
         if results and not content:
             return results
@@ -283,7 +289,7 @@ def _parse_turn(speaker: Any, fields: dict[str, Any]) -> list[Turn]:
     if calls and role not in ("assistant", "tool_call"):
         raise BadRow("only an assistant turn can call tools", f"role {speaker}")
     text = "" if content is None else parse_text(content, "content")
-    return [*results, Turn(role, text, calls, extras=tuple(extras.items()), is_json=is_json)]
+    return [*results, Turn(role, text, calls, extras=tuple(extras.items()), is_json=is_json, images=tuple(images))]
 
 
 def _with_mask(turn: Turn, fields: dict[str, Any]) -> Turn:
@@ -305,15 +311,23 @@ def _with_mask(turn: Turn, fields: dict[str, Any]) -> Turn:
     return turn
 
 
-def _is_text_blocks(content: Any) -> bool:
+def _is_content_blocks(content: Any) -> bool:
     blocks = content if isinstance(content, list) else [content]
     return bool(blocks) and all(
-        isinstance(block, dict) and block.get("type") in _TEXT_BLOCKS and block.keys() & _TEXT_KEYS for block in blocks
+        isinstance(block, dict)
+        and (block.keys() & _TEXT_KEYS if block.get("type") in _TEXT_BLOCKS else _is_image_block(block))
+        for block in blocks
     )
 
 
-def _parse_blocks(blocks: Any, unread: dict[str, Any]) -> tuple[str, str, tuple[ToolCall, ...], list[Turn]]:
-    """Text, reasoning, tool calls and tool results of content blocks. Their other keys are added to `unread`."""
+def _is_image_block(block: dict[str, Any]) -> bool:
+    """A tool's search result of the type `image`, with a URL or a title, is data."""
+    keys = {key for key, value in block.items() if value is not None}
+    return block.get("type") in IMAGE_PARTS and keys <= {"type", *SOURCE_KEYS, *_IMAGE_REMARKS} - {"url"}
+
+
+def _parse_blocks(blocks: Any, unread: dict[str, Any], images: list[Any]) -> tuple[str, str, tuple[ToolCall, ...], list[Turn]]:
+    """Text, reasoning, tool calls and tool results of content blocks. Images go to `images`, other keys to `unread`."""
     texts: list[str] = []
     thoughts: list[str] = []
     calls: list[ToolCall] = []
@@ -321,9 +335,15 @@ def _parse_blocks(blocks: Any, unread: dict[str, Any]) -> tuple[str, str, tuple[
     for given in blocks if isinstance(blocks, list) else [blocks]:
         block = dict(given) if isinstance(given, dict) else {"text": given} if isinstance(given, str) else {}
         block = {key: value for key, value in block.items() if value is not None}
-        kind = block.pop("type", "text" if "text" in block else None)
+        kind = block.pop("type", next((key for key in ("text", *IMAGE_PARTS, *OTHER_MEDIA) if key in block), None))
         if kind in _TEXT_BLOCKS:
             texts.append(parse_text(_take(block, *_TEXT_KEYS), "text"))
+        elif kind in IMAGE_PARTS:
+            texts.append(SLOT)
+            images.append({key: block.pop(key) for key in SOURCE_KEYS if block.get(key, "") != ""} or None)
+            block = {key: value for key, value in block.items() if key not in _IMAGE_REMARKS and value != ""}
+        elif isinstance(kind, str) and kind in OTHER_MEDIA:
+            raise BadRow(f"the row has {OTHER_MEDIA[kind]}, and only text and images are supported", f"a {kind} part")
         elif kind in ("thinking", "reasoning"):
             thoughts.append(parse_text(_take(block, kind, *_TEXT_KEYS), kind))
         elif kind == "tool_use":
@@ -336,7 +356,7 @@ def _parse_blocks(blocks: Any, unread: dict[str, Any]) -> tuple[str, str, tuple[
             reply = {"content": _take(block, "content") or "", "tool_call_id": _take(block, "tool_use_id")}
             results += parse_turns({"role": "tool"} | reply, "tool_result")
         else:
-            raise BadRow("a turn holds something other than text, thinking or tool use", shown(kind or given))
+            raise BadRow("a turn holds something other than text, images, thinking or tool use", shown(kind or given))
         unread.update({f"{key} of a content part": value for key, value in block.items()})
     return "".join(texts), "".join(thoughts), tuple(calls), results
 

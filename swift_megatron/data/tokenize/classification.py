@@ -37,7 +37,7 @@ class ClassificationEncoder(RowEncoder):
         else:
             # As in ms-swift, a chat that awaits an answer is scored at the end of its generation prompt.
             text = render_prompt(conversation, found.notes).text
-        return Sample(0, self._builder.prompt(text, plain=conversation is None), columns=row.columns)
+        return Sample(0, self._builder.prompt(text, plain=conversation is None, images=row.images), columns=row.columns)
 
     def _cut(self, sample: Sample) -> list[Sample]:
         strategy, length = self._config.truncation_strategy, self.max_length

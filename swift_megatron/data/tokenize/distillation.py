@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from swift_megatron.config import TrainConfig
+from swift_megatron.data.formats.media import SLOT, TAG
+from swift_megatron.data.images.sources import Stamp
 from swift_megatron.data.formats.rows import Row, RowParser
 from swift_megatron.data.formats.turns import BadRow, parse_text
 from swift_megatron.data.tokenize.encoder import Outcome, RowEncoder
@@ -26,8 +28,8 @@ class DistillationEncoder(RowEncoder):
             self._reworded_answers = _Reworded(config, tokenizer, "completion", max_length)
             self.makes_trees = self._answers.makes_trees
 
-    def encode(self, raw: Any) -> Outcome:
-        bare = super().encode(raw)
+    def _outcome(self, raw: Any, file: str | None, seen: dict[str, Stamp]) -> Outcome:
+        bare = super()._outcome(raw, file, seen)
         if self._tags and bare.samples:
             bare = self._tags.tagged(bare, raw, self.renames)
         if not bare.samples:
@@ -37,15 +39,15 @@ class DistillationEncoder(RowEncoder):
         except BadRow as error:
             return Outcome(reason=error.reason, detail=error.detail, bad=True)
         if reworded:
-            bare = _with_teacher_ids(bare, self._reworded.encode(raw))
+            bare = _with_teacher_ids(bare, self._reworded.encode(raw, file))
         if not bare.samples or self._answers is None:
             return bare
         self._answers.tree_budget = self.tree_budget
-        answered = self._answers.encode(raw)
+        answered = self._answers.encode(raw, file)
         if answered.bad:
             return replace(answered, reason=f"{answered.reason} (only --lmbda 1 or --seq_kd true needs no answers)")
         if reworded and answered.samples:
-            answered = _with_teacher_ids(answered, self._reworded_answers.encode(raw))
+            answered = _with_teacher_ids(answered, self._reworded_answers.encode(raw, file))
         # Plugins and teachers may read any column.
         notes = [note for note in answered.notes if not note.startswith("Columns not used")]
         return replace(
@@ -56,6 +58,11 @@ class DistillationEncoder(RowEncoder):
         )
 
     def _is_reworded(self, raw: Any) -> bool:
+        if self.images and RowParser(raw, self.kind, self.renames).filled("teacher_images"):
+            raise BadRow(
+                "the teacher sees the student's images, so `teacher_images` is not supported; set it aside with "
+                """--columns '{"teacher_images": "_"}'"""
+            )
         given = self._reworded.teacher_prompt(raw) is not None
         if given and self.plays_episodes:
             raise BadRow(
@@ -79,7 +86,12 @@ class _Reworded(RowEncoder):
         last = max((index for index, turn in enumerate(row.prompt) if turn.role == "user"), default=None)
         if last is None:
             raise BadRow("the row has no user turn to replace")
-        turn = replace(row.prompt[last], content=self.teacher_prompt(raw) or "")
+        turn, text = row.prompt[last], self.teacher_prompt(raw) or ""
+        # The turn keeps its images: at the new text's tags, or else before it.
+        place = SLOT if turn.images else TAG
+        if count := turn.content.count(place) if turn.images or any(row.image_columns.values()) else 0:
+            text = text.replace(TAG, place) if TAG in text else place * count + text
+        turn = replace(turn, content=text)
         return replace(row, prompt=(*row.prompt[:last], turn, *row.prompt[last + 1 :]))
 
 
@@ -104,4 +116,4 @@ def _with_bare_prompt(answered: Sample, bare: Sample) -> Sample:
         columns[BARE_IDS] = bare.prompt.tolist()
     if bare.columns.get(TEACHER_IDS) != columns.get(TEACHER_IDS):
         columns[BARE_TEACHER_IDS] = bare.columns[TEACHER_IDS]
-    return replace(answered, columns=columns)
+    return replace(answered, columns=columns, images=tuple(dict.fromkeys(answered.images + bare.images)))

@@ -7,6 +7,8 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
+import numpy as np
+
 from swift_megatron.config import TrainConfig
 from swift_megatron.data.chat.conversation import Conversation
 from swift_megatron.data.chat.formats import ChatFormats
@@ -22,8 +24,12 @@ from swift_megatron.data.chat.rendering import (
 )
 from swift_megatron.data.chat.template import token_pattern
 from swift_megatron.data.formats.columns import plain_renames
+from swift_megatron.data.formats.media import MARKS, TAG, as_parts, by_mark
 from swift_megatron.data.formats.rows import Row, RowParser
 from swift_megatron.data.formats.turns import BadRow, MisfitRow, Turn, Turns, as_json
+from swift_megatron.data.images.processor import image_processor_of
+from swift_megatron.data.images.rows import image_columns, with_images
+from swift_megatron.data.images.sources import Stamp
 from swift_megatron.data.io.records import Unreadable
 from swift_megatron.data.tokenize.loss_scale import LossScale
 from swift_megatron.data.tokenize.samples import CompletionText, SampleBuilder
@@ -41,7 +47,7 @@ _CHINESE = re.compile("[\u4e00-\u9fff]")
 class Outcome:
     """What became of a row: its samples, or the reason that it has none. `bad` tells a fault from a drop by design.
 
-    A fault with a `remedy` stops the run.
+    A fault with a `remedy` stops the run. `image_files` are the paths that were tried for the row's images.
     """
 
     samples: tuple[Sample, ...] = ()
@@ -53,6 +59,8 @@ class Outcome:
     remedy: str = ""
     end_tokens: frozenset[str] = frozenset()
     tools_as_text: bool = False
+    image_files: dict[str, Stamp] = field(default_factory=dict)
+    has_images: bool = False
 
 
 class RowEncoder:
@@ -85,25 +93,37 @@ class RowEncoder:
         names = {"{{NAME}}": config.model_name, "{{AUTHOR}}": config.model_author}
         self.placeholders = {placeholder: values for placeholder, values in names.items() if values}
         self._builder = SampleBuilder(config, tokenizer, max_length, scores_last_token=self.keeps_ending)
+        self.images = image_processor_of(tokenizer)
         self._special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        if self.images and self.images.family.placeholder in self._special:
+            self._special.remove(self.images.family.placeholder)
         self._control_tokens: dict[frozenset[str], re.Pattern[str]] = {}
         # Only a plain completion can become several sequences, and `all` would train their shared turns each time.
         self._split = config.split_answers if kind == "completion" and self._loss_scale.base != "all" else False
         self.makes_trees = self._split is not False and config.use_chat_template
         self.tree_budget = tree_budget(config, max_length)
 
-    def encode(self, raw: Any) -> Outcome:
+    def encode(self, raw: Any, file: str | None = None) -> Outcome:
+        """Relative paths of images may start from the folder of `file`."""
+        seen: dict[str, Stamp] = {}
+        outcome = self._outcome(raw, file, seen)
+        outcome.image_files, outcome.has_images = seen, any(sample.images for sample in outcome.samples)
+        return outcome
+
+    def _outcome(self, raw: Any, file: str | None, seen: dict[str, Stamp]) -> Outcome:
         if isinstance(raw, Unreadable):
             return Outcome(reason=raw.reason, bad=raw.bad)
         found = Outcome(notes=list(getattr(raw, "notes", ())))
         kept: list[Sample] = []
         reason = ""
         try:
-            row = self._complete(self._parse(raw))
+            row = self._complete(with_images(self._parse(raw), self.images, file, seen))
             found.notes += _unused(row)
+            if self.images and any(TAG in turn.content for turn in chain(row.prompt, *row.completions)):
+                found.notes.append(f"{TAG} stands for no image, and is read as text")
             for build in self._samples(row, found):
                 try:
-                    kept += self._fit(build(), found)
+                    kept += self._fit(build(), found, row)
                 except Dropped as error:
                     reason = str(error)
                     # A chat's last assistant turn comes first, and decides for the whole row.
@@ -128,6 +148,8 @@ class RowEncoder:
                     if self.tree_budget
                     else "Each branch is a row of its own, as in the run that is resumed"
                 )
+        if row.images:
+            kept = [_with_own_images(sample, row) for sample in kept]
         if row.channel is not None:
             kept = [replace(sample, channel=row.channel) for sample in kept]
         return replace(found, samples=tuple(kept), shape=row.shape, notes=list(dict.fromkeys(found.notes)))
@@ -142,9 +164,12 @@ class RowEncoder:
             reads_channel=self._config.enable_channel_loss,
         ).parse()
 
-    def _fit(self, sample: Sample, found: Outcome) -> list[Sample]:
+    def _fit(self, sample: Sample, found: Outcome, row: Row) -> list[Sample]:
         chunks = self._cut(sample)
         if chunks[0] is not sample:
+            # An answer about an image that is gone would teach the model to make things up.
+            if row.images and (tokens := self._builder.image_tokens) and tokens.count(chunks[0]) < tokens.count(sample):
+                raise Dropped(f"--max_length {self.max_length} would cut an image off; raise it or lower --max_pixels")
             found.notes.append(f"Cut to --max_length {self.max_length} ({self._config.truncation_strategy})")
         return chunks
 
@@ -153,6 +178,8 @@ class RowEncoder:
 
     def _complete(self, row: Row) -> Row:
         """Add `--system`, and fill in `--model_name` and `--model_author`."""
+        if row.rejected_prompt:
+            row = replace(row, rejected_prompt=self._complete(row.side(1)).prompt)
         if self.system is not None and row.prompt and row.prompt[0].role != "system":
             row = replace(row, prompt=(Turn("system", self.system), *row.prompt))
         if self.placeholders:
@@ -174,12 +201,12 @@ class RowEncoder:
             yield partial(self._prompt, row, found)
         elif self.kind == "pair":
             yield partial(
-                self._builder.pair, [next(self._texts(row, side, found)) for side in row.completions], row.margin
+                self._builder.pair, [next(self._texts(row.side(index), side, found)) for index, side in enumerate(row.completions)], row.margin
             )
         elif self.kind == "labelled":
             labels = (True, False) if len(row.completions) == 2 else (row.label,)
-            for completion, label in zip(row.completions, labels, strict=True):
-                yield partial(self._builder.single, next(self._texts(row, completion, found)), label)
+            for index, (completion, label) in enumerate(zip(row.completions, labels, strict=True)):
+                yield partial(self._builder.single, next(self._texts(row.side(index), completion, found)), label)
         elif row.label is False:
             raise Dropped("labelled undesirable, and this task learns from good completions only")
         else:
@@ -200,8 +227,13 @@ class RowEncoder:
         else:
             rendered = render_plain_prompt(shown, row.tools, self._eos(), self._config.response_prefix or "")
         found.end_tokens |= rendered.end_tokens
-        tokens = self._builder.prompt(rendered.text, plain=not conversation)
+        tokens = self._builder.prompt(rendered.text, plain=not conversation, images=row.images)
         turns = [turn.as_message() for turn in row.prompt]
+        if known := by_mark(row.images):
+            marks = [mark for turn in row.prompt for mark in MARKS.findall(turn.content) if mark in known]
+            row = replace(row, columns=row.columns | image_columns(row, [known[mark] for mark in marks]))
+            for turn in turns:
+                turn["content"] = as_parts(turn["content"], known) if MARKS.search(turn["content"]) else turn["content"]
         # Rewards add the completion to `messages`, and find a prefill in the completion's opening.
         columns = {"messages": turns[:-1] if shown[-1].prefill else turns, "prompt": turns, **row.columns}
         if RESPONSE_PREFIX in columns:
@@ -255,7 +287,7 @@ class RowEncoder:
             texts = render_completions(conversation, wanted, found.notes, split=self._split)
         for rendered in texts:
             found.end_tokens |= rendered.end_tokens
-            yield CompletionText(rendered, weights, plain=conversation is None)
+            yield CompletionText(rendered, weights, plain=conversation is None, images=row.images)
 
     def _completion_weights(self, row: Row, turns: Turns, notes: list[str]) -> dict[int, float]:
         weights = {}
@@ -278,6 +310,11 @@ class RowEncoder:
         if not self._tokenizer.eos_token:
             raise ModelError("The tokenizer has no eos_token to end a text with. Set one in tokenizer_config.json.")
         return self._tokenizer.eos_token
+
+
+def _with_own_images(sample: Sample, row: Row) -> Sample:
+    tokens = np.concatenate([sample.prompt, *(completion.tokens for completion in sample.completions)])
+    return replace(sample, images=tuple(image for image in row.images if image.ids[0] in tokens))
 
 
 def _unused(row: Row) -> list[str]:

@@ -12,11 +12,14 @@ import numpy as np
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.data.chat.rendering import Rendered
+from swift_megatron.data.formats.media import MARKS
 from swift_megatron.data.formats.turns import BadRow
+from swift_megatron.data.images.processor import image_processor_of
+from swift_megatron.data.images.tokens import ImageTokens
 from swift_megatron.data.tokenize.loss_scale import LossScale
-from swift_megatron.data.tokenize.tokens import TextEncoder
+from swift_megatron.data.tokenize.tokens import Encoded, TextEncoder
 from swift_megatron.data.tokenize.truncation import Dropped, first_trained, split_at, too_long
-from swift_megatron.types import Floats, Sample, Tokens
+from swift_megatron.types import Floats, Image, Sample, Tokens
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class CompletionText:
     rendered: Rendered
     weights: dict[int, float]
     plain: bool
+    images: tuple[Image, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -39,11 +43,13 @@ class SampleBuilder:
     def __init__(self, config: TrainConfig, tokenizer: Any, max_length: int, *, scores_last_token: bool) -> None:
         self._strategy, self._max_length = config.truncation_strategy, max_length
         self._loss_scale, self._scores_last_token = LossScale.parse(config.loss_scale), scores_last_token
-        self._text = TextEncoder(tokenizer, private=config.streaming)
+        processor = image_processor_of(tokenizer)
+        self._text = TextEncoder(tokenizer, private=config.streaming, reads_images=processor is not None)
+        self.image_tokens = ImageTokens(processor, tokenizer) if processor else None
 
-    def prompt(self, text: str, *, plain: bool) -> Tokens:
+    def prompt(self, text: str, *, plain: bool, images: Sequence[Image] = ()) -> Tokens:
         start, stop = self._needed([text])[0]
-        tokens = self._text.encode(text[start:stop], plain=plain).ids
+        tokens = self._encode(text[start:stop], plain, images).ids
         if not len(tokens):
             raise BadRow("the prompt is empty")
         return tokens
@@ -63,7 +69,8 @@ class SampleBuilder:
         cut = min(_shared_length(chosen.tokens, rejected.tokens), *(first_trained(side.weights) for side in sides))
         if cut == 0:
             raise BadRow("the prompt is too short to keep a token of its own")
-        if chosen.first_character == rejected.first_character:
+        shown = [MARKS.findall(each.rendered.text, 0, side.first_character) for each, side in zip(texts, sides, strict=True)]
+        if chosen.first_character == rejected.first_character and shown[0] == shown[1]:
             # One side merged with the prompt's last token. Both are scored from there, so that they stay comparable.
             for side in sides:
                 first = first_trained(side.weights)
@@ -71,10 +78,14 @@ class SampleBuilder:
         completions = tuple(split_at(side.tokens, side.weights, cut) for side in sides)
         return Sample(0, chosen.tokens[:cut], completions, margin=margin)
 
+    def _encode(self, text: str, plain: bool, images: Sequence[Image]) -> Encoded:
+        encode = partial(self._text.encode, plain=plain)
+        return self.image_tokens.encode(text, images, encode) if self.image_tokens else encode(text)
+
     def _needed(self, texts: Sequence[str]) -> list[tuple[int, int]]:
         """The characters of each text that `--max_length` could keep, so that a huge row is never tokenised whole."""
         strategy = self._strategy
-        if strategy == "split":
+        if strategy == "split" or (self.image_tokens and any(map(MARKS.search, texts))):
             return [(0, len(text)) for text in texts]
         sizes = [self._text.enough_characters(text, self._max_length, from_end=strategy == "left") for text in texts]
         if strategy == "delete" and sizes != list(map(len, texts)):
@@ -89,7 +100,7 @@ class SampleBuilder:
     def _tokenise(self, side: CompletionText, origin: int, stop: int) -> _Tokenised:
         """Tokens and weights of the characters from `origin` to `stop`."""
         text = side.rendered.text
-        tokens, offsets = self._text.encode(text[origin:stop], plain=side.plain)
+        tokens, offsets, of_images = self._encode(text[origin:stop], side.plain, side.images)
         starting_before = partial(bisect_left, offsets, key=itemgetter(0))
         ending_by = partial(bisect_right, offsets, key=itemgetter(1))
 
@@ -105,7 +116,7 @@ class SampleBuilder:
             weight, span = side.weights.get(index, 0.0), touching(start, end)
             if side.plain and origin < start < stop and weight and first_character < 0:
                 # As in TRL, the completion starts where the ids stop being those of the prompt alone.
-                alone = self._text.encode(text[origin:start], plain=True).ids
+                alone = self._encode(text[origin:start], True, side.images).ids
                 span = slice(min(span.start, _shared_length(alone, tokens)), span.stop)
             weights[span] = weight
             if weight and first_character < 0:
@@ -116,6 +127,8 @@ class SampleBuilder:
                 if not factor and start + begin == first_character:
                     first_character = start + finish
         weights[span.stop :] = 0.0
+        if len(of_images):
+            weights[of_images] = 0.0
         if self._scores_last_token:
             weights[-1] = 1.0
         return _Tokenised(tokens, weights, first_character)

@@ -23,17 +23,21 @@ def text_vocab_size(tokenizer: Any) -> int:
 
 
 class Encoded(NamedTuple):
-    """`offsets` holds the (start, end) characters of each token, apart from those that the tokenizer appends."""
+    """`offsets` holds the (start, end) characters of each token, apart from those that the tokenizer appends.
+
+    `of_images` holds the places of the tokens that stand for images, and of those that frame them.
+    """
 
     ids: Tokens
     offsets: Any
+    of_images: Any = ()
 
 
 class TextEncoder:
-    def __init__(self, tokenizer: Any, *, private: bool) -> None:
+    def __init__(self, tokenizer: Any, *, private: bool, reads_images: bool = False) -> None:
         """A `private` copy is for a thread that encodes while rewards may turn the tokenizer's padding on."""
         self._bos = tokenizer.bos_token or ()
-        self._has_placeholder = text_vocab_size(tokenizer) < len(tokenizer)
+        self._has_placeholder = not reads_images and text_vocab_size(tokenizer) < len(tokenizer)
         self._backend = copy.deepcopy(tokenizer.backend_tokenizer) if private else tokenizer.backend_tokenizer
         # A tokenizer.json may carry padding or truncation, which transformers too turns off before it encodes.
         self._backend.no_padding()
@@ -65,7 +69,7 @@ class TextEncoder:
         except UnicodeEncodeError as error:
             raise BadRow("the text holds half of a surrogate pair", ascii(text[error.start])) from None
         if self._has_placeholder and _IMAGE_PLACEHOLDER in text:
-            raise BadRow("the text holds an image's placeholder, and only text is supported", _IMAGE_PLACEHOLDER)
+            raise BadRow("the text holds an image's placeholder, and the model reads only text", _IMAGE_PLACEHOLDER)
         return self._backend.encode(text, add_special_tokens=special)
 
     def _in_chunks(self, text: str, special: bool) -> Encoded | None:

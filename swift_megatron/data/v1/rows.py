@@ -12,6 +12,13 @@ from swift_megatron.data.v1.turns import parse_nested, parse_turns
 class RowParserV1(RowParser):
     parse_turns, parse_nested = staticmethod(parse_turns), staticmethod(parse_nested)
 
+    def _refuse_media(self) -> None:
+        if any(map(self.filled, ("images", "image", "videos", "audios"))):
+            raise BadRow("the row has images, video or audio")
+
+    def _has_rejected_images(self) -> bool:
+        return False
+
     def _with_prefill(self, turns: Turns) -> Turns:
         return turns
 
