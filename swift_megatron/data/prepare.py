@@ -11,8 +11,8 @@ from swift_megatron.config import TrainConfig
 from swift_megatron.data.cache.build import build_store, open_store
 from swift_megatron.data.cache.folders import cached_folder
 from swift_megatron.data.cache.image_files import has_images, image_files_are_unchanged
-from swift_megatron.data.images.processor import ImageProcessor
 from swift_megatron.data.cache.store import SampleSet, to_record, trained_part
+from swift_megatron.data.images.processor import ImageProcessor
 from swift_megatron.data.io.readers import place
 from swift_megatron.data.io.sources import Source, resolve_source
 from swift_megatron.data.live import LiveSamples, require_within_budget

@@ -24,7 +24,9 @@ def cache_root() -> Path:
 
 
 @contextmanager
-def cached_folder(key: str, build: Callable[[Path], None], *, keep: bool, is_current: Callable[[Path], bool] = lambda _: True) -> Iterator[Path]:
+def cached_folder(
+    key: str, build: Callable[[Path], None], *, keep: bool, is_current: Callable[[Path], bool] = lambda _: True
+) -> Iterator[Path]:
     """The folder for `key`, which `build` fills unless a current one is there. Open its files inside the block.
 
     Without `keep` the folder belongs to this launch alone, and a later launch clears it once nobody reads it.

@@ -75,7 +75,8 @@ def from_record(buffer: Any, offset: int, row: int) -> Sample:
         )
     channel = columns.pop(_CHANNEL, None)
     images = tuple(
-        Image(bytes.fromhex(digest), length, tuple(grid), path) for digest, length, grid, path in columns.pop(_IMAGES, ())
+        Image(bytes.fromhex(digest), length, tuple(grid), path)
+        for digest, length, grid, path in columns.pop(_IMAGES, ())
     )
     return Sample(row, prompt, completions, None if label < 0 else bool(label), margin, columns, channel, images)
 

@@ -66,7 +66,9 @@ class Row:
 
     def side(self, index: int) -> "Row":
         """With the prompt of that completion."""
-        return replace(self, prompt=self.rejected_prompt, rejected_prompt=None) if index and self.rejected_prompt else self
+        return (
+            replace(self, prompt=self.rejected_prompt, rejected_prompt=None) if index and self.rejected_prompt else self
+        )
 
 
 class RowParser(Fields):

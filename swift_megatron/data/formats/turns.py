@@ -326,7 +326,9 @@ def _is_image_block(block: dict[str, Any]) -> bool:
     return block.get("type") in IMAGE_PARTS and keys <= {"type", *SOURCE_KEYS, *_IMAGE_REMARKS} - {"url"}
 
 
-def _parse_blocks(blocks: Any, unread: dict[str, Any], images: list[Any]) -> tuple[str, str, tuple[ToolCall, ...], list[Turn]]:
+def _parse_blocks(
+    blocks: Any, unread: dict[str, Any], images: list[Any]
+) -> tuple[str, str, tuple[ToolCall, ...], list[Turn]]:
     """Text, reasoning, tool calls and tool results of content blocks. Images go to `images`, other keys to `unread`."""
     texts: list[str] = []
     thoughts: list[str] = []

@@ -189,7 +189,9 @@ class ImageProcessor:
         return self._load({})
 
     def _load(self, changes: dict[str, Any]) -> Any:
-        settings = _read_json(self.folder / _COMBINED_FILE).get("image_processor") or _read_json(self.folder / _OWN_FILE)
+        settings = _read_json(self.folder / _COMBINED_FILE).get("image_processor") or _read_json(
+            self.folder / _OWN_FILE
+        )
         if not settings:
             raise ModelError(f"{self.folder}: images need the model's {_OWN_FILE}. Copy it into the folder.")
         module, name = self.family.processor

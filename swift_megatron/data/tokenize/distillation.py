@@ -7,9 +7,9 @@ import numpy as np
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.data.formats.media import SLOT, TAG
-from swift_megatron.data.images.sources import Stamp
 from swift_megatron.data.formats.rows import Row, RowParser
 from swift_megatron.data.formats.turns import BadRow, parse_text
+from swift_megatron.data.images.sources import Stamp
 from swift_megatron.data.tokenize.encoder import Outcome, RowEncoder
 from swift_megatron.data.tokenize.teacher_tags import TeacherTags
 from swift_megatron.types import BARE_IDS, BARE_TEACHER_IDS, TEACHER_IDS, TEACHER_PROMPT, Sample, SampleKind

@@ -201,7 +201,9 @@ class RowEncoder:
             yield partial(self._prompt, row, found)
         elif self.kind == "pair":
             yield partial(
-                self._builder.pair, [next(self._texts(row.side(index), side, found)) for index, side in enumerate(row.completions)], row.margin
+                self._builder.pair,
+                [next(self._texts(row.side(index), side, found)) for index, side in enumerate(row.completions)],
+                row.margin,
             )
         elif self.kind == "labelled":
             labels = (True, False) if len(row.completions) == 2 else (row.label,)

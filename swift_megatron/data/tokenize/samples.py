@@ -69,7 +69,9 @@ class SampleBuilder:
         cut = min(_shared_length(chosen.tokens, rejected.tokens), *(first_trained(side.weights) for side in sides))
         if cut == 0:
             raise BadRow("the prompt is too short to keep a token of its own")
-        shown = [MARKS.findall(each.rendered.text, 0, side.first_character) for each, side in zip(texts, sides, strict=True)]
+        shown = [
+            MARKS.findall(each.rendered.text, 0, side.first_character) for each, side in zip(texts, sides, strict=True)
+        ]
         if chosen.first_character == rejected.first_character and shown[0] == shown[1]:
             # One side merged with the prompt's last token. Both are scored from there, so that they stay comparable.
             for side in sides:
