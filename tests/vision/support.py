@@ -67,6 +67,7 @@ def tiny_vision_model(folder, family="idefics3", seed=0, **options):
         else:
             # Norms of all ones and biases of all zeros would hide a mixed-up tensor.
             parameter.add_(0.1 * torch.randn_like(parameter))
+    getattr(_family(family), "adjust", lambda model: None)(model)
     model.save_pretrained(folder)
     return folder
 

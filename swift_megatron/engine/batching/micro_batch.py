@@ -133,15 +133,17 @@ class MicroBatch:
             routed = np.split(layout.segments, shards)[topology.tp.rank() % shards]
             routing = RoutedTokens(moved(routed), moved(membership), router_metrics)
         num_tokens = packed_length(samples, share_prompts=False) if topology.cp.rank() == 0 else 0
+        ids = np.concatenate(runs.tokens, dtype=np.int64)
         return cls(
             samples=samples,
-            tokens=moved(np.concatenate(runs.tokens, dtype=np.int64)[layout.tokens]),
+            tokens=moved(ids[layout.tokens]),
             attention=PackedAttention(
                 layout,
                 topology.device,
                 topology.cp,
                 cp_comm_type=topology.layout.cp_comm_type,
                 transformer_engine=transformer_engine,
+                in_image=ids < 0,
             ),
             routing=routing,
             sequences=Sequences.of([len(scored) for scored in targets[1:]], topology.device),
