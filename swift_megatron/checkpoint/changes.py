@@ -11,7 +11,7 @@ from swift_megatron.config.wording import as_typed
 from swift_megatron.errors import CheckpointError
 
 _ADAPTER = ["lora_rank", "lora_alpha", "lora_bias", "lora_dtype", "use_rslora", "use_dora"]
-_ADAPTER += ["target_modules", "target_regex", "modules_to_save"]
+_ADAPTER += ["target_modules", "target_regex", "modules_to_save", "lora_full_vit"]
 _TENSORS = ["task", "task_type", "num_labels", "tuner_type", *_ADAPTER]
 _TENSORS += ["mtp_num_layers", "mtp_shared_weights"]
 _FREEZING = ["freeze_parameters", "freeze_parameters_regex", "freeze_parameters_ratio"]
@@ -48,7 +48,7 @@ def with_origin(config: TrainConfig, saved: SavedRun) -> TrainConfig:
         changes["mcore_model"] = origin["model"]
     if flag == "mcore_adapter":
         changes["adapters"] = [origin["adapter"]] if origin["adapter"] else []
-        unsaid = {*_ADAPTER, "lora_dropout"} - config.model_fields_set
+        unsaid = {*_ADAPTER, *_PARTS, "lora_dropout"} - config.model_fields_set
         changes |= {name: saved.state["flags"][name] for name in unsaid & saved.state["flags"].keys()}
     return config.model_copy(update=changes)
 

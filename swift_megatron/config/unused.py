@@ -12,7 +12,7 @@ Rule = tuple[object, str, str]
 _SMOOTHED_LOSSES = {"sigmoid", "robust", "exo_pair", "aot", "aot_unpaired"}
 _BUILT_IN_POLICY_LOSSES = frozenset(BUILT_IN["grpo"].loss_types)
 _LORA = "lora_* use_rslora use_dora target_* modules_to_save merge_lora"
-_ADAPTER = "lora_rank lora_alpha lora_dropout lora_bias use_rslora use_dora target_* modules_to_save"
+_ADAPTER = "lora_rank lora_alpha lora_dropout lora_bias lora_full_vit use_rslora use_dora target_* modules_to_save"
 _REFERENCE = "ref_model ref_adapters mcore_ref_* reference_pass sync_ref_model ref_model_*"
 _COLOCATED = "vllm_gpu_* vllm_max_* vllm_tensor_* vllm_enable_* vllm_enforce_* vllm_engine_* sleep_level"
 _EPISODES = (
@@ -42,10 +42,11 @@ def _common(c: TrainConfig) -> Iterator[Rule]:
     freezes = c.freeze_parameters or c.freeze_parameters_regex or c.freeze_parameters_ratio or c.freeze_llm
     yield not freezes, "trainable_parameters*", "nothing is frozen; --freeze_parameters_ratio 1 freezes all the rest"
     # These can pick tensors of a frozen part.
-    by_name = c.adapters or c.mcore_adapter or c.target_regex or c.modules_to_save
+    by_name = c.adapters or c.mcore_adapter or c.target_regex or c.modules_to_save or c.lora_full_vit
     by_name = by_name or c.trainable_parameters or c.trainable_parameters_regex
     yield c.freeze_vit and not by_name, "vit_*", "--freeze_vit is true"
     yield c.freeze_aligner and not by_name, "aligner_lr", "--freeze_aligner is true"
+    yield c.tuner_type == "lora" and c.lora_full_vit, "freeze_vit freeze_aligner", "--lora_full_vit trains both"
     yield c.adapters, _ADAPTER, "the config of --adapters decides"
     yield c.target_regex, "target_modules", "--target_regex replaces it"
     yield not c.mtp_num_layers, "mtp_*", "no multi-token-prediction layer is trained"

@@ -53,8 +53,7 @@ def evaluating(chunks: Sequence[nn.Module]) -> Iterator[None]:
 
 def _prefetch(chunks: Sequence[nn.Module], batches: Iterable[Sequence[Sample]]) -> None:
     if tower := getattr(unwrap_model(chunks[0]), "visual", None):
-        distinct = (dict.fromkeys(image for sample in samples for image in sample.images) for samples in batches)
-        tower.prefetch(chain.from_iterable(distinct))
+        tower.prefetch(image for samples in batches for sample in samples for image in sample.images)
 
 
 class Pipeline:

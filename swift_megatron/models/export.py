@@ -60,7 +60,7 @@ def save_description(model: ShardedModel, tokenizer: Any, folder: Path) -> None:
         for key in (mtp.count_key, *text.keys() & {"num_mtp_layers"}):
             text[key] = max(text.get(key) or 0, len(mtp.layers))
     write_json(folder / "config.json", config)
-    description.copy_to(folder, *PROCESSOR_FILES)
+    _save_processor(model, folder)
     # It would hide a template that the run trained with from the processor, and so from vLLM.
     if PROCESSOR_TEMPLATE in description.files and keeps_template(tokenizer, description):
         description.copy_to(folder, PROCESSOR_TEMPLATE)
@@ -80,7 +80,19 @@ def save_adapter(model: ShardedModel, tokenizer: Any, folder: Path, *, weights: 
         write_json(folder / "adapter_config.json", model.source.peft_config())
         if (labels := model.source.labels) and labels.problem_type:
             write_labels(labels, folder)
+        if model.architecture.vision:
+            _save_processor(model, folder)
         _save_text_settings(model, tokenizer, folder)
+
+
+def _save_processor(model: ShardedModel, folder: Path) -> None:
+    """With the pixel limits of this run, or else of the run that made the adapter."""
+    source, vision = model.source, model.architecture.vision
+    source.description.copy_to(folder, *PROCESSOR_FILES)
+    if vision and vision.processor:
+        vision.processor.save_limits(folder)
+    elif source.adapter:
+        source.adapter.description.copy_to(folder, *PROCESSOR_FILES)
 
 
 def _save_text_settings(model: ShardedModel, tokenizer: Any, folder: Path) -> None:

@@ -341,7 +341,9 @@ class ModelSource:
         for flag in ("moe_aux_loss_coeff", "moe_z_loss_coeff"):
             if getattr(config, flag) and self.architecture.experts is None:
                 raise ConfigError(f"--{flag} needs a --model with experts, and {self.name} has none. Remove it.")
-        if self.architecture.head == "scalar" and self.is_wrapper and not classifier_name(self.config):
+        # For rows with images no other model would do, and `--reward_model` reads the result.
+        text_of_wrapper = self.is_wrapper and not self.architecture.vision
+        if self.architecture.head == "scalar" and text_of_wrapper and not classifier_name(self.config):
             raise ConfigError(
                 f"{self.name} cannot become a reward model or a classifier, since transformers has no sequence "
                 f"classifier of model_type {self.config.model_type!r} to load it in. Use a text-only model."

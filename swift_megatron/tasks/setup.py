@@ -18,9 +18,11 @@ from swift_megatron.models.hosted.spec import HostedSpec
 from swift_megatron.models.labels import choose_labels
 from swift_megatron.models.lora.adapter import Adapter
 from swift_megatron.models.source import ModelSource
+from swift_megatron.models.vision.spec import frozen_parts
 from swift_megatron.models.weights.mapping import tensor_shapes
 from swift_megatron.parallel.layout import EVEN_STAGES, Layout
 from swift_megatron.tasks.registry import find_task
+from swift_megatron.tasks.towers import beside_policy, with_tower
 
 if TYPE_CHECKING:
     import torch
@@ -74,14 +76,12 @@ class Setup:
             # The model reads each prompt again, so the planner must count it again.
             config = config.model_copy(update={"share_prompts": False})
         tokenizer = load_tokenizer(config, source.tokenizer_folder(adapter))
-        attach_image_processor(config, tokenizer, source.folder)
+        processor = attach_image_processor(config, tokenizer, source.folder)
         use_chat_template(config, tokenizer, lambda name: find_model(name, "--chat_template", weights=False))
         source = source.with_room_for(text_vocab_size(tokenizer))
-        if config.tuner_type == "lora":
-            source = source.with_adapter(adapter or Adapter.from_flags(config), gate_up_apart=gate_up_apart)
-        else:
-            source = source.with_freezing(Freezing.from_flags(config))
-        _check_hosted(source, config).check_flags(config)
+        if source.cannot_see:
+            # What another model trains depends on whether its rows have images.
+            source = _as_trained(source, config, adapter, gate_up_apart=gate_up_apart)
         max_length = source.architecture.max_length(
             config.max_length, _sampled_tokens(config), shared=config.share_prompts
         )
@@ -89,6 +89,9 @@ class Setup:
             config, tokenizer, task.sample_kind, max_length, tree_budget=tree_budget, labels=source.labels
         )
         data.trained.keep_in(tokenizer)
+        source = with_tower(source, flag, processor, has_images=data.has_images, may_get_images=config.plays_episodes)
+        if not source.cannot_see:
+            source = _as_trained(source, config, adapter, gate_up_apart=gate_up_apart)
         return cls(config, layout, source, tokenizer, data)
 
     @property
@@ -125,7 +128,9 @@ class Setup:
         source.architecture.check_length(
             self.data.max_length + sampled, cause, sampled=bool(sampled), shared=self.config.share_prompts
         )
-        vocab = load_tokenizer(self.config, source.folder).get_vocab()
+        tokenizer = load_tokenizer(self.config, source.folder)
+        source = beside_policy(source, flag, tokenizer, self.source, self.config, has_images=self.data.has_images)
+        vocab = tokenizer.get_vocab()
         # The policy's adapter may have added tokens to those of its base.
         if vocab != self.tokenizer.get_vocab() and vocab != load_tokenizer(self.config, self.source.folder).get_vocab():
             raise ModelError(
@@ -160,11 +165,25 @@ class Setup:
         return source
 
     def critic(self) -> ModelSource:
-        config, source = self.config, self.source.with_freezing(Freezing())
+        """In full training all of its text model is trained, and its tower follows the policy's flags."""
+        config, source = self.config, self.source
         if config.critic_model:
             adapter = Adapter.from_flags(config) if config.tuner_type == "lora" else None
             source = self.companion(config.critic_model, "--critic_model").with_adapter(adapter)
-        return _check_hosted(source.with_scalar_head(), config)
+        parts = tuple(part for part in frozen_parts(config) if part != "llm")
+        return _check_hosted(source.with_freezing(Freezing(parts=parts)).with_scalar_head(), config)
+
+
+def _as_trained(source: ModelSource, config: TrainConfig, start: Adapter | None, *, gate_up_apart: bool) -> ModelSource:
+    if config.freeze_llm and not (source.architecture.vision or start):
+        cause = source.cannot_see or "no row has an image"
+        raise ConfigError(f"--freeze_llm true leaves only a vision tower to train, but {cause}. Remove it.")
+    if config.tuner_type == "lora":
+        source = source.with_adapter(start or Adapter.from_flags(config), gate_up_apart=gate_up_apart)
+    else:
+        source = source.with_freezing(Freezing.from_flags(config))
+    _check_hosted(source, config).check_flags(config)
+    return source
 
 
 def teacher_layout(teacher: ModelSource, student: ModelSource, layout: Layout) -> Layout:

@@ -3,6 +3,7 @@
 import importlib
 import pkgutil
 import random
+import re
 from pathlib import Path
 
 import numpy as np
@@ -121,3 +122,18 @@ class Oracle:
 
     def sft_loss(self, samples):
         return -torch.cat([self.logprobs(each, each.completions[0]) for each in samples]).mean()
+
+    def gradients(self):
+        """Under our names, which leave out what holds the text model. An unused tensor's are zeros."""
+        return {
+            re.sub(r"(?<=model\.)(language|text)_model\.", "", name).replace(".default.", "."): (
+                torch.zeros_like(each) if each.grad is None else each.grad
+            )
+            for name, each in self.model.named_parameters()
+            if each.requires_grad
+        }
+
+    def assert_gives(self, samples, logprobs):
+        with torch.no_grad():
+            own = torch.cat([self.logprobs(sample, each) for sample in samples for each in sample.completions])
+        np.testing.assert_allclose(logprobs, own, atol=1e-4)

@@ -98,6 +98,7 @@ class _Resolver:
             if name not in self.resolutions:
                 self.resolutions[name] = self._take(name, words)
         self._resume_old_load()
+        self._train_tower_beside_lora()
         config = TrainConfig(task=self.task, **self.values)
         for field, name in self.spellings.items():
             resolved = getattr(config, field)
@@ -189,6 +190,12 @@ class _Resolver:
         if self.task not in SUPERVISED:
             known.append("rlhf_type")
         raise ConfigError(unknown_flag_message(name, known))
+
+    def _train_tower_beside_lora(self) -> None:
+        if (name := self.spellings.get("tuner_type")) and self.flags[name] == ["lora_llm"]:
+            self.values.setdefault("lora_full_vit", True)
+            detail = f"--tuner_type lora --lora_full_vit {as_typed(self.values['lora_full_vit'])}"
+            self.resolutions[name] = FlagResolution(name, "translated", detail)
 
     def _resume_old_load(self) -> None:
         """In ms-swift 3.x --finetune was off unless given, so --load alone resumed a run."""

@@ -114,6 +114,7 @@ class LoraFlags(FlagGroup):
     lora_dropout: float = flag(0.05, "Dropout on an adapter's input.", ge=0, lt=1)
     lora_bias: Literal["none", "all"] = flag("none", "Which biases to train as well.")
     lora_dtype: Dtype | None = flag(None, "Precision of the adapters; unset means that of the weights.")
+    lora_full_vit: bool = flag(False, "With images, train the tower and the aligner in full, as ms-swift's lora_llm.")
     use_rslora: bool = flag(False, "Scale by alpha / sqrt(rank) instead.")
     use_dora: bool = flag(False, "DoRA: also train the length of each row of an adapted weight.")
     target_modules: list[str] = flag(

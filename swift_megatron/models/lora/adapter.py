@@ -51,6 +51,7 @@ class Adapter:
     stacks: The tensors in its file that hold a factor of all of a layer's experts.
     stacked_in: The parameter of transformers' in which each of those experts' modules lies.
     frozen_parts: Those in which name endings and groups pick nothing.
+    full_parts: Those that are trained in full.
     """
 
     rank: int
@@ -70,6 +71,7 @@ class Adapter:
     stacks: tuple[Stacked, ...] = field(default=(), compare=False, repr=False)
     stacked_in: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
     frozen_parts: tuple[Part, ...] = ()
+    full_parts: tuple[Part, ...] = ()
 
     @classmethod
     def from_flags(cls, config: TrainConfig) -> "Adapter":
@@ -83,6 +85,7 @@ class Adapter:
             modules_to_save=tuple(config.modules_to_save),
             dora=config.use_dora,
             frozen_parts=frozen_parts(config),
+            full_parts=("vit", "aligner") if config.lora_full_vit else (),
         )
 
     @classmethod

@@ -41,7 +41,7 @@ def peft_config(
         stacks = [name.removesuffix("gate_up_proj") for name in skeleton.shapes if name.endswith(".gate_up_proj")]
         others |= {stack + old for stack in stacks for old in ("gate_proj", "up_proj", "down_proj", "w1", "w2", "w3")}
     others |= set(live.values())
-    saved = {each for name, each in live.items() if f"{name}.weight" in trained}
+    saved = {each for name, each in live.items() if f"{name}.weight" in trained and architecture.part_of(name) == "llm"}
     config = {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if architecture.head == "scalar" else "CAUSAL_LM",
@@ -53,7 +53,7 @@ def peft_config(
         "lora_dropout": 0.0 if kinds & {"expert", "router"} else adapter.dropout,
         "bias": adapter.bias,
         "target_modules": _shortest_endings({live[name] for name in adapted if name not in parameters}, others),
-        "modules_to_save": _shortest_endings(saved, others) or None,
+        "modules_to_save": _shortest_endings(saved, others) + _saved_of_tower(architecture, trained) or None,
     }
     if skeleton and (bare := {parameters[name] for name in adapted if name in parameters}):
         config["target_parameters"] = _shortest_endings(bare, skeleton.shapes)
@@ -65,6 +65,13 @@ def peft_config(
     halves = set() if targets.shares_a else {key for key in ranks if key.endswith(GATE_UP)}
     patterns = {"rank_pattern": _pattern(ranks, adapter.rank, halves), "alpha_pattern": _pattern(alphas, alpha, halves)}
     return config | {key: value for key, value in (patterns | {"use_dora": adapter.dora}).items() if value}
+
+
+def _saved_of_tower(architecture: ModelSpec, trained: Collection[str]) -> list[str]:
+    """By their whole names. PEFT keeps a copy of each, so none may lie inside another."""
+    weights = (name for name in trained if architecture.part_of(name) != "llm" and not name.endswith(".bias"))
+    names = {name.rpartition(".")[0] for name in weights}
+    return sorted(name for name in names if not any(name.startswith(f"{other}.") for other in names))
 
 
 def _pattern(values: Mapping[str, float], default: float, halves: set[str]) -> dict[str, float]:

@@ -62,7 +62,8 @@ class LoraTargets:
             }
             specs = {name: _saved_spec(adapter, architecture, name, key) for name, key in keys.items()}
         else:
-            saved = [module for module in listed if any(_is_named(module, name) for name in adapter.modules_to_save)]
+            saved = [module for module in listed if any(_is_saved(module, name) for name in adapter.modules_to_save)]
+            saved += [module for module in listed if module.part in adapter.full_parts]
             trained = {name for module in saved for name in module.tensors}
             biases = (name for name in tensors if name.endswith(".bias") and adapter.bias == "all")
             trained |= {name for name in biases if architecture.part_of(name) not in adapter.frozen_parts}
@@ -117,6 +118,12 @@ def _is_named(module: Module, ending: str) -> bool:
     return any(f".{name}".endswith(f".{ending}") for name in _names(module))
 
 
+def _is_saved(module: Module, ending: str) -> bool:
+    """A tower's modules are also named by those that hold them, such as `connector`."""
+    within = module.part != "llm" and any(f".{ending}." in f".{name}." for name in _names(module))
+    return within or _is_named(module, ending)
+
+
 def _targets_of(module: Module, adapter: Adapter) -> list[str]:
     if isinstance(pattern := adapter.targets, str):
         return [pattern] * any(re.fullmatch(pattern, name) for name in _names(module))
@@ -147,7 +154,7 @@ def _check_names(adapter: Adapter, listed: list[Module], lora_targets: LoraTarge
                 + (remedy if is_regex else f"Use all-linear, or any of {_endings(adaptable)}.")
             )
     for name in adapter.modules_to_save:
-        if not any(_is_named(module, name) for module in listed):
+        if not any(_is_saved(module, name) for module in listed):
             raise ConfigError(
                 f"--modules_to_save {name} matches no module that holds a weight. Use any of {_endings(listed)}."
             )
