@@ -60,13 +60,14 @@ class MtpLoss:
     def _run_depths(self, policy: Forward) -> Iterator[Forward]:
         chunk, batch, hidden = policy.chunk, policy.batch, policy.hidden
         assert isinstance(chunk, PackedGPT) and chunk.mtp_block is not None
-        embedded, tables = chunk.take_mtp_inputs()
+        embedded = chunk.take_mtp_inputs()
         if self._config.mtp_decoder_input_detach:
             embedded = embedded.detach()
         layout = batch.attention.layout
         previous = batch.tensor(self._own(previous_rows(layout, self._topology.cp.size())), torch.int64)
         positions = batch.tensor(layout.positions, torch.int64)[batch.sources]
         for depth in range(1, self._depths + 1):
+            tables = chunk.rope_tables(batch.attention, batch.images, depth=depth)
             forward_pass = ForwardPass(self._attention(batch, depth), tables)
             if batch.routing:
                 # A place that this depth lacks counts as padding, which is the last segment.

@@ -47,6 +47,7 @@ def build_chunks(
         with cuda_tensor_methods(topology.device):
             chunk = PackedGPT(
                 architecture,
+                layout,
                 topology.device,
                 backend,
                 config=megatron_config,

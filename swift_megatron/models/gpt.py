@@ -17,6 +17,7 @@ from swift_megatron.models.layers.mtp import MtpLayers
 from swift_megatron.models.layers.rope import Rope
 from swift_megatron.models.layers.router_losses import RoutedTokens
 from swift_megatron.models.spec import ModelSpec
+from swift_megatron.models.vision.deepstack import add_after_layers, deepstack_names
 from swift_megatron.models.vision.placed import PlacedImages
 from swift_megatron.models.vision.tower import Tower
 from swift_megatron.ops.attention import AttentionContext, PackedAttention
@@ -45,7 +46,7 @@ class PackedGPT(GPTModel):
     # Under router replay, the policy's chunks get a micro-batch's `choices` from this.
     choices_for: Callable[[Any], ExpertChoices | None] | None = None
 
-    def __init__(self, architecture: ModelSpec, device: torch.device, backend: Any, **arguments: Any) -> None:
+    def __init__(self, architecture: ModelSpec, layout: Layout, device: torch.device, backend: Any, **arguments: Any) -> None:
         super().__init__(position_embedding_type="none", **arguments)
         self.architecture = architecture
         if self.pre_process and architecture.per_layer_embedding:
@@ -56,13 +57,14 @@ class PackedGPT(GPTModel):
             later = {name: self._modules.pop(name) for name in list(self._modules) if name != "embedding"}
             self.visual = Tower(architecture.vision, self.config, self.pg_collection, device)
             self._modules.update(later)
-        layout = Layout(tp=self.config.tensor_model_parallel_size, sequence_parallel=self.config.sequence_parallel)
+        if architecture.vision:
+            add_after_layers(self.decoder.layers, architecture.vision.family.deepstack)
         self.carried_widths = architecture.carried(layout)
         first_layer = get_transformer_layer_offset(self.config, self.vp_stage, self.pg_collection.pp.rank())
         self.carried_in = architecture.carried(layout, first_layer)
         # Megatron's schedule takes an attribute `mtp` for its own block.
         self.mtp_block: MtpLayers | None = None
-        self._mtp_inputs: list[tuple[Tensor, dict[Rope, Tensor]]] = []
+        self._mtp_inputs: list[Tensor] = []
         if self.post_process and architecture.trained_mtp:
             built = {"pg_collection": self.pg_collection, "vp_stage": self.vp_stage}
             self.mtp_block = MtpLayers(architecture.trained_mtp, self.config, backend, **built)
@@ -87,10 +89,12 @@ class PackedGPT(GPTModel):
         routing: RoutedTokens | None = None,
         choices: ExpertChoices | None = None,
         images: PlacedImages | None = None,
+        rope_positions: Tensor | None = None,
     ) -> Tensor:
         """[t, 1, hidden] states for [t] ids; under SP, this rank's t / tp of them.
 
         Between chunks the last axis has the architecture's `pipeline_width`. Every chunk gets the `images`.
+        Text behind images that this pass does not hold may need [t] `rope_positions` other than its indices.
         """
         hidden, carried = None, Carried()
         if self.pre_process:
@@ -100,16 +104,34 @@ class PackedGPT(GPTModel):
                 hidden = hidden.detach().requires_grad_()
         elif self.carried_widths:
             self.set_input_tensor(carried.parted(self.decoder.input_tensor, self.carried_widths, self.carried_in))
-        tables = {rope: rotary_tables(attention.positions, *each) for rope, each in self._rotary_for(attention).items()}
+        tables = self.rope_tables(attention, images, rope_positions)
         forward_pass = ForwardPass(attention, tables, routing, carried, choices)
         output = self.decoder(hidden_states=hidden, attention_mask=None, packed_seq_params=forward_pass)
         if self.mtp_block:
-            self._mtp_inputs[:] = [(carried[EMBEDDED], tables)]
+            self._mtp_inputs[:] = [carried[EMBEDDED]]
         return carried.joined(output, self.carried_widths) if self.carried_widths and not self.post_process else output
 
-    def take_mtp_inputs(self) -> tuple[Tensor, dict[Rope, Tensor]]:
-        """The embeddings and rotary tables of the pass that has just run."""
+    def take_mtp_inputs(self) -> Tensor:
+        """The embeddings of the pass that has just run."""
         return self._mtp_inputs.pop()
+
+    def rope_tables(
+        self, attention: AttentionContext, images: PlacedImages | None, positions: Tensor | None = None, depth: int = 0
+    ) -> dict[Rope, Tensor]:
+        """At a `depth` of multi-token prediction a token turns as the one that many before it does.
+
+        In text that changes no distance, and is left out.
+        """
+        vision, rotary = self.architecture.vision, self._rotary_for(attention)
+        if not (images and vision and (mrope := vision.family.mrope)):
+            positions = attention.positions if positions is None else positions
+            return {rope: rotary_tables(positions, *each) for rope, each in rotary.items()}
+        device = attention.positions.device
+        by_axis = to_device(images.of_own_tokens(functools.partial(mrope.positions, behind=depth)).T, device)
+        return {
+            rope: rotary_tables(by_axis[:, to_device(mrope.axes(frequencies.shape[-1]), device)], frequencies, scale)
+            for rope, (frequencies, scale) in rotary.items()
+        }
 
     def _rotary_for(self, attention: AttentionContext) -> dict[Rope, tuple[Tensor, float]]:
         """Beyond the length limit, each token gets the frequencies of its own sequence."""
@@ -137,7 +159,10 @@ class PackedGPT(GPTModel):
             hidden = hidden * self.embedding_scale
         hidden = self._spare_padding(tokens, hidden)
         if self.visual:
-            hidden, _ = self.visual(hidden, images)
+            hidden, deepstack = self.visual(hidden, images)
+            if deepstack:
+                names = deepstack_names(range(len(deepstack)))
+                hidden = carried.write(dict(zip(names, deepstack, strict=True)), hidden)
         if self.architecture.trained_mtp:
             hidden = carried.write({EMBEDDED: hidden}, hidden)
         if not self.architecture.per_layer_embedding:

@@ -15,6 +15,7 @@ from swift_megatron.models.blocks.moe import MoE
 from swift_megatron.models.blocks.mtp import EMBEDDED, MultiTokenPrediction
 from swift_megatron.models.blocks.per_layer_inputs import PerLayerEmbedding
 from swift_megatron.models.options import UnsupportedOption, rope_settings
+from swift_megatron.models.vision.deepstack import deepstack_names
 from swift_megatron.models.vision.spec import Part, VisionSpec
 from swift_megatron.parallel.layout import Layout, divisors, listed
 from swift_megatron.utils.buckets import round_up
@@ -150,6 +151,10 @@ class ModelSpec:
         widths = self.per_layer_embedding.carried() if self.per_layer_embedding else {}
         # These spare the last stage a copy of the embedding, with its gradients and optimizer state.
         widths |= {EMBEDDED: self.hidden_size} if self.trained_mtp else {}
+        if self.vision:
+            # The first chunk adds those of its own layers, which are usually all.
+            later = range(self.num_layers)[layout.chunk_layers(self.num_layers)[0] : self.vision.family.deepstack]
+            widths |= dict.fromkeys(deepstack_names(later), self.hidden_size)
         return widths | {name: width for layer in self.layers[:layers] for name, width in layer.carried(shards).items()}
 
     def caches(self, layers: Iterable[int]) -> dict[int, Any]:

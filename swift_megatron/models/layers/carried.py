@@ -25,6 +25,9 @@ class Carried:
     def __getitem__(self, name: str) -> Tensor:
         return self._tensors[name]
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
     def write(self, tensors: Mapping[str, Tensor], trunk: Tensor) -> Tensor:
         """Every reader must depend on the result, which stands in for `trunk`."""
         if not self._has_backward:

@@ -13,6 +13,8 @@ from swift_megatron.types import Image
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from swift_megatron.models.layers.multimodal_rope import MultimodalRope
+
 # The images of a sequence in order, each with the places of its ids.
 Located = Sequence[tuple[Image, NDArray[Any]]]
 
@@ -58,8 +60,9 @@ class VisionFamily(ABC):
         """The id that embeddings look up for an image's tokens. The features replace the main embedding's row."""
         return 0
 
-    def positions(self, length: int, images: Located) -> NDArray[Any] | None:
-        """[axes, length] rotary positions of a whole sequence, or None if they just count its tokens."""
+    @property
+    def mrope(self) -> MultimodalRope | None:
+        """None if the rope's positions just count a sequence's tokens."""
         return None
 
     def text_model(self, architecture: Any) -> Any:

@@ -46,7 +46,7 @@ class VisionSpec:
     def tower_shape(self) -> tuple[int, int]:
         """Its layers, and their width."""
         tower = self.family.config.vision_config
-        return getattr(tower, "depth", None) or tower.num_hidden_layers, tower.hidden_size
+        return getattr(tower, "depth", None) or tower.num_hidden_layers, getattr(tower, "embed_dim", tower.hidden_size)
 
 
 def frozen_parts(config: TrainConfig) -> tuple[Part, ...]:

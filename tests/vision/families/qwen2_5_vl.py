@@ -1,0 +1,5 @@
+import functools
+
+from tests.vision import qwen
+
+save, extra_inputs = functools.partial(qwen.save, "qwen2_5_vl"), qwen.extra_inputs
