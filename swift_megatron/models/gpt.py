@@ -46,7 +46,9 @@ class PackedGPT(GPTModel):
     # Under router replay, the policy's chunks get a micro-batch's `choices` from this.
     choices_for: Callable[[Any], ExpertChoices | None] | None = None
 
-    def __init__(self, architecture: ModelSpec, layout: Layout, device: torch.device, backend: Any, **arguments: Any) -> None:
+    def __init__(
+        self, architecture: ModelSpec, layout: Layout, device: torch.device, backend: Any, **arguments: Any
+    ) -> None:
         super().__init__(position_embedding_type="none", **arguments)
         self.architecture = architecture
         if self.pre_process and architecture.per_layer_embedding:
