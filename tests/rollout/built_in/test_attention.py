@@ -33,6 +33,7 @@ def decode_state(slots, offset, device):
         "slots": slots,
         "columns": [grid[slot].index(row) for row, slot in enumerate(slots)],
         "prompt_lengths": [PROMPTS[slot] for slot in slots],
+        "first_positions": [PROMPTS[slot] for slot in slots],
         "offsets": [offset] * len(slots),
     }
     shape = DecodeShape(len(slots), len(PROMPTS), 2, max(PROMPTS), min(offset + 2, STEPS))

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from swift_megatron.ops.attention import PackedAttention, Phase
@@ -29,9 +30,17 @@ class PrefillAttention(PackedAttention):
     phase: Phase = "prefill"
 
     def __init__(
-        self, cache: KVCache, slots: Sequence[int], lengths: Sequence[int], padding: int, device: torch.device
+        self,
+        cache: KVCache,
+        slots: Sequence[int],
+        lengths: Sequence[int],
+        padding: int,
+        device: torch.device,
+        in_image: NDArray[np.bool_] | None = None,
     ) -> None:
-        super().__init__(lay_out([Segment(length) for length in (*lengths, padding) if length]), device)
+        super().__init__(
+            lay_out([Segment(length) for length in (*lengths, padding) if length]), device, in_image=in_image
+        )
         self._cache = cache
         longest, real = max(lengths, default=0), sum(lengths)
         cache.reach(longest)
@@ -77,7 +86,7 @@ class DecodeAttention:
     def __init__(self, prompts: KVCache, completions: KVCache, state: DecodeState) -> None:
         self._prompts, self._completions, self._state = prompts, completions, state
         shape, grid = state.shape, state.grid
-        self.positions = state.prompt_lengths + state.offsets
+        self.positions = state.first_positions + state.offsets
         rows = torch.arange(shape.rows, device=grid.device)
         self._places = {
             each: completions.places(each, rows, state.offsets) for each in set(completions.shapes.values())

@@ -1,30 +1,32 @@
 """The two forward passes of sampling, on this rank's chunks. Neither makes the host wait for the device."""
 
 import contextlib
-from collections.abc import Sequence
+import functools
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 from torch import Tensor
 
 from swift_megatron.cpu.matmul import linear
 from swift_megatron.models.layers.expert_choices import RecordedChoices
 from swift_megatron.models.model import ShardedModel
+from swift_megatron.models.vision.placed import PlacedImages
 from swift_megatron.ops.attention import AttentionContext
 from swift_megatron.ops.logprobs import soft_capped
 from swift_megatron.parallel.collectives import gather_rows
 from swift_megatron.rollout.engines.built_in.attention import DecodeAttention, PrefillAttention
 from swift_megatron.rollout.engines.built_in.cache import Cache
 from swift_megatron.rollout.engines.built_in.graphs import Graph
+from swift_megatron.rollout.engines.built_in.images import placed_images
 from swift_megatron.rollout.engines.built_in.moe_dispatch import static_dispatch
 from swift_megatron.rollout.engines.built_in.sampling import sample
 from swift_megatron.rollout.engines.built_in.scheduler import Prefill
 from swift_megatron.rollout.engines.built_in.state import DecodeState, hidden_buffer, token_history
 from swift_megatron.rollout.engines.built_in.state_cache import PrefillRecurrence
 from swift_megatron.rollout.engines.interface import SamplingParams
-from swift_megatron.types import Tokens
 from swift_megatron.utils.buckets import round_up
 from swift_megatron.utils.transfer import to_device
 
@@ -49,17 +51,25 @@ class PrefillPass:
     samples: Tensor | None = None
     experts: list[Tensor] = field(default_factory=list)
 
+    @functools.cached_property
+    def images(self) -> PlacedImages | None:
+        return placed_images(self.model.architecture, self.prefill.prompts, self._padding)
+
     def incoming(self) -> Tensor | None:
         return hidden_buffer(self.model, self._padded(sum(self.prefill.lengths)))
 
     def forward(self, vp_stage: int, received: Tensor | None) -> Tensor:
-        prefill, real, device = self.prefill, sum(self.prefill.lengths), self.model.topology.device
-        padding = self._padded(real) - real
-        prompts, attention = self._inputs(padding)
-        tokens = np.concatenate([*prompts, np.zeros(padding, np.int64)])
+        prefill, device = self.prefill, self.model.topology.device
+        if self.images and (tower := self.model.chunks[vp_stage].visual):
+            tower.prefetch(self.images.images, over_cp=False)
+        computed = (prompt.tokens[prompt.start :] for prompt in prefill.prompts)
+        tokens = np.concatenate([*computed, np.zeros(self._padding, np.int64)])
+        attention = self._attention(self._padding, in_image=tokens < 0)
         most_tokens = self._padded(self.most_tokens)
         choices = _recorder(self.params)
-        hidden = _run_chunk(self.model, vp_stage, to_device(tokens, device), attention, received, most_tokens, choices)
+        hidden = _run_chunk(
+            self.model, vp_stage, to_device(tokens, device), attention, received, most_tokens, choices, self.images
+        )
         if choices and choices.layers:
             self.experts.append(choices.stacked())
         if self.model.chunks[vp_stage].post_process and prefill.completions:
@@ -68,14 +78,18 @@ class PrefillPass:
                 self.next_tokens.copy_(self.samples[0, : len(prefill.rows)])
         return hidden
 
-    def _inputs(self, padding: int) -> tuple[Sequence[Tokens], AttentionContext]:
-        """The tokens to compute of each prompt, and their attention."""
-        prefill, slots = self.prefill, list(self.prefill.slots.values())
-        attention = PrefillAttention(self.prompts.kv, slots, prefill.lengths, padding, self.model.topology.device)
+    @property
+    def _padding(self) -> int:
+        real = sum(self.prefill.lengths)
+        return self._padded(real) - real
+
+    def _attention(self, padding: int, in_image: NDArray[np.bool_]) -> AttentionContext:
+        prefill, slots, device = self.prefill, list(self.prefill.slots.values()), self.model.topology.device
+        attention = PrefillAttention(self.prompts.kv, slots, prefill.lengths, padding, device, in_image)
         attention.recurrence = PrefillRecurrence(
             self.prompts.states, min(slots, default=0), len(slots), attention.layout.pack
         )
-        return [share.request.prompt for share in prefill.slots], attention
+        return attention
 
     def _readers(self) -> list[int]:
         """How many of the completions follow each prompt."""
@@ -161,6 +175,7 @@ def _run_chunk(
     received: Tensor | None,
     most_tokens: int,
     choices: RecordedChoices | None,
+    images: PlacedImages | None = None,
 ) -> Tensor:
     chunk, layout = model.chunks[vp_stage], model.topology.layout
     dispatch: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
@@ -169,7 +184,9 @@ def _run_chunk(
         dispatch = static_dispatch(chunk, tokens.device, per_rank, decoding=isinstance(attention, DecodeAttention))
     chunk.set_input_tensor(received)
     with dispatch:
-        hidden = chunk(tokens, attention, choices=choices) if choices else chunk(tokens, attention)
+        hidden = (
+            chunk(tokens, attention, choices=choices, images=images) if choices or images else chunk(tokens, attention)
+        )
     chunk.set_input_tensor(None)
     return hidden
 

@@ -12,6 +12,7 @@ from swift_megatron.models.model import ShardedModel
 from swift_megatron.models.routed_layers import RoutedLayers
 from swift_megatron.rollout.engines.built_in.cache import Cache
 from swift_megatron.rollout.engines.built_in.graphs import GraphPool
+from swift_megatron.rollout.engines.built_in.images import rope_shift
 from swift_megatron.rollout.engines.built_in.passes import DecodePass, PrefillPass
 from swift_megatron.rollout.engines.built_in.pipeline import Pass
 from swift_megatron.rollout.engines.built_in.routing import read_indices
@@ -102,6 +103,8 @@ class BatchRunner:
 
     def plan(self) -> RoundSize:
         self._round = self.batch.plan(self.workspace.max_steps)
+        for completion in (each for prefill in self._round.prefills for each in prefill.completions):
+            completion.rope_shift = rope_shift(self.workspace.model.architecture, completion)
         return self._round.size()
 
     def passes(self, size: RoundSize) -> list[Pass]:

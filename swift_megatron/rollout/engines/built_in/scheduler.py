@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from swift_megatron.rollout.engines.built_in.shapes import DecodeShape
 from swift_megatron.rollout.engines.interface import PROMPT_SLACK, Request, SamplingParams
-from swift_megatron.types import ExpertIndices, Tokens
+from swift_megatron.types import ExpertIndices, Image, Tokens
 
 T = TypeVar("T")
 
@@ -25,6 +25,14 @@ class Move(NamedTuple):
     source: int
     target: int
     length: int
+
+
+class PromptEnd(NamedTuple):
+    """A whole prompt, of which a prefill computes the tokens from `start` on."""
+
+    tokens: Tokens
+    images: tuple[Image, ...]
+    start: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +56,8 @@ class PartialCompletion:
     stopped: Set by an end token or a stop word.
     lead: The end of a turn's prompt, after the shared part. It comes first in the completion's row of the cache.
     experts: For router replay, this rank's indices of the text from token `routed_from` on, in pieces.
+    images: Those of the whole prompt.
+    rope_shift: What a sampled token adds to its index to get its rotary position.
     """
 
     share: RequestPart
@@ -59,11 +69,14 @@ class PartialCompletion:
     lead: Tokens = field(default_factory=lambda: np.zeros(0, np.int32))
     experts: list[ExpertIndices] = field(default_factory=list)
     routed_from: int = 0
+    images: tuple[Image, ...] = ()
+    rope_shift: int = 0
 
     @classmethod
     def start(cls, share: RequestPart, member: int, params: SamplingParams) -> "PartialCompletion":
         request = share.request
-        return cls(share, member, draw_uniforms(request.seed, member, request.max_tokens or params.max_tokens))
+        uniforms = draw_uniforms(request.seed, member, request.max_tokens or params.max_tokens)
+        return cls(share, member, uniforms, images=request.images)
 
     def text(self) -> Tokens:
         """The whole prompt and the tokens so far."""
@@ -110,6 +123,10 @@ class Prefill:
     slots: dict[RequestPart, int] = field(default_factory=dict)
     completions: list[PartialCompletion] = field(default_factory=list)
     rows: range = range(0)
+
+    @property
+    def prompts(self) -> list[PromptEnd]:
+        return [PromptEnd(share.request.prompt, share.request.images) for share in self.slots]
 
     @property
     def lengths(self) -> list[int]:

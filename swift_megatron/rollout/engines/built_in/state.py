@@ -19,6 +19,7 @@ class DecodeState:
     Attributes:
         tokens: [rows] the next step's input. It is current on the first and the last pipeline stage.
         offsets: [rows] the place of that token in its row.
+        first_positions: [rows] the rotary position from which `offsets` count.
         slots, columns: [rows] each row's cell in `grid`, which holds the rows of each prompt.
         samples: [steps, 2, rows] the tokens and log-probs of the steps so far.
         received: Room for the hidden states that the stage before sends.
@@ -31,8 +32,9 @@ class DecodeState:
         device, rows = model.topology.device, shape.rows
         self.shape = shape
         self._table = to_device(_table(planned, shape), device)
-        by_row, grid, self._step = self._table.split([6 * rows, shape.prompts * shape.width, 1])
-        self.tokens, self.prompt_lengths, self.offsets, self.slots, self.columns, self._ends = by_row.view(6, rows)
+        by_row, grid, self._step = self._table.split([7 * rows, shape.prompts * shape.width, 1])
+        self.tokens, self.prompt_lengths, self.first_positions, *rest = by_row.view(7, rows)
+        self.offsets, self.slots, self.columns, self._ends = rest
         self.grid = grid.view(shape.prompts, shape.width)
         self._uniforms = to_device(_uniforms(planned.running, rows, max_steps), device)
         self._history = None
@@ -95,7 +97,7 @@ def token_history(completions: Sequence[PartialCompletion], rows: int, length: i
 
 
 def _table(planned: Round, shape: DecodeShape) -> NDArray[np.int64]:
-    rows = np.zeros((shape.rows, 6), np.int64)
+    rows = np.zeros((shape.rows, 7), np.int64)
     grid = np.zeros((shape.prompts, shape.width), np.int64)
     filled = [0] * shape.prompts
     for row, completion in enumerate(planned.running):
@@ -103,7 +105,15 @@ def _table(planned: Round, shape: DecodeShape) -> NDArray[np.int64]:
         # A new completion's token is filled in on the device, by its prefill.
         token = completion.tokens[-1] if completion.tokens else 0
         end = min(len(completion.lead) + len(completion.uniforms), shape.completion_length) - 1
-        rows[row] = token, prompt_length, completion.offset, slot, filled[slot], end
+        rows[row] = (
+            token,
+            prompt_length,
+            prompt_length + completion.rope_shift,
+            completion.offset,
+            slot,
+            filled[slot],
+            end,
+        )
         grid[slot, filled[slot]] = row
         filled[slot] += 1
     return np.concatenate([rows.T.ravel(), grid.ravel(), [0]])

@@ -9,20 +9,21 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
 from swift_megatron.ops.attention import Phase, fused_kernel
-from swift_megatron.ops.attention_kernels import FlashInWindow, Spans
-from swift_megatron.ops.packing import Segment
+from swift_megatron.ops.attention_kernels import Flash, FlashInWindow, Spans
+from swift_megatron.ops.packing import Indices, Segment, lay_out
 from swift_megatron.ops.plain_attention import PlainAttention, visible_keys
 from swift_megatron.ops.recurrent.recurrence import PackedRecurrence, Recurrence
+from swift_megatron.ops.two_way import LaterKeys
 from swift_megatron.rollout.engines.built_in.cache import Cache
 from swift_megatron.rollout.engines.built_in.passes import PrefillPass
 from swift_megatron.rollout.engines.built_in.prefix_cache import Reading, Span
 from swift_megatron.rollout.engines.built_in.prefix_pool import PrefixPool, Run, Transfer
 from swift_megatron.rollout.engines.built_in.state_cache import StateCache
 from swift_megatron.rollout.engines.built_in.turn_scheduler import TurnPrefill
-from swift_megatron.types import Tokens
 from swift_megatron.utils.transfer import to_device
 
 # Queries that share one mask.
@@ -36,7 +37,7 @@ class TurnPrefillPass(PrefillPass):
     completions: Cache
     pool: PrefixPool
 
-    def _inputs(self, padding: int) -> tuple[list[Tokens], "ResumedAttention"]:
+    def _attention(self, padding: int, in_image: NDArray[np.bool_]) -> "ResumedAttention":
         prefill, device = self.prefill, self.model.topology.device
         slots, rows = {}, []
         for row, completion, reading in zip(prefill.rows, prefill.completions, prefill.readings, strict=True):
@@ -48,9 +49,9 @@ class TurnPrefillPass(PrefillPass):
             Transfer(self.pool, self.prompts.kv, [*slots.values()]),
             Transfer(self.pool, self.completions.kv, rows),
         ]
-        attention = ResumedAttention(self.pool, prefill.readings, padding, fills, device)
+        attention = ResumedAttention(self.pool, prefill.readings, padding, fills, device, in_image)
         attention.recurrence = ResumedRecurrence(self.pool.snapshots, self.completions.states, prefill, device)
-        return [reading.tokens[reading.start :] for reading in prefill.readings], attention
+        return attention
 
     def _readers(self) -> list[int]:
         return [1] * len(self.prefill.completions)
@@ -64,7 +65,13 @@ class ResumedAttention:
     recurrence: Recurrence
 
     def __init__(
-        self, pool: PrefixPool, readings: list[Reading], padding: int, fills: list[Transfer], device: torch.device
+        self,
+        pool: PrefixPool,
+        readings: list[Reading],
+        padding: int,
+        fills: list[Transfer],
+        device: torch.device,
+        in_image: NDArray[np.bool_],
     ) -> None:
         self._pool, self._readings, self._padding, self._fills = pool, readings, padding, fills
         positions = np.concatenate([np.arange(each.start, len(each.tokens)) for each in readings])
@@ -74,6 +81,7 @@ class ResumedAttention:
         self._new_rows = to_device(np.flatnonzero(is_new), device)
         self._new_places = to_device(np.concatenate([each.places[each.known :] for each in readings]), device)
         self._visible: dict[int | None, tuple[Tensor, list[int]]] = {}
+        self._in_image = in_image[: len(positions)]
 
     def store(self, layer: int, key: Tensor, value: Tensor) -> None:
         self._pool.write(layer, self._new_places, *(each.index_select(0, self._new_rows) for each in (key, value)))
@@ -99,16 +107,33 @@ class ResumedAttention:
             self.store(layer, key, value)
         places, key_lengths = self._keys_in(window)
         query, width = query[: sum(self._lengths)].contiguous(), value.shape[2]
-        is_plain = sinks is None and softcap is None
+        is_plain, later = sinks is None and softcap is None, self._later_keys if two_way else None
         if is_plain and width == query.shape[2] and fused_kernel(query, dropout) == "flash":
             flash = FlashInWindow(Spans(self._lengths, key_lengths, query.device), scale, window or max(key_lengths))
-            output = flash.forward(query, *self._pool.take(layer, places))[0]
+            output, logsumexp = flash.forward(query, *self._pool.take(layer, places))
+            for part in later.parts if later else ():
+                part.merge(Flash(scale), query, key, value, output, logsumexp)
         else:
-            plain = functools.partial(PlainAttention(scale, window, dropout, softcap).attend, sinks=sinks)
-            attend = functools.partial(_attend_masked, scale=scale, window=window) if is_plain else plain
-            prompts = zip(query.split(self._lengths), places.split(key_lengths), strict=True)
-            output = torch.cat([attend(own, *self._pool.take(layer, its_keys)) for own, its_keys in prompts])
+            keys = (self._pool.take(layer, each) for each in places.split(key_lengths))
+            prompts = ((own, *its_keys) for own, its_keys in zip(query.split(self._lengths), keys, strict=True))
+            if is_plain:
+                ahead = np.split(
+                    later.ahead if later else np.zeros(len(query), np.int64), np.cumsum(self._lengths[:-1], dtype=int)
+                )
+                outputs = [_attend_masked(*each, scale, window, own) for each, own in zip(prompts, ahead, strict=True)]
+            elif later:
+                raise NotImplementedError("Two-way attention under a mask takes neither sinks nor capped scores.")
+            else:
+                outputs = [PlainAttention(scale, window, dropout, softcap).attend(*each, sinks) for each in prompts]
+            output = torch.cat(outputs)
         return F.pad(output, (0, 0, 0, 0, 0, self._padding))
+
+    @functools.cached_property
+    def _later_keys(self) -> LaterKeys | None:
+        """A pass computes each prompt to its end, so the rest of an image is always in it."""
+        if not self._in_image.any():
+            return None
+        return LaterKeys(self._in_image, lay_out([Segment(each) for each in self._lengths]), self.positions.device)
 
     def _keys_in(self, window: int | None) -> tuple[Tensor, list[int]]:
         """The places of the keys that each prompt's new tokens see, and their numbers."""
@@ -118,8 +143,10 @@ class ResumedAttention:
         return self._visible[window]
 
 
-def _attend_masked(query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None) -> Tensor:
-    """The last query is aligned with the last key."""
+def _attend_masked(
+    query: Tensor, key: Tensor, value: Tensor, scale: float, window: int | None, ahead: Indices
+) -> Tensor:
+    """The last query is aligned with the last key. `ahead` counts the later keys that each query sees."""
     width, depth = value.shape[2], max(key.shape[2], value.shape[2])
     if key.shape[2] != width:
         # Fused kernels take one head size, and zeros change neither the scores nor the other channels.
@@ -128,10 +155,12 @@ def _attend_masked(query: Tensor, key: Tensor, value: Tensor, scale: float, wind
     query = query.unflatten(1, (key.shape[1], -1)).movedim(0, 2)
     key, value = (each.transpose(0, 1)[:, None].expand(-1, query.shape[1], -1, -1) for each in (key, value))
     outputs, stop = [], key.shape[2] - query.shape[2]
-    for chunk in query.split(_MASKED_QUERIES, 2):
+    for index, chunk in enumerate(query.split(_MASKED_QUERIES, 2)):
         start, stop = max(0, stop - window + 1) if window else 0, stop + chunk.shape[2]
-        mask = visible_keys(chunk.shape[2], stop - start, window, query.device)
-        seen = key[:, :, start:stop], value[:, :, start:stop]
+        own = ahead[index * _MASKED_QUERIES :][: chunk.shape[2]]
+        end = stop + int(own[-1])
+        mask = visible_keys(chunk.shape[2], end - start, window, query.device, own if own.any() else None)
+        seen = key[:, :, start:end], value[:, :, start:end]
         output = F.scaled_dot_product_attention(chunk, *seen, attn_mask=mask, scale=scale)
         outputs.append(output.movedim(2, 0).flatten(1, 2)[..., :width])
     return torch.cat(outputs)

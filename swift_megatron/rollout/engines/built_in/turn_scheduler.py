@@ -20,6 +20,7 @@ from swift_megatron.rollout.engines.built_in.scheduler import (
     Move,
     PartialCompletion,
     Prefill,
+    PromptEnd,
     RequestPart,
     Round,
     draw_uniforms,
@@ -36,6 +37,11 @@ class TurnPrefill(Prefill):
     """It has a reading and a row for each completion. `slots` has those prompts that no earlier turn brought."""
 
     readings: list[Reading] = field(default_factory=list)
+
+    @property
+    def prompts(self) -> list[PromptEnd]:
+        turns = zip(self.readings, self.completions, strict=True)
+        return [PromptEnd(reading.tokens, completion.images, reading.start) for reading, completion in turns]
 
     @property
     def lengths(self) -> list[int]:
@@ -165,8 +171,8 @@ class TurnBatch(DecodeBatch):
             share = RequestPart(turn.group, Request(shared, 0, 0), range(0))
             new_slots[share] = len(self._stored)
             self._stored.append(share)
-        uniforms = draw_uniforms(turn.seed, 0, turn.max_tokens)
+        uniforms, lead = draw_uniforms(turn.seed, 0, turn.max_tokens), turn.prompt[len(shared) :]
         self._running.append(
-            PartialCompletion(share, 0, uniforms, lead=turn.prompt[len(shared) :], routed_from=turn.routed_from)
+            PartialCompletion(share, 0, uniforms, lead=lead, routed_from=turn.routed_from, images=turn.images)
         )
         self._tickets[self._running[-1]] = ticket
