@@ -7,7 +7,6 @@ import numpy as np
 from swift_megatron.models.spec import ModelSpec
 from swift_megatron.models.vision.placed import PlacedImages, PlacedSequence
 from swift_megatron.rollout.engines.built_in.scheduler import PartialCompletion, PromptEnd
-from swift_megatron.types import locate_images
 
 
 def placed_images(architecture: ModelSpec, prompts: Sequence[PromptEnd], padding: int) -> PlacedImages | None:
@@ -25,8 +24,6 @@ def placed_images(architecture: ModelSpec, prompts: Sequence[PromptEnd], padding
 
 def rope_shift(architecture: ModelSpec, completion: PartialCompletion) -> int:
     """What each sampled token adds to its index to get its rotary position."""
-    if not (completion.images and architecture.vision):
+    if not (completion.images and architecture.vision and (mrope := architecture.vision.family.mrope)):
         return 0
-    text = completion.text()
-    positions = architecture.vision.family.positions(len(text) + 1, list(locate_images(text, completion.images)))
-    return 0 if positions is None else int(positions[0, -1]) - len(text)
+    return mrope.offset(completion.text(), completion.images)
