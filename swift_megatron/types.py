@@ -71,6 +71,11 @@ class Image:
     grid: tuple[int, ...] = ()
     source: str | bytes = field(default=b"", compare=False, repr=False)
 
+    @property
+    def name(self) -> str:
+        """For people: its path, or else something that tells it from others."""
+        return self.source if isinstance(self.source, str) else f"{len(self.source):,} bytes, {self.digest[:6].hex()}"
+
     @cached_property
     def ids(self) -> Tokens:
         """[length] ids far below the small negative numbers that stand for "no token"."""

@@ -22,6 +22,7 @@ from swift_megatron.types import TARGET, TEACHER_IDS, Tokens, as_teacher_reads
 _BINS, _BAR_WIDTH = 8, 40
 # Of a longer run of tokens, the sample shows this many from each end.
 _SHOWN_TOKENS = 100
+_SHOWN_IMAGES = 8
 _MEMORY_ROWS = {
     "weights": "Weights",
     "gradients": "Gradients",
@@ -30,6 +31,7 @@ _MEMORY_ROWS = {
     "teacher": "Teacher",
     "reward_models": "Reward models",
     "activations": "Activations",
+    "images": "Images in the tower",
     "process": "Process",
     "peak": "Peak",
     "offloaded": "Offloaded to the host",
@@ -43,13 +45,19 @@ class Display:
     def model(self, notes: Sequence[str]) -> None:
         memory = self.plan.memory
         shape, (parameters, trained) = memory.models.policy.architecture, memory.parameters()
-        if memory.models.policy.is_wrapper:
-            notes = ["The vision tower is not loaded, trained or counted. It is saved as it is.", *notes]
+        if memory.models.policy.is_wrapper and not shape.vision:
+            notes = ["Without images the vision tower is not loaded, trained or counted. It is saved as it is.", *notes]
         self._section(
             "Model",
             f"{memory.models.policy.name} ({shape.hf_config.model_type}, {shape.num_layers} layers, {memory.dtype})",
             *([f"Runs on {shape.hosting.summary}"] if shape.hosting else []),
             f"{parameters:,} parameters, {'all' if trained == parameters else f'{trained:,}'} trained",
+            *(
+                f"Of those, the {name} has {count:,}, {f'{own:,}' if own else 'none'} trained"
+                for part, name in (("vit", "vision tower"), ("aligner", "aligner"))
+                if shape.vision
+                for count, own in [memory.parameters(part)]
+            ),
             *(
                 f"Teacher: {each.name} ({each.architecture.num_layers} layers)"
                 for each in [memory.models.teacher]
@@ -71,16 +79,36 @@ class Display:
         summary = f"median {np.median(lengths):,.0f}, longest {high:,}, limit {self.plan.data.max_length:,}"
         self._section("Tokens in a row", f"{summary}; {lengths.sum():,} in {len(lengths):,} rows")
         self._indented(table)
+        if self.plan.memory.models.policy.architecture.vision:
+            self._section("Images", *self._image_counts())
+
+    def _image_counts(self) -> Iterator[str]:
+        workload = self.plan.memory.workload
+        rows, lengths = workload.first_rows, [image.length for image in workload.images()]
+        which = f"{'the' if len(rows) == len(workload.lengths) else 'the first'} {len(rows):,} rows"
+        yield f"{len(lengths):,} in {sum(bool(row.images) for row in rows):,} of {which}"
+        if lengths:
+            yield f"Tokens in an image: median {np.median(lengths):,.0f}, most {max(lengths):,} (--max_pixels)"
+            tokens = np.concatenate(
+                [part for row in rows for part in (row.prompt, *(c.tokens for c in row.completions))]
+            )
+            yield f"{np.count_nonzero(tokens < 0):,} of those rows' {len(tokens):,} tokens are images'"
+        if self.config.plays_episodes:
+            yield "Images that come during an episode are not counted, here or in the memory."
 
     def sample(self) -> None:
-        row = self.plan.memory.workload.first_rows[0]
+        rows = self.plan.memory.workload.first_rows
+        row = next((each for each in rows if each.images), rows[0])
         scalar = self.plan.memory.models.policy.architecture.head == "scalar"
         legend = "trained tokens are in <<...>>" if row.completions else "the sampled completion is trained"
-        self._section(f"First row ({'the score is read at the last token' if scalar else legend})")
+        title = "First row" if row is rows[0] else "First row with an image"
+        self._section(f"{title} ({'the score is read at the last token' if scalar else legend})")
         names = ["chosen", "rejected"] if len(row.completions) == 2 else ["completion"] * len(row.completions)
         if row.label is not None:
             names = ["desirable" if row.label else "undesirable"]
         table = Table.grid(Column(style="cyan", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
+        for image in row.images[:_SHOWN_IMAGES]:
+            table.add_row("image", literal(f"{image.name} ({image.length:,} tokens)"))
         table.add_row("prompt", literal(self._decoded(row.prompt)))
         if TEACHER_IDS in row.columns:
             table.add_row("teacher's", literal(self._decoded(as_teacher_reads(row).prompt)))
@@ -156,10 +184,17 @@ class Display:
             yield literal(f"<<{text}>>", "bold green") if is_trained else literal(text)
 
     def _decoded(self, tokens: Tokens) -> str:
+        # A run of an image's ids counts as one.
+        starts = np.flatnonzero((tokens >= 0) | np.append(True, tokens >= 0)[:-1])
+        if len(starts) <= 2 * _SHOWN_TOKENS:
+            return self._text(tokens)
+        head, tail = starts[_SHOWN_TOKENS], starts[-_SHOWN_TOKENS]
+        return f"{self._text(tokens[:head])} [... {tail - head:,} tokens ...] {self._text(tokens[tail:])}"
+
+    def _text(self, tokens: Tokens) -> str:
+        runs = ((is_image, list(run)) for is_image, run in itertools.groupby(tokens.tolist(), lambda token: token < 0))
         decode = self.plan.tokenizer.decode
-        if (left_out := len(tokens) - 2 * _SHOWN_TOKENS) <= 0:
-            return decode(tokens)
-        return f"{decode(tokens[:_SHOWN_TOKENS])} [... {left_out:,} tokens ...] {decode(tokens[-_SHOWN_TOKENS:])}"
+        return "".join(f"[{len(run):,} image tokens]" if is_image else decode(run) for is_image, run in runs)
 
     def _section(self, title: str, *lines: str) -> None:
         self.console.print(literal(f"\n{title}", "bold"), soft_wrap=True)

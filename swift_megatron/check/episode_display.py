@@ -44,7 +44,7 @@ class EpisodeDisplay(Display):
             kept = common_prefix_length(sequence, context)
             if kept < len(sequence):
                 cause = _fork_cause(asked[at - 1], turns[at - 1], asked[at])
-                before = self.plan.tokenizer.decode(sequence[kept : kept + _FORK_TOKENS])
+                before = self._text(sequence[kept : kept + _FORK_TOKENS])
                 place = f"Turn {at + 1} keeps {kept:,} of the {len(sequence):,} tokens so far, because {cause}."
                 table.add_row("fork", literal(f"{place} Before, they went on: {before!r}", "yellow"))
             if kept < len(context):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from swift_megatron.check.outline import Models
 from swift_megatron.check.parameters import ModelParameters
 from swift_megatron.check.state import Chunks, frozen_bytes, item_size, trained_state, update_bytes, without_shared
+from swift_megatron.check.tower import tower_bytes
 from swift_megatron.check.workload import Workload
 from swift_megatron.config import TrainConfig
 from swift_megatron.models.activations import Activations
@@ -28,6 +29,7 @@ class StageMemory:
     Attributes:
         offloaded: Optimizer state and a teacher's weights in host memory, which are no part of the peak.
         teacher: If it is offloaded, what its turns on the device add to the peak.
+        images: The vision tower's activations, and on a CPU its cache. Its parameters count with the others.
     """
 
     weights: int
@@ -39,6 +41,7 @@ class StageMemory:
     process: int
     offloaded: int
     teacher: int = 0
+    images: int = 0
 
     @property
     def peak(self) -> int:
@@ -53,9 +56,10 @@ class MemoryEstimator:
         self._rewards = [ModelParameters(each) for each in models.rewards]
         self._teacher = models.teacher and ModelParameters(models.teacher)
 
-    def parameters(self) -> tuple[int, int]:
-        """The policy's, and how many of them are trained."""
+    def parameters(self, part: str | None = None) -> tuple[int, int]:
+        """The policy's, or those of one of its parts, and how many of them are trained."""
         (chunk,) = self._policy.chunks(Layout(), 0)
+        chunk = [each for each in chunk if part in (None, self.models.policy.architecture.part_of(each.name))]
         return sum(each.elements for each in chunk), sum(each.elements for each in chunk if each.trained)
 
     def stage(self, config: TrainConfig, layout: Layout, stage: int) -> StageMemory:
@@ -80,6 +84,8 @@ class MemoryEstimator:
         prompt = self.workload.longest_prompt()
         episode = self.workload.longest_sequence(config) if config.plays_episodes else None
         cache = sampler_cache_bytes(estimates[0], stage, prompt, episode) if config.student_samples else 0
+        towers = zip(estimates, trained.values(), strict=True) if stage == 0 else ()
+        images = max((tower_bytes(each, chunks[0], self.workload, load) for each, chunks in towers), default=0)
         teacher = 0
         if self._teacher:
             own_layout = teacher_layout(self._teacher.source, self.models.policy, layout)
@@ -108,6 +114,7 @@ class MemoryEstimator:
             process=_PROCESS_BYTES[self.on_gpu],
             offloaded=sum(int(state.offloaded.max()) for state in states) + parked,
             teacher=teacher,
+            images=int(_FRAGMENTATION * images),
         )
 
     def stages(self, config: TrainConfig, layout: Layout) -> list[StageMemory]:

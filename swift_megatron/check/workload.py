@@ -12,7 +12,7 @@ from swift_megatron.data.cache.store import sample_length
 from swift_megatron.data.prepare import PreparedData
 from swift_megatron.models.activations import Load
 from swift_megatron.parallel.layout import Layout
-from swift_megatron.types import Sample
+from swift_megatron.types import Image, Sample
 
 _SAMPLED_ROWS = 256
 
@@ -37,6 +37,10 @@ class Workload:
         rows = list(itertools.islice(data.train or data.live or (), _SAMPLED_ROWS))
         lengths = data.train.lengths if data.train else np.array([sample_length(row) for row in rows])
         return cls(rows, lengths, data.max_length)
+
+    def images(self) -> list[Image]:
+        """Of the first rows."""
+        return [image for row in self.first_rows for image in row.images]
 
     def longest_prompt(self) -> int:
         """Of a first turn."""
