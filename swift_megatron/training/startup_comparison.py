@@ -50,6 +50,8 @@ def compare_models(trainer: BaseMegatronTrainer, topology: Topology) -> list[str
             continue
         if fault:
             raise ModelError(_refusal(source, topology.layout, fault))
+        if source.architecture.vision:
+            warnings.append(f"The family of {source.name} was compared on text. `megatron verify` compares images too.")
     return warnings
 
 

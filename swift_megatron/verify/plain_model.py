@@ -17,6 +17,7 @@ from swift_megatron.models.source import ModelSource
 from swift_megatron.models.spec import ModelSpec
 from swift_megatron.ops.divergence import Divergence, DivergenceLoss, TeacherHead, TeacherTopK
 from swift_megatron.ops.logprobs import EntropyUse
+from swift_megatron.types import locate_images
 from swift_megatron.verify.plain_network import Network, Place
 
 
@@ -133,7 +134,8 @@ class PlainModel(nn.Module):
                 for sequence, own in completion.sequences(sample.prompt):
                     weights = completion.weights[own]
                     scored = len(sequence) - len(weights) + np.flatnonzero(weights)
-                    inputs = batch.tensor(sequence[:end], torch.int64), batch.tensor(scored - 1, torch.int64)
+                    images = [image for image, _ in locate_images(sequence, sample.images)]
+                    inputs = batch.tensor(sequence[:end], torch.int64), batch.tensor(scored - 1, torch.int64), images
                     outputs.append(torch.func.functional_call(self.network, adapted, inputs, tie_weights=False))
                     targets.append(batch.tensor(sequence[scored], torch.int64))
         return PlainForward(batch, torch.cat(outputs), torch.cat(targets))

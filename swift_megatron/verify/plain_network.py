@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from swift_megatron.models.files.model_config import quantization_config
 from swift_megatron.models.source import ModelSource
 from swift_megatron.models.spec import SCORE
 from swift_megatron.models.weights.mapping import end_names, tensor_shapes
+from swift_megatron.types import Image
 
 
 class Place(NamedTuple):
@@ -34,6 +36,7 @@ class Network(nn.Module):
         super().__init__()
         shape = source.architecture
         self.model: Any = _load(source, dtype)
+        self._vision: Any = shape.vision
         self.score: nn.Linear | None = None
         known = self.model.get_output_embeddings().weight.shape[0]
         if shape.vocab_size > known:
@@ -49,14 +52,26 @@ class Network(nn.Module):
         elif not shape.tied and head.weight is self.model.get_input_embeddings().weight:
             head.weight = nn.Parameter(head.weight.detach().clone())
 
-    def forward(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        """[n, outputs] of the head at [n] positions of one sequence."""
-        inputs = {"input_ids": tokens[None], "use_cache": False}
+    def forward(self, tokens: Tensor, positions: Tensor, images: Sequence[Image] = ()) -> Tensor:
+        """[n, outputs] of the head at [n] positions of one sequence, which shows `images` in this order."""
+        inputs = {"input_ids": tokens[None], "use_cache": False} | (
+            self._image_inputs(tokens, images) if images else {}
+        )
         if self.score is not None:
             return self.score(self.model.base_model(**inputs)[0][0, positions])
         if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
             return self.model(**inputs, logits_to_keep=positions).logits[0]
         return self.model(**inputs).logits[0, positions]
+
+    def _image_inputs(self, tokens: Tensor, images: Sequence[Image]) -> dict[str, Any]:
+        """The images go through the image processor together, as they do in transformers' combined processors."""
+        processor, is_image = self._vision.processor, tokens[None] < 0
+        pictures = [processor.picture(image) for image in images]
+        pixels = processor.transformers([pictures], return_tensors="pt", **processor.family.arguments)
+        inputs = {name: pixels[name].to(tokens.device) for name in processor.family.inputs}
+        inputs["input_ids"] = tokens[None].masked_fill(is_image, processor.placeholder_id)
+        takes = inspect.signature(self.model.forward).parameters
+        return inputs | {name: is_image.long() for name in ("mm_token_type_ids", "token_type_ids") if name in takes}
 
     def places(self, source: ModelSource) -> dict[str, Place]:
         """Every parameter that transformers would train. One that we do not know keeps its own name."""
