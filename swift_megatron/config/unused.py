@@ -42,8 +42,8 @@ def _common(c: TrainConfig) -> Iterator[Rule]:
     freezes = c.freeze_parameters or c.freeze_parameters_regex or c.freeze_parameters_ratio or c.freeze_llm
     yield not freezes, "trainable_parameters*", "nothing is frozen; --freeze_parameters_ratio 1 freezes all the rest"
     # These can pick tensors of a frozen part.
-    by_name = c.adapters or c.mcore_adapter or c.target_regex or c.modules_to_save or c.lora_full_vit
-    by_name = by_name or c.trainable_parameters or c.trainable_parameters_regex
+    by_name = any((c.adapters, c.mcore_adapter, c.target_regex, c.modules_to_save, c.lora_full_vit))
+    by_name |= any((c.trainable_parameters, c.trainable_parameters_regex))
     yield c.freeze_vit and not by_name, "vit_*", "--freeze_vit is true"
     yield c.freeze_aligner and not by_name, "aligner_lr", "--freeze_aligner is true"
     yield c.tuner_type == "lora" and c.lora_full_vit, "freeze_vit freeze_aligner", "--lora_full_vit trains both"

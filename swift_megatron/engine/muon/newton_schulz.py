@@ -9,7 +9,6 @@ import math
 from collections.abc import Iterator
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from swift_megatron.cpu.matmul import fast_matmuls
@@ -57,7 +56,7 @@ _CYCLIC = ("quintic", "aol")
 def orthogonalise(matrices: Tensor, coefficient_type: str, steps: int, precision: str) -> Tensor:
     """Takes a stack of fp32 matrices, which it may overwrite. The result is bf16 at the precision "medium"."""
     tall = matrices.shape[1] > matrices.shape[2]
-    x = F.normalize(matrices, dim=(1, 2), eps=1e-7, out=matrices)
+    x = matrices.div_(torch.linalg.matrix_norm(matrices, keepdim=True).clamp(min=1e-7))
     x = x.bfloat16() if precision == "medium" else x
     listed = _COEFFICIENTS[coefficient_type]
     with _tf32() if precision == "high" and x.is_cuda else fast_matmuls(x.device, x.dtype):
