@@ -15,7 +15,7 @@ from swift_megatron.data.tokenize.trained_format import TrainedFormat
 from swift_megatron.errors import ConfigError, DataError, printable
 from swift_megatron.types import Sample
 
-_PREVIEW_ROWS = 256
+PREVIEW_ROWS = 256
 _log = logging.getLogger(__name__)
 
 
@@ -43,7 +43,7 @@ class LiveSamples:
         samples: list[Sample] = []
         reports = [DatasetReport(source.name) for source in self._sources]
         for source, report in zip(self._sources, reports, strict=True):
-            samples += itertools.islice(self._read(source, report, repeat=False), _PREVIEW_ROWS)
+            samples += itertools.islice(self._read(source, report, repeat=False), PREVIEW_ROWS)
             report.require_usable()
             self._reported.update(report.dropped, report.notes)
         return samples, reports
@@ -74,7 +74,7 @@ class LiveSamples:
                 if outcome.has_images and not self.expects_images:
                     raise DataError(
                         f"{place(file, line)} has an image, but the tower is not loaded, as none of the first "
-                        f"{_PREVIEW_ROWS} rows has one. Move a row with an image there, or drop --streaming true."
+                        f"{PREVIEW_ROWS} rows has one. Move a row with an image there, or drop --streaming true."
                     )
                 report.count(outcome, file, line, strict=self._config.strict)
                 self._trained.add(outcome.end_tokens, outcome.tools_as_text)

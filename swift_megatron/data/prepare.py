@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+from itertools import islice
+from pathlib import Path
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -12,10 +14,13 @@ from swift_megatron.data.cache.build import build_store, open_store
 from swift_megatron.data.cache.folders import cached_folder
 from swift_megatron.data.cache.image_files import has_images, image_files_are_unchanged
 from swift_megatron.data.cache.store import SampleSet, to_record, trained_part
-from swift_megatron.data.images.processor import ImageProcessor
+from swift_megatron.data.images.processor import ImageProcessor, image_processor_of
+from swift_megatron.data.images.limits import Limits
+from swift_megatron.data.images.rows import mentions_images
+from swift_megatron.data.formats.columns import plain_renames, rename
 from swift_megatron.data.io.readers import place
 from swift_megatron.data.io.sources import Source, resolve_source
-from swift_megatron.data.live import LiveSamples, require_within_budget
+from swift_megatron.data.live import PREVIEW_ROWS, LiveSamples, require_within_budget
 from swift_megatron.data.report import DataReport
 from swift_megatron.data.tokenize.classification import ClassificationEncoder
 from swift_megatron.data.tokenize.distillation import DistillationEncoder
@@ -83,6 +88,10 @@ def prepare_data(
             "With --streaming each rank would fetch every image, and might not get the same. Drop --streaming true, or "
             "download the images and drop --fetch_image_urls true."
         )
+    Limits.of(config)
+    train_sources = [resolve_source(spec, streaming=config.streaming) for spec in config.dataset]
+    val_sources = [resolve_source(spec, validation=True) for spec in config.val_dataset]
+    _use_processor_template(config, tokenizer, train_sources)
     encoder: RowEncoder
     if labels:
         encoder = ClassificationEncoder(config, tokenizer, max_length, labels)
@@ -92,8 +101,6 @@ def prepare_data(
         )
     if tree_budget is not None:
         encoder.tree_budget = tree_budget
-    train_sources = [resolve_source(spec, streaming=config.streaming) for spec in config.dataset]
-    val_sources = [resolve_source(spec, validation=True) for spec in config.val_dataset]
     if tags := TeacherTags.of(config):
         train_sources, val_sources = (list(map(tags.naming_rows, each)) for each in (train_sources, val_sources))
     stored_sources = [] if config.streaming else train_sources
@@ -131,6 +138,20 @@ def prepare_data(
     report.warnings = _warnings(config, tokenizer, report, train_sources + val_sources)
     report.warnings += _image_warnings(config, encoder.images, shows_images)
     return PreparedData(train, val, report, fingerprint, max_length, trained, live, encoder.tree_budget, shows_images)
+
+
+def _use_processor_template(config: TrainConfig, tokenizer: Any, sources: Sequence[Source]) -> None:
+    """Older folders keep the template for images apart, and a run on text alone keeps the tokenizer's."""
+    processor = image_processor_of(tokenizer)
+    if not processor or config.chat_template or processor.chat_template in (None, tokenizer.chat_template):
+        return
+    renames = plain_renames(config.columns)
+    rows = (row for source in sources for _, _, row in islice(source.records(renames), PREVIEW_ROWS))
+    # An adapter's own tokenizer has the template that it was trained with.
+    if Path(tokenizer.name_or_path) == processor.folder and any(
+        mentions_images(rename(row, renames)) for row in rows if isinstance(row, dict)
+    ):
+        tokenizer.chat_template = processor.chat_template
 
 
 def streamed_fingerprint(sources: Sequence[Source], first: Sequence[Sample]) -> str:
@@ -176,7 +197,7 @@ def cache_key(
 def _image_warnings(config: TrainConfig, processor: ImageProcessor | None, shows_images: bool) -> list[str]:
     if processor and (shows_images or config.plays_episodes):
         return processor.warnings()
-    given = [name for name in ("max_pixels", "fetch_image_urls") if getattr(config, name)]
+    given = [name for name in ("max_pixels", "model_kwargs", "fetch_image_urls") if getattr(config, name)]
     return [f"--{name} has no effect, because no row has an image." for name in given]
 
 

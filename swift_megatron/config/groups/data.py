@@ -56,6 +56,9 @@ class DataFlags(FlagGroup):
     max_pixels: int | None = flag(
         None, "Most pixels at which the tower sees an image; a larger one is scaled down, or has fewer tiles.", ge=1
     )
+    model_kwargs: dict[str, int | float | str] = flag(
+        {}, "ms-swift's environment variables for images, such as max_pixels, in place of the environment's values."
+    )
     fetch_image_urls: bool = flag(False, "Download the images that rows give as http or https URLs.")
     data_seed: int = flag(42, "Seed for sampling, splitting and shuffling rows.", ge=0, lt=2**32)
     dataset_shuffle: bool = flag(True, "Shuffle the rows; false keeps the files' order throughout.")

@@ -196,7 +196,7 @@ class RowParser(Fields):
             query = "" if query is None else parse_text(query, name)
         else:
             return "", (), None
-        if not query and self.needs_prompt:
+        if not query and self.needs_prompt and not any(map(self.filled, columns.IMAGES)):
             raise BadRow("the prompt is empty")
         history = self._history()
         return "query/response" if history else shape, (*history, Turn("user", query)), query
@@ -284,7 +284,7 @@ class RowParser(Fields):
         return split_dialogues(chosen, rejected)
 
     def _check_prompt(self, prompt: Turns, completions: tuple[Turns, ...]) -> None:
-        if prompt and not any(turn.content.strip() for turn in prompt):
+        if prompt and not any(turn.content.strip() for turn in prompt) and not any(map(self.filled, columns.IMAGES)):
             raise BadRow("the prompt is empty")
         if not prompt and not completions:
             raise BadRow(f"no column holds a prompt or a text; {_NAME_THE_COLUMNS}", self.listing())

@@ -161,6 +161,11 @@ class ImageProcessor:
                 settings.get("image_processor", settings).update(self.changed_settings)
                 (folder / name).write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
 
+    @cached_property
+    def chat_template(self) -> Any:
+        """The template that transformers' processor takes in place of the tokenizer's, if the folder has one."""
+        return _read_json(self.folder / "chat_template.json").get("chat_template")
+
     def cache_key(self) -> list[Any]:
         """All that decides what becomes of a row's images, apart from their files."""
         files = [_read_json(self.folder / name) for name in (*_FILES, "config.json")]
@@ -171,7 +176,7 @@ class ImageProcessor:
         warnings = []
         for name in self.limits.variables:
             if name in VIDEO_VARIABLES:
-                warnings.append(f"{name} has no effect, because video is not supported.")
+                warnings.append(f"{name} has no effect, because video and audio are not supported.")
             elif name not in QWEN_VARIABLES:
                 warnings.append(f"{name} has no effect, because the model's own processor decides.")
             elif name not in self.family.variables:

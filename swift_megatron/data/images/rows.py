@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from swift_megatron.data.formats.columns import IMAGES, REJECTED_IMAGES, plain_name
-from swift_megatron.data.formats.media import SLOT, TAG
+from swift_megatron.data.formats.media import IMAGE_PARTS, SLOT, TAG
 from swift_megatron.data.formats.rows import Row
 from swift_megatron.data.formats.turns import BadRow, MisfitRow, Turn, Turns
 from swift_megatron.data.images.processor import ImageProcessor
@@ -23,6 +23,10 @@ def with_images(row: Row, processor: ImageProcessor | None, file: str | None, se
     """The row with a mark in its text for each of its `images`. `seen` gains the files that were tried."""
     has_parts = any(turn.images for turn in chain(row.prompt, *row.completions))
     given = {name: _listed(value) for name, value in row.image_columns.items()}
+    # The parser lets a prompt be empty beside a filled column, which may still list nothing, as "[]" does.
+    is_blank = row.prompt and not any(turn.content.strip() for turn in row.prompt)
+    if is_blank and any(row.image_columns.values()) and not any(given.values()):
+        raise BadRow("the prompt is empty")
     if processor is None and (has_parts or any(given.values())):
         raise MisfitRow(
             "the row has images, and the model reads none",
@@ -51,7 +55,7 @@ def with_images(row: Row, processor: ImageProcessor | None, file: str | None, se
         completions=tuple(completion for _, completion in sides[: len(row.completions)]),
         rejected_prompt=sides[1][0] if sides[1:] and sides[1][0] != sides[0][0] else None,
         images=tuple(dict.fromkeys(images)),
-        columns={name: value for name, value in row.columns.items() if plain_name(name) not in given},
+        columns={name: value for name, value in row.columns.items() if not _is_for_images(name, value, row)},
     )
 
 
@@ -59,6 +63,22 @@ def image_columns(row: Row, shown: list[Image]) -> dict[str, Any]:
     """What rewards receive of the images that a prompt shows: their paths."""
     paths = [image.source for image in shown]
     return {"images": paths} | ({"image": paths[0]} if "image" in row.image_columns and paths else {})
+
+
+def mentions_images(value: Any) -> bool:
+    """Whether a row that is not parsed yet seems to have an image."""
+    if isinstance(value, dict):
+        named = (item for name, item in value.items() if plain_name(str(name)) in (*IMAGES, *IMAGE_PARTS))
+        return value.get("type") in IMAGE_PARTS or any(map(_listed, named)) or mentions_images(list(value.values()))
+    return isinstance(value, list) and any(map(mentions_images, value))
+
+
+def _is_for_images(name: str, value: Any, row: Row) -> bool:
+    """Also the column that `--columns` renamed to `images`, unless that is a path or a list of them."""
+    if plain_name(name) in (*IMAGES, REJECTED_IMAGES):
+        return True
+    is_renamed = any(value is each for each in row.image_columns.values())
+    return is_renamed and not all(isinstance(each, str) and len(each) < 4096 for each in _listed(value))
 
 
 def _listed(value: Any) -> list[Any]:

@@ -16,6 +16,8 @@ from swift_megatron.utils.system import os_errors_as
 _TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")
 _ARROW_SUFFIXES = (".parquet", ".arrow")
 SUFFIXES = _TEXT_SUFFIXES + _ARROW_SUFFIXES
+# Of a file with bytes in it, so few rows are read at a time.
+_IMAGE_ROWS = 16
 _SPACE = re.compile(r"[\s\ufeff]+")
 
 
@@ -159,9 +161,12 @@ def _read_arrow(path: Path) -> Rows:
 
     try:
         if path.suffix.lower() == ".parquet":
-            batches = pyarrow.parquet.ParquetFile(path, buffer_size=1 << 18).iter_batches(batch_size=1024)
+            file = pyarrow.parquet.ParquetFile(path, buffer_size=1 << 18)
+            batches = file.iter_batches(batch_size=_IMAGE_ROWS if "binary" in str(file.schema_arrow) else 1024)
         else:
-            batches = pyarrow.ipc.open_stream(path)
+            whole = pyarrow.ipc.open_stream(pyarrow.memory_map(str(path)))
+            size = _IMAGE_ROWS if "binary" in str(whole.schema) else 1024
+            batches = (batch.slice(start, size) for batch in whole for start in range(0, len(batch), size))
         yield from enumerate((without_added_nulls(row) for batch in batches for row in batch.to_pylist()), 1)
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
         raise DataError(f"{path}: not a readable {path.suffix[1:]} file ({error}). Write it again.") from None

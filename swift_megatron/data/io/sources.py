@@ -42,7 +42,11 @@ class HubSplit:
     dataset: Any
 
     def rows(self, renames: Mapping[str, str]) -> Rows:
-        return enumerate(map(without_added_nulls, self.dataset), 1)
+        rows = self.dataset
+        if hasattr(rows, "__len__") and "Image(" in str(getattr(rows, "features", "")):
+            # The files' own bytes, which `datasets` would decode.
+            rows = (row for batch in rows.with_format("arrow").iter(16) for row in batch.to_pylist())
+        return enumerate(map(without_added_nulls, rows), 1)
 
     def version(self, *, quick: bool) -> str:
         return getattr(self.dataset, "_fingerprint", self.name)
