@@ -2,11 +2,11 @@
 
 import hashlib
 import json
-from itertools import islice
-from pathlib import Path
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
+from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from swift_megatron.config import TrainConfig
@@ -14,10 +14,10 @@ from swift_megatron.data.cache.build import build_store, open_store
 from swift_megatron.data.cache.folders import cached_folder
 from swift_megatron.data.cache.image_files import has_images, image_files_are_unchanged
 from swift_megatron.data.cache.store import SampleSet, to_record, trained_part
-from swift_megatron.data.images.processor import ImageProcessor, image_processor_of
-from swift_megatron.data.images.limits import Limits
-from swift_megatron.data.images.rows import mentions_images
 from swift_megatron.data.formats.columns import plain_renames, rename
+from swift_megatron.data.images.limits import Limits
+from swift_megatron.data.images.processor import ImageProcessor, image_processor_of
+from swift_megatron.data.images.rows import mentions_images
 from swift_megatron.data.io.readers import place
 from swift_megatron.data.io.sources import Source, resolve_source
 from swift_megatron.data.live import PREVIEW_ROWS, LiveSamples, require_within_budget

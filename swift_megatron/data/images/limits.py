@@ -9,7 +9,15 @@ from swift_megatron.errors import ConfigError
 QWEN_VARIABLES = ("MAX_PIXELS", "MIN_PIXELS", "IMAGE_MAX_TOKEN_NUM", "IMAGE_MIN_TOKEN_NUM")
 VIDEO_VARIABLES = (
     *("VIDEO_MAX_PIXELS", "VIDEO_MIN_PIXELS", "VIDEO_TOTAL_PIXELS", "VIDEO_MAX_TOKEN_NUM", "VIDEO_MIN_TOKEN_NUM"),
-    *("FPS", "FPS_MAX_FRAMES", "FPS_MIN_FRAMES", "NFRAMES", "FRAME_FACTOR", "ENABLE_AUDIO_OUTPUT", "USE_AUDIO_IN_VIDEO"),
+    *(
+        "FPS",
+        "FPS_MAX_FRAMES",
+        "FPS_MIN_FRAMES",
+        "NFRAMES",
+        "FRAME_FACTOR",
+        "ENABLE_AUDIO_OUTPUT",
+        "USE_AUDIO_IN_VIDEO",
+    ),
 )
 # They would overrule what the model's own processor says.
 FIXED_VARIABLES = ("IMAGE_FACTOR", "SPATIAL_MERGE_SIZE", "MAX_RATIO")

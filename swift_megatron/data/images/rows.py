@@ -18,6 +18,8 @@ from swift_megatron.data.images.processor import ImageProcessor
 from swift_megatron.data.images.sources import Stamp
 from swift_megatron.types import Image
 
+_GROUNDING_TAGS = ("<bbox>", "<ref-object>")
+
 
 def with_images(row: Row, processor: ImageProcessor | None, file: str | None, seen: dict[str, Stamp]) -> Row:
     """The row with a mark in its text for each of its `images`. `seen` gains the files that were tried."""
@@ -38,7 +40,8 @@ def with_images(row: Row, processor: ImageProcessor | None, file: str | None, se
         return row
     describe = partial(processor.describe, beside=Path(file).parent if file else None, seen=seen, spills=True)
     own = next(filter(None, (given.get(name) for name in IMAGES)), [])
-    sides, images = [], []
+    sides: list[tuple[Turns, Turns]] = []
+    images: list[Image] = []
     for index, completion in enumerate(row.completions or ((),)):
         listed = (given.get(REJECTED_IMAGES) or own) if index else own
         turns, found = processor.marked(_filled(row.prompt, completion, listed), describe)
@@ -48,9 +51,12 @@ def with_images(row: Row, processor: ImageProcessor | None, file: str | None, se
         raise BadRow("the chosen and rejected completions are the same, and so are their images")
     if not images:
         return row
+    texts = (turn.content for turn in chain(row.prompt, *row.completions))
+    if "objects" in (*row.unused, *row.columns) and any(tag in text for text in texts for tag in _GROUNDING_TAGS):
+        raise BadRow("`objects` is not filled into <bbox> and <ref-object>; write the boxes into the text")
     return replace(
         row,
-        shape=f"{row.shape} with images",
+        shape=f"{row.shape} {'and' if ' with ' in row.shape else 'with'} images",
         prompt=sides[0][0],
         completions=tuple(completion for _, completion in sides[: len(row.completions)]),
         rejected_prompt=sides[1][0] if sides[1:] and sides[1][0] != sides[0][0] else None,

@@ -1,6 +1,6 @@
 """Tokenises a rendered text that has marks, with the characters of each token."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -22,8 +22,9 @@ class ImageTokens:
         processor, known = self._processor, by_mark(images)
         if not known and processor.family.placeholder not in text:
             return encode(text)
-        # The ends of each image in the text that is tokenised, and in `text`.
-        written, ends, own_ends, runs = "", [0], [0], []
+        # The ends of each image and of the text between them, in the text that is tokenised, and in `text`.
+        written, ends, own_ends = "", [0], [0]
+        runs: list[Iterator[Tokens] | None] = []
         for piece in MARKS.split(text):
             written += processor.text(known[piece]) if piece in known else piece
             ends.append(len(written))
@@ -32,9 +33,10 @@ class ImageTokens:
         ids, offsets, _ = encode(written)
         offsets = np.array(offsets, np.int64).reshape(-1, 2)
         pieces = np.searchsorted(ends, offsets[:, 0], "right") - 1
-        parts, counts, start = [], np.ones(len(offsets), np.int64), 0
+        parts: list[Tokens] = []
+        counts, start = np.ones(len(offsets), np.int64), 0
         for place in np.flatnonzero(ids == processor.placeholder_id):
-            # A token that strips white space starts before its spelling, but ends with it.
+            # A token that strips white space starts before its spelling.
             run = runs[np.searchsorted(ends, written.index(processor.family.placeholder, offsets[place, 0]) + 1) - 1]
             parts += [ids[start:place], next(run) if run else self._spelled]
             counts[place], start = len(parts[-1]), place + 1

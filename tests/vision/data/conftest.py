@@ -25,7 +25,11 @@ def prepare(write, folder_of):  # noqa: F811
     """Prepares rows or a file for a model. Its `tokenizer` and `processor` are those of the last call."""
 
     def prepare(rows, kind="completion", *, model="qwen3_vl", max_length=4096, labels=None, **flags):
-        config = make_config("pair" if flags.get("task") == "gkd" else kind, [write(rows) if isinstance(rows, list) else str(rows)], **flags)
+        config = make_config(
+            "pair" if flags.get("task") == "gkd" else kind,
+            [write(rows) if isinstance(rows, list) else str(rows)],
+            **flags,
+        )
         folder = folder_of(model) if isinstance(model, str) else model
         prepare.tokenizer = load_tokenizer(config, folder)
         prepare.processor = attach_image_processor(config, prepare.tokenizer, folder)

@@ -1,4 +1,4 @@
-"""Each family's real chat template and small processor settings, with transformers' combined processor as the oracle."""
+"""Each family's real chat template with small settings, and transformers' combined processor as the oracle."""
 
 import importlib
 import json

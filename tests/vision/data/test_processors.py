@@ -20,7 +20,9 @@ FAMILIES = ["qwen3_vl", "gemma3", "gemma4", "smolvlm"]
 
 
 def processed(oracle, messages, prompt=False):
-    listed = [turn | {"content": [text(said)] if isinstance(said := turn["content"], str) else said} for turn in messages]
+    listed = [
+        turn | {"content": [text(said)] if isinstance(said := turn["content"], str) else said} for turn in messages
+    ]
     # Idefics3's template shows no content that is a string.
     takes_strings = "is string" in oracle.chat_template
     rendered = oracle.apply_chat_template(messages if takes_strings else listed, add_generation_prompt=prompt)

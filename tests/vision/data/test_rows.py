@@ -67,7 +67,10 @@ def test_every_form_of_a_row_gives_the_same_sample(prepare, pictures, tmp_path):
         {"messages": [user([image() | {"index": 0, "text": None}, what]), A], "images": [name]},
         {"messages": [user([image(name), what]), A], "images": [name]},
         {"prompt": [user("What?")], "completion": [A], "images": [name]},
-        {"conversations": [{"from": "human", "value": "<image>What?"}, {"from": "gpt", "value": "Noise"}], "image": name},
+        {
+            "conversations": [{"from": "human", "value": "<image>What?"}, {"from": "gpt", "value": "Noise"}],
+            "image": name,
+        },
     ]
     data = prepare(rows, strict=True)
     assert data.has_images and len(data.train) == len(rows) and "not used" not in summary(data)
@@ -227,6 +230,7 @@ def test_bad_rows_are_named(prepare, pictures, write, tmp_path):
         ({"messages": [user("Draw"), assistant([image(good)])]}, "assistant turn holds an image"),
         (row_of(good, image=pictures[1]), "`images` and `image` differ"),
         (row_of(query="", images="[]"), "prompt is empty"),
+        (row_of(good, response="<bbox>", objects={"bbox": [[1, 2, 3, 4]]}), "write the boxes into the text"),
         (row_of(videos=["a.mp4"]), "has video"),
         (row_of(query="<audio>?", audio="a.wav"), "has audio"),
         ({"messages": [user([{"type": "video", "video": "a.mp4"}]), A]}, "has video"),
