@@ -15,7 +15,7 @@ def requirements(name: str) -> list[str]:
 setup(
     name="swift-megatron",
     version=re.findall(r'__version__ = "(.+)"', (ROOT / "swift_megatron/version.py").read_text(encoding="utf-8"))[0],
-    description="SFT, DPO, KTO, reward models, GRPO and PPO on Megatron-Core",
+    description="SFT, DPO, KTO, reward models, GRPO, PPO, distillation and classifiers on Megatron-Core",
     long_description=(ROOT / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     license="MIT",

@@ -16,7 +16,7 @@ from swift_megatron.check.plan import Plan
 from swift_megatron.config.wording import as_typed
 from swift_megatron.parallel.layout import Layout
 from swift_megatron.reporting.terminal import literal
-from swift_megatron.tasks.steps import prompts_per_rollout, steps_per_rollout
+from swift_megatron.tasks.steps import prompts_per_rollout
 from swift_megatron.types import TARGET, TEACHER_IDS, Tokens, as_teacher_reads
 
 _BINS, _BAR_WIDTH = 8, 40
@@ -129,7 +129,7 @@ class Display:
         lines = [f"{plan.steps:,} step(s) of {config.global_batch_size:,} {'completions' if online else counted}"]
         used = plan.steps * config.global_batch_size
         if online:
-            prompts, reuse = prompts_per_rollout(config), steps_per_rollout(config)
+            prompts, reuse = prompts_per_rollout(config), config.steps_per_rollout
             lines.append(f"A rollout is {prompts} prompts x {config.num_generations}, used for {reuse} step(s)")
             used = -(-plan.steps // reuse) * prompts
         if plan.pack_groups_per_epoch:

@@ -62,6 +62,8 @@ class Pipeline:
         # Takes the planner's place, for `megatron verify` to repeat the micro-batches of another layout.
         self.fixed_plan: list[list[int]] | None = None
         self._flops = 0.0
+        # What backward costs, in forward passes, in the model that is being trained.
+        self.backward_passes = 2.0
         # How many tokens sharing spared the last pass with gradients. One rank holds each replica's.
         self.tokens_saved = 0
         self._largest_told = 0
@@ -251,14 +253,14 @@ class Pipeline:
         return StepBatch(sharing_groups(step, budget, most_samples=-(-len(step) // replicas)))
 
     def _count_flops(self, batch: MicroBatch, architecture: ModelSpec) -> None:
-        # Backward costs two forwards, or one when the weights are frozen.
-        passes = 1 + torch.is_grad_enabled() * (1 if self.config.tuner_type == "lora" else 2)
+        trains = torch.is_grad_enabled()
+        passes = 1 + trains * self.backward_passes
         segments = batch.segments
         lengths = [(each.length, first) for each, first in zip(segments, first_positions(segments), strict=True)]
         self._flops += passes * forward_flops(architecture, lengths, len(batch.weights))
         if architecture.vision and batch.images:
             # A frozen tower runs once for all of a step's passes.
-            runs = torch.is_grad_enabled() if self.config.freeze_vit else passes
+            runs = trains if self.config.freeze_vit else 1 + trains * (1 if self.config.tuner_type == "lora" else 2)
             self._flops += runs * tower_flops(architecture.vision, batch.images.images)
         if torch.is_grad_enabled():
             self.tokens_saved += packed_length(batch.samples, share_prompts=False) - sum(

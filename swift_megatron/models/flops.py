@@ -1,8 +1,10 @@
 """The arithmetic that a forward pass cannot avoid."""
 
+import math
 from collections.abc import Sequence
 
 from swift_megatron.models.spec import ModelSpec
+from swift_megatron.models.vision.spec import VISUAL
 
 # Dense bf16 FLOP/s from NVIDIA's data sheets. The first name that a card's own name contains applies.
 _PEAK_FLOPS = {
@@ -41,6 +43,23 @@ def forward_flops(architecture: ModelSpec, segments: Sequence[tuple[int, int]], 
     )
     heads = 1 + (architecture.mtp.depths if architecture.mtp else 0)
     return per_token * tokens + attention + 2 * head * scored * heads
+
+
+def backward_passes(architecture: ModelSpec, frozen: frozenset[str]) -> float:
+    """What a full training's backward pass costs in forward passes, judged by the text model's matrices.
+
+    A matrix takes one for its own gradient if it is trained, and one for its input's if anything before it is.
+    """
+    forward, backward, reached = 0, 0, False
+    for each in (each for each in architecture.weights() if not each.buffer):
+        shapes = each.shapes_of(0)
+        trained = not frozen.issuperset(shapes)
+        if each.kind in ("head", "linear", "router", "expert", "gate") and not each.path.startswith(VISUAL):
+            uses = architecture.experts.top_k if each.experts and architecture.experts else 1
+            elements = uses * sum(math.prod(shape) for shape in shapes.values() if len(shape) > 1)
+            forward, backward = forward + elements, backward + elements * (trained + reached)
+        reached |= trained
+    return backward / forward
 
 
 def _key_pairs(tokens: int, window: int | None) -> int:

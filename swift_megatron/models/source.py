@@ -23,6 +23,7 @@ from swift_megatron.models.files.shard_files import ShardFiles, open_tensors
 from swift_megatron.models.files.skeleton import Skeleton
 from swift_megatron.models.files.tensor_files import JoinedFiles, TensorFiles, UnreadFiles
 from swift_megatron.models.files.wrappers import is_wrapper
+from swift_megatron.models.flops import backward_passes
 from swift_megatron.models.freezing import Freezing
 from swift_megatron.models.lora.adapter import PEFT_PREFIX, Adapter
 from swift_megatron.models.lora.peft_format import peft_config
@@ -290,6 +291,11 @@ class ModelSource:
                 return int(layer[1]) if layer else count
             count = int(layer[1]) + 1 if layer else count
         return count
+
+    @functools.cached_property
+    def backward_passes(self) -> float:
+        """What backward costs in forward passes. An adapter's own arithmetic is too little to count."""
+        return 1 if self.adapter else backward_passes(self.architecture, self.frozen)
 
     def stored_name(self, tensor: str) -> str:
         """A tied model's files may hold its one matrix under either end's name."""

@@ -130,16 +130,31 @@ class Setup:
         )
         tokenizer = load_tokenizer(self.config, source.folder)
         source = beside_policy(source, flag, tokenizer, self.source, self.config, has_images=self.data.has_images)
-        vocab = tokenizer.get_vocab()
-        # The policy's adapter may have added tokens to those of its base.
-        if vocab != self.tokenizer.get_vocab() and vocab != load_tokenizer(self.config, self.source.folder).get_vocab():
-            raise ModelError(
-                f"{flag} {name} has another tokenizer than --model {self.config.model}, but must read the same "
-                "token ids. Give a model with the same tokenizer."
-            )
+        self._check_tokenizer(tokenizer, f"{flag} {name}", may_add_tokens=teaches)
         # It reads any id that the policy can sample.
         source = source.with_room_for(min(self.source.architecture.vocab_size, len(self.tokenizer)))
         return _check_hosted(source, self.config)
+
+    def _check_tokenizer(self, tokenizer: Any, named: str, *, may_add_tokens: bool) -> None:
+        own, vocab = self.tokenizer.get_vocab(), tokenizer.get_vocab()
+        # The policy's adapter may have added tokens to those of its base.
+        if vocab == own or vocab == load_tokenizer(self.config, self.source.folder).get_vocab():
+            return
+        changed = [token for token in own if vocab.get(token) != own[token]]
+        added = sorted(vocab.keys() - own.keys(), key=vocab.__getitem__)
+        if changed or not may_add_tokens:
+            token = min(changed, key=own.__getitem__) if changed else added[0]
+            raise ModelError(
+                f"{named} has another tokenizer than --model {self.config.model}, but must read the same token ids: "
+                f"its id for {token!r} is {vocab.get(token, 'missing')}, and the policy's is "
+                f"{own.get(token, 'missing')}. Give a model with the same tokenizer."
+            )
+        warning = (
+            f"{named} has {len(added)} token(s) that the student's tokenizer lacks: {', '.join(map(repr, added[:8]))}. "
+            "No answer will hold one. If the teacher would write them, give the student the teacher's tokenizer files."
+        )
+        if warning not in self.data.report.warnings:
+            self.data.report.warnings.append(warning)
 
     def reference(self) -> ModelSource:
         config = self.config

@@ -7,10 +7,6 @@ def prompts_per_rollout(config: TrainConfig) -> int:
     return config.generation_batch_size // config.num_generations
 
 
-def steps_per_rollout(config: TrainConfig) -> int:
-    return config.steps_per_rollout
-
-
 def count_steps(config: TrainConfig, pack_groups_per_epoch: int | None) -> int:
     """A last batch, or rollout, counts even if the data does not fill it."""
     if config.train_iters:
@@ -18,5 +14,5 @@ def count_steps(config: TrainConfig, pack_groups_per_epoch: int | None) -> int:
     assert pack_groups_per_epoch is not None and config.num_train_epochs is not None
     pack_groups = pack_groups_per_epoch * config.num_train_epochs
     if config.task_spec.online:
-        return -(-pack_groups // prompts_per_rollout(config)) * steps_per_rollout(config)
+        return -(-pack_groups // prompts_per_rollout(config)) * config.steps_per_rollout
     return -(-pack_groups // config.global_batch_size)

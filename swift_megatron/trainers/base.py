@@ -71,6 +71,7 @@ class BaseMegatronTrainer(ABC):
         self.warnings: list[str] = []
         if setup.config.mtp_num_layers:
             self._check_mtp()
+        self._check_sft_losses()
         self.metrics = MetricWindow()
         # Entered before a model's passes over a step, and left when its gradients are complete but not yet applied.
         self.gradient_hook: Callable[[Learner, StepBatch], AbstractContextManager[None]] = lambda *_: nullcontext()
@@ -100,6 +101,16 @@ class BaseMegatronTrainer(ABC):
                 f"{self.setup.source.name} has no weights for {', '.join(new)}. These multi-token-prediction layers "
                 "are new, and start from --seed."
             )
+
+    def _check_sft_losses(self) -> None:
+        if self.loss_func.__module__.startswith("swift_megatron."):
+            return
+        for flag in ("enable_dft_loss", "enable_channel_loss"):
+            if getattr(self.config, flag):
+                raise ConfigError(
+                    f"--{flag} acts in MegatronSFTTrainer's loss_func, and {type(self).__name__} has its own. Override "
+                    "MegatronSFTTrainer's token_loss instead, or remove the flag."
+                )
 
     def _check_device(self) -> None:
         if self.topology.device.type != "cuda":
@@ -190,6 +201,7 @@ class BaseMegatronTrainer(ABC):
         with self.gradient_hook(learner, step_batch), self.stopwatch.phase("forward_backward"):
             if torch.is_grad_enabled():
                 learner.zero_grad()
+                self.pipeline.backward_passes = learner.model.source.backward_passes
             for metrics in self.pipeline.run(learner.chunks, step_batch, forward_step, pipeline_tokens):
                 if self.topology.is_replica_leader:
                     self.metrics.add({loss_key if key == "loss" else key: value for key, value in metrics.items()})

@@ -32,7 +32,7 @@ from swift_megatron.rollout.source import RolloutSource, TrainerResources
 from swift_megatron.rollout.stored_images import images_from_json, images_to_json
 from swift_megatron.rollout.synchronous import SynchronousSource
 from swift_megatron.tasks.setup import Setup
-from swift_megatron.tasks.steps import prompts_per_rollout, steps_per_rollout
+from swift_megatron.tasks.steps import prompts_per_rollout
 from swift_megatron.trainers.base import Totals
 from swift_megatron.trainers.distillation.create import create_teacher
 from swift_megatron.trainers.distillation.teacher import Teacher
@@ -53,7 +53,7 @@ class MegatronRolloutTrainer(MegatronRLHFTrainer):
         self.teacher: Teacher | None = create_teacher(setup)
         self.teacher_source = self.teacher.source if self.teacher else None
         self.rollouts = self.create_source()
-        self.steps_per_rollout = steps_per_rollout(self.config)
+        self.steps_per_rollout = self.config.steps_per_rollout
         self._rollout: ReplicaBatch | None = None
         self._steps_taken = 0
         self._router_replay: RouterReplay | None = None

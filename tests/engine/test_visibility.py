@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import torch
@@ -6,10 +7,10 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
 from swift_megatron.models.families import describe
-from swift_megatron.models.flops import forward_flops
+from swift_megatron.models.flops import backward_passes, forward_flops
 from swift_megatron.training.run import run_training
 from tests.support.ranks import run_ranks
-from tests.support.training import make_config
+from tests.support.training import make_config, start_trainer
 
 
 def test_forward_flops_are_torchs_count_less_the_masked_half_of_attention(tiny_model):
@@ -19,6 +20,35 @@ def test_forward_flops_are_torchs_count_less_the_masked_half_of_attention(tiny_m
     masked_pairs, rotary_angles = 20 * 19 // 2, 2 * 20 * 4
     counted = forward_flops(describe(model.config), [(20, 0)], 20) + 4 * 4 * 32 * masked_pairs
     assert counted == pytest.approx(counter.get_total_flops(), abs=rotary_angles)
+
+
+@pytest.mark.parametrize("pattern", ["nothing", r"embed|layers\.0\.", r"layers\.0\.", "embed|layers|norm"])
+def test_backward_costs_what_torch_counts_for_the_matrices_that_freezing_leaves(pattern, tiny_model):
+    model = AutoModelForCausalLM.from_pretrained(tiny_model(tie_word_embeddings=False))
+    frozen = frozenset(name for name, _ in model.named_parameters() if re.search(pattern, name))
+    for name in frozen:
+        model.get_parameter(name).requires_grad_(False)
+    with FlopCounterMode(display=False) as forward:
+        loss = model(torch.zeros(1, 20, dtype=torch.int64)).logits.sum()
+    with FlopCounterMode(display=False) as backward:
+        loss.backward()
+    ahead, back = (each.get_flop_counts()["Global"][torch.ops.aten.mm] for each in (forward, backward))
+    assert backward_passes(describe(model.config), frozen) == back / ahead
+
+
+def forward_flops_of_a_step(config):
+    trainer = start_trainer(config)
+    trainer.train_step()
+    return trainer.pipeline.take_flops() / (
+        1 + backward_passes(trainer.setup.source.architecture, trainer.setup.source.frozen)
+    )
+
+
+@pytest.mark.slow
+def test_a_step_counts_the_backward_pass_of_its_own_freezing(tiny_model, dataset):
+    configs = (make_config("sft", tiny_model(), dataset("sft"), freeze_parameters_ratio=ratio) for ratio in (0, 0.7))
+    whole, frozen = (run_ranks(1, forward_flops_of_a_step, config)[0] for config in configs)
+    assert frozen == pytest.approx(whole)
 
 
 @pytest.mark.slow

@@ -3,30 +3,35 @@
 import dataclasses
 import json
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
+from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
 from safetensors.torch import load_file, save_file
 
 from swift_megatron.check.parameters import ModelParameters
+from swift_megatron.engine.pipeline import evaluating
 from swift_megatron.errors import ConfigError, ModelError
 from swift_megatron.models.lora.adapter import REFUSED_OPTIONS
+from swift_megatron.models.lora.dora import DoraFactors
 from swift_megatron.models.lora.peft_names import file_name
 from swift_megatron.parallel.layout import Layout
+from swift_megatron.rollout.engines.built_in.sampler import BuiltInSampler
 from swift_megatron.tasks.setup import Setup
 from swift_megatron.training.resume import Origin
 from tests.checkpoint import support as checkpoints
+from tests.checkpoint.test_export import export, logits
 from tests.families.test_hosted import TYPES
 from tests.models import oracle
 from tests.models.support import changed, reference_on_rank, run, run_on_rank
 from tests.models.test_lora import assert_saved_as_trained, lora_config, peft_gradients
-from tests.rollout.built_in.oracle import REQUESTS, assert_follows_training
+from tests.rollout.built_in.oracle import REQUESTS, WARM, assert_follows_training
 from tests.support.models import save_tiny_model
 from tests.support.ranks import run_ranks
-from tests.support.training import assert_same_tensors, make_config, ranks_needed
+from tests.support.training import assert_same_tensors, make_config, ranks_needed, start_trainer
 from tests.verify.support import assert_agrees, run_verify
 
 slow = pytest.mark.slow
@@ -169,6 +174,55 @@ def test_a_new_dora_in_bf16_starts_as_its_reference_which_stays(tiny_model, data
 def test_the_sampler_follows_dora(family, flags, tiny_model, dataset):
     config = lora_config(tiny_model(family), dataset, use_dora=True, lr=0.02, **flags)
     assert_follows_training(config, [REQUESTS])
+
+
+@slow
+@pytest.mark.gpu
+def test_kept_graphs_follow_dora(tiny_model, dataset):
+    config = lora_config(tiny_model(), dataset, use_dora=True, lr=0.02)
+    first, *later = assert_follows_training(config, [REQUESTS], cuda=True)
+    assert first and not any(later)
+
+
+def norms_taken_in_sampling(config):
+    model = start_trainer(config).policy.model
+    with evaluating(model.chunks), mock.patch.object(DoraFactors, "_norms", autospec=True) as norms:
+        norms.side_effect = lambda factors: factors.magnitude.detach()
+        BuiltInSampler(model, 5).generate(REQUESTS, WARM)
+    return norms.call_count, len(model.lora_factors), any(each.holds_gain for each in model.lora_factors)
+
+
+@pytest.mark.medium
+def test_a_rollout_takes_each_of_doras_norms_once(tiny_model, dataset):
+    calls, modules, held = run_ranks(1, norms_taken_in_sampling, lora_config(tiny_model(), dataset, use_dora=True))[0]
+    assert calls == modules > 0 and not held
+
+
+@slow
+@pytest.mark.parametrize("case", ["dora", "experts-ep"])
+def test_export_merges_an_adapter_and_keeps_it_through_shards(case, tiny_model, tmp_path):
+    family, options, _ = CASES[case]
+    model, adapter = tiny_model(family), tmp_path / "theirs"
+    expected = logits(save_from_peft(model, options, adapter))
+    base = ["--model", model]
+    export(
+        [*base, "--adapters", adapter, "--merge_lora", "true", "--output_dir", tmp_path / "merged"],
+        [*base, "--adapters", adapter, "--to_mcore", "--output_dir", tmp_path / "shards"],
+        [
+            *base,
+            "--mcore_adapter",
+            tmp_path / "shards",
+            "--to_hf",
+            "--merge_lora",
+            "false",
+            "--output_dir",
+            tmp_path / "back",
+        ],
+    )
+    back = PeftModel.from_pretrained(oracle.load(model), str(tmp_path / "back"))
+    for actual in (logits(tmp_path / "merged"), logits(back)):
+        assert_same_tensors({"logits": actual}, {"logits": expected})
+    assert (logits(model) - expected).norm() > 0.01 * expected.norm()
 
 
 @slow

@@ -1,7 +1,8 @@
 """DoRA: each row of W + scale * B A is brought to a trained length, its magnitude."""
 
+import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ class DoraFactors(LoraFactors):
         super().__init__(*args)
         self.magnitude = nn.Parameter(self.b.new_zeros(len(self.b)))
         vars(self.magnitude)["sequence_parallel"] = vars(self.b)["sequence_parallel"]
+        self.holds_gain = False
 
     def shards(self) -> Iterator[WeightShard]:
         name = magnitude_name(self.parts[0].module)
@@ -63,8 +65,21 @@ class DoraFactors(LoraFactors):
     def merged(self, weight: Tensor, rows: slice, place: int = 0) -> Tensor:
         return super().merged(weight, rows, place).mul_(self._gain().detach()[rows, None])
 
+    @torch.no_grad()
+    def hold_gain(self) -> None:
+        """Collective."""
+        self._held_gain.copy_(self._gain())
+        self.holds_gain = True
+
+    @functools.cached_property
+    def _held_gain(self) -> Tensor:
+        """It keeps its address, which a sampler's CUDA graphs read."""
+        return torch.empty_like(self.magnitude, dtype=torch.float32)
+
     def _gain(self) -> Tensor:
         """Rounded alike, a new adapter's magnitudes and norms give exactly 1."""
+        if self.holds_gain:
+            return self._held_gain
         norms = self._norms().to(self.magnitude.dtype).float()
         # The rows that pad a vocabulary are zeros.
         return self.magnitude.float() / torch.where(norms > 0, norms, 1)
@@ -89,3 +104,16 @@ class DoraFactors(LoraFactors):
         groups, parts = self.parts[0].groups, self.placement.parts
         first = sum(part.rows for part in parts[: parts.index(self.parts[0])]) // groups
         return fused.unflatten(axis, (groups, -1)).narrow(axis % fused.dim() + 1, first, len(self.b) // groups)
+
+
+@contextlib.contextmanager
+def holding_gains(factors: Sequence[LoraFactors]) -> Iterator[None]:
+    """Collective. For sampling, in which no weight changes: the norms are taken once, not for each token."""
+    newly_held = [each for each in factors if isinstance(each, DoraFactors) and not each.holds_gain]
+    for each in newly_held:
+        each.hold_gain()
+    try:
+        yield
+    finally:
+        for each in newly_held:
+            each.holds_gain = False

@@ -32,7 +32,7 @@ from swift_megatron.rollout.source import TrainerResources
 from swift_megatron.rollout.stored_images import images_from_json, images_to_json
 from swift_megatron.rollout.synchronous import SynchronousSource, seed_of
 from swift_megatron.tasks.setup import Setup
-from swift_megatron.tasks.steps import prompts_per_rollout, steps_per_rollout
+from swift_megatron.tasks.steps import prompts_per_rollout
 from swift_megatron.types import CompletionOutput, Image, Sample
 from swift_megatron.utils.metrics import Metric, maximum, mean, total
 
@@ -58,7 +58,7 @@ class AsynchronousSource(SynchronousSource):
     def __init__(self, setup: Setup, prompts: SampleStream, total_steps: int) -> None:
         super().__init__(setup, prompts, total_steps)
         self._total_steps, self._in_flight = total_steps, self.config.in_flight_updates
-        self._rollout_size, self._rollout_steps = prompts_per_rollout(self.config), steps_per_rollout(self.config)
+        self._rollout_size, self._rollout_steps = prompts_per_rollout(self.config), self.config.steps_per_rollout
         self._queue: list[Job] = []
         # They stay queued until the rollout is complete, because a step that is abandoned has not trained on them.
         self._taken: list[Job] = []

@@ -28,7 +28,6 @@ from swift_megatron.rollout.engines.vllm.together import (
     wait_for,
 )
 from swift_megatron.tasks.setup import Setup
-from swift_megatron.tasks.steps import steps_per_rollout
 from swift_megatron.trainers.distillation.teacher import TEACHER, TOP_IDS, TOP_LOGPROBS, Teacher
 from swift_megatron.types import TEACHER_IDS, Floats, Sample, as_bare_prompt, as_teacher_reads
 
@@ -52,7 +51,7 @@ class ServerTeacher(Teacher):
         self._names: dict[Client, str] = {}
         self._contexts: dict[Client, int] = {}
         # A run can save only if the rollout that the teacher failed on can be sampled again from its start.
-        at_start = not config.task_spec.distils or steps_per_rollout(config) == 1
+        at_start = not config.task_spec.distils or config.steps_per_rollout == 1
         self._saves_on_failure = at_start and not config.async_generate
         if config.use_vllm and config.vllm_mode == "server":
             samplers = {_same_host(each.url) for each in sampler_clients(config)}

@@ -16,6 +16,7 @@ from swift_megatron.types import as_bare_prompt, as_teacher_reads, row_columns
 from tests.examples.commands import ROOT
 from tests.support.models import make_rows, write_rows
 from tests.support.tokenizer import tiny_tokenizer
+from tests.support.training import make_config
 
 EVALUATIONS = [(0, 0.9, 0.04), (2, 0.7, 0.01), (4, 0.5, 0.03)]
 
@@ -154,3 +155,23 @@ def test_a_registered_subclass_has_a_teacher_and_no_reference():
 
     register_trainer("own", type("Own", (MegatronGKDTrainer,), {}))
     assert parsed("--rlhf_type own --lmbda 1").config.roles == ("teacher",)
+
+
+@pytest.mark.medium
+def test_a_teacher_may_add_tokens_but_not_lack_any_and_a_reference_may_do_neither(gkd, dataset, tmp_path):
+    def with_token(folder, token):
+        copy = shutil.copytree(folder, tmp_path / token)
+        tokenizer = type(tiny_tokenizer()).from_pretrained(copy)
+        tokenizer.add_tokens([f"<{token}>"])
+        tokenizer.save_pretrained(copy)
+        return str(copy)
+
+    teacher, student = with_token(gkd().teacher_model, "ponder"), with_token(gkd().model, "reserved")
+    setup = Setup.prepare(gkd(teacher_model=teacher), 1)
+    assert setup.teacher().name == setup.teacher().name == teacher
+    assert sum("lacks: '<ponder>'" in each for each in setup.data.report.warnings) == 1
+    for other in (teacher, gkd().teacher_model):
+        with pytest.raises(ModelError, match="its id for '<reserved>' is missing"):
+            Setup.prepare(gkd(student, teacher_model=other), 1).teacher()
+    with pytest.raises(ModelError, match="'<ponder>' is .* the policy's is missing"):
+        Setup.prepare(make_config("dpo", gkd().model, dataset("dpo"), ref_model=teacher), 1).reference()

@@ -6,6 +6,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from swift_megatron import BaseMegatronTrainer, MegatronSFTTrainer
+from swift_megatron.errors import ConfigError
+from swift_megatron.tasks.setup import Setup
 from tests.checkpoint.support import SMALL, assert_same_checkpoint, log, resumable, run
 from tests.support.models import make_rows
 from tests.support.training import assert_same_run, assert_same_tensors, train
@@ -96,3 +99,13 @@ def test_a_run_resumes_exactly_between_two_log_lines(tiny_model, tmp_path):
 @pytest.mark.slow
 def test_verify_agrees(policy, tmp_path):
     assert_agrees(run_verify(configure(policy, tmp_path, **BOTH)))
+
+
+@pytest.mark.medium
+@pytest.mark.parametrize("flag", BOTH)
+def test_a_trainer_whose_own_loss_would_ignore_a_flag_is_refused(flag, bare_policy, tmp_path):
+    setup = Setup.prepare(configure(bare_policy, tmp_path, **{flag: True}), 1)
+    for base in (MegatronSFTTrainer, BaseMegatronTrainer):
+        with pytest.raises(ConfigError, match=f"--{flag} .* Own has its own"):
+            type("Own", (base,), {"loss_func": lambda self, policy: None})(setup)
+    type("Own", (MegatronSFTTrainer,), {"token_loss": lambda self, logprobs: -logprobs})(setup)

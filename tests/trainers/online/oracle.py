@@ -169,6 +169,10 @@ class Oracle:
                     gradients[prefix + name] = parameter.grad
                     parameter.data -= lr * parameter.grad
                 parameter.grad = None
+        if self.config.sync_ref_model and (step + 1) % self.config.ref_model_sync_steps == 0:
+            alpha = self.config.ref_model_mixup_alpha
+            for own, trained in zip(self.reference.parameters(), self.policy.parameters(), strict=True):
+                own.data = (1 - alpha) * own.data + alpha * trained.data
         return gradients
 
 

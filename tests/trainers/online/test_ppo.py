@@ -15,6 +15,8 @@ CASES = {
     "critic from a reward model": {"gamma": 0.9, "lam": 0.7, "entropy_coef": 0.1, "temperature": 0.7}
     | {"steps_per_generation": 2, "train_iters": 5, "overlong_filter": True, "critic_lr": 0.01}
     | {"rollout_importance_sampling_mode": "token_truncate", "cliprange_value": 0.05},
+    "moving reference": {"num_generations": 1, "kl_coef": 0.2, "cliprange_value": 0.05, "train_iters": 6}
+    | {"sync_ref_model": True, "ref_model_sync_steps": 2, "ref_model_mixup_alpha": 0.7},
     "warm-up and missing rewards": {"critic_warmup_steps": 1, "whiten_advantages": False, "lr": 0.05}
     | {"reward_funcs": ["first_id_or_none"], "reward_weights": [0.01], "cliprange_value": 0.05},
 }

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
+from swift_megatron.models.lora.dora import holding_gains
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.rollout.engines.built_in.graphs import GraphPool
 from swift_megatron.rollout.engines.built_in.results import gather_completions
@@ -84,9 +85,10 @@ class BuiltInSampler:
         own = batches[topology.dp_cp.rank()]
         self._reserve(num_batches, limit.padded(topology.layout.forward_multiple))
         runners = [BatchRunner(*pair, limit.prompts) for pair in zip(self._workspaces, own, strict=False)]
-        for runner in runners if self._keeps_cache else ():
-            runner.capture_all()
-        self._rounds.run(runners)
+        with holding_gains(self.model.lora_factors):
+            for runner in runners if self._keeps_cache else ():
+                runner.capture_all()
+            self._rounds.run(runners)
         if not self._keeps_cache:
             self.close()
         reports = topology.is_last_stage and topology.tp.rank() == 0

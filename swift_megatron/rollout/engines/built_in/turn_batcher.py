@@ -8,6 +8,7 @@ import torch
 
 from swift_megatron.models.blocks.cache import KVSpec
 from swift_megatron.models.blocks.layer import Layer
+from swift_megatron.models.lora.dora import holding_gains
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.parallel.collectives import gather_objects
 from swift_megatron.rollout.engines.built_in.passes import PrefillPass
@@ -132,7 +133,8 @@ class BuiltInBatcher:
     def step(self) -> dict[int, CompletionOutput]:
         topology = self._topology
         is_one_pass = topology.device.type == "cpu"
-        self._rounds.run(self._runners, CPU_ROUNDS_PER_MEETING if is_one_pass and topology.layout.world > 1 else 1)
+        with holding_gains(self._model.lora_factors):
+            self._rounds.run(self._runners, CPU_ROUNDS_PER_MEETING if is_one_pass and topology.layout.world > 1 else 1)
         finished = {ticket: each for runner in self._runners for ticket, each in runner.batch.take_finished().items()}
         reports = topology.is_last_stage and topology.tp.rank() == 0
         own = {ticket: _output(each) for ticket, each in finished.items() if reports}

@@ -13,6 +13,7 @@ from swift_megatron.engine.batching.micro_batch import MicroBatch
 from swift_megatron.engine.scoring import Forward
 from swift_megatron.models.hosted.mixing import find_mixers
 from swift_megatron.models.hosted.stage import hidden_argument
+from swift_megatron.models.lora.dora import holding_gains
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.parallel.collectives import gather_objects
 from swift_megatron.reporting.terminal import Terminal
@@ -50,7 +51,8 @@ class HFCacheSampler:
         if self.uses_cache:
             shares = partition(requests, self.topology.dp.size())[self.topology.dp.rank()]
             groups = [start_completions([share], params) for share in shares]
-            problem = next(filter(None, gather_objects(self._problem_in_sampling(groups, params))), None)
+            with holding_gains(self.model.lora_factors):
+                problem = next(filter(None, gather_objects(self._problem_in_sampling(groups, params))), None)
             if problem is None:
                 return gather_completions(requests, (each for group in groups for each in group), self.topology.device)
             self.uses_cache = False
