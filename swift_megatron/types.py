@@ -286,6 +286,7 @@ class Transcript:
         forked_turns: The turns, counted from 1, whose prompt did not go on from the turn before.
         limit: The flag whose limit ended the episode, if one did.
         parse_errors: Why turns that looked like tool calls were not read as such.
+        images: Those that came during the episode, which `messages` name by their digest.
     """
 
     messages: list[dict[str, Any]]
@@ -296,6 +297,7 @@ class Transcript:
     forked_turns: tuple[int, ...] = ()
     limit: str | None = None
     parse_errors: tuple[str, ...] = ()
+    images: tuple[Image, ...] = ()
 
     def portable(self) -> "Transcript":
         """With nothing but JSON in it, so that it can go to other ranks and into logs."""

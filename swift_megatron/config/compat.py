@@ -147,6 +147,7 @@ _UNSET = ("none",)
 ACCEPTED_BY_EVERY_TASK = {
     **dict.fromkeys(("freeze_parameters", "freeze_parameters_regex"), _UNSET),
     **dict.fromkeys(("trainable_parameters", "trainable_parameters_regex"), _UNSET),
+    **dict.fromkeys(("vllm_limit_mm_per_prompt", "vllm_mm_processor_cache_gb"), _UNSET),
     "multi_turn_scheduler": _UNSET,
     "task_type": ("causal_lm",),
     "num_labels": _UNSET,
@@ -207,7 +208,7 @@ SKIPPABLE = (
     ),
     Unsupported(
         _TEXT_ONLY,
-        {"language_model_only": _OFF} | {"vllm_limit_mm_per_prompt": _UNSET, "vllm_mm_processor_cache_gb": _UNSET},
+        {"language_model_only": _OFF},
     ),
     Unsupported(
         "the tower uses torch's own attention and recompute. Leave it out",

@@ -14,10 +14,10 @@ _BUILT_IN_POLICY_LOSSES = frozenset(BUILT_IN["grpo"].loss_types)
 _LORA = "lora_* use_rslora use_dora target_* modules_to_save merge_lora"
 _ADAPTER = "lora_rank lora_alpha lora_dropout lora_bias lora_full_vit use_rslora use_dora target_* modules_to_save"
 _REFERENCE = "ref_model ref_adapters mcore_ref_* reference_pass sync_ref_model ref_model_*"
-_COLOCATED = "vllm_gpu_* vllm_max_* vllm_tensor_* vllm_enable_* vllm_enforce_* vllm_engine_* sleep_level"
+_COLOCATED = "vllm_gpu_* vllm_max_* vllm_tensor_* vllm_enable_* vllm_enforce_* vllm_engine_* vllm_*mm_* sleep_level"
 _EPISODES = (
     "max_turns max_tool_calling_iterations completion_length_limit_scope tool_timeout episode_timeout "
-    "max_observation_length max_*_episodes"
+    "max_observation_length allowed_local_media_path max_*_episodes"
 )
 _SAMPLING = "max_completion_length top_p top_k repetition_penalty sampler_max_sequences stop_words"
 _OFFLOAD = "offload_model offload_optimizer"

@@ -136,8 +136,9 @@ class EpisodeRunner:
             raise _Unusable("it ended without asking the model for a turn")
         rewards = [_number(*pair) for pair in zip(self.player.reward_names, outcome.rewards, strict=True)]
         trajectory = Trajectory.of(turns)
+        images = session.dialogue.images
         transcript = Transcript(
-            outcome.messages,
+            list(map(images.for_transcript, outcome.messages)) if images.known else outcome.messages,
             outcome.prompt_length,
             tuple(turn.output.tokens for turn in turns),
             outcome.infos,
@@ -145,6 +146,7 @@ class EpisodeRunner:
             trajectory.forked_turns,
             session.limit,
             tuple(turn.reply.parse_error for turn in turns if turn.reply.parse_error),
+            images.added,
         )
         # What cannot go to the other ranks must fail here, where it costs one episode.
         transcript.portable()

@@ -14,6 +14,7 @@ import numpy as np
 
 from swift_megatron.data.chat.dialogue import Dialogue, Reply, TurnPrompt
 from swift_megatron.data.chat.template import Message, Tools
+from swift_megatron.data.formats.media import MARKS
 from swift_megatron.envs.calls import Calls
 from swift_megatron.envs.limits import LimitReached, Limits
 from swift_megatron.types import (
@@ -148,6 +149,7 @@ class Session:
             min(room, max_tokens or room),
             self._turn_seed(prompt.tokens),
             routed_before[1],
+            prompt.images,
         )
         self._turns[request] = None
         try:
@@ -178,13 +180,21 @@ class Session:
             raise
 
     def observation(self, text: str) -> str:
-        """The text within `--max_observation_length`. Its start and its end, where errors stand, are kept."""
+        """The text within `--max_observation_length`. Its start, its end, where errors stand, and its images stay."""
         limit = self.limits.max_observation_length
         if len(text) <= limit:
             return text
-        return (
-            f"{text[: limit - limit // 2]}\n[{len(text) - limit} characters left out]\n{text[len(text) - limit // 2 :]}"
-        )
+        marks = [found for found in MARKS.finditer(text) if found[0] in self.dialogue.images.known]
+        left_out = len(text) - sum(len(found[0]) for found in marks) - limit
+        if left_out <= 0:
+            return text
+        start, end = limit - limit // 2, len(text) - limit // 2
+        for found in marks:
+            start += len(found[0]) * (found.start() < start)
+        for found in reversed(marks):
+            end -= len(found[0]) * (found.end() > end)
+        between = "".join(found[0] for found in marks if start <= found.start() < end)
+        return f"{text[:start]}\n[{left_out} characters left out]\n{between}{text[end:]}"
 
     async def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Users' code, sync or async, within `--tool_timeout`. Sync calls of one episode share one thread.

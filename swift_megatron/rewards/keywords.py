@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from swift_megatron.data.images.for_plugins import as_in_swift, as_in_trl
+from swift_megatron.data.images.processor import image_processor_of
 from swift_megatron.rewards.registry import Convention
 from swift_megatron.types import RESPONSE_PREFIX, CompletionOutput, Sample, Tokens, Transcript, row_columns
 
@@ -37,17 +39,29 @@ class Keywords:
         self, tokenizer: "PreTrainedTokenizerBase", *, scheduled: bool = False, environments: bool = False
     ) -> None:
         self._tokenizer, self._scheduled, self._environments = tokenizer, scheduled, environments
+        self._image_processor = image_processor_of(tokenizer)
         self._special_ids = {index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
 
     def build(self, convention: Convention, inputs: Sequence[RewardInput], state: TrainerState) -> dict[str, Any]:
         """A list for each keyword, aligned with `inputs`, holding None where a row lacks the column."""
         rows = [self._swift_row(item) if convention == "swift" else self._trl_row(item) for item in inputs]
+        if self._image_processor:
+            rows = [self._with_images(row, item, convention) for row, item in zip(rows, inputs, strict=True)]
         names = dict.fromkeys(name for row in rows for name in row)
         keywords: dict[str, Any] = {name: [row.get(name) for row in rows] for name in names}
         if convention == "swift" and any(item.transcript for item in inputs):
             # ms-swift may split an episode into several rows, and lists them here.
             keywords["trajectory_inputs"] = {row["request_id"]: [row] for row in rows}
         return keywords | {"trainer_state": state}
+
+    def _with_images(self, row: dict[str, Any], item: RewardInput, convention: Convention) -> dict[str, Any]:
+        assert self._image_processor
+        images = (*item.sample.images, *(item.transcript.images if item.transcript else ()))
+        if not images:
+            return {"images": []} | row
+        if convention == "swift":
+            return as_in_swift(row, images)
+        return as_in_trl({"images": []} | row, images, self._image_processor)
 
     def _swift_row(self, item: RewardInput) -> dict[str, Any]:
         columns, truncated = row_columns(item.sample), item.completion.truncated

@@ -65,4 +65,5 @@ class EpisodeRewards:
             transcript=played.transcript,
             stats=played.stats,
             routed_experts=trajectory.routed_experts,
+            images=session.dialogue.images.added,
         )

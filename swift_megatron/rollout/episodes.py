@@ -68,7 +68,13 @@ class Episode:
     def as_sample(self, row: Sample, completion: Completion) -> Sample:
         """`completion` holds its tokens."""
         prompt = row.prompt if self.prompt is None else self.prompt
-        return Sample(row.row, prompt, (completion,), images=() if self.failure else (*row.images, *self.images))
+        images = row.images
+        if self.prompt is not None:
+            # An environment may replace the row's prompt, and no turn may follow its last observation.
+            images = tuple(
+                each for each in (*images, *self.images) if each.ids[0] in prompt or each.ids[0] in self.tokens
+            )
+        return Sample(row.row, prompt, (completion,), images=images)
 
 
 @dataclass(frozen=True)

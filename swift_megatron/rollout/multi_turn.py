@@ -45,7 +45,11 @@ class MultiTurnSource(SynchronousSource):
         self.reward_names = self._episode_rewards.names
         self._supervisor, self._fault_log = Supervisor(self.runner), FaultLog()
         self._metrics: dict[str, Metric] = {}
+        self._dialogues = dialogues
         self._check_rows()
+
+    def refuse_images(self, model: str) -> None:
+        self._dialogues.blind_model = model
 
     def load(self, trainer: TrainerResources) -> None:
         super().load(trainer)

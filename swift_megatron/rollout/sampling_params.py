@@ -5,6 +5,7 @@ import numpy as np
 from swift_megatron.data.tokenize.stop_words import StopWords
 from swift_megatron.models.files.description import GENERATION_CONFIG
 from swift_megatron.models.routed_layers import RoutedLayers
+from swift_megatron.models.source import ModelSource
 from swift_megatron.rollout.engines.interface import SamplingParams
 from swift_megatron.tasks.setup import Setup
 
@@ -23,7 +24,17 @@ def sampling_params(setup: Setup) -> SamplingParams:
         repetition_penalty=config.repetition_penalty,
         stop_length=StopWords(setup.tokenizer, config.stop_words) if config.stop_words else None,
         routing=RoutedLayers.of(setup.source.architecture) if config.router_replay_mode == "R3" else None,
+        banned_ids=banned_ids(setup.source),
     )
+
+
+def banned_ids(source: ModelSource) -> tuple[int, ...]:
+    """A sampled placeholder would stand for an image that is not there. To vLLM, so does Gemma 3's opening token."""
+    if not source.architecture.vision:
+        return ()
+    names = ("image_token_id", "video_token_id", "audio_token_id", "boi_token_index")
+    ids = {getattr(source.config, name, None) for name in names}
+    return tuple(sorted(each for each in ids if each is not None and each < source.architecture.vocab_size))
 
 
 def end_tokens(setup: Setup) -> tuple[int, ...]:

@@ -46,6 +46,9 @@ class RolloutSource(ABC):
         """One for each of `reward_names`. An environment's or agent's own reward has 1 unless the flag lists it."""
         return [*config.reward_weights, *[1.0] * (len(self.reward_names) - len(config.reward_weights))]
 
+    def refuse_images(self, model: str) -> None:
+        """That model must read the episodes' tokens, and has no tower."""
+
     def check(self) -> None:
         """Refuse what cannot work, once the ranks have met and before any weights load."""
 

@@ -16,6 +16,7 @@ from swift_megatron.engine.batching.step_batch import StepBatch
 from swift_megatron.engine.learner import Learner, Update
 from swift_megatron.engine.pipeline import LossOutput
 from swift_megatron.engine.scoring import Forward, vp_stage_of
+from swift_megatron.models.source import ModelSource
 from swift_megatron.rollout.episodes import Group
 from swift_megatron.tasks.setup import Setup
 from swift_megatron.trainers.base import Batches, StageOutput
@@ -49,6 +50,9 @@ class MegatronPPOTrainer(MegatronOnlineTrainer):
     @property
     def critic(self) -> Learner:
         return self.learners["critic"]
+
+    def token_readers(self) -> list[ModelSource | None]:
+        return [*super().token_readers(), self.critic_source]
 
     def load_models(self) -> None:
         super().load_models()

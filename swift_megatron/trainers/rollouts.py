@@ -15,6 +15,7 @@ from swift_megatron.engine.batching.step_batch import StepBatch
 from swift_megatron.engine.learner import Learner, Update
 from swift_megatron.engine.router_replay import RouterReplay, decoded
 from swift_megatron.models.model import ShardedModel
+from swift_megatron.models.source import ModelSource
 from swift_megatron.rollout.asynchronous.multi_turn import AsynchronousMultiTurnSource
 from swift_megatron.rollout.asynchronous.source import AsynchronousSource
 from swift_megatron.rollout.completion_rows import completion_row
@@ -83,7 +84,13 @@ class MegatronRolloutTrainer(MegatronRLHFTrainer):
         """Attach what stays fixed while the rollout is used, such as advantages."""
         return rollout
 
+    def token_readers(self) -> list[ModelSource | None]:
+        """The models that read the episodes' ids as they are."""
+        return [self.setup.source, self.reference_source, self.teacher_source]
+
     def load_models(self) -> None:
+        if blind := next((each for each in self.token_readers() if each and not each.architecture.vision), None):
+            self.rollouts.refuse_images(blind.name)
         self.rollouts.check()
         if self.teacher:
             self.teacher.check()

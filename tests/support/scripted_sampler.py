@@ -22,7 +22,7 @@ class ScriptedSampler:
 
     def turn(self, prompt, seed, max_tokens):
         rng = np.random.default_rng(seed)
-        said = self.script(self.tokenizer.decode(prompt), rng)
+        said = self.script(self.tokenizer.decode([each for each in prompt if each >= 0]), rng)
         ids = self.tokenizer.encode(said, add_special_tokens=False) if isinstance(said, str) else list(said)
         tokens = np.array([*ids, self.tokenizer.eos_token_id][:max_tokens], np.int32)
         logprobs = rng.normal(-np.log(len(self.tokenizer)), 0.5, len(tokens)).astype(np.float32)

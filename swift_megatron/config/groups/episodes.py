@@ -49,6 +49,9 @@ class EpisodeFlags(FlagGroup):
     tool_timeout: float | None = online(300.0, "Seconds that one call of a tool or an environment may take.", gt=0)
     episode_timeout: float | None = online(None, "Seconds after which an episode is dropped.", gt=0)
     max_observation_length: int = online(20_000, "Characters of an observation that are kept.", ge=1)
+    allowed_local_media_path: str | None = online(
+        None, "A folder whose image files tools, environments and agents may name; without it they can name none."
+    )
     max_failed_episodes: float = online(
         0.5, "The run saves and stops if more than this share of a rollout's episodes fail.", ge=0, lt=1
     )

@@ -29,6 +29,12 @@ class VllmFlags(FlagGroup):
     vllm_enable_prefix_caching: bool = online(True, "colocate: reuse the keys and values of shared prompts.")
     vllm_enforce_eager: bool = online(False, "colocate: use no CUDA graphs.")
     vllm_max_num_seqs: int | None = online(None, "colocate: sequences that the engine decodes at once.", ge=1)
+    vllm_limit_mm_per_prompt: dict[str, int] | None = online(
+        None, 'colocate: the most images in a prompt, as in {"image": 4}; unset means as vLLM decides.'
+    )
+    vllm_mm_processor_cache_gb: float | None = online(
+        None, "colocate: GiB of host memory in which the engine keeps processed images.", ge=0
+    )
     vllm_engine_kwargs: dict[str, Any] = online({}, "colocate: further arguments for the engine.")
     sleep_level: int = online(
         0, "colocate: during updates, keep the engine (0), offload its weights (1) or drop them (2).", ge=0, le=2

@@ -10,6 +10,7 @@ import numpy as np
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.data.chat.control_tokens import ControlTokens, unescape
+from swift_megatron.data.chat.episode_images import EpisodeImages
 from swift_megatron.data.chat.formats import ChatFormat, ChatFormats
 from swift_megatron.data.chat.history import History, map_strings
 from swift_megatron.data.chat.parsers import read_message
@@ -19,11 +20,12 @@ from swift_megatron.data.chat.template import Message, Tools, message
 from swift_megatron.data.chat.tool_forms import SAMPLE_CALL
 from swift_megatron.data.formats.rows import RowParser
 from swift_megatron.data.formats.turns import BadRow, Turn, parse_turns
+from swift_megatron.data.images.processor import image_processor_of
 from swift_megatron.data.tokenize.stop_words import StopWords
 from swift_megatron.data.tokenize.tokenizer import text_or_file
 from swift_megatron.data.tokenize.tokens import added_ids
 from swift_megatron.errors import ConfigError
-from swift_megatron.types import CompletionOutput, Sample, Tokens
+from swift_megatron.types import CompletionOutput, Image, Sample, Tokens, locate_images
 
 _TOOL_USE = (Turn("assistant", "", (SAMPLE_CALL,)), Turn("tool", ""))
 _log = logging.getLogger(__name__)
@@ -40,6 +42,7 @@ class TurnPrompt:
     tokens: Tokens
     opening: str = ""
     context: Context | None = field(default=None, repr=False)
+    images: tuple[Image, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,9 @@ class Dialogues:
 
     def __init__(self, config: TrainConfig, tokenizer: Any, max_length: int | None = None) -> None:
         self.config, self.tokenizer = config, tokenizer
+        self.image_processor = image_processor_of(tokenizer)
+        # One that has no tower, although it must read the episodes' tokens.
+        self.blind_model: str | None = None
         self.cut_to = (max_length or config.max_length) if config.truncation_strategy == "left" else None
         source = getattr(tokenizer, "untrained_chat_template", None) or tokenizer.chat_template
         self.formats = ChatFormats(tokenizer, config.response_prefix, parses_calls=True, source=source)
@@ -118,6 +124,7 @@ class Dialogue:
 
     Attributes:
         row_tools: The schemas in the dataset row's own `tools`.
+        images: The row's, and those that have come since.
     """
 
     def __init__(self, shared: Dialogues, sample: Sample) -> None:
@@ -125,12 +132,15 @@ class Dialogue:
         row, columns = RowParser(dict(sample.columns), "prompt", {}), sample.columns
         self.row_tools: Tools = row.tools()
         self._row_arguments = row.template_arguments()
-        self._row_turns = parse_turns(columns.get("messages") or [], "messages")
+        self.images = EpisodeImages(
+            shared.image_processor, sample.images, shared.config.allowed_local_media_path, shared.blind_model
+        )
+        self._row_turns = self.images.marked(parse_turns(columns.get("messages") or [], "messages"))
         prompt = columns.get("prompt")
         has_prefill = isinstance(prompt, list) and len(prompt) > len(self._row_turns) > 0
         self._row_prefill = parse_turns(columns["prompt"][-1:], "prompt") if has_prefill else []
         given = [*self._row_turns, *self._row_prefill, *([Turn("system", shared.system)] if shared.system else [])]
-        self._history = History(self._controls, given, shared.first_ids)
+        self._history = History(self._controls, given, shared.first_ids, self._encode)
         self._cut_off: list[Tokens] = []
 
     def prompt(
@@ -142,9 +152,10 @@ class Dialogue:
 
         Raises:
             BadMessages: With the cause.
+            BadImage: Likewise.
         """
         try:
-            turns = self._completed(parse_turns(list(messages), "messages"))
+            turns = self._completed(self.images.marked(parse_turns(list(messages), "messages")))
             shown = [tool if tool in self.row_tools else map_strings(self._controls.escape, tool) for tool in tools]
             arguments = self._row_arguments | map_strings(self._controls.escape, dict(arguments))
             prompter = self._shared.prompter(turns, shown, arguments)
@@ -155,7 +166,9 @@ class Dialogue:
                 f"The messages give no prompt: {reason}{f' ({error.detail})' * bool(error.detail)}."
             ) from None
         opening = unescape(context.opening + context.prefill)
-        return TurnPrompt(self._fitted(context.tokens, turns), opening if opening.strip() else "", context)
+        tokens = self._fitted(context.tokens, turns)
+        images = dict.fromkeys(image for image, _ in locate_images(tokens, list(self.images.known.values())))
+        return TurnPrompt(tokens, opening if opening.strip() else "", context, tuple(images))
 
     def cut(self, output: CompletionOutput, stop: Sequence[str]) -> CompletionOutput:
         """The turn up to the end of its first stop word, from `--stop_words` or `stop`."""
@@ -179,6 +192,14 @@ class Dialogue:
         forms = [parsed, *(message("assistant", text, tool_calls=each) for text in texts for each in (None, calls))]
         self._history.add(turn, [parse_turns(form, "reply")[0] for form in forms])
         return Reply(turn.text, parsed, error)
+
+    def _encode(self, escaped: str, after: Tokens) -> Tokens:
+        processor, encode = self._shared.image_processor, partial(self._controls.encode, after=after)
+        if processor is None:
+            return encode(escaped)
+        # Only an image may have the placeholder's id, whoever spells it.
+        escaped = escaped.replace(processor.family.placeholder, self._controls.escape(processor.family.placeholder))
+        return processor.encode(escaped, self.images.known.values(), encode)
 
     def _sampled(self, prompt: TurnPrompt, tokens: Tokens, *, may_end: bool) -> tuple[SampledTurn, str]:
         """The turn, and its end token if it has one."""
@@ -218,5 +239,8 @@ class Dialogue:
                 return tokens[len(start) :]
         if len(tokens) <= limit or self._history.has_sampled(turns[:-1]):
             return tokens
+        processor, start = self._shared.image_processor, tokens[:-limit]
+        if processor and self.images.known and ((start < 0) | np.isin(start, processor.frame_ids)).any():
+            return tokens  # No image is cut off. The prompt is then too long to be played.
         self._cut_off.append(tokens[:-limit])
         return tokens[-limit:]

@@ -16,9 +16,19 @@ from swift_megatron.types import Tokens
 
 
 class History:
-    """`given` are the turns of the dataset, whose control tokens count. `first_ids` start every prompt."""
+    """`given` are the turns of the dataset, whose control tokens count. `first_ids` start every prompt.
 
-    def __init__(self, controls: ControlTokens, given: Sequence[Turn], first_ids: Sequence[int]) -> None:
+    `encode` is that of `controls`, but knows the marks of images.
+    """
+
+    def __init__(
+        self,
+        controls: ControlTokens,
+        given: Sequence[Turn],
+        first_ids: Sequence[int],
+        encode: Callable[[str, Tokens], Tokens],
+    ) -> None:
+        self._encode_text = encode
         self._controls, self._given, self._first_ids = controls, given, np.array(first_ids, np.int32)
         self._sampled: list[SampledTurn] = []
         # Several turns may read the same, in one branch or in several. The latest comes first.
@@ -126,7 +136,7 @@ class History:
                 count, length = turn.shared_with(text[len(known) :], self._controls)
                 if len(known) + length > start:
                     start, tokens = len(known) + length, np.concatenate([turn.context.tokens, turn.tokens[:count]])
-        return np.concatenate([tokens, self._controls.encode(text[start:], tokens if start else ())])
+        return np.concatenate([tokens, self._encode_text(text[start:], tokens if start else tokens[:0])])
 
     def _origins(self, turn: Turn) -> list[SampledTurn]:
         return self._by_key.get(key_of(turn), []) if turn.role == "assistant" else []

@@ -105,15 +105,19 @@ class ImageProcessor:
         self.require_usable()
         from swift_megatron.data.images.decoding import decode
 
-        name = _name(image.source)
+        return decode(self.content(image), _name(image.source))
+
+    def content(self, image: Image) -> bytes:
+        """Its file, as it was when it was described."""
         try:
             content = read_file(image.source) if isinstance(image.source, str) else image.source
             if not image.digest.startswith(_digest(content)):
                 raise BadRow("the image has changed")
-            return decode(content, name)
+            return content
         except BadRow as error:
             raise DataError(
-                f"{name}: {error.reason} since the rows were prepared. Put the file back and resume, or start anew."
+                f"{_name(image.source)}: {error.reason} since the rows were prepared. "
+                "Put the file back and resume, or start anew."
             ) from None
 
     def pixels(self, image: Image) -> dict[str, Any]:

@@ -25,7 +25,7 @@ MAX_FILE_BYTES = 256 << 20
 MAX_FETCHED_BYTES, FETCH_SECONDS = 32 << 20, 30
 ROOT_VARIABLE = "ROOT_IMAGE_DIR"
 # How the base64 of JPEG, PNG, GIF, WebP, BMP, TIFF and AVIF starts. A file's name has a dot, or is shorter.
-_BASE64 = re.compile(r"(/9j/|iVBOR|R0lGO|UklGR|Qk[0-3]|SUkq|TU0A|AAAA)[\w+/=\s-]{40,}", re.ASCII)
+BASE64_IMAGE = re.compile(r"(/9j/|iVBOR|R0lGO|UklGR|Qk[0-3]|SUkq|TU0A|AAAA)[\w+/=\s-]{40,}", re.ASCII)
 # A file's size and time of change, or None if it is missing.
 Stamp = tuple[int, int] | None
 
@@ -50,7 +50,7 @@ def locate(given: Any, beside: Path | None, seen: dict[str, Stamp], *, fetches: 
         return locate(given[key], beside, seen, fetches=fetches)
     if isinstance(given, bytes | bytearray | memoryview):
         return bytes(given)
-    if type(given).__module__.startswith("PIL."):
+    if any(kind.__module__ == "PIL.Image" for kind in type(given).__mro__):
         from swift_megatron.data.images.decoding import as_png
 
         return as_png(given)
@@ -63,7 +63,7 @@ def locate(given: Any, beside: Path | None, seen: dict[str, Stamp], *, fetches: 
         if not fetches:
             raise MisfitRow("an image is a URL", shown(text), "Download the images, or pass --fetch_image_urls true")
         return _fetch(text)
-    if _BASE64.fullmatch(text) and stamp_of(text) is None:
+    if BASE64_IMAGE.fullmatch(text) and stamp_of(text) is None:
         return _from_base64(text)
     if start.startswith("file://"):
         text = urllib.parse.unquote(text[len("file://") :])

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from swift_megatron.data.chat.dialogue import BadMessages
+from swift_megatron.data.chat.episode_images import BadImage
 from swift_megatron.data.chat.template import Message
 from swift_megatron.data.formats.turns import BadRow, parse_turns
 from swift_megatron.envs.agent.protocol import ApiError, ChatRequest, Json
@@ -99,7 +100,10 @@ class Recorder:
     def _read_messages(self, request: ChatRequest) -> list[Message]:
         """In the form that templates take. What the agent sent before any answer is its task, and is never cut."""
         try:
-            messages = [turn.as_message() for turn in parse_turns(list(map(_filled, request.messages)), "messages")]
+            turns = self._session.dialogue.images.marked(parse_turns(list(map(_filled, request.messages)), "messages"))
+            messages = [turn.as_message() for turn in turns]
+        except BadImage as error:
+            raise ApiError(str(error), code="invalid_image", param="messages") from None
         except BadRow as error:
             detail = f" ({error.detail})" if error.detail else ""
             raise ApiError(f"The messages cannot be read: {error.reason}{detail}.", param="messages") from None

@@ -13,6 +13,7 @@ import numpy as np
 
 from swift_megatron.envs.limits import LimitReached
 from swift_megatron.envs.session import Generation, Session
+from swift_megatron.envs.swift.images import RequestImages
 from swift_megatron.envs.swift.protocol import Messages, records
 from swift_megatron.types import CompletionOutput, common_prefix_length
 
@@ -66,6 +67,7 @@ class SchedulerEpisode:
         self.conversation: Messages = []
         self.prompt_length = 0
         self._model, self._settings = model, settings
+        self._images = RequestImages(session.dialogue.images)
         self._uncut: set[str] | None = None
         self._texts: dict[tuple[int, ...], str] = {}
 
@@ -95,12 +97,14 @@ class SchedulerEpisode:
 
     def limit_prompt(self) -> None:
         """An environment's first observation takes the place of the row's prompt, so the size limit covers it too."""
-        self._uncut = _texts(self.session.prompt_messages())
+        self._images.mark(messages := self.session.prompt_messages())
+        self._uncut = _texts(messages)
 
     async def infer(self, request: Any, settings: Any = None) -> Turn:
         """Raises `EpisodeOver` if no turn fits."""
         settings = settings or self._settings
         self._check(request, settings)
+        self._images.take(request.images or ())
         messages = self.readable(request.messages)
         if messages and messages[-1]["role"] == "assistant" and not messages[-1].get("content"):
             # ms-swift 3 marks the place of the next turn with an empty message.
@@ -130,8 +134,9 @@ class SchedulerEpisode:
         return self.turns[-1]
 
     def readable(self, messages: Sequence[Mapping[str, Any]]) -> Messages:
-        """Copies, with text in the place of token ids, and with observations within their limit."""
+        """Copies, with text in the place of token ids, marks for images, and observations within their limit."""
         copies = [dict(message) for message in messages]
+        self._images.mark(copies)
         if self._uncut is None:
             self._uncut = _texts(copies)
         for message in copies:
@@ -175,8 +180,8 @@ class SchedulerEpisode:
         return self._texts[ids]
 
     def _check(self, request: Any, settings: Any) -> None:
-        if request.images or request.audios or request.videos:
-            raise SchedulerError("the scheduler added images, audio or video, and only text is supported")
+        if request.audios or request.videos:
+            raise SchedulerError("the scheduler added audio or video, and only text and images are supported")
         for name in _FIXED_SETTINGS:
             if (value := getattr(settings, name, None)) not in (None, own := getattr(self._settings, name, None)):
                 raise SchedulerError(

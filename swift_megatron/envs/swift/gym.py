@@ -99,15 +99,15 @@ class GYMScheduler(MultiTurnScheduler):
         if close := getattr(self._envs.pop(uuid, None), "close", None):
             await (close() if inspect.iscoroutinefunction(close) else asyncio.wrap_future(in_background(close)))
 
-    async def _reset_env(self, env: Any, request: RolloutInferRequest, config: dict[str, Any]) -> tuple[str, Any]:
+    async def _reset_env(self, env: Any, request: RolloutInferRequest, config: dict[str, Any]) -> tuple[Any, Any]:
         result = await SchedulerEpisode.current().call(env.reset, request)
         observation, _, system = _unpacked(result, env, "reset", "observation", "info", "system_message")
-        return _as_text(observation), system
+        return _as_content(observation), system
 
     async def _step_env(self, env: Any, request: RolloutInferRequest, choice: Choice) -> _Step:
         result = await SchedulerEpisode.current().call(env.step, copy.deepcopy(request.messages))
         observation, reward, done, _ = _unpacked(result, env, "step", "observation", "reward", "done", "info")
-        return _Step(None if observation is None else _as_text(observation), float(reward), bool(done))
+        return _Step(None if observation is None else _as_content(observation), float(reward), bool(done))
 
 
 class OpenEnvScheduler(GYMScheduler):
@@ -162,6 +162,13 @@ def _unpacked(result: Any, env: Any, method: str, *parts: str) -> Any:
     if not isinstance(result, tuple | list) or len(result) != len(parts):
         raise SchedulerError(f"{type(env).__name__}.{method} must return ({', '.join(parts)})")
     return result
+
+
+def _as_content(observation: Any) -> Any:
+    """Images are read now, since an environment may draw its next frame into the same one."""
+    images = SchedulerEpisode.current().session.dialogue.images
+    text = images.text_of(observation)
+    return _as_text(observation) if text is None else images.with_sources(text)
 
 
 def _as_text(observation: Any) -> str:

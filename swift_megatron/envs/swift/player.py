@@ -10,6 +10,8 @@ from uuid import uuid4
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.data.chat.dialogue import Dialogues
+from swift_megatron.data.formats.media import TAG
+from swift_megatron.data.images.for_plugins import with_images_as_text
 from swift_megatron.data.tokenize.loss_scale import LossScale
 from swift_megatron.envs.player import Outcome, Player
 from swift_megatron.envs.session import Session
@@ -56,8 +58,13 @@ class SchedulerPlayer(Player):
     async def play(self, session: Session) -> Outcome:
         settings = self._request_config()
         episode = SchedulerEpisode(session, self._tokenizer, self._config.model, settings, last_round=self._last_round)
+        messages, images = session.prompt_messages(), []
+        # Where the row's own text spells a tag, only parts can say where its images stand.
+        if session.sample.images and TAG not in str(messages):
+            messages, images = with_images_as_text(messages, session.sample.images)
         request = records().RolloutInferRequest(
-            messages=session.prompt_messages(),
+            messages=messages,
+            images=[each.source for each in images],
             tools=copy.deepcopy(list(session.dialogue.row_tools)) or None,
             data_dict=_data_dict(session.row),
             uuid=uuid4().hex,

@@ -7,6 +7,7 @@ from typing import Any
 from swift_megatron.config import TrainConfig
 from swift_megatron.data.chat.dialogue import Dialogues
 from swift_megatron.data.chat.template import Message, Tools
+from swift_megatron.data.images.for_plugins import as_in_trl
 from swift_megatron.envs.limits import LimitReached
 from swift_megatron.envs.player import Outcome, Player
 from swift_megatron.envs.session import Session
@@ -27,7 +28,7 @@ class ToolPlayer(Player):
         self._functions = dict(zip(map(tool_name, self._schemas), functions, strict=True))
         self._place = f"--environment_factory {config.environment_factory}"
         self._pools: dict[Any, EnvironmentPool] = {}
-        self._by_column = False
+        self._by_column, self._image_processor = False, dialogues.image_processor
         if config.environment_factory:
             self._add_pools(find_in_plugins("--environment_factory", config.environment_factory))
         for own in [pool.schemas for pool in self._pools.values()] or [[]]:
@@ -50,12 +51,17 @@ class ToolPlayer(Player):
         environment = await pool.take(session)
         row = {name: value for name, value in session.row.items() if not (self._by_column and name == "environment")}
         messages = messages or [{"role": "user", "content": ""}]
+        if self._image_processor and session.sample.images:
+            row = as_in_trl(row, session.sample.images, self._image_processor)
         if (observation := await environment.reset(session, row)) is not None:
-            if not isinstance(observation, str | list):
+            images, last = session.dialogue.images, messages[-1]
+            if (text := images.text_of(observation)) is None and not isinstance(observation, str | list):
                 raise TypeError(
-                    f"{pool.kind.__name__}.reset must return text or None, not {type(observation).__name__}"
+                    f"{pool.kind.__name__}.reset must return text or None, or else images, "
+                    f"not {type(observation).__name__}"
                 )
-            messages[-1]["content"] += session.observation(as_text(observation))
+            text = text or as_text(session, observation)
+            last["content"] = (images.text_of(last["content"]) or last["content"]) + session.observation(text)
         schemas, functions = self._schemas + pool.schemas, self._functions | pool.tools(environment)
         call = partial(environment.call, session)
         messages, prompt_length = await _converse(session, messages, schemas, functions, call)

@@ -58,7 +58,7 @@ async def answer_calls(
 
     async def answer(name: str, work: Function) -> Message:
         try:
-            text = as_text(await call(work))
+            text = as_text(session, await call(work))
         except Exception as error:
             return failure(name, error)
         return {"role": "tool", "name": name, "content": session.observation(text)}
@@ -92,11 +92,11 @@ def _bound(functions: Mapping[str, Function], name: str, arguments: dict[str, An
     return work
 
 
-def as_text(result: Any) -> str:
-    """TRL takes a list as content parts. Any other list is text like any other value."""
-    if isinstance(result, list) and result and all(isinstance(part, dict) for part in result):
-        if all(part.get("type") == "text" and "text" in part for part in result):
-            return "".join(str(part["text"]) for part in result)
-        if any(part.get("type") == "image" and "image" in part for part in result):
-            raise ValueError("It returned an image, and only text is supported.")
+def as_text(session: Session, result: Any) -> str:
+    """With marks for images. TRL takes a list as content parts. Any other list is text like any other value."""
+    if (marked := session.dialogue.images.text_of(result)) is not None:
+        return marked
+    parts = result if isinstance(result, list) else []
+    if parts and all(isinstance(part, dict) and part.get("type") == "text" and "text" in part for part in parts):
+        return "".join(str(part["text"]) for part in parts)
     return str(result)

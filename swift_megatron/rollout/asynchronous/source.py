@@ -374,7 +374,7 @@ class AsynchronousSource(SynchronousSource):
     ) -> None:
         job.version, job.step, job.own = stored["version"], stored["step"], self._own_share(job)
         pairs = zip(episodes[job.own_episodes], images[job.own_episodes], strict=True)
-        own = [replace(episode_from_json(episode), images=seen) for episode, seen in pairs]
+        own = [episode_from_json(episode, seen) for episode, seen in pairs]
         job.sampled.set_result(own)
         if stored["stage"] == "rewarded":
             job.rewarded.set_result(own)

@@ -9,7 +9,7 @@ import numpy as np
 from swift_megatron.rewards.reward_log import Reported
 from swift_megatron.rollout.episodes import Episode
 from swift_megatron.rollout.routed_experts import experts_from_json
-from swift_megatron.types import Fork, Transcript
+from swift_megatron.types import Fork, Image, Transcript
 
 QUEUE_FORMAT = 1
 _ARRAYS = {
@@ -41,7 +41,7 @@ def episode_to_json(episode: Episode, routed_experts: str | None = None) -> dict
     return stored
 
 
-def episode_from_json(stored: Mapping[str, Any]) -> Episode:
+def episode_from_json(stored: Mapping[str, Any], images: tuple[Image, ...] = ()) -> Episode:
     fields = {name: stored[name] for name in _PLAIN}
     fields |= {name: np.array(stored[name], dtype) for name, dtype in _ARRAYS.items() if name in stored}
     fields["routed_experts"] = experts_from_json(stored.get("routed_experts"))
@@ -50,5 +50,6 @@ def episode_from_json(stored: Mapping[str, Any]) -> Episode:
     if transcript := stored.get("transcript"):
         parts = {name: transcript[name] for name in _PLAIN_OF_TRANSCRIPT}
         parts |= {name: tuple(transcript[name]) for name in _TUPLES_OF_TRANSCRIPT}
+        parts["images"] = images
         fields["transcript"] = Transcript(turns=tuple(np.array(ids, np.int32) for ids in transcript["turns"]), **parts)
-    return Episode(forks=tuple(Fork(*fork) for fork in stored["forks"]), **fields)
+    return Episode(forks=tuple(Fork(*fork) for fork in stored["forks"]), images=images, **fields)

@@ -1,5 +1,6 @@
 """Chooses a run's sampler."""
 
+from itertools import chain
 from pathlib import Path
 
 from swift_megatron.config import TrainConfig
@@ -13,17 +14,23 @@ from swift_megatron.rollout.engines.slow.hf_cache import HFCacheSampler
 from swift_megatron.rollout.engines.slow.rerun import RerunSampler
 from swift_megatron.rollout.engines.vllm import check_vllm, create_vllm_sampler, served_folder
 from swift_megatron.rollout.engines.vllm.colocation import ColocatedTrainer, Resident
+from swift_megatron.rollout.engines.vllm.images import VllmImages
 from swift_megatron.rollout.engines.vllm.sampling import EngineLimits
 from swift_megatron.rollout.engines.vllm.served_model import ConfigChanges
 from swift_megatron.tasks.setup import Setup
+from swift_megatron.types import as_bare_prompt
 
 
 def check_sampler(setup: Setup, longest_stored_prompt: int) -> None:
     """Refuse what vLLM cannot sample, before any weights load. Collective."""
     if setup.config.use_vllm:
-        model = setup.source.architecture
-        limits = EngineLimits(check_vllm(setup.config, setup.source) or model.max_positions, model.hf_config.vocab_size)
+        model, images = setup.source.architecture, VllmImages.of(setup)
+        context = check_vllm(setup.config, setup.source, images) or model.max_positions
+        limits = EngineLimits(context, model.hf_config.vocab_size, images)
         limits.check(longest_stored_prompt, len(setup.tokenizer))
+        if images and images.most is not None:
+            for row in map(as_bare_prompt, chain(setup.data.train or (), setup.data.val or ())):
+                limits.check_images(row.prompt, row.images)
 
 
 def built_in_sampler(model: ShardedModel, config: TrainConfig) -> Sampler:
@@ -44,7 +51,7 @@ def create_sampler(
     longest = (data.max_length if grows else longest_stored_prompt) + config.max_completion_length
     trainer = ColocatedTrainer(config, policy.model, resident, longest)
     served = served_folder(config, setup.source, folder)
-    changes = ConfigChanges.of(config, setup.source)
+    changes = ConfigChanges.of(config, setup.source, VllmImages.of(setup))
     return create_vllm_sampler(config, MergedWeights(policy.model), trainer, served, folder, longest, changes)
 
 

@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
+import shlex
 import time
 from collections.abc import Iterator
 from contextlib import nullcontext
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 
 import numpy as np
 import torch.distributed as dist
@@ -18,6 +19,7 @@ from swift_megatron.engine.batching.replica_batch import ReplicaBatch
 from swift_megatron.errors import ConfigError, RunError
 from swift_megatron.parallel.collectives import exchange_objects, gather_objects
 from swift_megatron.rollout.engines.vllm.client import Client
+from swift_megatron.rollout.engines.vllm.images import VllmImages
 from swift_megatron.rollout.engines.vllm.prompt_logprobs import prompt_logprobs, served_model, tokenizer_difference
 from swift_megatron.rollout.engines.vllm.server import sampler_clients, server_root
 from swift_megatron.rollout.engines.vllm.together import (
@@ -29,11 +31,13 @@ from swift_megatron.rollout.engines.vllm.together import (
 )
 from swift_megatron.tasks.setup import Setup
 from swift_megatron.trainers.distillation.teacher import TEACHER, TOP_IDS, TOP_LOGPROBS, Teacher
-from swift_megatron.types import TEACHER_IDS, Floats, Sample, as_bare_prompt, as_teacher_reads
+from swift_megatron.types import TEACHER_IDS, Floats, Sample, Tokens, as_bare_prompt, as_teacher_reads
 
 _log = logging.getLogger(__name__)
 # From all ranks together. More would only queue in the server, while their time-outs run.
 _REQUESTS_IN_FLIGHT = 128
+# Those that are searched for one with an image.
+_STREAMED_ROWS = 256
 # Ids and log-probs, with a row for each of a completion's tokens.
 _Scores = tuple[NDArray[np.int64], Floats]
 
@@ -43,7 +47,7 @@ class ServerTeacher(Teacher):
 
     def __init__(self, setup: Setup) -> None:
         config, servers = setup.config, setup.config.teacher_servers
-        self._setup, self._config = setup, config
+        self._setup, self._config, self._images = setup, config, VllmImages.of(setup)
         timeout = config.teacher_server_timeout
         self._clients = [Client(server_root(each.url), timeout, "--teacher_server_timeout") for each in servers]
         self._by_tag = {tag: client for each, client in zip(servers, self._clients, strict=True) for tag in each.tags}
@@ -110,8 +114,12 @@ class ServerTeacher(Teacher):
             if (length := int(places[-1]) + 1) >= self._contexts.get(client, length + 1):
                 raise RunError(self._too_long(client, f"a sequence of dataset row {sample.row} has {length} tokens"))
             async with turns:
-                ids[scored], logprobs[scored] = await prompt_logprobs(client, sequence[:length], places.tolist(), k)
+                ids[scored], logprobs[scored] = await self._ask(client, sample, sequence[:length], places.tolist(), k)
         return ids, logprobs
+
+    async def _ask(self, client: Client, sample: Sample, tokens: Tokens, places: list[int], k: int) -> _Scores:
+        shown = (self._images, sample.images) if self._images and (tokens < 0).any() else None
+        return await prompt_logprobs(client, tokens, places, k, shown)
 
     def _inspect_all(self) -> tuple[dict[Client, str], dict[Client, int]]:
         deadline = time.monotonic() + self._config.teacher_server_timeout
@@ -146,6 +154,21 @@ class ServerTeacher(Teacher):
             raise ConfigError(
                 f"--gkd_logits_topk {k} needs a server that was started with --max-logprobs {k} or more, and {error}"
             ) from error
+        self._probe_with_images(client)
+
+    def _probe_with_images(self, client: Client) -> None:
+        data = self._setup.data
+        if not (self._images and data.has_images):
+            return
+        rows = chain(data.train or islice(data.live or (), _STREAMED_ROWS), data.val or ())
+        for row in islice((each for each in rows if (each.prompt < 0).any() and self._client_for(each) == client), 1):
+            try:
+                wait_for(self._ask(client, row, row.prompt, [len(row.prompt) - 1], 0))
+            except RunError as error:
+                raise ConfigError(
+                    f"The teacher at {client.url} cannot read dataset row {row.row} as the student does: {error} Serve "
+                    f"a model with the student's image processor, with {shlex.join(self._images.serve_options())}."
+                ) from error
 
     def _check_lengths(self) -> None:
         config, data, shortest = self._config, self._setup.data, min(self._contexts, key=self._contexts.__getitem__)

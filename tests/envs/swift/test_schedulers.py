@@ -257,7 +257,7 @@ def test_masks_find_their_turns_among_observations(turns):
         ("    def step(self, *_): return None", "step must return a dict"),
         (ASKS_AGAIN.replace("request}", 'request, "response_loss_mask": [1]}'), "has 1 entries"),
         (ASKS_AGAIN.replace("request}", 'request, "response_token_ids": [10**6]}'), "outside the vocabulary"),
-        (ASKS_AGAIN.replace("return", 'request.images.append("a.png"); return'), "only text"),
+        (ASKS_AGAIN.replace("return", 'request.images.append("a.png"); return'), "only text is supported"),
         ("    async def run(self, *_): return 3", "RolloutOutput"),
         (
             "    async def run(self, r, _): await self.infer_engine.infer_async(r, RequestConfig(temperature=0))",

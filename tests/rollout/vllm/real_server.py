@@ -23,15 +23,15 @@ NEEDS_VLLM = [
 
 
 class RealServer:
-    def __init__(self, folder):
-        self.folder, self.port = folder, free_port()
+    def __init__(self, folder, options=()):
+        self.folder, self.port, self._options = folder, free_port(), options
         self.url, self._log = f"http://127.0.0.1:{self.port}", folder.with_suffix(f".{self.port}.log")
 
     def start(self, developer_mode=True):
         command = [VLLM, "serve", str(self.folder), "--host", "127.0.0.1", "--port", str(self.port)]
         command += ["--dtype", "float32", "--logprobs-mode", "processed_logprobs", "--enforce-eager"]
         command += ["--max-num-seqs", "16", "--gpu-memory-utilization", "0.2", "--block-size", "32"]
-        command += ["--enable-prompt-tokens-details"]
+        command += ["--enable-prompt-tokens-details", *self._options]
         env = {**os.environ, **VLLM_ENV, "VLLM_SERVER_DEV_MODE": str(int(developer_mode))}
         with self._log.open("a") as output:
             self._process = subprocess.Popen(
@@ -50,8 +50,8 @@ class RealServer:
 
 
 @contextmanager
-def serving(folder, developer_mode=True):
-    server = RealServer(folder)
+def serving(folder, developer_mode=True, options=()):
+    server = RealServer(folder, options)
     server.start(developer_mode)
     try:
         server.wait_until_up()

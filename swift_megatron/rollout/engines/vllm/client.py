@@ -22,6 +22,10 @@ class _PassingError(RunError):
     """A failure that may be gone on the next attempt."""
 
 
+class NotFound(RunError):
+    """The server lacks the route."""
+
+
 @dataclass(frozen=True)
 class Client:
     """Every call goes through `_send`. The methods that are not async wait for it on a thread of their own."""
@@ -96,7 +100,10 @@ class Client:
             return text
         message = f"{address} answered {response.status}: {text[:QUOTED_CHARACTERS]}"
         if response.status == 404:
-            message += " Run a stock `vllm serve`, 0.32 or later, with VLLM_SERVER_DEV_MODE=1."
+            needs = (
+                "--enable-scale-out, which images need" if path.startswith("/inference") else "VLLM_SERVER_DEV_MODE=1"
+            )
+            raise NotFound(f"{message} Run a stock `vllm serve`, 0.32 or later, with {needs}.")
         raise (_PassingError if response.status in PASSING_STATUSES else RunError)(message)
 
     def _json(self, path: str, text: str) -> Any:

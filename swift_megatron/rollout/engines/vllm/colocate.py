@@ -19,6 +19,7 @@ from swift_megatron.errors import ConfigError, RunError
 from swift_megatron.models.files.wrappers import is_wrapper
 from swift_megatron.rollout.engines.interface import InferenceEngine, PolicyWeights, Request, SamplingParams
 from swift_megatron.rollout.engines.vllm.colocated_turns import ColocatedEngine, VllmBatcher
+from swift_megatron.rollout.engines.vllm.images import VllmImages
 from swift_megatron.rollout.engines.vllm.memory import TrainerMemory, engine_share, release_cached_memory
 from swift_megatron.rollout.engines.vllm.process_state import VllmProcessState
 from swift_megatron.rollout.engines.vllm.sampling import (
@@ -56,6 +57,7 @@ OPTION_FLAGS = {
     "enforce_eager": "--vllm_enforce_eager",
     "enable_sleep_mode": "--sleep_level",
     "enable_return_routed_experts": "--router_replay_mode R3",
+    "mm_processor_kwargs": "--max_pixels",
 }
 
 
@@ -87,6 +89,18 @@ def _warn_of_unused_flags(config: TrainConfig) -> None:
             logger.warning("--%s gains no memory for an engine that never sleeps. Add --sleep_level 1 or 2.", name)
 
 
+def _image_options(config: TrainConfig, images: VllmImages) -> dict[str, Any]:
+    cache = config.vllm_mm_processor_cache_gb
+    return {
+        # It writes an image's tokens with the tokenizer.
+        "skip_tokenizer_init": False,
+        "mm_processor_kwargs": images.processor.changed_settings or None,
+        # Or it would keep memory for a video.
+        "limit_mm_per_prompt": (config.vllm_limit_mm_per_prompt or {}) | {"video": 0, "audio": 0},
+        **({} if cache is None else {"mm_processor_cache_gb": cache}),
+    }
+
+
 class ColocatedSampler:
     """Each run of `vllm_tensor_parallel_size` ranks is one engine, and the engines share out the requests.
 
@@ -100,12 +114,13 @@ class ColocatedSampler:
         trainer: TrainerMemory,
         model_folder: Path,
         max_model_len: int,
+        images: VllmImages | None = None,
     ) -> None:
         model_config = read_model_config(config, model_folder)
         text_config = model_config.get_text_config()
         positions = getattr(text_config, "max_position_embeddings", None) or max_model_len
         context = config.vllm_max_model_len or min(max_model_len, positions)
-        self._limits = EngineLimits(context, text_config.vocab_size)
+        self._limits = EngineLimits(context, text_config.vocab_size, images)
         self._limits.warn_if_shorter_than(max_model_len)
         self._weights, self._trainer = weights, trainer
         self._engine_ranks = config.vllm_tensor_parallel_size
@@ -120,9 +135,10 @@ class ColocatedSampler:
             "dtype": str(weights.describe()[0][1]).removeprefix("torch."),
             "skip_tokenizer_init": True,
             "trust_remote_code": config.trust_remote_code,
-            # The first sync brings every weight, and none of a tower.
+            # The first sync brings every weight, but those of a tower only if the run has one.
             **({} if any(model_folder.glob("*.safetensors")) else {"load_format": "dummy"}),
-            **({"language_model_only": True} if is_wrapper(model_config) else {}),
+            **({"language_model_only": True} if is_wrapper(model_config) and not images else {}),
+            **(_image_options(config, images) if images else {}),
             **config.vllm_engine_kwargs,
             **FIXED_OPTIONS,
             "model": str(model_folder),
@@ -228,6 +244,8 @@ class ColocatedSampler:
                 self._engine.collective_rpc("reload_weights", kwargs={"weights_iterator": stream})
                 if not self._engine.reset_prefix_cache():
                     raise RunError("the engine kept the prefix cache of the old weights.")
+                if self._limits.images:
+                    self._engine.llm_engine.reset_encoder_cache()
         finally:
             # The stream is collective: leaving it early would strand the other ranks.
             deque(stream, maxlen=0)
@@ -238,7 +256,7 @@ class ColocatedSampler:
         options = [sampling_options(request, params, self._limits) for request in requests]
         with self._state.active():
             results = self._engine.generate(
-                [{"prompt_token_ids": request.prompt.tolist()} for request in requests],
+                list(map(self._limits.engine_prompt, requests)),
                 [vllm.SamplingParams(**each, detokenize=False) for each in options],
                 use_tqdm=False,
             )

@@ -85,7 +85,7 @@ class VllmBatcher:
 
         options = sampling_options(*turn_as_request(turn, self._params), self._limits)
         params = vllm.SamplingParams(**options, detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY)
-        self._llm_engine.add_request(str(ticket), {"prompt_token_ids": turn.prompt.tolist()}, params)
+        self._llm_engine.add_request(str(ticket), self._limits.engine_prompt(turn), params)
         self._running[ticket] = turn
 
 

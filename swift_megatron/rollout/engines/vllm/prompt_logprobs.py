@@ -1,5 +1,6 @@
 """The log-probs that a stock `vllm serve` gives to tokens which it is sent. They are always at temperature 1."""
 
+import asyncio
 from collections.abc import Sequence
 from os.path import commonprefix
 from typing import Any
@@ -9,7 +10,8 @@ from numpy.typing import NDArray
 
 from swift_megatron.errors import RunError
 from swift_megatron.rollout.engines.vllm.client import Client
-from swift_megatron.types import Floats, Tokens
+from swift_megatron.rollout.engines.vllm.images import GENERATE, VllmImages
+from swift_megatron.types import Floats, Image, Tokens
 
 _COMPLETIONS, _DETOKENIZE, _MODELS = "/v1/completions", "/detokenize", "/v1/models"
 _IDS_PER_REQUEST = 8192
@@ -19,21 +21,33 @@ _LARGEST_LOGPROB = 1e-3
 
 
 async def prompt_logprobs(
-    client: Client, tokens: Tokens, places: Sequence[int], k: int
+    client: Client,
+    tokens: Tokens,
+    places: Sequence[int],
+    k: int,
+    shown: tuple[VllmImages, Sequence[Image]] | None = None,
 ) -> tuple[NDArray[np.int64], Floats]:
-    """[places, k] ids and log-probs of the likeliest tokens there. A `k` of 0 gives [places, 1] of the sent ones."""
-    ids = tokens.tolist()
-    body = {"prompt": ids, "prompt_logprobs": k, "max_tokens": 1, "temperature": 0}
-    reply = await client.call("POST", _COMPLETIONS, body)
+    """[places, k] ids and log-probs of the likeliest tokens there. A `k` of 0 gives [places, 1] of the sent ones.
+
+    `shown` has the images among the tokens, if there are any.
+    """
+    ids, options = tokens.tolist(), {"prompt_logprobs": k, "max_tokens": 1, "temperature": 0}
+    path = GENERATE if shown else _COMPLETIONS
+    if shown:
+        sender, images = shown
+        reply = await client.call("POST", path, await asyncio.to_thread(sender.for_server, tokens, images, options))
+        sender.require_same(tokens, client.field(reply, path, "prompt_token_ids"))
+    else:
+        reply = await client.call("POST", path, {"prompt": ids, **options})
     try:
-        positions = reply["choices"][0]["prompt_logprobs"]
+        positions = (reply if shown else reply["choices"][0])["prompt_logprobs"]
         if len(positions) != len(ids):
             raise ValueError
         rows = [_entries(positions[place], str(ids[place]), k) for place in places]
         table = np.array(rows, np.float64).reshape(len(places), max(k, 1), 2)
     except (LookupError, TypeError, ValueError, AttributeError):
         raise RunError(
-            f"the response from {client.url}{_COMPLETIONS} lacks the prompt_logprobs of the tokens that were sent. "
+            f"the response from {client.url}{path} lacks the prompt_logprobs of the tokens that were sent. "
             "Run a stock `vllm serve`, 0.32 or later."
         ) from None
     if not (table[..., 1] <= _LARGEST_LOGPROB).all():

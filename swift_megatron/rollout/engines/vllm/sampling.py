@@ -15,8 +15,9 @@ from swift_megatron.errors import ConfigError, RunError
 from swift_megatron.models.families import FAMILIES
 from swift_megatron.models.files.model_config import read_config
 from swift_megatron.rollout.engines.interface import Request, SamplingParams
+from swift_megatron.rollout.engines.vllm.images import VllmImages
 from swift_megatron.rollout.engines.vllm.routing import read_routed_experts
-from swift_megatron.types import CompletionOutput, TurnRequest
+from swift_megatron.types import CompletionOutput, Image, Tokens, TurnRequest
 
 logger = logging.getLogger(__name__)
 
@@ -34,10 +35,14 @@ def read_model_config(config: TrainConfig, model_folder: Path) -> Any:
 
 @dataclass(frozen=True)
 class EngineLimits:
-    """What an engine holds: `context` tokens a sequence, and `logits` ids, the embedding's padding included."""
+    """What an engine holds: `context` tokens a sequence, and `logits` ids, the embedding's padding included.
+
+    `images` says how it takes them, if the run may have any.
+    """
 
     context: int
     logits: int
+    images: VllmImages | None = None
 
     def check(self, prompt_tokens: int, known_ids: int) -> None:
         if prompt_tokens >= self.context:
@@ -55,6 +60,19 @@ class EngineLimits:
         """An episode that has outgrown the context ends with the turns that it has, and is logged as too long."""
         if len(turn.prompt) >= self.context:
             raise LimitReached("--max_length")
+        if self.images and self.images.are_too_many(turn.prompt, turn.images):
+            raise LimitReached("--vllm_limit_mm_per_prompt")
+
+    def check_images(self, prompt: Tokens, images: Sequence[Image]) -> None:
+        if self.images and self.images.are_too_many(prompt, images):
+            raise ConfigError(
+                f"a prompt has more than the {self.images.most} image(s) of --vllm_limit_mm_per_prompt. Raise it."
+            )
+
+    def engine_prompt(self, request: Request | TurnRequest) -> dict[str, Any]:
+        if self.images and request.images:
+            return self.images.for_engine(request.prompt, request.images)
+        return {"prompt_token_ids": request.prompt.tolist()}
 
     def max_tokens(self, request: Request, params: SamplingParams) -> int:
         return min(params.max_tokens, self.context - len(request.prompt))
@@ -69,7 +87,8 @@ class EngineLimits:
 
 
 def turn_as_request(turn: TurnRequest, params: SamplingParams) -> tuple[Request, SamplingParams]:
-    return Request(turn.prompt, 1, turn.seed, routed_from=turn.routed_from), replace(params, max_tokens=turn.max_tokens)
+    request = Request(turn.prompt, 1, turn.seed, routed_from=turn.routed_from, images=turn.images)
+    return request, replace(params, max_tokens=turn.max_tokens)
 
 
 def sampling_options(request: Request, params: SamplingParams, limits: EngineLimits) -> dict[str, Any]:
@@ -77,7 +96,8 @@ def sampling_options(request: Request, params: SamplingParams, limits: EngineLim
 
     Neutral values are spelt out, because a server fills what is absent from the model's generation_config.json.
     """
-    limits.check(len(request.prompt), params.vocab_size)
+    limits.check(len(request.prompt), params.vocab_size - len(params.banned_ids))
+    limits.check_images(request.prompt, request.images)
     return {
         "n": _distinct_count(request, params),
         # vLLM samples completion i from seed + i, so requests with neighbouring seeds would share their noise.
@@ -93,7 +113,7 @@ def sampling_options(request: Request, params: SamplingParams, limits: EngineLim
         # Only the trainer's end tokens stop a completion, whatever the engine's own tokenizer declares.
         "ignore_eos": True,
         "stop_token_ids": list(params.eos_ids),
-        "logit_bias": dict.fromkeys(range(params.vocab_size, limits.logits), BAN) or None,
+        "logit_bias": dict.fromkeys([*params.banned_ids, *range(params.vocab_size, limits.logits)], BAN) or None,
         "logprobs": 0,
         **({"routed_experts_prompt_start": request.routed_from} if params.routing else {}),
     }
@@ -124,6 +144,8 @@ def read_engine_output(
     result: Any, request: Request, params: SamplingParams, limits: EngineLimits
 ) -> list[CompletionOutput]:
     """From a `vllm.RequestOutput`."""
+    if limits.images and request.images:
+        limits.images.require_same(request.prompt, result.prompt_token_ids)
     outputs = [
         (each.token_ids, [step[token].logprob for token, step in zip(each.token_ids, each.logprobs, strict=True)])
         for each in result.outputs

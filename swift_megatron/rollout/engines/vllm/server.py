@@ -19,6 +19,7 @@ from swift_megatron.errors import ConfigError, RunError
 from swift_megatron.rollout.engines.background import BackgroundSampler
 from swift_megatron.rollout.engines.interface import InferenceEngine, PolicyWeights, Request, SamplingParams
 from swift_megatron.rollout.engines.vllm.client import Client
+from swift_megatron.rollout.engines.vllm.images import has_generate_route
 from swift_megatron.rollout.engines.vllm.pool import ServerPool
 from swift_megatron.rollout.engines.vllm.routing import SERVE_OPTION
 from swift_megatron.rollout.engines.vllm.sampling import (
@@ -78,7 +79,9 @@ class ServerSampler:
     ) -> None:
         self._config, self._changes, clients = config, changes, sampler_clients(config)
         self._offer = offer = on_first_rank(CONNECT, partial(_inspect_all, config, ConfigChanges()))
-        self._limits = EngineLimits(offer.context, read_model_config(config, model_folder).get_text_config().vocab_size)
+        self._limits = EngineLimits(
+            offer.context, read_model_config(config, model_folder).get_text_config().vocab_size, changes.images
+        )
         self._limits.warn_if_shorter_than(max_model_len)
         self._transfer: Transfer = (
             NcclTransfer(weights) if offer.nccl_obstacle is None else FolderTransfer(weights, work_dir / "vllm-weights")
@@ -196,6 +199,8 @@ def _inspect(config: TrainConfig, changes: ConfigChanges, client: Client, deadli
         transfer = setting("weight_transfer_config") and setting("weight_transfer_config", "backend")
         quantization = changes.dequantised and setting("model_config", "quantization")
         overrides = changes.hf_overrides and setting("model_config", "hf_overrides")
+        images = changes.images if changes.images and changes.images.in_rows else None
+        multimodal = (images and setting("model_config", "multimodal_config")) or {}
         replays = config.router_replay_mode == "R3"
         lacks_experts = replays and not setting("aux_output_config", "enable_return_routed_experts")
     except RunError as error:
@@ -204,6 +209,10 @@ def _inspect(config: TrainConfig, changes: ConfigChanges, client: Client, deadli
         raise ConfigError(
             f"{client.url} does not return the routed experts that --router_replay_mode R3 needs. {remedy}"
         )
+    if images and (not multimodal or multimodal.get("language_model_only") or not has_generate_route(client)):
+        raise ConfigError(f"{client.url} takes no images beside token ids. {remedy}")
+    if images and (multimodal.get("mm_processor_kwargs") or {}) != images.processor.changed_settings:
+        raise ConfigError(f"{client.url} would see images at another size than training does. {remedy}")
     if quantization:
         raise ConfigError(f"{client.url} serves {quantization} weights, but training sends plain ones. {remedy}")
     if any((overrides or {}).get(key) != value for key, value in changes.hf_overrides.items()):
@@ -224,6 +233,8 @@ def _start_command(config: TrainConfig, changes: ConfigChanges, client: Client) 
     command += ["--logprobs-mode", LOGPROBS_MODE, "--generation-config", "vllm"]
     if config.router_replay_mode == "R3":
         command += [SERVE_OPTION, "--enable-prefix-caching"]
+    if changes.images:
+        command += changes.images.serve_options()
     if changes.hf_overrides:
         command += ["--hf-overrides", json.dumps(changes.hf_overrides)]
     if on_cuda():

@@ -13,6 +13,7 @@ import numpy as np
 from swift_megatron.errors import RunError
 from swift_megatron.rollout.engines.interface import Request, SamplingParams
 from swift_megatron.rollout.engines.vllm.client import Client
+from swift_megatron.rollout.engines.vllm.images import GENERATE
 from swift_megatron.rollout.engines.vllm.pool import ServerPool
 from swift_megatron.rollout.engines.vllm.sampling import (
     EngineLimits,
@@ -80,20 +81,29 @@ class ServerRequests:
 
     async def _sample(self, request: Request, params: SamplingParams, place: int) -> list[_Piece]:
         options = sampling_options(request, params, self._limits)
-        body = {
+        read, seconds = partial(self._read, request, params, options["n"]), SECONDS_PER_TOKEN * options["max_tokens"]
+        async with self._sockets:
+            body = await self._body(request, options)
+            return await self._pool.post(_path(request), body, read, place=place, extra_seconds=seconds)
+
+    async def _body(self, request: Request, options: dict[str, Any]) -> dict[str, Any]:
+        if request.images:
+            assert self._limits.images
+            return await asyncio.to_thread(self._limits.images.for_server, request.prompt, request.images, options)
+        return {
             **options,
             "prompt": request.prompt.tolist(),
             "return_token_ids": True,
             "return_tokens_as_token_ids": True,
         }
-        read, seconds = partial(self._read, request, params, options["n"]), SECONDS_PER_TOKEN * options["max_tokens"]
-        async with self._sockets:
-            return await self._pool.post(_PATH, body, read, place=place, extra_seconds=seconds)
 
     def _read(
         self, request: Request, params: SamplingParams, count: int, client: Client, reply: Any, version: int
     ) -> list[_Piece] | None:
-        choices = sorted(client.field(reply, _PATH, "choices"), key=lambda each: client.field(each, _PATH, "index"))
+        path = _path(request)
+        choices = sorted(client.field(reply, path, "choices"), key=lambda each: client.field(each, path, "index"))
+        if self._limits.images and request.images and any(each.get("token_ids") for each in choices):
+            self._limits.images.require_same(request.prompt, client.field(reply, path, "prompt_token_ids"))
         if len(choices) != count:
             raise RunError(f"vLLM returned {len(choices)} completions for a request of {count}.")
         if version == self._pool.version and any(map(_was_aborted, choices)):
@@ -102,16 +112,24 @@ class ServerRequests:
         return [self._piece(replace(request, count=1), params, client, choice, version) for choice in choices]
 
     def _piece(self, request: Request, params: SamplingParams, client: Client, choice: Any, version: int) -> _Piece:
-        ids, aborted = client.field(choice, _PATH, "token_ids"), _was_aborted(choice)
+        ids, aborted = client.field(choice, _path(request), "token_ids"), _was_aborted(choice)
         if aborted and not ids:
             return _Piece(None, is_last=False)
-        sampled = ids, client.field(choice, _PATH, "logprobs", "token_logprobs")
+        if request.images:
+            entries = client.field(choice, GENERATE, "logprobs", "content") or ()
+            sampled = ids, [client.field(each, GENERATE, "logprob") for each in entries]
+        else:
+            sampled = ids, client.field(choice, _PATH, "logprobs", "token_logprobs")
         if aborted:
             params = replace(params, max_tokens=len(ids))
         # The last piece's experts cover the earlier pieces too, as part of its prompt.
         routed = [choice.get("routed_experts")] if params.routing and not aborted else []
         (output,) = read_completions([sampled], request, params, self._limits, routed)
         return _Piece(replace(output, versions=np.full(len(ids), version, np.int32)), is_last=not aborted)
+
+
+def _path(request: Request) -> str:
+    return GENERATE if request.images else _PATH
 
 
 def _was_aborted(choice: Any) -> bool:
