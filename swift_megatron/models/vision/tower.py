@@ -147,7 +147,7 @@ class Tower(nn.Module):
             if cache is None:
                 return family.align(self.model, self._encoded(image))
             if image in cache:
-                kept = cache[image].to(self._device)
+                kept = to_device(cache[image], self._device)
             else:
                 # The sampler's inference mode would leave tensors that no backward pass may save.
                 with torch.inference_mode(False), torch.no_grad():
@@ -160,7 +160,7 @@ class Tower(nn.Module):
         family, pixels = self.spec.family, dict(self.spec.processor.pixels(image))
         for name in pixels.keys() - {*family.on_host}:
             dtype = self._config.params_dtype if pixels[name].is_floating_point() else pixels[name].dtype
-            pixels[name] = pixels[name].to(self._device, dtype)
+            pixels[name] = to_device(pixels[name], self._device, dtype)
         return family.encode(self.model, pixels)
 
 

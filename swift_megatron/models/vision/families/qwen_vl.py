@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from swift_megatron.errors import ConfigError
 from swift_megatron.models.layers.multimodal_rope import MultimodalRope
 from swift_megatron.models.vision.family import VisionFamily
 from swift_megatron.types import Image
@@ -38,6 +39,14 @@ class Qwen2VL(VisionFamily):
 
     def patches(self, image: Image) -> list[int]:
         return [image.length * self._merge_size**2]
+
+    def text_model(self, architecture: Any) -> Any:
+        if architecture.length_limit:
+            raise ConfigError(
+                f"The rope of this {self.config.model_type} model depends on a sequence's length, which is not "
+                "supported with images. Choose a fixed --rope_scaling, such as yarn."
+            )
+        return architecture
 
     @property
     def mrope(self) -> MultimodalRope:
