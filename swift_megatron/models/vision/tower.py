@@ -183,7 +183,7 @@ class _Anchor(torch.autograd.Function):
 def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+    return checkpoint(forward, *args, use_reentrant=False, determinism_check="none", **kwargs)
 
 
 def _build(family: VisionFamily, dtype: torch.dtype) -> Any:
