@@ -1,13 +1,43 @@
 """The rows of `completions.jsonl`."""
 
+import functools
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 
+from swift_megatron.data.images.processor import image_processor_of
+from swift_megatron.errors import DataError
+from swift_megatron.reporting.html.runs import shown_rows
+from swift_megatron.reporting.thumbnails import MAX_THUMBNAILS, thumbnail
 from swift_megatron.rollout.episodes import Group
-from swift_megatron.types import Transcript
+from swift_megatron.types import Image, Transcript
+
+
+def completion_rows(
+    groups: Sequence[Group], advantages: Sequence[float], reward_names: Sequence[str], tokenizer: Any
+) -> list[dict[str, Any]]:
+    """A row for each of `advantages`. Those that a report will show hold thumbnails of their images."""
+    places = [(group, index) for group in groups for index in range(len(group.episodes))]
+    rows, images = [], {}
+    for (group, index), advantage in zip(places, advantages, strict=False):
+        rows.append(row := completion_row(group, index, advantage, reward_names, tokenizer))
+        if own := list(dict.fromkeys([*group.prompt.images, *group.episodes[index].images])):
+            row["images"], images[id(row)] = [image.name for image in own], own
+
+    @functools.cache
+    def small(image: Image) -> str | None:
+        processor = image_processor_of(tokenizer)
+        try:
+            return thumbnail(processor.picture(image)) if processor else None
+        except DataError:  # A file that has gone stops the run only once the tower needs it.
+            return None
+
+    for row in shown_rows(rows):
+        if "images" in row:
+            row["thumbnails"] = list(map(small, images[id(row)][:MAX_THUMBNAILS]))
+    return rows
 
 
 def completion_row(

@@ -18,7 +18,7 @@ from swift_megatron.models.model import ShardedModel
 from swift_megatron.models.source import ModelSource
 from swift_megatron.rollout.asynchronous.multi_turn import AsynchronousMultiTurnSource
 from swift_megatron.rollout.asynchronous.source import AsynchronousSource
-from swift_megatron.rollout.completion_rows import completion_row
+from swift_megatron.rollout.completion_rows import completion_rows
 from swift_megatron.rollout.episodes import Group, training_sample
 from swift_megatron.rollout.metrics import (
     DROPPED,
@@ -226,9 +226,5 @@ class MegatronRolloutTrainer(MegatronRLHFTrainer):
             for each in rollout.completions
         )
         means = rollout.gather((float(each.mean()) if len(each) else math.nan for each in scored), everywhere=False)
-        places = [(group, index) for group in groups for index in range(len(group.episodes))]
         # Only the main rank gets advantages, and so only it decodes.
-        self._completions += [
-            completion_row(*place, advantage, self.rollouts.reward_names, self.setup.tokenizer)
-            for place, advantage in zip(places, means, strict=False)
-        ]
+        self._completions += completion_rows(groups, means, self.rollouts.reward_names, self.setup.tokenizer)

@@ -1,9 +1,12 @@
 """A multi-turn episode of `completions.jsonl`, message by message. Rows may have any shape, and all is escaped."""
 
+import itertools
 import json
 from collections.abc import Iterator
 from html import escape
 from typing import Any
+
+from swift_megatron.reporting.thumbnails import MAX_THUMBNAILS, is_thumbnail
 
 # Of a longer episode, the page has the first and the last messages, and the start and the end of each long text.
 MAX_MESSAGES = 40
@@ -11,6 +14,7 @@ MAX_EPISODE_LENGTH = 20_000
 _MAX_CALLS = 8
 _MAX_LABEL_LENGTH = 300
 _ROLES = ("system", "user", "assistant", "tool")
+_IMAGE_PARTS = ("image", "image_url", "input_image")
 
 
 def render_episode(row: dict[str, Any]) -> str:
@@ -35,6 +39,25 @@ def render_episode(row: dict[str, Any]) -> str:
     if forks and not numbered:
         blocks.append(f'<p class="fork">Forks: the history was rewritten before turns {clipped(_as_text(forks))}</p>')
     return f'<div class="episode">{"".join([*blocks, *_remarks(row)])}</div>'
+
+
+def render_images(row: dict[str, Any]) -> str:
+    """Only what the row itself holds is shown: a name is never opened, here or by the browser."""
+    names, thumbnails, items = _listed(row.get("images")), _listed(row.get("thumbnails")), []
+    for name, small in itertools.zip_longest(names[:MAX_THUMBNAILS], thumbnails[: min(len(names), MAX_THUMBNAILS)]):
+        picture = f'<img alt="" src="data:image/jpeg;base64,{small}">' if is_thumbnail(small) else ""
+        items.append(f"<li>{picture}<small>{clipped(_as_text(name))}</small></li>")
+    if len(names) > MAX_THUMBNAILS:
+        items.append(f"<li><small>{len(names) - MAX_THUMBNAILS:,} more in completions.jsonl</small></li>")
+    return f'<ul class="images">{"".join(items)}</ul>' if items else ""
+
+
+def content_text(content: Any) -> str:
+    """A list of text and image parts reads as its text, with a mark for each image."""
+    parts = _listed(content)
+    if parts and all(isinstance(part, dict) and part.get("type") in ("text", *_IMAGE_PARTS) for part in parts):
+        return "".join(_as_text(part.get("text", "")) if part["type"] == "text" else "[image]" for part in parts)
+    return _as_text(content)
 
 
 def clipped(text: str, limit: int = _MAX_LABEL_LENGTH) -> str:
@@ -64,7 +87,7 @@ def _parts(message: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
     if reasoning:
         yield "reasoning", "reasoning", _as_text(reasoning)
     if (content := message.get("content")) not in (None, "") or not (calls or reasoning):
-        yield "content", "", "" if content is None else _as_text(content)
+        yield "content", "", "" if content is None else content_text(content)
     for call in calls[:_MAX_CALLS]:
         function = call.get("function", call) if isinstance(call, dict) else None
         if isinstance(function, dict):

@@ -11,7 +11,7 @@ from typing import Any
 
 from swift_megatron.reporting.formatting import format_number
 from swift_megatron.reporting.html.charts import MAX_POINTS, Series, render_chart
-from swift_megatron.reporting.html.episodes import clipped, render_episode
+from swift_megatron.reporting.html.episodes import clipped, content_text, render_episode, render_images
 from swift_megatron.reporting.html.runs import Run, as_number
 
 MAX_TEXT_LENGTH = 20_000
@@ -57,7 +57,7 @@ def render_report(runs: Sequence[Run]) -> str:
     style = files("swift_megatron.reporting.html").joinpath("report.css").read_text(encoding="utf-8")
     return f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>Training report: {title}</title><style>{style}</style></head>
 <body><header><p>Training report</p><h1>{title}</h1></header><nav>{links}</nav>
@@ -180,19 +180,19 @@ def _completion(row: dict[str, Any]) -> str:
         prompt = row.get("prompt", "")
         asked = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
         row = row if row.get("messages") else row | {"messages": asked, "prompt_length": len(asked)}
-        return f'<article><p class="scores">{chips}</p>{render_episode(row)}</article>'
+        return f'<article><p class="scores">{chips}</p>{render_images(row)}{render_episode(row)}</article>'
     # A browser drops one newline after <pre>, which must not be the text's own.
     texts = "".join(
         f'<div><h4>{key}</h4><pre class="{key}">\n{escape(_text(row.get(key, "")))}</pre></div>'
         for key in ("prompt", "completion")
     )
-    return f'<article><p class="scores">{chips}</p>{texts}</article>'
+    return f'<article><p class="scores">{chips}</p>{render_images(row)}{texts}</article>'
 
 
 def _text(value: Any) -> str:
     """A string as it is, and a conversation turn by turn."""
     if isinstance(value, list) and all(isinstance(turn, dict) for turn in value):
-        value = "\n\n".join(f"{turn.get('role')}: {turn.get('content') or ''}" for turn in value)
+        value = "\n\n".join(f"{turn.get('role')}: {content_text(turn.get('content') or '')}" for turn in value)
     text = str(value)
     extra = len(text) - MAX_TEXT_LENGTH
     return f"{text[:MAX_TEXT_LENGTH]}\n[{extra:,} more characters in completions.jsonl]" if extra > 0 else text

@@ -56,6 +56,11 @@ def as_number(value: Any) -> float:
     return float(value) if type(value) in (int, float) and abs(value) < 1e300 else math.nan
 
 
+def shown_rows(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Which of a step's completions a report shows."""
+    return _spread(sorted(rows, key=_best_first), SAMPLES_PER_STEP)
+
+
 def _run_folders(path: Path) -> list[Path]:
     if not path.is_dir():
         raise UserError(f"{path} is not a folder. Give a run's --output_dir.")
@@ -89,7 +94,7 @@ def _load(folder: Path, name: str) -> Run:
         )
     curves = {key: sorted(values.items()) for key, values in points.items()}
     rows = _rows_of_sampled_steps(folder / COMPLETIONS_FILE)
-    completions = {step: _spread(sorted(found, key=_best_first), SAMPLES_PER_STEP) for step, found in rows.items()}
+    completions = {step: shown_rows(found) for step, found in rows.items()}
     failures = {step: Counter(str(row["failure"]) for row in rows[step] if row.get("failure")) for step in rows}
     return Run(name, _read_flags(folder / "args.json"), curves, last_line, completions, failures, damaged_lines)
 
