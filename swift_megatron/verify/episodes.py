@@ -13,7 +13,7 @@ from swift_megatron.envs.player import Outcome, Player
 from swift_megatron.envs.session import Generation, Session
 from swift_megatron.envs.trajectory import Trajectory
 from swift_megatron.rollout.episodes import Group
-from swift_megatron.types import Completion, CompletionOutput, Floats, Sample, Tokens
+from swift_megatron.types import Completion, CompletionOutput, Floats, Sample
 
 _OBSERVATION_TOKENS, _TURN_TOKENS = 5, 12
 
@@ -54,10 +54,11 @@ class Prolonging(Player):
 
 
 async def _sample_behind(session: Session, turn: Generation, kept: int) -> None:
-    """A turn behind the first `kept` tokens of `turn`, and an observation of ids drawn from its prompt."""
-    observation = np.random.default_rng([session.seed, kept]).choice(turn.prompt.tokens, _OBSERVATION_TOKENS)
+    """A turn behind the first `kept` tokens of `turn`, and an observation of ids drawn from its prompt's text."""
+    text = turn.prompt.tokens[turn.prompt.tokens >= 0]
+    observation = np.random.default_rng([session.seed, kept]).choice(text, _OBSERVATION_TOKENS)
     tokens = np.concatenate([turn.prompt.tokens, turn.output.tokens[:kept], observation])
-    given = _GivenPrompt(tokens, session.generations[-1].output.truncated)
+    given = _GivenPrompt(TurnPrompt(tokens, images=turn.prompt.images), session.generations[-1].output.truncated)
     dialogue, session.dialogue = session.dialogue, given  # type: ignore[assignment]
     try:
         await session.generate([], max_tokens=_TURN_TOKENS)
@@ -68,11 +69,11 @@ async def _sample_behind(session: Session, turn: Generation, kept: int) -> None:
 class _GivenPrompt:
     """Renders and parses nothing. The episode stays as `truncated` as it was, for the overlong filter."""
 
-    def __init__(self, tokens: Tokens, truncated: bool) -> None:
-        self._tokens, self._truncated = tokens, truncated
+    def __init__(self, prompt: TurnPrompt, truncated: bool) -> None:
+        self._prompt, self._truncated = prompt, truncated
 
     def prompt(self, *_: Any, **__: Any) -> TurnPrompt:
-        return TurnPrompt(self._tokens)
+        return self._prompt
 
     def cut(self, output: CompletionOutput, *_: Any) -> CompletionOutput:
         return dataclasses.replace(output, truncated=self._truncated)

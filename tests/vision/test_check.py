@@ -9,6 +9,7 @@ from swift_megatron.check.plan import Plan
 from swift_megatron.cli.main import main
 from swift_megatron.parallel.layout import Layout
 from tests.support.training import make_config
+from tests.vision import plugin
 from tests.vision.support import draw_image, image_rows
 
 pytestmark = pytest.mark.medium
@@ -16,7 +17,7 @@ pytestmark = pytest.mark.medium
 
 @pytest.fixture(scope="module")
 def model(vision_model):
-    return vision_model("idefics3")
+    return vision_model(max_position_embeddings=4096)
 
 
 def test_check_counts_and_shows_images(model, tmp_path, capsys, monkeypatch):
@@ -54,3 +55,12 @@ def test_the_towers_memory_follows_what_it_keeps(model, tmp_path):
     trained = {"freeze_vit": False}
     assert 0 < images() < images(freeze_aligner=False) < images(**trained)
     assert images(**trained) < images(**trained, vit_gradient_checkpointing=False)
+
+
+def test_a_scripted_episode_shows_a_tools_image(model, image_dataset, tmp_path, capsys):
+    words = f"rlhf --rlhf_type grpo --model {model} --dataset {image_dataset('grpo')} --output_dir {tmp_path}"
+    words += f" --external_plugins {plugin.__file__} --tools look --reward_funcs brightness --max_completion_length 200"
+    assert main(["check", *words.split(), "--max_length", "2000"]) == 0
+    shown = " ".join(capsys.readouterr().out.split()).partition("Scripted episode")[2]
+    assert "[4 image tokens]" in shown.partition(" context ")[2] and "1 tool call(s), 0 failed" in shown
+    assert re.search(r"brightness \d\.\d", shown)

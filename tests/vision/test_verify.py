@@ -2,9 +2,11 @@ import pytest
 
 from tests.support.training import make_config
 from tests.verify.support import assert_agrees, run_verify
+from tests.vision import plugin
 from tests.vision.support import FAMILIES, image_rows, tiny_vision_model
 
 TRAINED = {"freeze_vit": False, "freeze_aligner": False}
+EPISODES = {"external_plugins": [plugin.__file__], "tools": ["look"], "reward_funcs": ["low_share"]}
 slow = pytest.mark.slow
 
 # The trainer's tower sees every picture upside down.
@@ -16,7 +18,7 @@ ImageProcessor.pixels = lambda *args: (pixels := exact(*args)) | {"pixel_values"
 
 
 def verdict_of(folder, task, family="idefics3", **flags):
-    model = tiny_vision_model(folder / "model", family)
+    model = tiny_vision_model(folder / "model", family, max_position_embeddings=4096)
     return run_verify(make_config(task, model, image_rows(folder, task), global_batch_size=4, **flags))
 
 
@@ -28,6 +30,7 @@ def verdict_of(folder, task, family="idefics3", **flags):
         pytest.param("sft", TRAINED | {"tuner_type": "lora", "tp": 2}, marks=slow),
         pytest.param("grpo", {"num_generations": 2}, marks=slow),
         pytest.param("kto", {}, marks=slow),
+        pytest.param("grpo", EPISODES, marks=slow),
     ],
 )
 def test_runs_with_images_agree(task, flags, tmp_path):
