@@ -13,6 +13,7 @@ from transformers import AutoTokenizer
 from swift_megatron.data.images.processor import attach_image_processor
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.models.source import ModelSource
+from swift_megatron.models.vision.tower import Tower
 from swift_megatron.parallel.layout import Layout
 from swift_megatron.parallel.topology import join_ranks
 from swift_megatron.rollout.engines.built_in import scheduler, shapes, turn_prefill
@@ -21,6 +22,7 @@ from swift_megatron.rollout.engines.interface import Request
 from swift_megatron.rollout.engines.slow.rerun import RerunSampler
 from swift_megatron.types import TurnRequest
 from tests.rollout.built_in.episode_ranks import passes_of, serve
+from tests.support.training import start_trainer
 
 
 class Sampled(NamedTuple):
@@ -105,3 +107,11 @@ def sample(config, paths, jobs):
             encoded = [prompts.images.index(call.args[0]) for call in pixels.call_args_list]
             results.append(Sampled(pairs, encoded, sum(decodes for decodes, _ in passes)))
     return results
+
+
+def encoded_in_a_step(config):
+    """The images that any model's tower reads while sampling, scoring and training."""
+    trainer = start_trainer(config)
+    with mock.patch.object(Tower, "_encoded", autospec=True, side_effect=Tower._encoded) as encode:
+        trainer.train_step()
+    return [call.args[1] for call in encode.call_args_list]

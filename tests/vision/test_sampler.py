@@ -10,7 +10,9 @@ import torch
 
 from swift_megatron.rollout.engines.interface import SamplingParams
 from tests.rollout.built_in.built_in_ranks import on_ranks
-from tests.rollout.built_in.oracle import slow
+from tests.rollout.built_in.oracle import HALF_PRECISION, slow
+from tests.support.ranks import run_ranks
+from tests.support.training import make_config
 from tests.vision import sampler_ranks
 from tests.vision.support import FAMILIES, Oracle, draw_image
 
@@ -28,7 +30,7 @@ class Case(NamedTuple):
         return list(zip(*on_ranks(sampler_ranks.sample, self.folder, self.paths, jobs, **layout), strict=True))
 
     @torch.no_grad()
-    def assert_matches(self, ranks, params, count):
+    def assert_matches(self, ranks, params, count, tolerance=1e-4):
         distinct = {
             (request.prompt.tobytes(), output.tokens.tobytes(), output.logprobs.tobytes()): (request, output)
             for rank in ranks
@@ -40,7 +42,7 @@ class Case(NamedTuple):
             ids, start = inputs["input_ids"][0], len(request.prompt)
             logits = self.oracle.model(**inputs, use_cache=False).logits[0, start - 1 : -1].double()
             expected = (logits / (params.temperature or 1)).log_softmax(1).gather(1, ids[start:, None])[:, 0]
-            np.testing.assert_allclose(output.logprobs, expected, rtol=0, atol=1e-4)
+            np.testing.assert_allclose(output.logprobs, expected, rtol=0, atol=tolerance)
             assert not np.isin(output.tokens, params.banned_ids).any()
             if params.temperature == 0:
                 penalty = params.repetition_penalty
@@ -78,6 +80,7 @@ def encoded(ranks):
         pytest.param("idefics3", {}, marks=pytest.mark.medium),
         *(slow(family, {}) for family in FAMILIES if family != "idefics3"),
         *(slow(family, TP_PP) for family in FAMILIES),
+        slow("qwen3_vl_moe", {"ep": 2}),
         slow("idefics3", {"tp": 2, "cp": 2}),
         slow("idefics3", {"pp": 2, "vpp": 2, "dp": 2}),
     ],
@@ -118,3 +121,19 @@ def test_graphs_sample_what_transformers_gives(case_of, family):
     case.assert_matches(groups + again, params, count=4)
     case.assert_matches(episodes, params, count=11)
     assert again[0].eager_steps == 0
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+def test_the_fused_kernel_lets_a_later_turns_image_see_itself_both_ways(case_of):
+    case = case_of("gemma3")
+    params = dataclasses.replace(case.greedy, temperature=1.0, repetition_penalty=1)
+    [episodes] = case.sample([("episodes", params)], cuda=True, torch_dtype="float16")
+    case.assert_matches(episodes, params, count=11, tolerance=dict(HALF_PRECISION)["float16"])
+
+
+@pytest.mark.slow
+def test_training_takes_a_frozen_towers_features_from_the_rollout(vision_model, image_dataset):
+    config = make_config("grpo", vision_model(), image_dataset("grpo"), freeze_vit=True, beta=0.04)
+    [encoded] = run_ranks(1, sampler_ranks.encoded_in_a_step, config)
+    assert encoded and len(set(encoded)) == len(encoded)
