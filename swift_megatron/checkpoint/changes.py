@@ -57,7 +57,8 @@ def compare_flags(config: TrainConfig, saved: SavedRun) -> list[str]:
     """Refuse what cannot change. Everything else applies from the next step on, and gets a note."""
     before, now = saved.state["flags"], config.model_dump(mode="json")
     # A run from before these flags had them off.
-    before = {name: TrainConfig.model_fields[name].default for name in (*_FREEZING, "use_dora")} | before
+    later = (*_FREEZING, "use_dora", "mtp_num_layers", "num_labels", "sync_ref_model", "enable_dft_loss")
+    before = {"task_type": "causal_lm"} | {name: TrainConfig.model_fields[name].default for name in later} | before
     changed = [name for name in now if before.get(name, now[name]) != now[name] and name not in _PLACES]
     fixed = dict.fromkeys(_TENSORS, "its tensors belong to that setting")
     fixed |= dict.fromkeys(_ORDER + ["packing_length"] * config.packing, "rows would be skipped or repeated")

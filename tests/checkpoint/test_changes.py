@@ -16,6 +16,15 @@ def test_a_flag_that_cannot_change_is_named(sft, unbroken, change):
         compare_flags(sft(unbroken).replace(**change), SavedRun.read(unbroken / "checkpoint-2"))
 
 
+@pytest.mark.parametrize("change", [{"mtp_num_layers": 1}, {"task_type": "seq_cls"}], ids=str)
+def test_a_run_from_before_a_flag_had_it_off(sft, unbroken, change):
+    saved, (name,) = SavedRun.read(unbroken / "checkpoint-2"), change
+    del saved.state["flags"][name]
+    assert not compare_flags(sft(unbroken), saved)
+    with pytest.raises(CheckpointError, match=f"--{name} "):
+        compare_flags(sft(unbroken).replace(**change), saved)
+
+
 def test_other_data_base_model_or_dtype_is_refused_and_nothing_is_touched(sft, stopped, dataset, tiny_model):
     config, before = sft(stopped), snapshot(stopped)
     data, base, dtype = errors_of(
