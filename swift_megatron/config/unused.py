@@ -40,7 +40,8 @@ def _common(c: TrainConfig) -> Iterator[Rule]:
     yield c.tuner_type == "full", _LORA, "--tuner_type is full"
     yield c.tuner_type == "lora", "freeze_parameters* trainable_parameters*", "--tuner_type is lora"
     freezes = c.freeze_parameters or c.freeze_parameters_regex or c.freeze_parameters_ratio or c.freeze_llm
-    yield not freezes, "trainable_parameters*", "nothing is frozen; --freeze_parameters_ratio 1 freezes all the rest"
+    unfrozen = "nothing is frozen, unless it is a vision tower; --freeze_parameters_ratio 1 freezes all the rest"
+    yield not freezes, "trainable_parameters*", unfrozen
     # These can pick tensors of a frozen part.
     by_name = any((c.adapters, c.mcore_adapter, c.target_regex, c.modules_to_save, c.lora_full_vit))
     by_name |= any((c.trainable_parameters, c.trainable_parameters_regex))

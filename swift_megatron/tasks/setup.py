@@ -22,7 +22,7 @@ from swift_megatron.models.vision.spec import frozen_parts
 from swift_megatron.models.weights.mapping import tensor_shapes
 from swift_megatron.parallel.layout import EVEN_STAGES, Layout
 from swift_megatron.tasks.registry import find_task
-from swift_megatron.tasks.towers import beside_policy, with_tower
+from swift_megatron.tasks.towers import beside_policy, idle_flags, with_tower
 
 if TYPE_CHECKING:
     import torch
@@ -92,6 +92,7 @@ class Setup:
         source = with_tower(source, flag, processor, has_images=data.has_images, may_get_images=config.plays_episodes)
         if not source.cannot_see:
             source = _as_trained(source, config, adapter, gate_up_apart=gate_up_apart)
+        data.report.warnings += idle_flags(source, config)
         return cls(config, layout, source, tokenizer, data)
 
     @property

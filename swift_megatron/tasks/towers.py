@@ -29,6 +29,15 @@ def with_tower(
         return source
 
 
+def idle_flags(source: ModelSource, config: TrainConfig) -> list[str]:
+    """A warning for each flag that asks something of a tower which the run does not have."""
+    asked = {"freeze_vit false": not config.freeze_vit, "freeze_aligner false": not config.freeze_aligner}
+    asked |= {name: getattr(config, name) is not None for name in ("vit_lr", "aligner_lr")}
+    asked["lora_full_vit"] = config.lora_full_vit
+    idle = [] if source.architecture.vision else [flag for flag, given in asked.items() if given]
+    return [f"--{flag} has no effect, because no row has an image." for flag in idle]
+
+
 def beside_policy(
     source: ModelSource, flag: str, tokenizer: Any, policy: ModelSource, config: TrainConfig, *, has_images: bool
 ) -> ModelSource:

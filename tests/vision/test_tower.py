@@ -174,8 +174,17 @@ def test_a_reward_model_is_trained_on_images_and_read_again(vision_model, image_
 
 
 def test_text_rows_leave_the_tower_unbuilt(vision_model, dataset):
-    source = Setup.prepare(make_config("sft", vision_model(), dataset("sft"), **UNFROZEN), 1).source
-    assert source.architecture.vision is None and not source.frozen and source.form.untrained
+    setup = Setup.prepare(make_config("sft", vision_model(), dataset("sft"), **UNFROZEN), 1)
+    assert setup.source.architecture.vision is None and not setup.source.frozen and setup.source.form.untrained
+    assert "--freeze_vit false has no effect, because no row has an image." in setup.data.report.warnings
+
+
+def test_an_adapter_of_the_tower_trains_on_with_text_rows(vision_model, image_dataset, dataset, tmp_path):
+    first = run(make_config("sft", vision_model(), image_dataset(), train_iters=1, **LORA, **UNFROZEN), tmp_path).trace
+    more = {"tuner_type": "lora", "adapters": [str(tmp_path / "adapter")], "weight_decay": 0.0, "train_iters": 1}
+    second = train(make_config("sft", vision_model(), dataset("sft"), **more))
+    checkpoints.assert_identical(second.initial, first.weights)
+    assert changed_parts(second) == {"llm"}
 
 
 def test_what_cannot_work_is_refused_before_weights_load(vision_model, tiny_model, image_dataset, dataset, tmp_path):

@@ -124,6 +124,10 @@ class ImageProcessor:
         """The tensors that transformers' model takes for this one image, with their leading batch dimension."""
         return self._ahead.pixels(image)
 
+    def __deepcopy__(self, memo: Any) -> "ImageProcessor":
+        """A copy of a tokenizer keeps the same one, whose threads cannot be copied."""
+        return self
+
     def prefetch(self, images: Iterable[Image]) -> None:
         """`pixels` will be asked for these next, in this order. A few of them are decoded ahead."""
         self._ahead.expect(images)

@@ -21,7 +21,7 @@ class VisionSpec:
     """Its tensors have the names that transformers gives them in the whole model.
 
     Attributes:
-        processor: Gives an image's pixels. None where a model is only converted.
+        processor: Gives an image's pixels. None where the tower is built only for an adapter's sake.
     """
 
     family: VisionFamily

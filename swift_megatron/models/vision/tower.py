@@ -68,7 +68,8 @@ class Tower(nn.Module):
     def prefetch(self, images: Iterable[Image], *, over_cp: bool = True) -> None:
         """Start decoding those that this rank will encode. They come in the order of their use."""
         needed = (each for each in images if self._owns(each, over_cp) and not (self.cache and each in self.cache))
-        self.spec.processor.prefetch(needed)
+        if self.spec.processor:
+            self.spec.processor.prefetch(needed)
 
     def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
         """Always all. Megatron then completes their gathers when this module is called, also if it has no image."""
