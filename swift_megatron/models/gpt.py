@@ -91,12 +91,10 @@ class PackedGPT(GPTModel):
         routing: RoutedTokens | None = None,
         choices: ExpertChoices | None = None,
         images: PlacedImages | None = None,
-        rope_positions: Tensor | None = None,
     ) -> Tensor:
         """[t, 1, hidden] states for [t] ids; under SP, this rank's t / tp of them.
 
         Between chunks the last axis has the architecture's `pipeline_width`. Every chunk gets the `images`.
-        Text behind images that this pass does not hold may need [t] `rope_positions` other than its indices.
         """
         hidden, carried = None, Carried()
         if self.pre_process:
@@ -106,7 +104,7 @@ class PackedGPT(GPTModel):
                 hidden = hidden.detach().requires_grad_()
         elif self.carried_widths:
             self.set_input_tensor(carried.parted(self.decoder.input_tensor, self.carried_widths, self.carried_in))
-        tables = self.rope_tables(attention, images, rope_positions)
+        tables = self.rope_tables(attention, images)
         forward_pass = ForwardPass(attention, tables, routing, carried, choices)
         output = self.decoder(hidden_states=hidden, attention_mask=None, packed_seq_params=forward_pass)
         if self.mtp_block:
@@ -118,7 +116,7 @@ class PackedGPT(GPTModel):
         return self._mtp_inputs.pop()
 
     def rope_tables(
-        self, attention: AttentionContext, images: PlacedImages | None, positions: Tensor | None = None, depth: int = 0
+        self, attention: AttentionContext, images: PlacedImages | None, depth: int = 0
     ) -> dict[Rope, Tensor]:
         """At a `depth` of multi-token prediction a token turns as the one that many before it does.
 
@@ -126,8 +124,7 @@ class PackedGPT(GPTModel):
         """
         vision, rotary = self.architecture.vision, self._rotary_for(attention)
         if not (images and vision and (mrope := vision.family.mrope)):
-            positions = attention.positions if positions is None else positions
-            return {rope: rotary_tables(positions, *each) for rope, each in rotary.items()}
+            return {rope: rotary_tables(attention.positions, *each) for rope, each in rotary.items()}
         device = attention.positions.device
         by_axis = to_device(images.of_own_tokens(functools.partial(mrope.positions, behind=depth)).T, device)
         return {
