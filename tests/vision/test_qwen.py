@@ -16,6 +16,7 @@ from tests.cuda.support import BF16
 from tests.cuda.test_counts import syncs_of_a_whole_step
 from tests.engine.forks import separate_sequences, train_on
 from tests.models.files.support import republished, stored
+from tests.models.support import run
 from tests.mtp.oracle import WithMtp
 from tests.support.ranks import run_ranks
 from tests.support.training import TOLERANCE, assert_same_tensors, make_config, train
@@ -58,6 +59,10 @@ def trained_on_episodes(model, rows, folder, **flags):
     return trace, [dataclasses.replace(each, images=samples[0].images) for each in separate_sequences(samples)]
 
 
+def part_of(name):
+    return "aligner" if "merger" in name else "vit" if "visual" in name else "llm"
+
+
 def stages(layout):
     return {"pp": 2, "pipeline_model_parallel_layout": layout}
 
@@ -92,7 +97,7 @@ def test_a_prefix_tree_with_images_equals_transformers(vision_model, image_datas
     expected = {
         name: each
         for name, each in oracle.gradients().items()
-        if not frozen["aligner" if "merger" in name else "vit" if "visual" in name else "llm"]
+        if not frozen[part_of(name)]
     }
     assert_same_tensors(stacked(trace.gradients[0]), expected)
 
@@ -143,6 +148,29 @@ def test_an_image_costs_no_wait_for_the_device(vision_model, image_dataset, tmp_
     config = make_config("sft", vision_model(family), image_dataset("sft", (3,)), **flags)
     [[syncs]] = run_ranks(1, syncs_of_a_whole_step, [config], cuda="emulated")
     assert 0 < syncs.total() <= 5, "\n".join(syncs.elements())
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", "qwen3_vl_moe"])
+def test_the_cuda_branch_rounds_like_transformers(vision_model, image_dataset, family):
+    """A delta net's norm magnifies bf16's roundings. With every expert chosen, none sends a token elsewhere."""
+    # transformers' grouped matmul needs rows of a multiple of 16 bytes.
+    options = {"qwen3_5_moe": {"num_experts_per_tok": 4}, "qwen3_vl_moe": {"num_experts_per_tok": 4, "moe_intermediate_size": 24}}
+    model = vision_model(family, **options.get(family, {}))
+    config = make_config("sft", model, image_dataset(), train_iters=1, micro_batch_size=2, **UNFROZEN, **BF16)
+    result, exact, half = run(config, cuda=True), Oracle(model, family), Oracle(model, family)
+    for parameter in half.model.parameters():
+        parameter.data = parameter.data.bfloat16()
+    for oracle in (exact, half):
+        oracle.sft_loss(result.steps[0]).backward()
+    for part in ("llm", "vit", "aligner"):
+        names = [name for name in exact.gradients() if part_of(name) == part]
+        expected, theirs, ours = (
+            torch.cat([each[name].flatten().double() for name in names])
+            for each in (exact.gradients(), half.gradients(), stacked(result.trace.gradients[0]))
+        )
+        assert (ours - expected).norm() < 1.5 * (theirs - expected).norm(), part
 
 
 @pytest.mark.slow
