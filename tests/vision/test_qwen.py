@@ -94,11 +94,7 @@ def test_a_prefix_tree_with_images_equals_transformers(vision_model, image_datas
     assert trace.lines[0]["loss"] == pytest.approx(loss.item(), rel=TOLERANCE)
     defaults = {"llm": False, "vit": True, "aligner": True}
     frozen = {part: flags.get(f"freeze_{part}", default) for part, default in defaults.items()}
-    expected = {
-        name: each
-        for name, each in oracle.gradients().items()
-        if not frozen[part_of(name)]
-    }
+    expected = {name: each for name, each in oracle.gradients().items() if not frozen[part_of(name)]}
     assert_same_tensors(stacked(trace.gradients[0]), expected)
 
 
@@ -156,7 +152,10 @@ def test_an_image_costs_no_wait_for_the_device(vision_model, image_dataset, tmp_
 def test_the_cuda_branch_rounds_like_transformers(vision_model, image_dataset, family):
     """A delta net's norm magnifies bf16's roundings. With every expert chosen, none sends a token elsewhere."""
     # transformers' grouped matmul needs rows of a multiple of 16 bytes.
-    options = {"qwen3_5_moe": {"num_experts_per_tok": 4}, "qwen3_vl_moe": {"num_experts_per_tok": 4, "moe_intermediate_size": 24}}
+    options = {
+        "qwen3_5_moe": {"num_experts_per_tok": 4},
+        "qwen3_vl_moe": {"num_experts_per_tok": 4, "moe_intermediate_size": 24},
+    }
     model = vision_model(family, **options.get(family, {}))
     config = make_config("sft", model, image_dataset(), train_iters=1, micro_batch_size=2, **UNFROZEN, **BF16)
     result, exact, half = run(config, cuda=True), Oracle(model, family), Oracle(model, family)
