@@ -50,6 +50,11 @@ class SavedRun:
         """Earlier releases gave the experts' gate and up an A each, even if the starting adapter had one for both."""
         return not self.state["origin"].get("shares_a")
 
+    @property
+    def reads_images(self) -> bool:
+        """A run from before images dropped the rows that had any, and its models had no towers."""
+        return self.state["origin"].get("reads_images", False)
+
 
 def find_saved_run(config: TrainConfig) -> tuple[SavedRun | None, list[str]]:
     """What the command resumes, if anything, with a note for each damaged checkpoint that `auto` passed over."""

@@ -177,7 +177,6 @@ ACCEPTED_BY_EVERY_TASK = {
     "sft_alpha": ("0", "0.0"),
 }
 _NO_HEADS = "embedding and reranker training is not supported. --task_type seq_cls trains a classifier"
-_TEXT_ONLY = "only text models are supported"
 _SELECTIVE = "selective recompute covers norms and gated activations. --recompute_granularity full saves more"
 
 UNSUPPORTED = (
@@ -207,7 +206,7 @@ SKIPPABLE = (
         {"context_manager": _UNSET, "multi_turn_func": _UNSET},
     ),
     Unsupported(
-        _TEXT_ONLY,
+        "a tower is loaded only where images can come. Leave it out",
         {"language_model_only": _OFF},
     ),
     Unsupported(

@@ -13,6 +13,7 @@ from swift_megatron.config import TrainConfig
 from swift_megatron.data.cache.build import build_store, open_store
 from swift_megatron.data.cache.folders import cached_folder
 from swift_megatron.data.cache.image_files import has_images, image_files_are_unchanged
+from swift_megatron.data.cache.spilled_images import clear_unused_images
 from swift_megatron.data.cache.store import SampleSet, to_record, trained_part
 from swift_megatron.data.formats.columns import plain_renames, rename
 from swift_megatron.data.images.limits import Limits
@@ -105,6 +106,7 @@ def prepare_data(
         train_sources, val_sources = (list(map(tags.naming_rows, each)) for each in (train_sources, val_sources))
     stored_sources = [] if config.streaming else train_sources
 
+    clear_unused_images(may_add=encoder.images is not None)
     train, val, report, shows_images = None, None, DataReport(), False
     if stored_sources or val_sources:
         with cached_folder(

@@ -48,9 +48,15 @@ class Setup:
 
     @classmethod
     def prepare(
-        cls, config: TrainConfig, world: int, *, tree_budget: int | None = None, gate_up_apart: bool = False
+        cls,
+        config: TrainConfig,
+        world: int,
+        *,
+        tree_budget: int | None = None,
+        gate_up_apart: bool = False,
+        reads_images: bool = True,
     ) -> "Setup":
-        """A resumed run gives its `tree_budget`, to which its rows were cut, and its adapter's `gate_up_apart`."""
+        """A resumed run gives the keywords, as its `SavedRun` has them."""
         find_task(config.task)
         task = config.task_spec
         layout = Layout.of(config, world)
@@ -76,7 +82,7 @@ class Setup:
             # The model reads each prompt again, so the planner must count it again.
             config = config.model_copy(update={"share_prompts": False})
         tokenizer = load_tokenizer(config, source.tokenizer_folder(adapter))
-        processor = attach_image_processor(config, tokenizer, source.folder)
+        processor = attach_image_processor(config, tokenizer, source.folder) if reads_images else None
         use_chat_template(config, tokenizer, lambda name: find_model(name, "--chat_template", weights=False))
         source = source.with_room_for(text_vocab_size(tokenizer))
         if source.cannot_see:

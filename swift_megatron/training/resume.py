@@ -9,6 +9,7 @@ from swift_megatron.checkpoint.blocks import TensorBlock, reference_blocks
 from swift_megatron.checkpoint.changes import refusal
 from swift_megatron.checkpoint.learner_state import fill_blocks, restore_learner
 from swift_megatron.checkpoint.saved_run import SavedRun
+from swift_megatron.data.images.processor import image_processor_of
 from swift_megatron.data.tokenize.tokenizer import load_tokenizer
 from swift_megatron.engine.moving_reference import MovingReference
 from swift_megatron.models.files.shard_files import Shards
@@ -83,6 +84,7 @@ class Origin:
             "data": self._setup.data.fingerprint,
             "tree_budget": self._setup.data.tree_budget,
             "shares_a": source.lora_targets.shares_a,
+            "reads_images": image_processor_of(self._setup.tokenizer) is not None,
             "models": models,
             "reward_models": {name: each.fingerprint() for name, each in self._reward_models.items()},
         }

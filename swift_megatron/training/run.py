@@ -61,6 +61,7 @@ def _run(config: TrainConfig, notes: Sequence[str]) -> Path:
         world,
         tree_budget=saved.tree_budget if saved else None,
         gate_up_apart=bool(saved and saved.gate_up_apart),
+        reads_images=saved.reads_images if saved else True,
     )
     waiting_for("Importing Megatron-Core")
     folder = _train(config.task_spec.trainer_class()(setup), run_folder, saved, [*notes, *remarks])

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from swift_megatron.data.images.sources import ROOT_VARIABLE, Stamp, stamp_of
 
-_FILE = "image-files-v1.jsonl"
+LISTING_FILE = "image-files-v1.jsonl"
 _SHOWN = "has-images"
 
 
@@ -15,7 +15,7 @@ def note_image_files(folder: Path, files: Mapping[str, Stamp], *, kept: bool) ->
     """`kept` says that their row gave a sample with images."""
     if kept:
         (folder / _SHOWN).touch()
-    with (folder / _FILE).open("a", encoding="utf-8") as listing:
+    with (folder / LISTING_FILE).open("a", encoding="utf-8") as listing:
         lines = [*([] if listing.tell() else [_starting_points()]), *files.items()]
         listing.writelines(json.dumps(line) + "\n" for line in lines)
 
@@ -25,9 +25,9 @@ def has_images(folder: Path) -> bool:
 
 
 def image_files_are_unchanged(folder: Path) -> bool:
-    if not (folder / _FILE).exists():
+    if not (folder / LISTING_FILE).exists():
         return True
-    with (folder / _FILE).open(encoding="utf-8") as listing:
+    with (folder / LISTING_FILE).open(encoding="utf-8") as listing:
         lines = map(json.loads, listing)
         return next(lines) == _starting_points() and all(
             stamp_of(path) == (stamp and tuple(stamp)) for path, stamp in lines

@@ -26,6 +26,7 @@ from swift_megatron.types import Image, Tokens
 _OWN_FILE, _COMBINED_FILE = _FILES = "preprocessor_config.json", "processor_config.json"
 # Named here, so that an image's ids stay the same when transformers gains a setting.
 _SETTINGS = ("size", "max_image_size", "do_image_splitting", "patch_size", "merge_size", "max_soft_tokens")
+_SCALING = ("resample", "do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
 _CONTENT_BYTES, _SETTINGS_BYTES = 16, 8
 _MOST_REMEMBERED = 4096
 
@@ -133,14 +134,6 @@ class ImageProcessor:
         self._ahead.expect(images)
 
     @cached_property
-    def fingerprint(self) -> str:
-        """Equal for processors that give an image the same tokens and the same pixels."""
-        settings = self.transformers.to_dict()
-        scaling = [settings.get(name) for name in ("image_mean", "image_std", "resample", "rescale_factor")]
-        sample = self.family.measure(self.transformers, 300, 500)
-        return json.dumps([self._settings_digest.hex(), scaling, sample, self.family.text(sample[1]), self._ids])
-
-    @cached_property
     def _ahead(self) -> PixelsAhead:
         return PixelsAhead(self._pixels)
 
@@ -217,7 +210,7 @@ class ImageProcessor:
     @cached_property
     def _settings_digest(self) -> bytes:
         settings = self.transformers.to_dict()
-        chosen = json.dumps([settings.get(name) for name in _SETTINGS], sort_keys=True)
+        chosen = json.dumps([settings.get(name) for name in (*_SETTINGS, *_SCALING)], sort_keys=True)
         return hashlib.sha256(chosen.encode()).digest()[:_SETTINGS_BYTES]
 
     def _measure(self, content: bytes, name: str) -> tuple[Image, str]:

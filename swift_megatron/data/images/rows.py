@@ -13,7 +13,7 @@ from typing import Any
 from swift_megatron.data.formats.columns import IMAGES, REJECTED_IMAGES, plain_name
 from swift_megatron.data.formats.media import IMAGE_PARTS, SLOT, TAG
 from swift_megatron.data.formats.rows import Row
-from swift_megatron.data.formats.turns import BadRow, MisfitRow, Turn, Turns
+from swift_megatron.data.formats.turns import BadRow, Turn, Turns
 from swift_megatron.data.images.processor import ImageProcessor
 from swift_megatron.data.images.sources import Stamp
 from swift_megatron.types import Image
@@ -30,11 +30,10 @@ def with_images(row: Row, processor: ImageProcessor | None, file: str | None, se
     if is_blank and any(row.image_columns.values()) and not any(given.values()):
         raise BadRow("the prompt is empty")
     if processor is None and (has_parts or any(given.values())):
-        raise MisfitRow(
-            "the row has images, and the model reads none",
+        raise BadRow(
+            "the row has images, and the model reads none; give a Qwen2.5-VL, Qwen3-VL, Qwen3.5, Gemma 3, Gemma 4 or "
+            """SmolVLM model that has its tower, or set the images aside, as in --columns '{"images": "_"}'""",
             "image parts" if has_parts else f"column {next(name for name in given if given[name])}",
-            "Give a Qwen2.5-VL, Qwen3-VL, Qwen3.5, Gemma 3, Gemma 4 or SmolVLM model that has its tower, or set the "
-            """images aside, as in --columns '{"images": "_"}'""",
         )
     if processor is None or not (has_parts or given):
         return row
@@ -71,12 +70,23 @@ def image_columns(row: Row, shown: list[Image]) -> dict[str, Any]:
     return {"images": paths} | ({"image": paths[0]} if "image" in row.image_columns and paths else {})
 
 
-def mentions_images(value: Any) -> bool:
-    """Whether a row that is not parsed yet seems to have an image."""
-    if isinstance(value, dict):
-        named = (item for name, item in value.items() if plain_name(str(name)) in (*IMAGES, *IMAGE_PARTS))
-        return value.get("type") in IMAGE_PARTS or any(map(_listed, named)) or mentions_images(list(value.values()))
-    return isinstance(value, list) and any(map(mentions_images, value))
+def mentions_images(row: dict[str, Any]) -> bool:
+    """Whether a row that is not parsed yet seems to have an image. A tool's parameter of that name is none."""
+    columns = (value for name, value in row.items() if plain_name(str(name)) in IMAGES)
+    return any(map(_listed, columns)) or any(map(_has_image_part, row.values()))
+
+
+def _has_image_part(turns: Any) -> bool:
+    contents = (turn.get(key) for turn in _objects(turns) for key in ("content", "value"))
+    return any(
+        part["type"] in IMAGE_PARTS or _has_image_part(part) if part.get("type") else any(map(part.get, IMAGE_PARTS))
+        for content in contents
+        for part in _objects(content)
+    )
+
+
+def _objects(value: Any) -> list[dict[str, Any]]:
+    return [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, dict)]
 
 
 def _is_for_images(name: str, value: Any, row: Row) -> bool:

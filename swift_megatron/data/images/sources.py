@@ -24,6 +24,7 @@ from swift_megatron.utils.system import os_errors_as
 MAX_FILE_BYTES = 256 << 20
 MAX_FETCHED_BYTES, FETCH_SECONDS = 32 << 20, 30
 ROOT_VARIABLE = "ROOT_IMAGE_DIR"
+SPILL_FOLDER = "images-v1"
 # How the base64 of JPEG, PNG, GIF, WebP, BMP, TIFF and AVIF starts. A file's name has a dot, or is shorter.
 BASE64_IMAGE = re.compile(r"(/9j/|iVBOR|R0lGO|UklGR|Qk[0-3]|SUkq|TU0A|AAAA)[\w+/=\s-]{40,}", re.ASCII)
 # A file's size and time of change, or None if it is missing.
@@ -82,7 +83,7 @@ def read_file(path: str) -> bytes:
 def spill(content: bytes, suffix: str) -> str:
     """The path of a file in the cache that holds these bytes, once for all rows and runs."""
     name = hashlib.sha256(content).hexdigest()[:32]
-    path = cache_root().absolute() / "images-v1" / name[:2] / f"{name}.{suffix}"
+    path = cache_root().absolute() / SPILL_FOLDER / name[:2] / f"{name}.{suffix}"
     with os_errors_as(DataError, f"{path.parent}: an image cannot be stored", CACHE_REMEDY):
         if not path.is_file() or path.read_bytes() != content:
             path.parent.mkdir(parents=True, exist_ok=True)

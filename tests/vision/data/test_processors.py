@@ -169,6 +169,14 @@ def test_the_processors_own_template_is_used_only_with_images(prepare, folder_of
     own = (folder / "chat_template.jinja").read_text()
     (folder / "chat_template.json").write_text(json.dumps({"chat_template": own.replace("helpful", "seeing")}))
     row = {"query": "Q", "response": "A"}
-    for rows, word in (([row], "helpful"), ([row, row | {"image": draw_image(tmp_path, 0)}], "seeing")):
+    path = draw_image(tmp_path, 0)
+    tool = {
+        "type": "function",
+        "function": {"name": "pull", "parameters": {"properties": {"image": {"type": "string"}}}},
+    }
+    asked = {"role": "user", "content": [{"type": "image", "image": path}]}
+    chat = {"messages": [asked, {"role": "assistant", "content": "A"}]}
+    for second, word in ((row | {"tools": [tool]}, "helpful"), (row | {"image": path}, "seeing"), (chat, "seeing")):
+        rows = [row, second]
         sample = prepare(rows, model=folder).train[0]
         assert word in prepare.tokenizer.decode(sample.prompt) and word in prepare.tokenizer.chat_template

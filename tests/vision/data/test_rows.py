@@ -16,6 +16,8 @@ import pytest
 from PIL import Image
 
 from swift_megatron.data import prepare as preparing
+from swift_megatron.data.cache import spilled_images
+from swift_megatron.data.cache.folders import cache_root
 from swift_megatron.data.images import sources
 from swift_megatron.data.io.sources import HubSplit, Source
 from swift_megatron.errors import ConfigError, DataError, ModelError
@@ -245,7 +247,11 @@ def test_images_need_a_model_that_sees_its_processor_and_pillow(prepare, picture
     rows = [TEXT_ROW, row_of(pictures[0])]
     tiny_tokenizer().save_pretrained(tmp_path / "text")
     with pytest.raises(DataError, match="line 2: the row has images, and the model reads none"):
-        prepare(rows, model=tmp_path / "text")
+        prepare(rows, model=tmp_path / "text", strict=True)
+    with pytest.raises(DataError, match="no usable rows(.|\n)*--columns"):
+        prepare(rows[1:], model=tmp_path / "text")
+    mixed = prepare(rows, model=tmp_path / "text")
+    assert len(mixed.train) == 1 and "the model reads none" in str(mixed.report.datasets[0].drop_lines())
     assert len(prepare(rows, model=tmp_path / "text", columns={"images": "_"}).train) == 2
     (shutil.copytree(folder_of("qwen3_vl"), tmp_path / "bare") / "preprocessor_config.json").unlink()
     with pytest.raises(ModelError, match="need the model's preprocessor_config.json"):
@@ -274,6 +280,31 @@ def test_the_cache_notices_files_that_change_appear_or_go(prepare, pictures, tmp
     os.remove(spilled := before.train[1].images[0].source)
     assert cached().train[1].images[0].source == spilled and os.path.exists(spilled)
     assert cached(max_pixels=256).train[0].images[0].length < before.train[0].images[0].length
+
+
+def test_stored_images_are_cleared_once_no_run_and_no_prepared_data_has_them(prepare, pictures):
+    def stored(index, **flags):
+        coded = base64.b64encode(Path(pictures[index]).read_bytes()).decode()
+        data = prepare([row_of(coded)], **flags)
+        return Path(next(iter(data.live or data.train)).images[0].source)
+
+    def end_run():
+        return spilled_images._held.pop(cache_root().absolute())
+
+    kept, streamed = stored(0, load_from_cache_file=True), stored(1, streaming=True)
+    with end_run():
+        prepare([TEXT_ROW])
+        assert streamed.exists()
+    end_run().close()
+    prepare([TEXT_ROW])
+    assert kept.exists() and not streamed.exists()
+
+
+def test_another_scaling_of_the_pixels_gives_other_ids(prepare, pictures, folder_of, tmp_path):
+    file = shutil.copytree(folder_of("qwen3_vl"), tmp_path / "model") / "preprocessor_config.json"
+    before = prepare([row_of(pictures[0])], model=file.parent)
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"image_mean": [0.1, 0.2, 0.3]}))
+    assert prepare([row_of(pictures[0])], model=file.parent).fingerprint != before.fingerprint
 
 
 @pytest.mark.parametrize("kind", ["completion", "prompt"])
