@@ -36,5 +36,5 @@ def tower_bytes(model: Activations, parameters: Sequence[Parameter], workload: W
     # On a CPU a frozen tower's cache lies in the same memory.
     features = sum(image.length for image in images) * model.source.architecture.hidden_size
     cached = sum(patches) * width if "aligner" in trained else features * (1 + vision.family.deepstack)
-    cached *= len(workload.lengths) / len(workload.first_rows) / (layout.tp * layout.cp)
-    return model.itemsize * elements + min(CACHE_BYTES, model.itemsize * cached)
+    scale = len(workload.lengths) / len(workload.first_rows) / (layout.tp * layout.cp)
+    return model.itemsize * elements + min(CACHE_BYTES, model.itemsize * cached * scale)

@@ -55,9 +55,9 @@ class Learner:
     def __init__(self, model: ShardedModel, config: TrainConfig, lr: float, total_steps: int) -> None:
         self.model, self.config = model, config
         self.device = model.topology.device
-        given: dict[Part, float | None] = {"vit": config.vit_lr, "aligner": config.aligner_lr}
+        given: dict[Part, float | None] = {"llm": None, "vit": config.vit_lr, "aligner": config.aligner_lr}
         # Each part's peak. A critic's are scaled as its own is.
-        self._peaks: dict[Part, float] = {"llm": lr} | {
+        self._peaks = {
             part: lr if peak is None else peak * (lr / config.lr if config.lr else 1) for part, peak in given.items()
         }
         ddp_config = DistributedDataParallelConfig(

@@ -102,3 +102,11 @@ def test_a_rank_without_an_image_neither_hangs_nor_differs(vision_model, image_d
 def test_the_cuda_branch_is_near_fp32(vision_model, image_dataset, on_one_rank, family):
     config = make_config("sft", vision_model(family), image_dataset(), **ALL_PARTS, **BF16)
     assert_near_fp32(run(config, cuda=True).trace, on_one_rank(family)[0].trace)
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_cuda_branch_in_fp32_equals_a_cpu(vision_model, image_dataset, on_one_rank, family):
+    config = make_config("sft", vision_model(family), image_dataset(), **ALL_PARTS)
+    assert_same_run(run(config, cuda=True).trace, on_one_rank(family)[0].trace)

@@ -54,7 +54,7 @@ class Qwen(Family):
 
     def limited(self, processor: Any, limits: Limits) -> dict[str, Any]:
         per_token, own = (processor.patch_size * processor.merge_size) ** 2, processor.size
-        most = min(limits.pixels("MAX", per_token) or own["longest_edge"], limits.max_pixels or math.inf)
+        most = int(min(limits.pixels("MAX", per_token) or own["longest_edge"], limits.max_pixels or math.inf))
         least = limits.pixels("MIN", per_token)
         if least and least > most:
             raise ConfigError(

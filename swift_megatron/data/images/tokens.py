@@ -35,7 +35,7 @@ class ImageTokens:
         pieces = np.searchsorted(ends, offsets[:, 0], "right") - 1
         parts: list[Tokens] = []
         counts, start = np.ones(len(offsets), np.int64), 0
-        for place in np.flatnonzero(ids == processor.placeholder_id):
+        for place in np.flatnonzero(ids == processor.placeholder_id).tolist():
             # A token that strips white space starts before its spelling.
             run = runs[np.searchsorted(ends, written.index(processor.family.placeholder, offsets[place, 0]) + 1) - 1]
             parts += [ids[start:place], next(run) if run else self._spelled]

@@ -58,7 +58,8 @@ class SchedulerPlayer(Player):
     async def play(self, session: Session) -> Outcome:
         settings = self._request_config()
         episode = SchedulerEpisode(session, self._tokenizer, self._config.model, settings, last_round=self._last_round)
-        messages, images = session.prompt_messages(), []
+        messages = session.prompt_messages()
+        images: list[Any] = []
         # Where the row's own text spells a tag, only parts can say where its images stand.
         if session.sample.images and TAG not in str(messages):
             messages, images = with_images_as_text(messages, session.sample.images)

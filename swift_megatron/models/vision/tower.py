@@ -41,8 +41,8 @@ class Tower(nn.Module):
         self.spec, self._config, self._device, self._tp, self._cp = spec, config, device, groups.tp, groups.cp
         self.cache: FeatureCache | None = None
         # Not a child, so that each module has one path.
-        vars(self)["model"] = _build(spec.family, config.params_dtype)
-        for name, child in self.model.named_children():
+        vars(self)["model"] = model = _build(spec.family, config.params_dtype)
+        for name, child in model.named_children():
             self.add_module(name, child)
         self.train()
 

@@ -19,7 +19,8 @@ _WINDOW_BOUNDS = "cu_window_seqlens"
 
 
 class Qwen2VL(VisionFamily):
-    vit, aligner, on_host = ("visual",), ("visual.merger",), (_GRID,)
+    vit, on_host = ("visual",), (_GRID,)
+    aligner: tuple[str, ...] = ("visual.merger",)
     # transformers' own, for a config that names none.
     default_sections = (16, 24, 24)
 
