@@ -124,13 +124,16 @@ class Oracle:
         return -torch.cat([self.logprobs(each, each.completions[0]) for each in samples]).mean()
 
     def gradients(self):
-        """Under our names, which leave out what holds the text model. An unused tensor's are zeros."""
+        """Under our names, which leave out what holds the text model. An unused tensor's are zeros.
+
+        An audio tower is never built.
+        """
         return {
             re.sub(r"(?<=model\.)(language|text)_model\.", "", name).replace(".default.", "."): (
                 torch.zeros_like(each) if each.grad is None else each.grad
             )
             for name, each in self.model.named_parameters()
-            if each.requires_grad
+            if each.requires_grad and "audio" not in name
         }
 
     def assert_gives(self, samples, logprobs):

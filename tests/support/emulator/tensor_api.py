@@ -167,6 +167,13 @@ def _from_data(func, args, kwargs):
     return _pinned(result) if pinned else result
 
 
+@_handles("one_hot")
+def _one_hot(func, args, kwargs):
+    """It makes its zeros in C++, beside its input."""
+    with placing(on_device(args[0])):
+        return func(*args, **kwargs)
+
+
 @_handles("__getitem__", "__setitem__")
 def _index(func, args, kwargs):
     """Lists and arrays become tensors in C++, which must take them for the host's."""
