@@ -3,9 +3,10 @@
 import pytest
 import torch
 
+from tests.cuda.support import BF16, BF16_TOLERANCE
 from tests.models.files.support import republished, stored
 from tests.models.support import run
-from tests.support.training import assert_same_run, make_config
+from tests.support.training import assert_same_run, assert_same_tensors, make_config, train
 from tests.vision.support import Oracle
 
 pytestmark = pytest.mark.slow
@@ -21,7 +22,7 @@ TWO_WAY = {"use_bidirectional_attention": "vision"}
         ("gemma4", TWO_WAY, {"cp": 2}),
         ("gemma4_moe", {}, {"ep": 2}),
         # No sequence fills this window, and the full layers must stay causal all the same.
-        ("gemma4_moe", {"sliding_window": 500}, {"tp": 2}),
+        ("gemma4_moe", {"sliding_window": 500}, {"tp": 2, "sp": True}),
     ],
     ids=["gemma3-a2a", "gemma4-cp2", "moe-ep2", "moe-wide-window"],
 )
@@ -35,6 +36,18 @@ def test_pairs_behind_a_shared_image_see_it_both_ways(vision_model, image_datase
     with pytest.raises(AssertionError):
         oracle.assert_gives(result.steps[0], result.before)
     assert_same_run(run(make_config("dpo", model, image_dataset("dpo"), **ALL_PARTS, **layout)).trace, result.trace)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["gemma4", "gemma4_moe"])
+def test_gemma_4s_cuda_branch_equals_the_cpu(vision_model, image_dataset, family):
+    """Gradients are compared in fp32. In bf16, transformers' own are a tenth off on these random models."""
+    config = make_config("sft", vision_model(family), image_dataset(), **ALL_PARTS)
+    exact = train(config)
+    assert_same_tensors(train(config, cuda=True).gradients[0], exact.gradients[0])
+    halved = train(config.replace(**BF16), cuda=True)
+    for key in ("loss", "grad_norm"):
+        assert halved.lines[0][key] == pytest.approx(exact.lines[0][key], rel=BF16_TOLERANCE), key
 
 
 def test_the_audio_tower_and_the_buffers_are_saved_as_they_came(vision_model, image_dataset, tmp_path):
