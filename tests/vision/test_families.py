@@ -99,7 +99,9 @@ def test_a_rank_without_an_image_neither_hangs_nor_differs(vision_model, image_d
 @pytest.mark.gpu
 # Gemma 4 has its own in test_gemma.py.
 # Those left out have their own in test_qwen.py.
-@pytest.mark.parametrize("family", [each for each in FAMILIES if not each.startswith(("gemma4", "qwen3_5", "qwen3_vl_moe"))])
+@pytest.mark.parametrize(
+    "family", [each for each in FAMILIES if not each.startswith(("gemma4", "qwen3_5", "qwen3_vl_moe"))]
+)
 def test_the_cuda_branch_is_near_fp32(vision_model, image_dataset, on_one_rank, family):
     config = make_config("sft", vision_model(family), image_dataset(), **ALL_PARTS, **BF16)
     assert_near_fp32(run(config, cuda=True).trace, on_one_rank(family)[0].trace)
