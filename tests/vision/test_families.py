@@ -97,8 +97,7 @@ def test_a_rank_without_an_image_neither_hangs_nor_differs(vision_model, image_d
 
 @pytest.mark.slow
 @pytest.mark.gpu
-# Gemma 4 has its own in test_gemma.py.
-# Those left out have their own in test_qwen.py.
+# Those left out have their own in test_gemma.py and test_qwen.py.
 @pytest.mark.parametrize(
     "family", [each for each in FAMILIES if not each.startswith(("gemma4", "qwen3_5", "qwen3_vl_moe"))]
 )
