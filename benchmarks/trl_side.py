@@ -1,6 +1,7 @@
 """Trains with TRL from our flags, and logs step time and peak memory under our keys."""
 
 import json
+import math
 import resource
 import sys
 import time
@@ -9,8 +10,8 @@ from typing import Any
 
 import torch
 import trl
-from datasets import Dataset
-from transformers import AutoTokenizer, TrainerCallback
+from datasets import Dataset, Image, List
+from transformers import AutoProcessor, AutoTokenizer, TrainerCallback
 
 from benchmarks.rewards import digit_share
 
@@ -76,6 +77,15 @@ def main(task: str, folder: Path, flags: dict[str, Any]) -> None:
         rows = [{"prompt": row["prompt"]} for row in rows]
     if task == "simpo":
         options["loss_type"] = "simpo"
+    if "max_pixels" in flags:
+        processor = AutoProcessor.from_pretrained(
+            flags["model"], size={"longest_edge": math.isqrt(flags["max_pixels"])}
+        )
+        # A sampled placeholder would stop TRL's run. Our sampler never draws one either.
+        banned = {"suppress_tokens": [processor.image_token_id]}
+        options |= {"generation_kwargs": banned} if task == "grpo" else {"max_length": None}
+    else:
+        processor = AutoTokenizer.from_pretrained(flags["model"])
     if "gradient_checkpointing" in flags:
         options["gradient_checkpointing"] = flags["gradient_checkpointing"]
     config = config_class(
@@ -96,14 +106,19 @@ def main(task: str, folder: Path, flags: dict[str, Any]) -> None:
     )
     if task == "kto":
         rows = before_shuffle(rows, config.seed)
-    trainer_class(
+    dataset = Dataset.from_list(rows)
+    trainer = trainer_class(
         model=flags["model"],
         args=config,
-        train_dataset=Dataset.from_list(rows),
-        processing_class=AutoTokenizer.from_pretrained(flags["model"]),
+        train_dataset=dataset.cast_column("images", List(Image())) if "images" in rows[0] else dataset,
+        processing_class=processor,
         callbacks=[StepLog(folder)],
         **extras,
-    ).train()
+    )
+    for flag, module in (("freeze_vit", "model.vision_model"), ("freeze_aligner", "model.connector")):
+        if flags.get(flag):
+            trainer.model.get_submodule(module).requires_grad_(False)
+    trainer.train()
 
 
 if __name__ == "__main__":

@@ -62,11 +62,17 @@ def random_rows(task: str, count: int, prompt_tokens: int, answer_tokens: int) -
 
 
 def task_flags(
-    task: str, rows: list[Row], rows_per_step: int, folder: Path, completion_tokens: int = 64
+    task: str,
+    rows: list[Row],
+    rows_per_step: int,
+    folder: Path,
+    completion_tokens: int = 64,
+    warm_up: list[Row] | None = None,
 ) -> dict[str, Any]:
-    """Flags for one pass over `rows`, after a warm-up step of short rows that allocates the optimizer's state."""
+    """Flags for one pass over `rows`, after a step of short rows or `warm_up` that allocates the optimizer's state."""
     path = folder / f"{task}.jsonl"
-    path.write_text("".join(json.dumps(row) + "\n" for row in random_rows(task, rows_per_step, 2, 4) + rows))
+    warm_up = warm_up or random_rows(task, rows_per_step, 2, 4)
+    path.write_text("".join(json.dumps(row) + "\n" for row in warm_up + rows))
     flags = {"dataset": [str(path)], "lr": 1e-6, "global_batch_size": rows_per_step}
     flags["train_iters"] = 1 + len(rows) // rows_per_step
     if task in ONLINE:
