@@ -12,7 +12,9 @@ SCRIPTS = sorted(path for path in ROOT.glob("examples/**/*") if path.suffix in (
 PACKAGE = ROOT / "swift_megatron"
 _FROM_ROOT = re.compile(r"(?<![\w/.-])(?:swift_megatron|tests|examples|benchmarks|docs|requirements)/[\w./*-]*[\w*]")
 # In ms-swift's repository.
-_ELSEWHERE = {"eaft.sh", "grpo/multi_turn/frozen_lake_server.sh", "examples/megatron"}
+_ELSEWHERE = {"eaft.sh", "grpo/multi_turn/frozen_lake_server.sh", "examples/megatron", "examples/megatron/multimodal"}
+_ELSEWHERE |= {"grpo/dense_colocate.sh", "grpo/dense_server.sh", "grpo/sapo.sh", "rlhf/rm/dense.sh"}
+_ELSEWHERE |= {"seq_cls/full.sh", "fp8/vlm.sh"}
 
 
 @functools.cache
