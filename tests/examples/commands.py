@@ -12,7 +12,8 @@ ROOT = Path(__file__).parents[2]
 _RECORDER = r"""
 megatron() { printf '%s\0' "$((${NPROC_PER_NODE:-1} * ${NNODES:-1}))" "$@"; printf '\1'; }
 vllm() { exec sleep 5 >/dev/null 2>&1; }
-python3() { [[ $1 == */show_*.py ]] || command python3 "$@"; }  # No run has left a log to show.
+# No run has left a log to show, and this python3 may lack Pillow.
+python3() { [[ $1 == */show_*.py || $1 == */vision/* ]] || command python3 "$@"; }
 export -f megatron vllm python3
 """
 
