@@ -14,6 +14,7 @@ from swift_megatron.engine.batching.replica_batch import ReplicaBatch
 from swift_megatron.engine.batching.step_batch import StepBatch
 from swift_megatron.engine.learner import Learner, Update
 from swift_megatron.engine.router_replay import RouterReplay, decoded
+from swift_megatron.errors import CheckpointError
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.models.source import ModelSource
 from swift_megatron.rollout.asynchronous.multi_turn import AsynchronousMultiTurnSource
@@ -169,6 +170,7 @@ class MegatronRolloutTrainer(MegatronRLHFTrainer):
             state["rollout_columns"] = [dict(each.columns) for each in samples]
         if any(each.images for each in samples):
             state["rollout_images"] = images_to_json([each.images for each in samples])
+            state["rollout_image_limits"] = self._image_limits()
         if self._rollout and self._router_replay:
             state["rollout_experts"] = self._router_replay.to_json(self._rollout)
         return super().state_dict() | state
@@ -180,6 +182,11 @@ class MegatronRolloutTrainer(MegatronRLHFTrainer):
         if columns := state.get("rollout_columns"):
             samples = [replace(each, columns=own) for each, own in zip(samples, columns, strict=True)]
         if images := state.get("rollout_images"):
+            if state["rollout_image_limits"] != self._image_limits():
+                raise CheckpointError(
+                    "The checkpoint's unfinished rollout has images at another size than this run would give them. "
+                    "Resume with the --max_pixels and the environment variables that it was saved with."
+                )
             samples = [replace(each, images=own) for each, own in zip(samples, images_from_json(images), strict=True)]
         stored = state.get("rollout_experts", {}) if self.topology.is_main else {}
         experts = {int(place): decoded(text) for place, text in stored.items()}
@@ -189,6 +196,10 @@ class MegatronRolloutTrainer(MegatronRLHFTrainer):
         self.rollouts.close()
         if self.teacher:
             self.teacher.close()
+
+    def _image_limits(self) -> dict[str, Any] | None:
+        vision = self.setup.source.architecture.vision
+        return vision.processor.changed_settings if vision and vision.processor else None
 
     def _resident(self) -> list[Learner | ShardedModel]:
         teachers = self.teacher.resident() if self.teacher else ()

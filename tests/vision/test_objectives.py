@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from swift_megatron.errors import ModelError
 from swift_megatron.tasks.setup import Setup
 from swift_megatron.training.run import run_training
-from tests.support.episodes import Scenario
+from tests.support.episodes import Scenario, comparable
 from tests.support.ranks import run_ranks
 from tests.support.scripted_sampler import call_text
 from tests.support.training import TOLERANCE, assert_same_run, assert_same_tensors, make_config, start_trainer, train
@@ -161,7 +161,9 @@ def test_kto_borrows_a_later_turns_image_whole_or_not_at_all(vision_model, tmp_p
 
     long = {"messages": [{"role": "user", "content": "xy" * 20}, {"role": "assistant", "content": "c"}]}
     rows = [each | {"label": n % 2 == 0} for n, each in enumerate([row("q", 0), row("r", 3), long])]
-    config = make_config("kto", vision_model(), write_rows(tmp_path / "rows.jsonl", rows), global_batch_size=3)
+    config = make_config(
+        "kto", vision_model(), write_rows(tmp_path / "rows.jsonl", rows), global_batch_size=3, loss_scale="default"
+    )
     longest = int(Setup.prepare(config, 1).data.train.lengths.max())
     samples = run_ranks(1, _mismatched, config.replace(max_length=longest + 20))[0]
     borrowed = [list(locate_images(each.completions[1].tokens, each.images)) for each in samples]
@@ -235,8 +237,6 @@ def test_a_split_layout_equals_one_rank(vision_model, image_dataset, task, flags
     other |= {"grpo": other["gkd"]}
     flags = ALL_PARTS | flags | other.get(task, {"ref_model": str(vision_model(seed=1))}) | {"train_iters": 2}
     config = partial(make_config, task, vision_model(), image_dataset(task), **flags)
-    from tests.support.episodes import comparable
-
     assert_same_run(comparable(train(config(**SPLIT))), comparable(train(config())))
 
 
@@ -259,6 +259,14 @@ def test_grpo_and_ppo(vision_model, image_dataset, monkeypatch, task, layout):
     monkeypatch.setattr(oracle, "load", partial(Seeing, images_of(run.rollouts)))
     formula, passes = (oracle.PPO, config.num_ppo_epochs) if task == "ppo" else (oracle.GRPO, 1)
     runs.assert_matches(run.trace, *formula(config).train(run.rollouts, passes))
+
+
+@slow
+def test_replaying_the_samplers_experts_in_fp32_changes_no_gradient(vision_model, image_dataset):
+    config = partial(
+        make_config, "grpo", vision_model("qwen3_vl_moe"), image_dataset("grpo"), train_iters=1, **ALL_PARTS
+    )
+    assert_same_tensors(train(config(router_replay_mode="R3")).gradients[0], train(config()).gradients[0])
 
 
 def _scores(config):
@@ -288,8 +296,9 @@ def test_a_reward_model_that_can_see_gets_the_images_and_any_other_the_text(
     for name, parameter in model.named_parameters():
         parameter.data.copy_(weights[name])
     for row, own, sample in zip(rows, scores, samples, strict=True):
-        ids = np.concatenate([sample.prompt, sample.completions[0].tokens])
-        assert ids[: len(row.prompt)].tolist() == row.prompt.tolist()
+        answer = AutoTokenizer.from_pretrained(seeing).encode("ab<|im_end|>\n", add_special_tokens=False)
+        ids = np.concatenate([row.prompt, answer])
+        assert sample.images == row.images
         assert own[0] == pytest.approx(model.score(model.model(ids[None])[0][0, -1]).item(), abs=1e-4)
         content = row.columns["messages"][0]["content"]
         text = content if isinstance(content, str) else "".join(part.get("text", "") for part in content)

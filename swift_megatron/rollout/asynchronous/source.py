@@ -349,7 +349,10 @@ class AsynchronousSource(SynchronousSource):
                 episode.rewards[len(self.rewards.functions.names) :] = own
 
     def _deciding_flags(self) -> dict[str, Any]:
-        return self.config.model_dump(mode="json", include=set(_DECIDING_FLAGS.split()))
+        flags = self.config.model_dump(mode="json", include=set(_DECIDING_FLAGS.split()))
+        vision = self.setup.source.architecture.vision
+        limits = vision.processor.changed_settings if vision and vision.processor else None
+        return flags | ({"image_limits": limits} if limits else {})
 
     def _job_to_json(self, job: Job) -> dict[str, Any]:
         """Collective. After a reward has failed, its completions are kept for the mended one."""

@@ -77,7 +77,9 @@ class Engine032:
         # As a module that is first imported now would.
         torch._dynamo.config.recompile_limit += 1
         self.settings = process_settings()
-        return [SimpleNamespace(outputs=[_output(each, index) for index in range(each["n"])]) for each in options]
+        outputs = ([_output(each, index) for index in range(each["n"])] for each in options)
+        pairs = zip(prompts, outputs, strict=True)
+        return [SimpleNamespace(prompt_token_ids=prompt["prompt_token_ids"], outputs=own) for prompt, own in pairs]
 
     def _change_the_process(self):
         torch.cuda.set_stream(torch.cuda.Stream())
@@ -112,6 +114,9 @@ class _StepEngine:
         assert isinstance(request_id, str) and params["output_kind"] == "final"
         self.options[request_id], self.steps_left[request_id] = params, params["max_tokens"]
         self.prompts.append(prompt["prompt_token_ids"])
+
+    def reset_encoder_cache(self):
+        self.llm._called("reset_encoder_cache")
 
     def abort_request(self, request_ids):
         for each in request_ids:

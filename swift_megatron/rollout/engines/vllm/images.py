@@ -124,9 +124,9 @@ class VllmImages:
 
 
 def has_generate_route(client: Client) -> bool:
-    """An empty request is refused either way, but as not found only where the route is closed."""
+    """A GET is refused either way, but as not found only where the route is closed."""
     try:
-        client.post(GENERATE, {})
+        client.get(GENERATE)
     except NotFound:
         return False
     except RunError:
