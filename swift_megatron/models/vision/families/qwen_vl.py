@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from swift_megatron.errors import ConfigError
 from swift_megatron.models.layers.multimodal_rope import MultimodalRope
@@ -20,7 +20,7 @@ _WINDOW_BOUNDS = "cu_window_seqlens"
 
 class Qwen2VL(VisionFamily):
     vit, on_host = ("visual",), (_GRID,)
-    aligner: tuple[str, ...] = ("visual.merger",)
+    aligner: ClassVar[tuple[str, ...]] = ("visual.merger",)
     # transformers' own, for a config that names none.
     default_sections = (16, 24, 24)
 
