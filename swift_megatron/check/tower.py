@@ -7,7 +7,6 @@ from swift_megatron.check.parameters import Parameter
 from swift_megatron.check.workload import Workload
 from swift_megatron.data.cache.store import sample_length
 from swift_megatron.models.activations import Activations, Load
-from swift_megatron.models.vision.feature_cache import CACHE_BYTES
 
 
 def tower_bytes(model: Activations, parameters: Sequence[Parameter], workload: Workload, load: Load) -> float:
@@ -15,6 +14,9 @@ def tower_bytes(model: Activations, parameters: Sequence[Parameter], workload: W
     vision, layout, config = model.source.architecture.vision, model.layout, model.config
     if vision is None or not (images := workload.images()):
         return 0
+    # It imports torch, which plans without images do without.
+    from swift_megatron.models.vision.feature_cache import CACHE_BYTES
+
     trained = {vision.part_of(each.name) for each in parameters if each.trained}
     (layers, width), inner = vision.tower_shape, vision.family.config.vision_config.intermediate_size
     patches = [sum(vision.family.patches(image)) for image in images]
