@@ -25,7 +25,7 @@ ANY = {"model": "m", "dataset": ["d"]}
 
 @pytest.mark.parametrize("base", [name for name in BUILT_IN if name != "pt"])
 def test_a_subclass_has_its_bases_rows_flags_and_models(base):
-    flags = ANY | {"external_plugins": [PLUGIN]} | ({"reward_funcs": ["format"]} if BUILT_IN[base].online else {})
+    flags = ANY | {"external_plugins": [PLUGIN]} | ({"reward_funcs": ["format"]} if base in ("grpo", "ppo") else {})
     own, built_in = sm.TrainConfig(task=f"own_{base}", **flags), sm.TrainConfig(task=base, **flags)
     assert own.model_dump(exclude={"task", "own_scale"}) == built_in.model_dump(exclude={"task"})
     assert own.roles == built_in.roles
