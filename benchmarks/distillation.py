@@ -151,7 +151,7 @@ def main() -> None:
     # GKDTrainer samples each micro-batch apart, so small ones only slow it down.
     for task, sizes in (("distillation", [16, 64] if GPU else [2]), ("gkd", [32] if GPU else [8])):
         described = f"micro-batch sizes to try for {TRL_TRAINERS[task]}"
-        parser.add_argument(f"--{task}_sizes", type=int, nargs="+", default=sizes, help=described)
+        parser.add_argument(f"--{task}_sizes", type=int, nargs="*", default=sizes, help=described)
     parser.add_argument("--trl_with_checkpointing", action="store_true", help="also try TRL's slower default recompute")
     arguments = parser.parse_args()
     print(f"{torch.cuda.get_device_name() if GPU else 'CPU'}, {torch.get_num_threads()} threads, {DTYPE}", flush=True)

@@ -25,12 +25,16 @@ from tests.support.cards import ONLY_CARDS
 
 TASKS = ("sft", "dpo", "kto", "grpo")
 PACKAGES = ("torch", "triton", "megatron-core", "transformers", "trl", "transformer-engine", "vllm")
-# Each rank on a card is a fresh process that compiles its kernels, so `pytest -m gpu` as a whole would take too long.
+_VISION = ("qwen3_vl", "gemma3")
+# Each rank on a card compiles its kernels, so `pytest -m gpu` as a whole would take too long.
 PARITY_TESTS = (
     "tests/cuda/test_training.py",
     "tests/cuda/test_transformer_engine.py",
     "tests/ops",
     "tests/engine/test_adam_offload.py",
+    "tests/engine/test_muon.py",
+    "tests/trainers/gkd/test_against_trl.py",
+    *(f"tests/vision/test_families.py::test_the_cuda_branch_in_fp32_equals_a_cpu[{name}]" for name in _VISION),
     "tests/rollout/built_in/test_built_in_on_cuda.py::test_graphs_sample_what_a_cpu_samples",
     *(f"tests/families/test_first_class.py::test_cuda[{name}]" for name in ("qwen3_5_text", "deepseek_v3", "gpt_oss")),
     "tests/families/test_hosted.py::test_the_cuda_branch_equals_transformers[gemma2-pp]",

@@ -15,7 +15,7 @@ RECIPE = ROOT / "examples/recipes/vision"
 def test_the_recipe_trains_and_its_result_generates_in_transformers(vision_model, tmp_path, capsys):
     runpy.run_path(RECIPE / "make_data.py")["main"](tmp_path / "data")
     pictures = [path.read_bytes() for path in (tmp_path / "data/images").iterdir()]
-    assert len(set(pictures)) == len(pictures) == 96 + 48
+    assert len(set(pictures)) == len(pictures) == 48 + 32
     rows = [json.loads(line) for line in (tmp_path / "data/held_out.jsonl").read_text().splitlines()]
     assert [*collections.Counter(row["messages"][1]["content"] for row in rows).values()] == [12] * 4
 

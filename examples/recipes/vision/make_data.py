@@ -15,7 +15,7 @@ BINS = {"circle": "West", "triangle": "North", "square": "East", "cross": "South
 COLOURS = ["red", "green", "blue", "orange", "purple", "black", "brown", "teal"]
 # One of SmolVLM's tiles.
 SIZE = 512
-ROWS = {"train": 96, "held_out": 48}
+ROWS = {"train": 48, "held_out": 32}
 
 
 def draw(shape: str, rng: random.Random) -> Image.Image:
