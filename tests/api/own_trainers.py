@@ -48,5 +48,5 @@ sm.register_trainer("own_doubled", Doubled)
 sm.register_trainer("own_rlhf", FromRLHF)
 sm.register_trainer("own_kto", ScaledKTO)
 sm.register_trainer("own_rm", ScaledReward)
-for _base in ("DPO", "ORPO", "SimPO", "CPO", "GRPO", "PPO"):
+for _base in ("DPO", "ORPO", "SimPO", "CPO", "GRPO", "PPO", "GKD"):
     sm.register_trainer(f"own_{_base.lower()}", type(_base, (getattr(sm, f"Megatron{_base}Trainer"),), {}))
