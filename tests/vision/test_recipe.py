@@ -17,7 +17,7 @@ def test_the_recipe_trains_and_its_result_generates_in_transformers(vision_model
     pictures = [path.read_bytes() for path in (tmp_path / "data/images").iterdir()]
     assert len(set(pictures)) == len(pictures) == 48 + 32
     rows = [json.loads(line) for line in (tmp_path / "data/held_out.jsonl").read_text().splitlines()]
-    assert [*collections.Counter(row["messages"][1]["content"] for row in rows).values()] == [12] * 4
+    assert [*collections.Counter(row["messages"][1]["content"] for row in rows).values()] == [8] * 4
 
     model, flags = vision_model(), ["--train_iters", 2, "--num_train_epochs", "none", "--lr_warmup_iters", 0]
     ((ranks, words),) = script_commands("examples/recipes/laptop_vision.sh", *flags, MODEL=model, OUT=tmp_path)

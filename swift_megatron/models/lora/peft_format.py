@@ -103,7 +103,9 @@ def _shortest_endings(names: Collection[str], among: Iterable[str]) -> list[str]
 
     def endings(name: str) -> Iterable[str]:
         components = name.split(".")
-        return (".".join(components[start:]) for start in reversed(range(len(components))))
+        # A bare index, as in Qwen's `merger.mlp.0`, would also pick that item of every list of layers.
+        shortest = len(components) - 1 - components[-1].isdigit()
+        return (".".join(components[start:]) for start in range(shortest, -1, -1))
 
     taken = {ending for name in among if name not in names for ending in endings(name)}
     return sorted({next((ending for ending in endings(name) if ending not in taken), name) for name in names})
