@@ -37,10 +37,9 @@ FAMILY_FILES = {
 }
 
 
-def save_tiny_model(folder, family="llama", seed=0, **options):
+def text_sizes(tokenizer):
     """The vocabulary is odd, so TP pads it, and larger than the tokenizer's."""
-    tokenizer = tiny_tokenizer()
-    sizes = {
+    return {
         "vocab_size": len(tokenizer) + 3 + len(tokenizer) % 2,
         "hidden_size": 32,
         "intermediate_size": 48,
@@ -48,11 +47,15 @@ def save_tiny_model(folder, family="llama", seed=0, **options):
         "num_attention_heads": 4,
         "num_key_value_heads": 2,
         "max_position_embeddings": 512,
-        "initializer_range": 0.1,
         "bos_token_id": None,
         "eos_token_id": tokenizer.eos_token_id,
         "pad_token_id": None,
     }
+
+
+def save_tiny_model(folder, family="llama", seed=0, **options):
+    tokenizer = tiny_tokenizer()
+    sizes = text_sizes(tokenizer) | {"initializer_range": 0.1}
     torch.manual_seed(seed)
     keys = copy.deepcopy(sizes | (FAMILY_OPTIONS | FAMILY_FILES).get(family, {}) | options)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family.partition("-")[0], **keys))

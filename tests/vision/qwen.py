@@ -4,8 +4,8 @@ import json
 
 from transformers import AutoConfig
 
-from tests.support.models import FAMILY_FILES
-from tests.vision.support import text_sizes, vision_tokenizer
+from tests.support.models import FAMILY_FILES, text_sizes
+from tests.vision.support import vision_tokenizer
 
 TOKENS = {
     "vision_start_token_id": "<|vision_start|>",

@@ -34,22 +34,6 @@ def vision_tokenizer(image_text, special_tokens):
     return tokenizer
 
 
-def text_sizes(tokenizer):
-    """The vocabulary is odd, so TP pads it."""
-    return {
-        "vocab_size": len(tokenizer) + 3 + len(tokenizer) % 2,
-        "hidden_size": 32,
-        "intermediate_size": 48,
-        "num_hidden_layers": 4,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "max_position_embeddings": 512,
-        "bos_token_id": None,
-        "eos_token_id": tokenizer.eos_token_id,
-        "pad_token_id": None,
-    }
-
-
 def _family(name):
     return importlib.import_module(f"tests.vision.families.{name}")
 

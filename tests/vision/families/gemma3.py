@@ -3,7 +3,8 @@ from pathlib import Path
 
 from transformers import AutoConfig
 
-from tests.vision.support import text_sizes, vision_tokenizer
+from tests.support.models import text_sizes
+from tests.vision.support import vision_tokenizer
 
 TOKENS = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>", "image_token": "<image_soft_token>"}
 

@@ -1,8 +1,8 @@
 import torch
 from transformers import AutoConfig
 
+from tests.support.models import text_sizes
 from tests.vision.families.gemma3 import save_processor, text_options
-from tests.vision.support import text_sizes
 
 TOKENS = {
     "boi_token": "<|image>",

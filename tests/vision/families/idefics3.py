@@ -2,7 +2,8 @@ import json
 
 from transformers import AutoConfig
 
-from tests.vision.support import text_sizes, vision_tokenizer
+from tests.support.models import text_sizes
+from tests.vision.support import vision_tokenizer
 
 TILES = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
 
