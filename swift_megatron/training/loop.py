@@ -26,7 +26,12 @@ from swift_megatron.utils.metrics import MetricWindow
 
 class TrainingLoop:
     def __init__(
-        self, trainer: BaseMegatronTrainer, notes: Sequence[str], origin: Mapping[str, Any], state: Mapping[str, Any]
+        self,
+        trainer: BaseMegatronTrainer,
+        notes: Sequence[str],
+        origin: Mapping[str, Any],
+        state: Mapping[str, Any],
+        callbacks: Sequence[Any] = (),
     ) -> None:
         """`origin` goes into each checkpoint. `state` is the loop's own part of one, or empty for a new run."""
         self.trainer, self.config, self.origin = trainer, trainer.config, origin
@@ -35,6 +40,7 @@ class TrainingLoop:
         self.writer = CheckpointWriter(self.config, trainer.folder, trainer.setup.tokenizer, self._announce)
         self.progress = Progress(trainer, notes)
         self.health = Health(trainer, self.state, self.progress.warn)
+        self.callbacks = callbacks
         self._saved_step = trainer.step
         # The data cursor after the last whole step. An abandoned step has moved the stream's own.
         self._position = trainer.stream.position

@@ -5,7 +5,7 @@ import os
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
@@ -27,11 +27,11 @@ if TYPE_CHECKING:
     from swift_megatron.trainers.base import BaseMegatronTrainer
 
 
-def run_training(config: TrainConfig, notes: Sequence[str] = ()) -> Path:
-    """Returns the run's folder."""
+def run_training(config: TrainConfig, notes: Sequence[str] = (), callbacks: Sequence[Any] = ()) -> Path:
+    """Returns the run's folder. `callbacks` are transformers' `TrainerCallback`s, or their classes."""
     with lasting_output():
         try:
-            return _run(config, notes)
+            return _run(config, notes, callbacks)
         except SystemExit as stop:
             place = traceback.extract_tb(stop.__traceback__)[-1]
             raise RunError(
@@ -40,7 +40,7 @@ def run_training(config: TrainConfig, notes: Sequence[str] = ()) -> Path:
             ) from stop
 
 
-def _run(config: TrainConfig, notes: Sequence[str]) -> Path:
+def _run(config: TrainConfig, notes: Sequence[str], callbacks: Sequence[Any]) -> Path:
     ignore_megatron_warnings()
     if config.external_plugins:
         waiting_for(f"Importing {', '.join(config.external_plugins)}")
@@ -64,13 +64,19 @@ def _run(config: TrainConfig, notes: Sequence[str]) -> Path:
         reads_images=saved.reads_images if saved else True,
     )
     waiting_for("Importing Megatron-Core")
-    folder = _train(config.task_spec.trainer_class()(setup), run_folder, saved, [*notes, *remarks])
+    folder = _train(config.task_spec.trainer_class()(setup), run_folder, saved, [*notes, *remarks], callbacks)
     if started_here:
         dist.destroy_process_group()
     return folder
 
 
-def _train(trainer: "BaseMegatronTrainer", run_folder: RunFolder, saved: SavedRun | None, notes: list[str]) -> Path:
+def _train(
+    trainer: "BaseMegatronTrainer",
+    run_folder: RunFolder,
+    saved: SavedRun | None,
+    notes: list[str],
+    callbacks: Sequence[Any],
+) -> Path:
     # Megatron takes seconds to import, which a mistake in the flags or the data should not wait for.
     from swift_megatron.parallel.stop_requests import StoppedError
     from swift_megatron.parallel.topology import join_ranks
@@ -106,7 +112,8 @@ def _train(trainer: "BaseMegatronTrainer", run_folder: RunFolder, saved: SavedRu
             if saved:
                 waiting_for(f"Restoring {saved.folder}")
                 restore(trainer, saved)
-            TrainingLoop(trainer, notes + remarks + doubts, record, saved.state["loop"] if saved else {}).run()
+            loop_state = saved.state["loop"] if saved else {}
+            TrainingLoop(trainer, notes + remarks + doubts, record, loop_state, callbacks).run()
         except BaseException as error:
             # Closing a sampler may wait for other ranks, which know nothing of one rank's failure.
             if topology.layout.world == 1 or isinstance(error, StoppedError):
