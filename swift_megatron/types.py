@@ -200,6 +200,20 @@ class Completion:
         return values
 
 
+class Origin(NamedTuple):
+    """Where a row came from.
+
+    Attributes:
+        dataset: The file, folder or id, as the flag gave it.
+        file: The dataset's file or split that holds the row.
+        line: As error messages count it, from 1: the line of a text file, or else the row.
+    """
+
+    dataset: str
+    file: str
+    line: int
+
+
 @dataclass(frozen=True, eq=False)
 class Sample:
     """A prompt of at least one token and the completions that share it.
@@ -213,6 +227,7 @@ class Sample:
             `response_prefix` is there if the prompt ends in text that opens the completion.
         channel: Under `--enable_channel_loss`, the name under which the row's loss is also logged.
         images: Those whose ids are in the prompt or in a completion, each once.
+        origin: Of a row that was read from a dataset. Only logs use it, and no record or checkpoint holds it.
     """
 
     row: int
@@ -223,6 +238,7 @@ class Sample:
     columns: Mapping[str, Any] = field(default_factory=dict)
     channel: str | None = None
     images: tuple[Image, ...] = ()
+    origin: Origin | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True, eq=False)

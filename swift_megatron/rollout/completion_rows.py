@@ -1,6 +1,7 @@
 """The rows of `completions.jsonl`."""
 
 import functools
+import os
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
@@ -12,7 +13,10 @@ from swift_megatron.errors import DataError
 from swift_megatron.reporting.html.runs import shown_rows
 from swift_megatron.reporting.thumbnails import MAX_THUMBNAILS, thumbnail
 from swift_megatron.rollout.episodes import Group
-from swift_megatron.types import Image, Transcript
+from swift_megatron.types import Image, Sample, Transcript
+
+# The built-in rewards' column, then those that scripts for TRL and verl commonly use.
+_GOLD_COLUMNS = ("solution", "answer", "ground_truth")
 
 
 def completion_rows(
@@ -48,12 +52,15 @@ def completion_row(
     transcript = episode.transcript
     turns = transcript.turns if transcript else () if episode.failure else (episode.tokens,)
     row = {
+        **_of_dataset_row(group.prompt),
         "prompt": group.prompt.columns.get("prompt", ""),
         "completion": "\n".join(tokenizer.decode(turn, skip_special_tokens=True) for turn in turns),
         "reward": float(group.totals[index]),
         "advantage": np.nan if episode.failure else advantage,
         "rewards": dict(zip(reward_names, episode.rewards.tolist(), strict=True)),
     }
+    if not episode.failure:
+        row["finish_reason"] = "length" if episode.truncated else "stop"
     if not reward_names:
         del row["reward"], row["rewards"]
     if np.isnan(advantage) and not reward_names:
@@ -65,6 +72,19 @@ def completion_row(
     if transcript:
         row |= {**episode.stats, **_conversation(transcript)}
     return row | _present(extras=episode.reported and episode.reported.extras, failure=episode.failure)
+
+
+def _of_dataset_row(prompt: Sample) -> dict[str, Any]:
+    known: dict[str, Any] = {}
+    if origin := prompt.origin:
+        known["dataset"] = origin.dataset
+        if origin.file not in (origin.dataset, os.path.normpath(os.path.expanduser(origin.dataset))):
+            known["file"] = origin.file
+        known["row"] = origin.line
+    golds = (prompt.columns.get(name) for name in _GOLD_COLUMNS)
+    if (gold := next((each for each in golds if each not in (None, "", [])), None)) is not None:
+        known["gold"] = gold
+    return known
 
 
 def _conversation(transcript: Transcript) -> dict[str, Any]:
