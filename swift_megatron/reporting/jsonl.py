@@ -10,6 +10,7 @@ from swift_megatron.utils.system import replacing
 
 LOG_FILE = "logging.jsonl"
 COMPLETIONS_FILE = "completions.jsonl"
+EVAL_COMPLETIONS_FILE = "eval_completions.jsonl"
 
 # JSON allows these inside a string, but many readers end a line at them.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}

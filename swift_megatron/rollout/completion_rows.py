@@ -1,9 +1,9 @@
-"""The rows of `completions.jsonl`."""
+"""The rows of `completions.jsonl` and `eval_completions.jsonl`."""
 
 import functools
 import os
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import groupby, repeat
 from typing import Any
 
 import numpy as np
@@ -20,12 +20,15 @@ _GOLD_COLUMNS = ("solution", "answer", "ground_truth")
 
 
 def completion_rows(
-    groups: Sequence[Group], advantages: Sequence[float], reward_names: Sequence[str], tokenizer: Any
+    groups: Sequence[Group], advantages: Sequence[float] | None, reward_names: Sequence[str], tokenizer: Any
 ) -> list[dict[str, Any]]:
-    """A row for each of `advantages`. Those that a report will show hold thumbnails of their images."""
+    """A row for each of `advantages`, or in an evaluation, which has none, for each episode.
+
+    Those that a report will show hold thumbnails of their images.
+    """
     places = [(group, index) for group in groups for index in range(len(group.episodes))]
     rows, images = [], {}
-    for (group, index), advantage in zip(places, advantages, strict=False):
+    for (group, index), advantage in zip(places, repeat(None) if advantages is None else advantages, strict=False):
         rows.append(row := completion_row(group, index, advantage, reward_names, tokenizer))
         if own := list(dict.fromkeys([*group.prompt.images, *group.episodes[index].images])):
             row["images"], images[id(row)] = [image.name for image in own], own
@@ -45,7 +48,7 @@ def completion_rows(
 
 
 def completion_row(
-    group: Group, index: int, advantage: float, reward_names: Sequence[str], tokenizer: Any
+    group: Group, index: int, advantage: float | None, reward_names: Sequence[str], tokenizer: Any
 ) -> dict[str, Any]:
     """`completion` is the text that was sampled. An episode of several turns also has its whole conversation."""
     episode = group.episodes[index]
@@ -63,7 +66,7 @@ def completion_row(
         row["finish_reason"] = "length" if episode.truncated else "stop"
     if not reward_names:
         del row["reward"], row["rewards"]
-    if np.isnan(advantage) and not reward_names:
+    if advantage is None or (np.isnan(advantage) and not reward_names):
         del row["advantage"]
     if episode.author != "policy":
         row["author"] = episode.author
