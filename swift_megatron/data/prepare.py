@@ -52,7 +52,7 @@ class PreparedData:
     """The rows of a run.
 
     Attributes:
-        train: None when streaming.
+        train: None when streaming, and in a command that does not train and has no `--dataset`.
         fingerprint: Changes with the training rows, not with their path. When streaming it covers each file's size
             and the first rows.
         trained: The template and the end tokens of these rows.
@@ -80,9 +80,10 @@ def prepare_data(
     *,
     tree_budget: int | None = None,
     labels: Labels | None = None,
+    trains: bool = True,
 ) -> PreparedData:
     """Read, check and tokenise the datasets. Of the ranks on one machine, one does the work while the others wait."""
-    if not config.dataset:
+    if trains and not config.dataset:
         raise ConfigError("--dataset is missing. Give a file, a folder or a hub id.")
     if config.streaming and config.fetch_image_urls:
         raise ConfigError(
@@ -92,7 +93,7 @@ def prepare_data(
     Limits.of(config)
     train_sources = [resolve_source(spec, streaming=config.streaming) for spec in config.dataset]
     val_sources = [resolve_source(spec, validation=True) for spec in config.val_dataset]
-    _use_processor_template(config, tokenizer, train_sources)
+    _use_processor_template(config, tokenizer, train_sources or val_sources)
     encoder: RowEncoder
     if labels:
         encoder = ClassificationEncoder(config, tokenizer, max_length, labels)
@@ -126,8 +127,10 @@ def prepare_data(
     trained = TrainedFormat(encoder.formats)
     for dataset in report.datasets:
         trained.add(dataset.end_tokens, dataset.tools_as_text)
-    live = None
-    if train is None:
+    live: Iterable[Sample] | None = None
+    if not train_sources:
+        live, fingerprint = (), ""
+    elif train is None:
         live = LiveSamples(config, encoder, train_sources, trained)
         first, report.datasets[:0] = live.preview()
         report.desirable, report.undesirable = (sum(row.label is label for row in first) for label in (True, False))

@@ -55,8 +55,9 @@ class Setup:
         tree_budget: int | None = None,
         gate_up_apart: bool = False,
         reads_images: bool = True,
+        trains: bool = True,
     ) -> "Setup":
-        """A resumed run gives the keywords, as its `SavedRun` has them."""
+        """A resumed run gives the first three keywords, as its `SavedRun` has them."""
         find_task(config.task)
         task = config.task_spec
         layout = Layout.of(config, world)
@@ -92,7 +93,13 @@ class Setup:
             config.max_length, _sampled_tokens(config), shared=config.share_prompts
         )
         data = prepare_data(
-            config, tokenizer, task.sample_kind, max_length, tree_budget=tree_budget, labels=source.labels
+            config,
+            tokenizer,
+            task.sample_kind,
+            max_length,
+            tree_budget=tree_budget,
+            labels=source.labels,
+            trains=trains,
         )
         data.trained.keep_in(tokenizer)
         source = with_tower(source, flag, processor, has_images=data.has_images, may_get_images=config.plays_episodes)
