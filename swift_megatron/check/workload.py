@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from swift_megatron.config import TrainConfig
 from swift_megatron.data.cache.store import sample_length
 from swift_megatron.data.prepare import PreparedData
+from swift_megatron.engine.batching.planner import episode_budget
 from swift_megatron.models.activations import Load
 from swift_megatron.parallel.layout import Layout
 from swift_megatron.types import Image, Sample
@@ -66,9 +67,6 @@ class Workload:
         rows = math.ceil(config.global_batch_size / layout.dp)
         budget = config.max_tokens_per_microbatch
         if config.plays_episodes and config.share_prompts:
-            # It imports torch, which other plans do without.
-            from swift_megatron.engine.batching.sharing import episode_budget
-
             budget = budget or episode_budget(config, int(longest))
         if budget:
             tokens = longest + (rows - 1) * usual

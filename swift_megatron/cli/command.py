@@ -12,8 +12,8 @@ from swift_megatron.errors import ConfigError
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 
 
-def parse_training_command(argv: list[str]) -> ParsedCommand:
-    return parse_arguments(*read_training_command(argv))
+def parse_training_command(argv: list[str], *, needs_dataset: bool = True) -> ParsedCommand:
+    return parse_arguments(*read_training_command(argv), needs_dataset=needs_dataset)
 
 
 def read_training_command(argv: list[str]) -> tuple[str, Arguments]:

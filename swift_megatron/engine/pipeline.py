@@ -18,9 +18,9 @@ from torch import Tensor, nn
 from swift_megatron.config import TrainConfig
 from swift_megatron.cpu.matmul import fast_matmuls
 from swift_megatron.engine.batching.micro_batch import MicroBatch, padded_runs
-from swift_megatron.engine.batching.planner import plan_step
+from swift_megatron.engine.batching.planner import episode_budget, plan_step
 from swift_megatron.engine.batching.replica_batch import ReplicaBatch
-from swift_megatron.engine.batching.sharing import episode_budget, packed_length, sharing_groups
+from swift_megatron.engine.batching.sharing import packed_length, sharing_groups
 from swift_megatron.engine.batching.step_batch import Batch, StepBatch
 from swift_megatron.engine.scoring import Forward
 from swift_megatron.engine.teacher_states import TeacherStates, numbered

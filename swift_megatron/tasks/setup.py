@@ -62,11 +62,42 @@ class Setup:
         task = config.task_spec
         layout = Layout.of(config, world)
         _check_extras(config)
-        flag = "--mcore_model" if config.mcore_model else "--model"
+        config, source, adapter = cls.find_policy(config, layout)
+        tokenizer = load_tokenizer(config, source.tokenizer_folder(adapter))
+        processor = attach_image_processor(config, tokenizer, source.folder) if reads_images else None
+        use_chat_template(config, tokenizer, lambda name: find_model(name, "--chat_template", weights=False))
+        source = source.with_room_for(text_vocab_size(tokenizer))
+        if source.cannot_see:
+            # What another model trains depends on whether its rows have images.
+            source = as_trained(source, config, adapter, gate_up_apart=gate_up_apart)
+        max_length = source.architecture.max_length(
+            config.max_length, sampled_tokens(config), shared=config.share_prompts
+        )
+        data = prepare_data(
+            config,
+            tokenizer,
+            task.sample_kind,
+            max_length,
+            tree_budget=tree_budget,
+            labels=source.labels,
+            trains=trains,
+        )
+        data.trained.keep_in(tokenizer)
+        flag = _policy_flag(config)
+        source = with_tower(source, flag, processor, has_images=data.has_images, may_get_images=config.plays_episodes)
+        if not source.cannot_see:
+            source = as_trained(source, config, adapter, gate_up_apart=gate_up_apart)
+        data.report.warnings += idle_flags(source, config)
+        return cls(config, layout, source, tokenizer, data)
+
+    @classmethod
+    def find_policy(cls, config: TrainConfig, layout: Layout) -> tuple[TrainConfig, ModelSource, Adapter | None]:
+        """What needs no tokenizer: the flags as this model allows them, the model, and the adapter to start from."""
+        flag = _policy_flag(config)
         source = cls.find_source(config, config.mcore_model or config.model, flag)
         start = config.adapters[0] if config.adapters else config.mcore_adapter
         adapter = read_adapter(start, "--adapters") if start else None
-        if task.scalar_head:
+        if config.task_spec.scalar_head:
             classifies = config.task_type == "seq_cls"
             source = source.with_scalar_head(choose_labels(config, source, adapter) if classifies else None)
         elif source.architecture.head == "scalar":
@@ -82,31 +113,7 @@ class Setup:
         if isinstance(source.architecture, HostedSpec) and source.architecture.hosting.mode != "shared":
             # The model reads each prompt again, so the planner must count it again.
             config = config.model_copy(update={"share_prompts": False})
-        tokenizer = load_tokenizer(config, source.tokenizer_folder(adapter))
-        processor = attach_image_processor(config, tokenizer, source.folder) if reads_images else None
-        use_chat_template(config, tokenizer, lambda name: find_model(name, "--chat_template", weights=False))
-        source = source.with_room_for(text_vocab_size(tokenizer))
-        if source.cannot_see:
-            # What another model trains depends on whether its rows have images.
-            source = _as_trained(source, config, adapter, gate_up_apart=gate_up_apart)
-        max_length = source.architecture.max_length(
-            config.max_length, _sampled_tokens(config), shared=config.share_prompts
-        )
-        data = prepare_data(
-            config,
-            tokenizer,
-            task.sample_kind,
-            max_length,
-            tree_budget=tree_budget,
-            labels=source.labels,
-            trains=trains,
-        )
-        data.trained.keep_in(tokenizer)
-        source = with_tower(source, flag, processor, has_images=data.has_images, may_get_images=config.plays_episodes)
-        if not source.cannot_see:
-            source = _as_trained(source, config, adapter, gate_up_apart=gate_up_apart)
-        data.report.warnings += idle_flags(source, config)
-        return cls(config, layout, source, tokenizer, data)
+        return config, source, adapter
 
     @property
     def dtype_name(self) -> str:
@@ -138,7 +145,7 @@ class Setup:
             raise ConfigError(f"{flag} {name} runs in the policy's layout, where {error}") from None
         if not reads_policy_tokens:
             return _check_hosted(source, self.config)
-        sampled, cause = _sampled_tokens(self.config), f"--max_length gives {flag} {name}"
+        sampled, cause = sampled_tokens(self.config), f"--max_length gives {flag} {name}"
         source.architecture.check_length(
             self.data.max_length + sampled, cause, sampled=bool(sampled), shared=self.config.share_prompts
         )
@@ -203,7 +210,11 @@ class Setup:
         return _check_hosted(source.with_freezing(Freezing(parts=parts)).with_scalar_head(), config)
 
 
-def _as_trained(source: ModelSource, config: TrainConfig, start: Adapter | None, *, gate_up_apart: bool) -> ModelSource:
+def _policy_flag(config: TrainConfig) -> str:
+    return "--mcore_model" if config.mcore_model else "--model"
+
+
+def as_trained(source: ModelSource, config: TrainConfig, start: Adapter | None, *, gate_up_apart: bool) -> ModelSource:
     if config.freeze_llm and not (source.architecture.vision or start):
         cause = source.cannot_see or "no row has an image"
         raise ConfigError(f"--freeze_llm true leaves only a vision tower to train, but {cause}. Remove it.")
@@ -272,7 +283,7 @@ def read_adapter(name: str, flag: str) -> Adapter:
     return Adapter.read(find_adapter(name, flag), flag)
 
 
-def _sampled_tokens(config: TrainConfig) -> int:
+def sampled_tokens(config: TrainConfig) -> int:
     return config.max_completion_length if config.student_samples or config.seq_kd else 0
 
 

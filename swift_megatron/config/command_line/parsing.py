@@ -67,15 +67,16 @@ def parse_train_args(command: str, argv: list[str]) -> ParsedCommand:
     return parse_arguments(command, read_arguments(argv))
 
 
-def parse_arguments(command: str, arguments: Arguments) -> ParsedCommand:
-    return with_plugins_if_needed(arguments.flags.get("external_plugins", []), lambda: _parse(command, arguments))
+def parse_arguments(command: str, arguments: Arguments, *, needs_dataset: bool = True) -> ParsedCommand:
+    parsed = with_plugins_if_needed(arguments.flags.get("external_plugins", []), lambda: _parse(command, arguments))
+    if needs_dataset and not parsed.config.dataset:
+        raise ConfigError("--dataset is missing. Give a data file, a folder or a hub id.")
+    return parsed
 
 
 def _parse(command: str, arguments: Arguments) -> ParsedCommand:
     resolver = _Resolver(command, arguments.flags)
     config = resolver.resolve()
-    if not config.dataset:
-        raise ConfigError("--dataset is missing. Give a data file, a folder or a hub id.")
     resolutions = [resolver.resolutions[name] for name in arguments.flags]
     resolutions += [
         FlagResolution(name, "ignored", "given more than once, so only the last counts") for name in arguments.repeated

@@ -3,9 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from swift_megatron.config import TrainConfig
 from swift_megatron.data.packing import pack_tightly, spread_evenly
 
 _Bins = list[list[int]]
+# The tokens that one row of `--micro_batch_size` stands for in a multi-turn run, and the room beside a longer episode.
+_TOKENS_OF_A_ROW, _HEADROOM = 4096, 1.25
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,15 @@ def plan_step(
     return StepPlan(
         tuple(tuple(tuple(sorted(batch)) for batch in batches) + ((),) * (count - len(batches)) for batches in shares)
     )
+
+
+def episode_budget(config: TrainConfig, largest_episode: int) -> int:
+    """The tokens in a micro-batch of episodes that share, where `--max_tokens_per_microbatch` does not say.
+
+    A row stands for a length that the flags allow any row to have, or for little more than must fit in any case.
+    """
+    allowed = min(_TOKENS_OF_A_ROW, (config.max_length or _TOKENS_OF_A_ROW) + config.max_completion_length)
+    return config.micro_batch_size * max(allowed, int(_HEADROOM * largest_episode))
 
 
 def _count_per_rank(batches: int, ranks: int, multiple_of: int) -> int:

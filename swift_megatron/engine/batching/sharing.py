@@ -5,14 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from swift_megatron.config import TrainConfig
 from swift_megatron.engine.batching.prefix_tree import Branch, PrefixTree, Runs
 from swift_megatron.types import Completion, Sample, Tokens
 
 # Attention spends a copy of its keys, or a call, on each branch. Fewer tokens, or a smaller share, do not pay for it.
 _FEWEST_SAVED, _LEAST_SAVING = 16, 0.03
-# The tokens that one row of `--micro_batch_size` stands for in a multi-turn run, and the room beside a longer episode.
-_TOKENS_OF_A_ROW, _HEADROOM = 4096, 1.25
 
 
 class SharedSequences:
@@ -87,15 +84,6 @@ def sharing_groups(samples: Sequence[Sample], budget: int, most_samples: float =
         groups.append([sample])
         tree = SharedSequences([sample])
     return groups
-
-
-def episode_budget(config: TrainConfig, largest_episode: int) -> int:
-    """The tokens in a micro-batch of episodes that share, where `--max_tokens_per_microbatch` does not say.
-
-    A row stands for a length that the flags allow any row to have, or for little more than must fit in any case.
-    """
-    allowed = min(_TOKENS_OF_A_ROW, (config.max_length or _TOKENS_OF_A_ROW) + config.max_completion_length)
-    return config.micro_batch_size * max(allowed, int(_HEADROOM * largest_episode))
 
 
 def _sequences_read(sample: Sample, completion: Completion) -> list[Tokens]:

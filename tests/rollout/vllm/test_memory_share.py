@@ -6,11 +6,11 @@ import torch.distributed as dist
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from swift_megatron.engine.activation_bound import activation_bound
 from swift_megatron.errors import ConfigError
 from swift_megatron.models.activations import Activations, Load
 from swift_megatron.parallel.layout import Layout
 from swift_megatron.rollout.engines.vllm import create_vllm_sampler, memory
-from swift_megatron.rollout.engines.vllm.activation_bound import activation_bound
 from swift_megatron.rollout.engines.vllm.memory import GpuMemory, choose_share
 from swift_megatron.tasks.setup import Setup
 from tests.rollout.vllm.mock_engine import Engine032, install_engine

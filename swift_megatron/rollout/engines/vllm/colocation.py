@@ -7,10 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from swift_megatron.config import TrainConfig
+from swift_megatron.engine.activation_bound import activation_bound
 from swift_megatron.engine.learner import Learner
 from swift_megatron.engine.offload import HostOffload
 from swift_megatron.models.model import ShardedModel
-from swift_megatron.rollout.engines.vllm.activation_bound import activation_bound
 
 # Lists what the trainer keeps on the device: its learners, and its frozen models.
 Resident = Callable[[], Sequence[Learner | ShardedModel]]

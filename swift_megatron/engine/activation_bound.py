@@ -1,7 +1,7 @@
 """A generous bound on what a GPU holds during a step beside weights, gradients and optimizer state."""
 
 from swift_megatron.config import TrainConfig
-from swift_megatron.engine.batching.sharing import episode_budget
+from swift_megatron.engine.batching.planner import episode_budget
 from swift_megatron.models.activations import Activations, Load
 from swift_megatron.models.source import ModelSource
 from swift_megatron.parallel.layout import Layout
