@@ -1,18 +1,43 @@
 """Starts a run from Python."""
 
+import contextlib
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.config.peer_defaults import differing_defaults
+from swift_megatron.config.train_config import require_inputs
+from swift_megatron.data.io.arguments import datasets_of, is_stream, read_whole
+from swift_megatron.data.io.in_memory import MemoryRows, lending_datasets
 from swift_megatron.errors import ConfigError
 from swift_megatron.launch.cluster import become_rank, wants_torchrun
 
+_Reward = str | Callable[..., Any]
 
-def train(config: TrainConfig) -> Path:
+
+def train(
+    config: TrainConfig,
+    train_dataset: Any = None,
+    eval_dataset: Any = None,
+    *,
+    reward_funcs: _Reward | Sequence[_Reward] | None = None,
+    callbacks: Sequence[Any] | None = None,
+) -> Path:
     """Train in this process, and return the folder with the run's logs and checkpoints.
 
-    For several ranks, start the script with torchrun, so that each rank calls this with the same config.
+    For several ranks, start the script with torchrun, so that each rank calls this with equal arguments.
+
+    Args:
+        config: The run's flags. Leave out those that the other arguments stand for.
+        train_dataset: A `datasets.Dataset` or `IterableDataset`, a list of rows, a DataFrame or a path. A list or a
+            dict of datasets is like several values of `--dataset`.
+        eval_dataset: The same, for `--val_dataset`. Each dataset of a dict also gets log keys of its own.
+        reward_funcs: Callables, which are called as TRL calls them, and names as in `--reward_funcs`.
+        callbacks: transformers' `TrainerCallback`s.
     """
+    if not isinstance(config, TrainConfig):
+        raise ConfigError(f"train() takes a TrainConfig first, and got a {type(config).__name__}.")
     if wants_torchrun():
         raise ConfigError(
             "NPROC_PER_NODE or NNODES is set, but train() starts no processes. "
@@ -21,6 +46,54 @@ def train(config: TrainConfig) -> Path:
     if config.print_config:
         raise ConfigError("print_config is a flag of the command line. Print the TrainConfig instead.")
     become_rank()
+    from swift_megatron.rewards.registry import lending_rewards, name_rewards
     from swift_megatron.training.run import run_training
 
-    return run_training(config, differing_defaults(config))
+    with contextlib.ExitStack() as lent:
+        flags, datasets = _data_flags(config, train_dataset, eval_dataset)
+        lent.enter_context(lending_datasets(datasets))
+        if reward_funcs is not None:
+            _refuse_both(config, "reward_funcs", "reward_funcs")
+            flags["reward_funcs"], callables = name_rewards(reward_funcs)
+            lent.enter_context(lending_rewards(callables))
+        config = config.replace(**flags) if flags else config
+        require_inputs(config)
+        return run_training(config, differing_defaults(config), callbacks or ())
+
+
+def _data_flags(config: TrainConfig, train_dataset: Any, eval_dataset: Any) -> tuple[dict[str, Any], list[MemoryRows]]:
+    """The flags that name the datasets, and those of them that are in memory."""
+    flags: dict[str, Any] = {}
+    in_memory: list[MemoryRows] = []
+    if train_dataset is None and not config.dataset:
+        raise ConfigError("--dataset is missing. Give train() a train_dataset, or the TrainConfig a dataset.")
+    for flag, argument, given in (
+        ("dataset", "train_dataset", train_dataset),
+        ("val_dataset", "eval_dataset", eval_dataset),
+    ):
+        if given is None:
+            continue
+        _refuse_both(config, flag, argument)
+        datasets = datasets_of(argument, given)
+        streams = flag == "dataset" and any(map(is_stream, datasets)) and _may_stream(config)
+        if streams:
+            flags["streaming"] = True
+        flags[flag] = [each if isinstance(each, str) else each.name for each in datasets]
+        in_memory += [each if streams else read_whole(each) for each in datasets if not isinstance(each, str)]
+    return flags, in_memory
+
+
+def _may_stream(config: TrainConfig) -> bool:
+    if "streaming" in config.model_fields_set:
+        return config.streaming
+    if not config.train_iters:
+        raise ConfigError(
+            "train_dataset has no length, and may have no end. Give the TrainConfig train_iters to stream it, or "
+            "streaming=False to read all of it first."
+        )
+    return True
+
+
+def _refuse_both(config: TrainConfig, flag: str, argument: str) -> None:
+    if getattr(config, flag):
+        raise ConfigError(f"train() got {argument}, and the TrainConfig has {flag} too. Keep one.")

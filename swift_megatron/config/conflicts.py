@@ -17,15 +17,27 @@ def conflicts(config: Flags) -> Iterator[str]:
     for check in (_model, _data, _schedule, _optimizer, _layout, _classification, _objective, _reference):
         yield from check(config)
     if config.task_spec.online:
-        for check in (_rollout, _episodes, _rewards, _vllm, _asynchronous, _distillation):
+        for check in (_rollout, _episodes, _vllm, _asynchronous, _distillation):
             yield from check(config)
+
+
+def missing_inputs(c: Flags) -> Iterator[str]:
+    """The conflicts that a model, a dataset or a reward would mend. `train` may add those to a finished config."""
+    if not c.model:
+        yield "--model is missing. Give a Hugging Face model folder or hub id."
+    if c.streaming and c.split_dataset_ratio and not c.val_dataset:
+        yield "--split_dataset_ratio cannot hold rows out of a --streaming dataset. Use --val_dataset."
+    if c.metric_for_best_model and not (c.eval_iters and (c.val_dataset or c.split_dataset_ratio)):
+        yield "--metric_for_best_model needs --val_dataset or --split_dataset_ratio, and an --eval_iters other than 0."
+    if c.task_spec.online:
+        yield from _rewards(c)
+        if c.names_teacher and not c.task_spec.distils:
+            yield from _teacher_without_rewards(c)
 
 
 def _model(c: Flags) -> Iterator[str]:
     if c.task not in TASKS and not c.external_plugins:
         yield unknown_task_message(c.task)
-    if not c.model:
-        yield "--model is missing. Give a Hugging Face model folder or hub id."
     if c.fp8_format and c.transformer_impl != "transformer_engine":
         yield "--fp8_format cannot work with --transformer_impl local. Use --transformer_impl transformer_engine."
     if c.mtp_num_layers and c.task_spec.scalar_head:
@@ -65,8 +77,6 @@ def _data(c: Flags) -> Iterator[str]:
         yield "--streaming needs --train_iters, because a stream's length is unknown."
     if c.streaming and c.save_strategy == "epoch":
         yield "--save_strategy epoch needs an epoch's length, which --streaming lacks. Use steps."
-    if c.streaming and c.split_dataset_ratio and not c.val_dataset:
-        yield "--split_dataset_ratio cannot hold rows out of a --streaming dataset. Use --val_dataset."
 
 
 def _schedule(c: Flags) -> Iterator[str]:
@@ -76,8 +86,6 @@ def _schedule(c: Flags) -> Iterator[str]:
         yield "--lr_warmup_fraction and --lr_warmup_iters both set the warm-up. Keep one."
     if c.lr_decay_iters is not None and c.lr_warmup_iters >= c.lr_decay_iters:
         yield f"--lr_warmup_iters {c.lr_warmup_iters} must be below --lr_decay_iters {c.lr_decay_iters}."
-    if c.metric_for_best_model and not (c.eval_iters and (c.val_dataset or c.split_dataset_ratio)):
-        yield "--metric_for_best_model needs --val_dataset or --split_dataset_ratio, and an --eval_iters other than 0."
     # A plugin may put its own trainer, with its own metrics, in a built-in task's place.
     # Channels take their names from the rows.
     known = None if c.external_plugins or c.enable_channel_loss else c.task_spec.eval_metrics
@@ -322,6 +330,9 @@ def _teacher_in_grpo(c: Flags) -> Iterator[str]:
     }
     for flag in (flag for flag, given in by_sign.items() if given):
         yield f"{flag} needs one advantage for a whole completion, and a teacher gives each token its own. Drop it."
+
+
+def _teacher_without_rewards(c: Flags) -> Iterator[str]:
     if c.num_generations > 1 and (c.reward_funcs or c.reward_model or c.plays_episodes):
         return
     by_rewards = {

@@ -7,7 +7,7 @@ from typing import Any, Self
 from pydantic import ConfigDict, ValidationError, model_validator
 
 from swift_megatron.config import compat
-from swift_megatron.config.conflicts import conflicts
+from swift_megatron.config.conflicts import conflicts, missing_inputs
 from swift_megatron.config.fields import container_of, declaration
 from swift_megatron.config.groups import Flags
 from swift_megatron.config.plugin_flags import FLAGS, PLUGIN_FLAGS, checked_value
@@ -84,6 +84,11 @@ class TrainConfig(Flags):
         for message in conflicts(config):
             raise ConfigError(message)
         return config
+
+
+def require_inputs(config: TrainConfig) -> None:
+    for message in missing_inputs(config):
+        raise ConfigError(message)
 
 
 def load_plugins_for(task: str, plugins: list[str]) -> None:

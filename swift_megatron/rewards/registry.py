@@ -1,13 +1,17 @@
 """Finds the reward behind a name in `--reward_funcs`."""
 
+import contextlib
 import difflib
-from collections.abc import Callable
+import functools
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from swift_megatron.errors import ConfigError
 from swift_megatron.plugins.loader import plugin_functions
 from swift_megatron.rewards.built_in.functions import BUILT_IN
+from swift_megatron.rewards.orm import ORM
 from swift_megatron.rewards.orm_table import plugin_orms
 
 # Whose keywords a reward is called with.
@@ -23,6 +27,9 @@ class RewardSource:
 
 
 _registered: dict[str, RewardSource] = {}
+# The callables that `train` is given. While it runs, the flags call each by its name in angle brackets.
+_lent: dict[str, RewardSource] = {}
+_LENT_NAME = re.compile(r"<\w+>")
 
 
 def register_reward(name: str, function_or_class: Callable[..., Any]) -> None:
@@ -41,8 +48,46 @@ def register_reward(name: str, function_or_class: Callable[..., Any]) -> None:
     _registered[name] = RewardSource(function_or_class, "swift" if isinstance(function_or_class, type) else "trl")
 
 
+def name_rewards(given: Any) -> tuple[list[str], dict[str, RewardSource]]:
+    """The value of `--reward_funcs` for one or several names and callables, and the callables by those names."""
+    names: list[str] = []
+    callables: dict[str, RewardSource] = {}
+    for index, each in enumerate(given if isinstance(given, Sequence) and not isinstance(given, str) else [given]):
+        if hasattr(each, "save_pretrained"):
+            raise ConfigError(
+                f"reward_funcs[{index}] is a model. Save it, and give its folder as the TrainConfig's reward_model."
+            )
+        if callable(each):
+            name, copies = f"<{_own_name(each)}>", 1
+            while name in callables:
+                copies += 1
+                name = f"<{_own_name(each)}_{copies}>"
+            callables[name] = RewardSource(each, "swift" if isinstance(each, type | ORM) else "trl")
+        elif not isinstance(name := each, str):
+            raise ConfigError(f"reward_funcs[{index}] is a {type(each).__name__}. Give a callable or a reward's name.")
+        names.append(name)
+    return names, callables
+
+
+def _own_name(function: Any) -> str:
+    while isinstance(function, functools.partial) and not hasattr(function, "__name__"):
+        function = function.func
+    return re.sub(r"\W+", "_", str(getattr(function, "__name__", type(function).__name__)).strip("<>")) or "reward"
+
+
+@contextlib.contextmanager
+def lending_rewards(callables: Mapping[str, RewardSource]) -> Iterator[None]:
+    _lent.update(callables)
+    try:
+        yield
+    finally:
+        _lent.clear()
+
+
 def find_reward(name: str) -> RewardSource:
     """The user's own rewards come before the built-in ones."""
+    if name in _lent:
+        return _lent[name]
     orms, functions = plugin_orms(), plugin_functions()
     if name in _registered:
         return _registered[name]
@@ -56,6 +101,11 @@ def find_reward(name: str) -> RewardSource:
         return RewardSource(function, "trl")
     if name in BUILT_IN:
         return RewardSource(BUILT_IN[name], "swift")
+    if _LENT_NAME.fullmatch(name):
+        raise ConfigError(
+            f"--reward_funcs {name} stands for a callable of a run that Python started. Give it to train(), or name "
+            "a function of a file given to --external_plugins."
+        )
 
     listed = list(dict.fromkeys([*BUILT_IN, *_registered, *orms]))
     nearest = difflib.get_close_matches(name, [*listed, *functions], n=1)

@@ -31,9 +31,9 @@ class Reward:
 
     def __init__(self, flag_name: str, config: TrainConfig, tokenizer: Any) -> None:
         source = find_reward(flag_name)
-        self.flag_name = flag_name
+        self.flag_name = flag_name = flag_name.strip("<>")
         self.convention = source.convention
-        name = getattr(source.target, "__name__", "")
+        name = str(getattr(source.target, "__name__", ""))
         self.name = name if name.isidentifier() else flag_name
         try:
             is_class = isinstance(source.target, type)

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from swift_megatron.config import TrainConfig
+from swift_megatron.data.io.in_memory import expression
 from swift_megatron.errors import ConfigError, DataError, RunError
 from swift_megatron.rewards.keywords import Keywords, RewardInput, TrainerState
 from swift_megatron.rewards.registry import Convention
@@ -86,7 +87,7 @@ class RewardScorer:
                 columns = ", ".join(column for column in sample.columns if column not in (RESPONSE_PREFIX, *ID_COLUMNS))
                 columns = f"only {columns}" if columns else "none"
                 raise DataError(
-                    f"{needs} a `{name}` column, but dataset row {sample.row} has {columns}. Add it, or "
+                    f"{needs} a `{name}` column, but {_place([sample])} has {columns}. Add it, or "
                     f"""rename a column with --columns '{{"<your column>": "{name}"}}'."""
                 )
 
@@ -175,9 +176,7 @@ class RewardScorer:
     def _describe(self, failure: _Failure, inputs: Sequence[RewardInput], state: TrainerState) -> str:
         reward, error = failure.reward, failure.error
         title = reward.name if reward.name == reward.flag_name else f"{reward.name} (--reward_funcs {reward.flag_name})"
-        rows = self._blame(failure, inputs, state)
-        listed = ", ".join(map(str, rows[:_LISTED_ROWS])) + (", ..." if len(rows) > _LISTED_ROWS else "")
-        place = f"dataset row {listed}" if len(rows) == 1 else f"the batch of dataset rows {listed}"
+        place = _place(self._blame(failure, inputs, state))
         if isinstance(error, BadResult):
             return f"The reward {title} {error} on {place}. It must return one finite number or None per completion."
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename not in _CALLERS]
@@ -191,22 +190,34 @@ class RewardScorer:
             f"Fix it, or have it return None for a completion that it cannot score."
         )
 
-    def _blame(self, failure: _Failure, inputs: Sequence[RewardInput], state: TrainerState) -> list[int]:
+    def _blame(self, failure: _Failure, inputs: Sequence[RewardInput], state: TrainerState) -> list[Sample]:
         """The first row that fails in the same way when it is scored alone, or else all rows of the batch."""
         if isinstance(failure.error, BadResult) and failure.error.index is not None:
-            return [inputs[failure.error.index].sample.row]
+            return [inputs[failure.error.index].sample]
         deadline = time.monotonic() + _SEARCH_SECONDS
         for each in () if self._stop_signal() else inputs:
             try:
                 self._run([failure.reward], [each], state)
             except _Failure as alone:
                 if type(alone.error) is type(failure.error):
-                    return [each.sample.row]
+                    return [each.sample]
             except BrokenOff:
                 break
             if time.monotonic() > deadline:
                 break
-        return list(dict.fromkeys(each.sample.row for each in inputs))
+        return list({each.sample.row: each.sample for each in inputs}.values())
+
+
+def _place(samples: Sequence[Sample]) -> str:
+    """A row in memory is named by its own index, which dropped rows do not shift."""
+    origins = [each.origin for each in samples]
+    indexed = [f"{name}[{each.line}]" for each in origins if each and (name := expression(each.file))]
+    in_memory = len(indexed) == len(samples)
+    rows = indexed if in_memory else [str(each.row) for each in samples]
+    listed = ", ".join(rows[:_LISTED_ROWS]) + (", ..." if len(rows) > _LISTED_ROWS else "")
+    if in_memory:
+        return listed if len(rows) == 1 else f"the batch of {listed}"
+    return f"dataset row {listed}" if len(rows) == 1 else f"the batch of dataset rows {listed}"
 
 
 @contextlib.contextmanager

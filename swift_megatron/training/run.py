@@ -21,6 +21,7 @@ from swift_megatron.reporting.startup import waiting_for
 from swift_megatron.reporting.streams import lasting_output
 from swift_megatron.reporting.terminal import Terminal
 from swift_megatron.tasks.setup import Setup
+from swift_megatron.training.agreement import require_same_inputs
 from swift_megatron.utils.quiet import ignore_megatron_warnings
 
 if TYPE_CHECKING:
@@ -64,7 +65,13 @@ def _run(config: TrainConfig, notes: Sequence[str], callbacks: Sequence[Any]) ->
         reads_images=saved.reads_images if saved else True,
     )
     waiting_for("Importing Megatron-Core")
-    folder = _train(config.task_spec.trainer_class()(setup), run_folder, saved, [*notes, *remarks], callbacks)
+    try:
+        folder = _train(config.task_spec.trainer_class()(setup), run_folder, saved, [*notes, *remarks], callbacks)
+    except BaseException:
+        # Other ranks may still be in a collective.
+        if started_here and world == 1 and dist.is_initialized():
+            dist.destroy_process_group()
+        raise
     if started_here:
         dist.destroy_process_group()
     return folder
@@ -86,7 +93,9 @@ def _train(
 
     if trainer.setup.layout.world > 1:
         waiting_for(f"Waiting for all {trainer.setup.layout.world} ranks")
-    topology, origin = join_ranks(trainer.setup.layout, trainer.config.ddp_timeout), Origin(trainer)
+    topology = join_ranks(trainer.setup.layout, trainer.config.ddp_timeout)
+    require_same_inputs(trainer.setup)
+    origin = Origin(trainer)
     if saved:
         waiting_for(f"Comparing the models and the data with {saved.folder}")
         notes += origin.check(saved)

@@ -1,6 +1,9 @@
 """Users' scripts. Each runs on a rank of its own, so that nothing stays registered in the tests' process."""
 
+import json
+
 import swift_megatron
+from swift_megatron.errors import SwiftMegatronError
 
 
 def train_with_registered_reward(config):
@@ -12,3 +15,15 @@ def train_registered_family(config):
     family = swift_megatron.ModelFamily(sliding_window=True)
     swift_megatron.register_model_family("ministral", family)
     return swift_megatron.train(config)
+
+
+def log_of(folder):
+    return [json.loads(line) for line in (folder / "logging.jsonl").read_text().splitlines()]
+
+
+def outcome(config, *args, **kwargs):
+    """The lines of the run's log, or the message that refused it."""
+    try:
+        return log_of(swift_megatron.train(config, *args, **kwargs))
+    except SwiftMegatronError as error:
+        return str(error)

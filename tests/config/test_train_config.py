@@ -11,6 +11,7 @@ from pydantic import ValidationError
 import swift_megatron
 from swift_megatron.config import TrainConfig
 from swift_megatron.config.command_line.help import markdown
+from swift_megatron.config.train_config import require_inputs
 from swift_megatron.errors import ConfigError
 
 PACKAGE = Path(swift_megatron.__file__).parent
@@ -105,7 +106,7 @@ def test_defaults_follow_the_task_and_survive_json(task, given, expected):
 )
 def test_what_cannot_work_is_refused_naming_the_flags(task, flags, named):
     with pytest.raises(ConfigError) as refusal:
-        make(task, **flags)
+        require_inputs(make(task, **flags))
     assert [word for word in named.split() if word not in str(refusal.value)] == []
 
 

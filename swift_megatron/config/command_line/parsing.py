@@ -11,7 +11,13 @@ from swift_megatron.config.command_line.arguments import Arguments, Words, one_w
 from swift_megatron.config.peer_defaults import differing_defaults
 from swift_megatron.config.plugin_flags import FLAGS, checked_value
 from swift_megatron.config.tasks import SUPERVISED, TASKS, command_of, task_spec, unknown_task_message
-from swift_megatron.config.train_config import TrainConfig, applies, foreign_flag_message, load_plugins_for
+from swift_megatron.config.train_config import (
+    TrainConfig,
+    applies,
+    foreign_flag_message,
+    load_plugins_for,
+    require_inputs,
+)
 from swift_megatron.config.unused import unused_reason
 from swift_megatron.config.wording import as_typed, unknown_flag_message
 from swift_megatron.errors import ConfigError
@@ -101,6 +107,7 @@ class _Resolver:
         self._resume_old_load()
         self._train_tower_beside_lora()
         config = TrainConfig(task=self.task, **self.values)
+        require_inputs(config)
         for field, name in self.spellings.items():
             resolved = getattr(config, field)
             if field in _OVERRULED and resolved != checked_value(field, FLAGS[field].annotation, self.values[field]):

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
+from swift_megatron.data.io.in_memory import expression
 from swift_megatron.data.io.records import MAX_NESTING, MAX_ROW_CHARACTERS, NotedRow, Rows, nests_too_deeply
 from swift_megatron.data.io.tables import read_table
 from swift_megatron.errors import DataError
@@ -45,6 +46,8 @@ def reading(path: Path | str) -> AbstractContextManager[None]:
 
 def place(name: str, number: int) -> str:
     """A row's address, as messages show it."""
+    if dataset := expression(name):
+        return f"{dataset}[{number}]"
     has_lines = Path(name).suffix.lower() in _TEXT_SUFFIXES
     return f"{name}, {'line' if has_lines else 'row'} {number}"
 

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from swift_megatron.data.io.readers import SUFFIXES, read_rows, reading, without_added_nulls
+from swift_megatron.data.io.in_memory import MemoryRows, dataset_rows, find_in_memory
+from swift_megatron.data.io.readers import SUFFIXES, read_rows, reading
 from swift_megatron.data.io.records import Rows
 from swift_megatron.errors import DataError
 
@@ -42,11 +43,7 @@ class HubSplit:
     dataset: Any
 
     def rows(self, renames: Mapping[str, str]) -> Rows:
-        rows = self.dataset
-        if hasattr(rows, "__len__") and "Image(" in str(getattr(rows, "features", "")):
-            # The files' own bytes, which `datasets` would decode.
-            rows = (row for batch in rows.with_format("arrow").iter(16) for row in batch.to_pylist())
-        return enumerate(map(without_added_nulls, rows), 1)
+        return enumerate(dataset_rows(self.dataset), 1)
 
     def version(self, *, quick: bool) -> str:
         return getattr(self.dataset, "_fingerprint", self.name)
@@ -64,7 +61,7 @@ class Source:
     """
 
     name: str
-    parts: tuple[LocalFile | HubSplit, ...]
+    parts: tuple[LocalFile | HubSplit | MemoryRows, ...]
     size: int | None = None
     left_out: tuple[str, ...] = ()
     caches: tuple[str, ...] = ()
@@ -93,6 +90,8 @@ class Source:
 
 
 def resolve_source(spec: str, *, validation: bool = False, streaming: bool = False) -> Source:
+    if in_memory := find_in_memory(spec):
+        return Source(spec, (in_memory,))
     name, size = spec, None
     if not _exists(spec) and (sized := re.fullmatch(r"(.+)#(\d{1,12})", spec)):
         name, size = sized[1], int(sized[2])
