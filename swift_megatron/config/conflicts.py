@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from swift_megatron.config.dataset_names import dataset_names
 from swift_megatron.config.groups import Flags
 from swift_megatron.config.tasks import BUILT_IN, TASKS, unknown_task_message
 from swift_megatron.config.wording import did_you_mean, unknown_metric_message
@@ -90,6 +91,7 @@ def _schedule(c: Flags) -> Iterator[str]:
     # Channels take their names from the rows.
     known = None if c.external_plugins or c.enable_channel_loss else c.task_spec.eval_metrics
     known = known and (*known, *(f"mtp_{depth + 1}_loss" for depth in range(c.mtp_num_layers or 0)))
+    known = known and (*known, *(f"{name}_{key}" for name in dataset_names(c.val_dataset) for key in known))
     if c.metric_for_best_model and known and c.metric_for_best_model.removeprefix("eval_") not in known:
         yield unknown_metric_message(c.metric_for_best_model, known)
 

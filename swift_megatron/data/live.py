@@ -13,7 +13,7 @@ from swift_megatron.data.report import DatasetReport
 from swift_megatron.data.tokenize.encoder import RowEncoder
 from swift_megatron.data.tokenize.trained_format import TrainedFormat
 from swift_megatron.errors import ConfigError, DataError, printable
-from swift_megatron.types import Sample
+from swift_megatron.types import Origin, Sample
 
 PREVIEW_ROWS = 256
 _log = logging.getLogger(__name__)
@@ -83,7 +83,7 @@ class LiveSamples:
                 for sample in outcome.samples:
                     budget = self._config.max_tokens_per_microbatch
                     require_within_budget(sample_length(sample), place(file, line), budget)
-                    yield sample
+                    yield replace(sample, origin=Origin(source.name, file, line))
             report.require_usable()
             if not repeat or source.size is None or report.read >= source.size:
                 return

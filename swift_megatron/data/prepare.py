@@ -3,13 +3,14 @@
 import hashlib
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import version
-from itertools import islice
+from itertools import accumulate, islice, pairwise, starmap
 from pathlib import Path
 from typing import Any
 
 from swift_megatron.config import TrainConfig
+from swift_megatron.config.dataset_names import dataset_names
 from swift_megatron.data.cache.build import build_store, open_store
 from swift_megatron.data.cache.folders import cached_folder
 from swift_megatron.data.cache.image_files import has_images, image_files_are_unchanged
@@ -22,7 +23,7 @@ from swift_megatron.data.images.rows import mentions_images
 from swift_megatron.data.io.readers import place
 from swift_megatron.data.io.sources import Source, resolve_source
 from swift_megatron.data.live import PREVIEW_ROWS, LiveSamples, require_within_budget
-from swift_megatron.data.report import DataReport
+from swift_megatron.data.report import DataReport, DatasetReport
 from swift_megatron.data.tokenize.classification import ClassificationEncoder
 from swift_megatron.data.tokenize.distillation import DistillationEncoder
 from swift_megatron.data.tokenize.encoder import RowEncoder
@@ -59,6 +60,7 @@ class PreparedData:
         live: When streaming, the training rows; each iteration reads them again from the start.
         tree_budget: The most tokens of a row with forks. With 0, each branch is a row of its own.
         has_images: Whether a row has an image. Of streamed rows, the first ones decide.
+        val_datasets: The rows of `val` that each `--val_dataset` gave, by its name, if there are several.
     """
 
     train: SampleSet | None
@@ -70,6 +72,7 @@ class PreparedData:
     live: Iterable[Sample] | None = None
     tree_budget: int = 0
     has_images: bool = False
+    val_datasets: dict[str, range] = field(default_factory=dict)
 
 
 def prepare_data(
@@ -118,7 +121,11 @@ def prepare_data(
         ) as folder:
             train, val, report = open_store(folder)
             shows_images = has_images(folder)
-    for samples in filter(None, (train, val)):
+    for samples, sources in ((train, train_sources), (val, val_sources or train_sources)):
+        if samples is None:
+            continue
+        datasets = {part.name: source.name for source in reversed(sources) for part in source.parts}
+        samples.files = [(datasets.get(file, file), file) for file in report.files]
         longest = int(samples.lengths.argmax())
         file, line = samples.origin(longest)
         where = place(report.files[file], line)
@@ -139,10 +146,18 @@ def prepare_data(
     else:
         report.train_rows, fingerprint = len(train), train.fingerprint
         report.desirable, report.undesirable = train.label_counts()
-    report.val_rows = len(val or ())
+    report.val_rows, report.val_names = len(val or ()), dataset_names(config.val_dataset)
+    val_datasets = dict(zip(report.val_names, _spans(report.datasets[len(train_sources) :]), strict=False))
     report.warnings = _warnings(config, tokenizer, report, train_sources + val_sources)
     report.warnings += _image_warnings(config, encoder.images, shows_images)
-    return PreparedData(train, val, report, fingerprint, max_length, trained, live, encoder.tree_budget, shows_images)
+    return PreparedData(
+        train, val, report, fingerprint, max_length, trained, live, encoder.tree_budget, shows_images, val_datasets
+    )
+
+
+def _spans(datasets: Sequence[DatasetReport]) -> list[range]:
+    """Where each dataset lies in a set that holds them one after another."""
+    return list(starmap(range, pairwise(accumulate((each.samples for each in datasets), initial=0))))
 
 
 def _use_processor_template(config: TrainConfig, tokenizer: Any, sources: Sequence[Source]) -> None:
@@ -182,6 +197,8 @@ def cache_key(
             for group in (train, val)
         ],
     ]
+    if len(val) > 1:
+        described.append("samples of each dataset")
     if encoder.makes_trees:
         described.append(["prefix trees", encoder.tree_budget])
     if isinstance(encoder, ClassificationEncoder):

@@ -29,7 +29,11 @@ class Drop:
 
 @dataclass
 class DatasetReport:
-    """Counts are of rows in the files, before any is split or repeated."""
+    """Counts are of rows in the files, before any is split or repeated.
+
+    Attributes:
+        samples: What it adds to the training set, or a `--val_dataset` to the validation set.
+    """
 
     name: str
     read: int = 0
@@ -39,6 +43,7 @@ class DatasetReport:
     notes: dict[str, int] = field(default_factory=dict)
     end_tokens: list[str] = field(default_factory=list)
     tools_as_text: bool = False
+    samples: int = 0
 
     def count(self, outcome: Outcome, file: str, line: int, *, strict: bool) -> None:
         self.read += 1
@@ -128,6 +133,7 @@ class DataReport:
     desirable: int = 0
     undesirable: int = 0
     warnings: list[str] = field(default_factory=list)
+    val_names: list[str] = field(default_factory=list)
 
     def summary_lines(self) -> list[str]:
         lines = []
@@ -139,6 +145,9 @@ class DataReport:
             lines += [f"  {line}" for line in dataset.drop_lines() + dataset.note_lines()]
         train = "streamed, so only the first rows are counted" if self.train_rows is None else _rows(self.train_rows)
         lines.append(f"Training: {train}" + (f"; validation: {_rows(self.val_rows)}" if self.val_rows else ""))
+        if self.val_names:
+            named = zip(self.val_names, self.datasets[-len(self.val_names) :], strict=True)
+            lines += [f"  eval_{name}_*: {_rows(dataset.samples)} of {dataset.name}" for name, dataset in named]
         if self.desirable or self.undesirable:
             lines.append(f"Labels: {self.desirable:,} desirable, {self.undesirable:,} undesirable")
         return lines + [f"Warning: {warning}" for warning in self.warnings]

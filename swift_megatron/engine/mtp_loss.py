@@ -41,7 +41,8 @@ class MtpLoss:
 
     def __init__(self, config: TrainConfig, topology: Topology, samples: Sequence[Sample], tokens: int) -> None:
         self._config, self._topology, self._depths = config, topology, config.mtp_num_layers or 0
-        self._targets = [max(count, 1) for count in count_targets(samples, self._depths)]
+        self.counts = {f"mtp_{depth}_loss": each for depth, each in enumerate(count_targets(samples, self._depths), 1)}
+        self._targets = [max(count, 1) for count in self.counts.values()]
         self._factor = config.mtp_loss_scaling_factor / self._depths * tokens
 
     def added_to(self, main_loss: Callable[[], LossOutput], policy: Forward, loss_scale: Tensor) -> LossOutput:

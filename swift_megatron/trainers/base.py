@@ -1,6 +1,7 @@
 """What every trainer shares: one optimizer step, one evaluation, and the state that a checkpoint keeps."""
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from swift_megatron.data.stream import open_stream
+from swift_megatron.data.validation import ValidationRows
 from swift_megatron.engine.batching.micro_batch import MicroBatch
 from swift_megatron.engine.batching.sharing import packed_length
 from swift_megatron.engine.batching.step_batch import StepBatch
@@ -28,9 +30,10 @@ from swift_megatron.models.source import ModelSource
 from swift_megatron.parallel.topology import Topology
 from swift_megatron.tasks.setup import Setup
 from swift_megatron.tasks.steps import count_steps
+from swift_megatron.trainers.dataset_metrics import LossTerm, Measured, measure_datasets
 from swift_megatron.types import Sample
 from swift_megatron.utils import compiled
-from swift_megatron.utils.metrics import Metric, MetricWindow, mean
+from swift_megatron.utils.metrics import Metric, MetricWindow, mean, merge
 
 Batches = Iterator[list[Sample]]
 StageOutput = tuple[Tensor, Callable[[Tensor], LossOutput]]
@@ -68,7 +71,10 @@ class BaseMegatronTrainer(ABC):
         self.stream = open_stream(setup.config, setup.data)
         self.total_steps = count_steps(setup.config, self.stream.pack_groups_per_epoch)
         self.step = 0
-        self.warnings: list[str] = []
+        self.validation = ValidationRows.of(setup.data, self.evaluation_limit())
+        # Those of `evaluation_batch`. An evaluation sets them to each dataset's in turn.
+        self.evaluated_rows = self.validation.pooled
+        self.warnings: list[str] = self.validation.warnings()
         if setup.config.mtp_num_layers:
             self._check_mtp()
         self._check_sft_losses()
@@ -173,12 +179,31 @@ class BaseMegatronTrainer(ABC):
             count = min(count, self.total_pack_groups() - self.stream.position)
         return StepBatch(self.stream.take(count))
 
+    def evaluation_limit(self) -> int | None:
+        """The rows that `--eval_iters` allows."""
+        return None if self.config.eval_iters < 0 else self.config.eval_iters * self.config.global_batch_size
+
     def evaluation_batch(self) -> StepBatch:
         rows = self.setup.data.val
-        if rows is None:
-            return StepBatch()
-        limit = len(rows) if self.config.eval_iters < 0 else self.config.eval_iters * self.config.global_batch_size
-        return StepBatch([rows[index]] for index in range(min(limit, len(rows))))
+        return StepBatch([rows[index]] for index in self.evaluated_rows) if rows else StepBatch()
+
+    def evaluation_batch_of(self, rows: range) -> StepBatch:
+        self.evaluated_rows = rows
+        try:
+            return self.evaluation_batch()
+        finally:
+            self.evaluated_rows = self.validation.pooled
+
+    def sampling_once(self) -> AbstractContextManager[None]:
+        """Around the steps of one evaluation, which share whatever is sampled for their rows."""
+        return nullcontext()
+
+    def loss_terms(self, shares: dict[str, float]) -> list[LossTerm] | None:
+        """The last step's loss, from this rank's `shares` of each metric, in a form that pools with another step's.
+
+        None if a row's values depend on the step's other rows.
+        """
+        return None
 
     def train_step(self) -> Update:
         self.topology.seed_step(self.config.seed, self.step)
@@ -216,8 +241,7 @@ class BaseMegatronTrainer(ABC):
         for learner in self.learners.values():
             learner.sync_params()
         with evaluating([chunk for learner in self.learners.values() for chunk in learner.chunks]):
-            if step_batch := self.evaluation_batch():
-                self.measure(self._begin(step_batch))
+            self._measure_validation()
         evaluated, self.metrics = self.metrics, training_metrics
         self.discard_step_costs()
         return evaluated
@@ -290,6 +314,25 @@ class BaseMegatronTrainer(ABC):
                 f"{type(self).__name__}.{hook} returned the shape {list(np.shape(result))}, but must return the shape "
                 f"{list(shape)}. Leave sums and means to the trainer."
             )
+
+    def _measure_validation(self) -> None:
+        with self.sampling_once():
+            earlier = self.metrics.state()
+            self.metrics = MetricWindow(merge([earlier, measure_datasets(self.validation, self._measure_rows)]))
+
+    def _measure_rows(self, rows: range) -> Measured:
+        self.metrics = MetricWindow()
+        if not (step_batch := self.evaluation_batch_of(rows)):
+            return Measured(self.metrics.state(), None)
+        self.measure(self._begin(step_batch))
+        state = self.metrics.state()
+        shares = defaultdict(float, {key: share for key, (_, share, _) in state.items()})
+        # A user's subclass may divide by anything.
+        built_in = type(self).__module__.startswith("swift_megatron.")
+        terms = self.loss_terms(shares) if built_in else None
+        if terms and self._mtp_loss:
+            terms += [LossTerm(key, shares[key], count) for key, count in self._mtp_loss.counts.items()]
+        return Measured(state, terms)
 
     def _begin(self, step_batch: StepBatch) -> StepBatch:
         self.totals = Totals.of(step_batch.samples)

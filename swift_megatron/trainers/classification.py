@@ -10,6 +10,7 @@ from swift_megatron.engine.pipeline import LossOutput
 from swift_megatron.engine.scoring import Forward, scored_at_end
 from swift_megatron.tasks.setup import Setup
 from swift_megatron.trainers.base import BaseMegatronTrainer
+from swift_megatron.trainers.dataset_metrics import LossTerm
 from swift_megatron.types import TARGET, Completion, Sample
 from swift_megatron.utils.metrics import mean
 
@@ -43,6 +44,9 @@ class MegatronClassificationTrainer(BaseMegatronTrainer):
         losses = classification_loss(logits, targets, self.problem_type)
         key, values = classification_metric(logits.detach(), targets, self.problem_type)
         return self.step_loss(pack, losses.sum() / self.totals.samples, {key: mean(values)})
+
+    def loss_terms(self, shares: dict[str, float]) -> list[LossTerm] | None:
+        return [LossTerm("loss", shares["loss"], self.totals.samples)]
 
     def summary(self) -> dict[str, str]:
         return {"Head": f"{self.num_labels} label(s), {self.problem_type}"}

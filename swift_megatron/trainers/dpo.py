@@ -13,6 +13,7 @@ from swift_megatron.engine.batching.step_batch import StepBatch
 from swift_megatron.engine.pipeline import LossOutput
 from swift_megatron.engine.scoring import Forward, vp_stage_of
 from swift_megatron.trainers.base import Batches, StageOutput
+from swift_megatron.trainers.dataset_metrics import LossTerm
 from swift_megatron.trainers.reward_model import reward_metrics
 from swift_megatron.trainers.rlhf import MegatronRLHFTrainer
 from swift_megatron.types import Sample
@@ -77,6 +78,12 @@ class MegatronDPOTrainer(MegatronRLHFTrainer):
             loss = loss + self.nll_weight() * nll / self.chosen_tokens
             metrics["nll_loss"] = Metric("mean", nll.detach(), pairs.chosen_length.sum())
         return self.step_loss(pack, loss, metrics)
+
+    def loss_terms(self, shares: dict[str, float]) -> list[LossTerm] | None:
+        if _SORTED_LOSSES & set(self.config.loss_type):
+            return None
+        nll = self.nll_weight() * shares["nll_loss"] / self.chosen_tokens
+        return [LossTerm("loss", shares["loss"] - nll, self.totals.samples), LossTerm("loss", nll, self.chosen_tokens)]
 
     def custom_log(self, values: dict[str, float]) -> dict[str, float]:
         return values

@@ -14,6 +14,7 @@ from swift_megatron.engine.teacher_states import TeacherStates
 from swift_megatron.ops.divergence import Divergence, TeacherTopK
 from swift_megatron.rollout.metrics import OFF_POLICY
 from swift_megatron.rollout.source import RolloutSource
+from swift_megatron.trainers.dataset_metrics import LossTerm
 from swift_megatron.trainers.distillation.local_teacher import LocalTeacher
 from swift_megatron.trainers.distillation.mixed_source import MixedMultiTurnSource, MixedSource
 from swift_megatron.trainers.distillation.teacher import TOP_IDS, TOP_LOGPROBS, Teacher
@@ -64,6 +65,9 @@ class MegatronGKDTrainer(MegatronRolloutTrainer):
         if not torch.is_grad_enabled():
             metrics |= _moments(pack.sequences.sum(divergences), pack.sequences.lengths)
         return self.step_loss(pack, per_token * result.total, metrics)
+
+    def loss_terms(self, shares: dict[str, float]) -> list[LossTerm] | None:
+        return [LossTerm("loss", shares["loss"], self.totals.scored_tokens)]
 
     def custom_log(self, values: dict[str, float]) -> dict[str, float]:
         values = super().custom_log(values)

@@ -14,6 +14,7 @@ from swift_megatron.engine.scoring import Forward, vp_stage_of
 from swift_megatron.errors import RunError
 from swift_megatron.rollout.episodes import Group
 from swift_megatron.trainers.base import Batches, StageOutput
+from swift_megatron.trainers.dataset_metrics import LossTerm
 from swift_megatron.trainers.distillation.teacher import TEACHER, Teacher
 from swift_megatron.trainers.online import MegatronOnlineTrainer, RolloutMicroBatch
 from swift_megatron.types import Completion, Floats
@@ -104,6 +105,15 @@ class MegatronGRPOTrainer(MegatronOnlineTrainer):
             loss = loss + batch.pack.values("group_loss").sum()
         metrics = entropy_metrics | kl_metrics | clip_metrics | correction_metrics | self._teacher_metrics(batch)
         return self.step_loss(batch.pack, loss, metrics)
+
+    def loss_terms(self, shares: dict[str, float]) -> list[LossTerm] | None:
+        config = self.config
+        across_groups = config.scale_rewards not in ("group", "none") or config.top_entropy_quantile < 1
+        # A count of 1 may stand for 0.
+        if across_groups or config.entropy_coef or self._is_real or self.kept_tokens == 1:
+            return None
+        by_sequence = POLICY_LOSSES[config.loss_type[0]][1] in ("sequence_mean", "max_length")
+        return [LossTerm("loss", shares["loss"], self.totals.samples if by_sequence else self.kept_tokens)]
 
     def custom_log(self, values: dict[str, float]) -> dict[str, float]:
         return super().custom_log(values)

@@ -10,6 +10,7 @@ from swift_megatron.engine.batching.step_batch import StepBatch
 from swift_megatron.engine.pipeline import LossOutput
 from swift_megatron.engine.scoring import Forward, scored_at_end, vp_stage_of
 from swift_megatron.trainers.base import BaseMegatronTrainer, Batches, StageOutput
+from swift_megatron.trainers.dataset_metrics import LossTerm
 from swift_megatron.utils.metrics import Metric, mean
 
 # A policy that still equals its reference differs from it by rounding, whose sign changes with the layout.
@@ -58,6 +59,9 @@ class MegatronRewardTrainer(BaseMegatronTrainer):
             centring = self.config.center_rewards_coefficient * (chosen + rejected).square()
             losses, metrics["center_rewards_loss"] = losses + centring, mean(centring)
         return self.step_loss(batch.pack, losses.sum() / self.totals.samples, metrics)
+
+    def loss_terms(self, shares: dict[str, float]) -> list[LossTerm] | None:
+        return [LossTerm("loss", shares["loss"], self.totals.samples)]
 
     def score_loss(self, chosen: Tensor, rejected: Tensor, margins: Tensor) -> Tensor:
         """[pairs] losses, which the step averages. `margins` is the dataset's column, or 0."""

@@ -175,5 +175,6 @@ class MegatronRLHFTrainer(BaseMegatronTrainer):
         for _ in range(self.total_steps):
             yield self.reference_batch(self.next_step_batch())
         self.stream.seek(position)
-        if step_batch := self.evaluation_batch():
-            yield self.reference_batch(step_batch)
+        for rows in (self.validation.pooled, *self.validation.datasets.values()):
+            if step_batch := self.evaluation_batch_of(rows):
+                yield self.reference_batch(step_batch)

@@ -2,7 +2,8 @@
 
 import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -58,6 +59,7 @@ class MegatronRolloutTrainer(MegatronRLHFTrainer):
         self.steps_per_rollout = self.config.steps_per_rollout
         self._rollout: ReplicaBatch | None = None
         self._steps_taken = 0
+        self._held_out: dict[int, Group] = {}
         self._router_replay: RouterReplay | None = None
         self._completions: list[dict[str, Any]] = []
 
@@ -113,17 +115,33 @@ class MegatronRolloutTrainer(MegatronRLHFTrainer):
             self._rollout = None
         return step_batch
 
+    def evaluation_limit(self) -> int | None:
+        # Batch sizes count completions.
+        completions = super().evaluation_limit()
+        return completions and -(-completions // self.config.num_generations_eval)
+
+    @contextmanager
+    def sampling_once(self) -> Iterator[None]:
+        if (samples := self.setup.data.val) and self.validation.datasets:
+            rows = self.validation.rows
+            self._held_out = dict(zip(rows, self._sample_evaluation([samples[row] for row in rows]), strict=True))
+        try:
+            yield
+        finally:
+            self._held_out = {}
+
     def evaluation_batch(self) -> StepBatch:
-        config, prompts = self.config, super().evaluation_batch().samples
-        if config.eval_iters > 0:
-            # Batch sizes count completions.
-            prompts = prompts[: -(-config.eval_iters * config.global_batch_size // config.num_generations_eval)]
-        if not prompts:
+        if not (prompts := super().evaluation_batch().samples):
             return StepBatch()
+        groups = [self._held_out[each.row] for each in prompts] if self._held_out else self._sample_evaluation(prompts)
+        return self.score_rollout(self._own_share(groups), groups)
+
+    def _sample_evaluation(self, prompts: list[Sample]) -> list[Group]:
+        """Called once in an evaluation, with the rows of every dataset."""
         self.rollouts.sync(self.step)
         groups = self.rollouts.evaluation_groups(prompts)
         self.record(self.rollouts.take_metrics())
-        return self.score_rollout(self._own_share(groups), groups)
+        return groups
 
     def prepare_step(self, step_batch: StepBatch) -> StepBatch:
         assert isinstance(step_batch, ReplicaBatch)

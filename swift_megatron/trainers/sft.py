@@ -7,6 +7,7 @@ from swift_megatron.engine.batching.micro_batch import MicroBatch
 from swift_megatron.engine.pipeline import LossOutput
 from swift_megatron.engine.scoring import Forward
 from swift_megatron.trainers.base import BaseMegatronTrainer
+from swift_megatron.trainers.dataset_metrics import LossTerm
 from swift_megatron.utils.metrics import Metric, mean
 
 
@@ -33,6 +34,9 @@ class MegatronSFTTrainer(BaseMegatronTrainer):
         per_token = -1 / tokens
         likelihood = policy.weighted_logprob(grad=per_token * self.totals.tokens * self.policy.loss_scale)
         return self.step_loss(pack, per_token * likelihood)
+
+    def loss_terms(self, shares: dict[str, float]) -> list[LossTerm] | None:
+        return [LossTerm("loss", shares["loss"], self.totals.scored_tokens)]
 
     def token_loss(self, logprobs: Tensor) -> Tensor:
         """[tokens] losses, which the step weights by `--loss_scale` and averages."""

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Mapping
 
+from swift_megatron.config.dataset_names import split_key
 from swift_megatron.config.wording import unknown_metric_message
 from swift_megatron.errors import ConfigError
 from swift_megatron.parallel.collectives import reduce_metrics
 from swift_megatron.trainers.base import BaseMegatronTrainer
+from swift_megatron.trainers.dataset_metrics import evaluation_values
 from swift_megatron.training.loop_state import LoopState
 from swift_megatron.utils.metrics import MetricWindow, resolve
 
@@ -18,6 +20,8 @@ class BestCheckpoint:
         self._trainer, self._state = trainer, state
         given = trainer.config.metric_for_best_model
         self.metric = given and f"eval_{given.removeprefix('eval_')}"
+        # Without `eval_` and without a dataset's name.
+        self._key = split_key((given or "").removeprefix("eval_"), list(trainer.validation.datasets))[1]
         if self.metric != state.best_metric:
             state.best_metric, state.best_value, state.best_step = self.metric, None, None
 
@@ -26,12 +30,12 @@ class BestCheckpoint:
         """Whether only an evaluation can show that the metric exists: flags, rows and plugins all decide that."""
         rewards = getattr(getattr(self._trainer, "rollouts", None), "names", None)
         certain = ["loss", *(["reward", *(f"rewards/{name}/mean" for name in rewards)] if rewards else [])]
-        return self.metric not in (None, *(f"eval_{name}" for name in certain)) and self._state.best_step is None
+        return self.metric is not None and self._key not in certain and self._state.best_step is None
 
     def require_in(self, evaluated: MetricWindow) -> None:
         """Collective."""
         trainer = self._trainer
-        known = trainer.custom_log(resolve(reduce_metrics(evaluated.state(), trainer.topology.host)))
+        known = evaluation_values(resolve(reduce_metrics(evaluated.state(), trainer.topology.host)), trainer.custom_log)
         if self.metric and self.metric.removeprefix("eval_") not in known:
             raise ConfigError(unknown_metric_message(trainer.config.metric_for_best_model or "", list(known)))
 
@@ -41,7 +45,7 @@ class BestCheckpoint:
         if self.metric and math.isfinite(value := values.get(self.metric, math.nan)):
             rising = self._trainer.config.greater_is_better
             if rising is None:
-                rising = not (self.metric.endswith(_LOWER_IS_BETTER) or self.metric.startswith("eval_loss_"))
+                rising = not (self.metric.endswith(_LOWER_IS_BETTER) or self._key.startswith("loss_"))
             if state.best_value is None or (value > state.best_value if rising else value < state.best_value):
                 state.best_value, state.best_step = value, self._trainer.step
 

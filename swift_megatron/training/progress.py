@@ -13,6 +13,7 @@ from swift_megatron.parallel.collectives import reduce_metrics
 from swift_megatron.reporting.run_log import RunLog
 from swift_megatron.reporting.terminal import Terminal
 from swift_megatron.trainers.base import BaseMegatronTrainer
+from swift_megatron.trainers.dataset_metrics import evaluation_values
 from swift_megatron.training.summary import summarise
 from swift_megatron.utils.metrics import Metric, MetricWindow, maximum, mean, resolve, total
 
@@ -73,7 +74,7 @@ class Progress:
         if peak and "flops_per_second" in values:
             values["mfu"] = values["flops_per_second"] / (peak * trainer.topology.layout.world)
         if held_out:
-            values |= {_EVAL + key: value for key, value in self._custom_log(held_out).items()}
+            values |= {_EVAL + key: value for key, value in evaluation_values(held_out, self._custom_log).items()}
         if self._main:
             self._log.write(trainer.step, values)
             self._terminal.show(trainer.step, values)

@@ -14,6 +14,7 @@ from swift_megatron.models.weights.full_tensors import FullTensorGather
 from swift_megatron.parallel.collectives import reduce_metrics
 from swift_megatron.parallel.topology import join_ranks
 from swift_megatron.tasks.setup import Setup
+from swift_megatron.trainers.dataset_metrics import evaluation_values
 from swift_megatron.utils.metrics import MetricWindow, resolve
 from tests.support.ranks import run_ranks
 
@@ -75,7 +76,7 @@ def start_trainer(config):
 
 
 def log_line(trainer, window):
-    return trainer.custom_log(resolve(reduce_metrics(window.state(), trainer.topology.host)))
+    return evaluation_values(resolve(reduce_metrics(window.state(), trainer.topology.host)), trainer.custom_log)
 
 
 @dataclass

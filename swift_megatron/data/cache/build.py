@@ -51,7 +51,8 @@ def build_store(
             generator = np.random.default_rng([config.data_seed, number]) if config.dataset_shuffle else None
             counts = _write_source(writer, report, source, config, encoder, generator)
             trained, held_out = _choose_rows(source, report.datasets[-1], ratio if is_train else 0.0, generator)
-            members["train" if is_train else "val"].append(stored + _samples_of(trained, counts))
+            members["train" if is_train else "val"].append(own := stored + _samples_of(trained, counts))
+            report.datasets[-1].samples = len(own)
             members["val"].append(stored + _samples_of(held_out, counts))
             stored += int(counts.sum())
     for name, parts in members.items():

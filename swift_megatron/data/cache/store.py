@@ -4,7 +4,7 @@ import fcntl
 import hashlib
 import json
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import starmap
@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from swift_megatron.types import Completion, Fork, Image, Sample
+from swift_megatron.types import Completion, Fork, Image, Origin, Sample
 
 SAMPLES_FILE = "samples.bin"
 _INDEX_FILE = "index.bin"
@@ -122,17 +122,24 @@ class SampleStore:
 
 
 class SampleSet:
-    """Prepared samples, read from disk on demand."""
+    """Prepared samples, read from disk on demand.
+
+    Attributes:
+        files: The dataset and the name of each of the store's files. With them, a sample has its `origin`.
+    """
 
     def __init__(self, store: SampleStore, members: Indices) -> None:
         self._store, self._members = store, members
+        self.files: Sequence[tuple[str, str]] = ()
 
     def __len__(self) -> int:
         return len(self._members)
 
     def __getitem__(self, row: int) -> Sample:
         row = range(len(self))[row]
-        return from_record(self._store.samples, int(self._store.index["offset"][self._members[row]]), row)
+        entry = self._store.index[self._members[row]]
+        sample = from_record(self._store.samples, int(entry["offset"]), row)
+        return replace(sample, origin=Origin(*self.files[entry["file"]], int(entry["line"]))) if self.files else sample
 
     def __iter__(self) -> Iterator[Sample]:
         return map(self.__getitem__, range(len(self)))
