@@ -1,18 +1,21 @@
 """`megatron report`: one HTML page for one or more runs."""
 
 import argparse
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from swift_megatron.errors import UserError
+from swift_megatron.errors import UserError, printable
+from swift_megatron.reporting.html.attention import findings
 from swift_megatron.reporting.html.page import render_report
-from swift_megatron.reporting.html.runs import load_runs
+from swift_megatron.reporting.html.runs import Run, load_runs
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="megatron report",
-        description="Write one self-contained HTML page with the curves, flags and sampled completions of runs.",
+        description="Write one self-contained HTML page with the results, curves and sampled completions of runs, "
+        "and print what needs attention.",
     )
     parser.add_argument(
         "runs", nargs="+", type=Path, metavar="run", help="a run's folder, or an output folder of v<N>-... runs"
@@ -33,5 +36,19 @@ def main(argv: Sequence[str]) -> int:
         args.output.write_text(page, encoding="utf-8", errors="replace")
     except OSError as error:
         raise UserError(f"Could not write {args.output}: {error.strerror}. Give another --output.") from error
+    for run in runs:
+        _print_findings(run)
     print(f"Wrote {args.output} ({len(runs)} {'run' if len(runs) == 1 else 'runs'})")
     return 0
+
+
+def _print_findings(run: Run) -> None:
+    found = findings(run)
+    flagged = [each for each in found if each.status == "flagged"]
+    lines = [line for each in flagged for line in (f"  {each.title}. {each.evidence}", f"    {each.remedy}")]
+    lines += [f"  Not checked: {each.title}. {each.evidence}" for each in found if each.status == "unchecked"]
+    if found:
+        count = Counter(each.status for each in found)
+        print(f"{printable(run.name)}: {len(flagged)} flagged, {count['fine']} fine, {count['unchecked']} not checked")
+    for line in lines:
+        print(line.replace("`", ""))

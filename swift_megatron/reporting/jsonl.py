@@ -26,7 +26,7 @@ def read_records(path: Path) -> Iterator[dict[str, Any] | None]:
     """Each line's record, or None for a damaged line. A missing file has no lines."""
     if path.exists():
         with path.open("rb") as file:
-            yield from (_parse(line) for line in file if line.strip())
+            yield from (parse_record(line) for line in file if line.strip())
 
 
 def keep_through(path: Path, last_step: int) -> None:
@@ -35,12 +35,12 @@ def keep_through(path: Path, last_step: int) -> None:
         return
     with replacing(path) as draft, path.open("rb") as old, draft.open("wb") as new:
         for line in old:
-            record = _parse(line)
+            record = parse_record(line)
             if record is not None and record["step"] <= last_step:
                 new.write(line.rstrip() + b"\n")
 
 
-def _parse(line: bytes) -> dict[str, Any] | None:
+def parse_record(line: bytes) -> dict[str, Any] | None:
     try:
         record = json.loads(line)
     except (ValueError, RecursionError):

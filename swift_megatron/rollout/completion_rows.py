@@ -10,13 +10,14 @@ import numpy as np
 
 from swift_megatron.data.images.processor import image_processor_of
 from swift_megatron.errors import DataError
-from swift_megatron.reporting.html.runs import shown_rows
+from swift_megatron.reporting.html.samples import shown_rows, spread
 from swift_megatron.reporting.thumbnails import MAX_THUMBNAILS, thumbnail
 from swift_megatron.rollout.episodes import Group
 from swift_megatron.types import Image, Sample, Transcript
 
 # The built-in rewards' column, then those that scripts for TRL and verl commonly use.
 _GOLD_COLUMNS = ("solution", "answer", "ground_truth")
+_PICTURED_PROMPTS = 24
 
 
 def completion_rows(
@@ -41,7 +42,9 @@ def completion_rows(
         except DataError:  # A file that has gone stops the run only once the tower needs it.
             return None
 
-    for row in shown_rows(rows):
+    # Which prompts of an evaluation are shown depends on later ones, so the report chooses among these.
+    firsts = [row for row, (_, index) in zip(rows, places, strict=False) if not index and "images" in row]
+    for row in spread(firsts, _PICTURED_PROMPTS) if advantages is None else shown_rows(rows):
         if "images" in row:
             row["thumbnails"] = list(map(small, images[id(row)][:MAX_THUMBNAILS]))
     return rows

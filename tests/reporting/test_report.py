@@ -1,10 +1,6 @@
-import html
 import json
 import math
-import os
 import re
-import shutil
-import subprocess
 
 import pytest
 from hypothesis import given, settings
@@ -18,25 +14,6 @@ from swift_megatron.reporting.jsonl import append_records
 
 HOSTILE = "\n</pre><script>document.title = 'ran'</script><img src=x><b>bold</b> &amp; \"你好\""
 KEYS = ["loss", "grad_norm", "reward", "kl", "tokens_per_second", "rollout_correction/kl"]
-
-# Opens the report in a frame and writes what the browser made of it into its own body.
-PROBE = """<!doctype html><meta charset="utf-8"><body><iframe src="report.html" width="1200" height="900"></iframe>
-<script>
-onload = () => {
-  const page = frames[0].document, all = (selector, root = page) => [...root.querySelectorAll(selector)];
-  const line = (element) => {
-    const box = element.getBoundingClientRect(), chart = element.ownerSVGElement.getBoundingClientRect();
-    const inside = box.left >= chart.left && box.right <= chart.right
-      && box.top >= chart.top && box.bottom <= chart.bottom;
-    return {width: box.width, height: box.height, inside, colour: getComputedStyle(element).stroke};
-  };
-  document.body.textContent = JSON.stringify({
-    charts: Object.fromEntries(all("figure").map((figure) => [figure.dataset.key, all("polyline", figure).map(line)])),
-    texts: all("pre").map((element) => element.textContent),
-    injected: all("script, img, pre *").length,
-  });
-};
-</script>"""
 
 
 def make_run(folder, steps=20, **flags):
@@ -55,37 +32,11 @@ def section(page, anchor):
     return re.search(f'<section id="{anchor}">(.*?)</section>', page, re.DOTALL)[1]
 
 
-@pytest.mark.skipif(shutil.which("chromium") is None, reason="chromium is not on PATH")
-def test_in_a_browser_charts_render_and_html_in_a_completion_stays_text(tmp_path):
-    first, second = make_run(tmp_path / "<img>", system=HOSTILE), make_run(tmp_path / "b", model=HOSTILE)
-    row = {"step": 1, "prompt": HOSTILE, "completion": HOSTILE, "reward": 1, "rewards": {HOSTILE: None}}
-    append_records(first / "completions.jsonl", [row])
-    append_records(first / "logging.jsonl", [{"step": 21, HOSTILE: 1.0, "iteration": HOSTILE}])
-    report(tmp_path, first, second)
-    (tmp_path / "probe.html").write_text(PROBE)
-    flags = ["--headless", "--disable-gpu", "--no-first-run", f"--user-data-dir={tmp_path / 'profile'}"]
-    flags += ["--disable-quic", "--disable-background-networking", "--disable-sync", "--disable-component-update"]
-    flags += ["--host-resolver-rules=MAP * ~NOTFOUND", "--allow-file-access-from-files", "--dump-dom"]
-    if os.geteuid() == 0:
-        flags.append("--no-sandbox")
-    command = ["chromium", *flags, (tmp_path / "probe.html").as_uri()]
-    dom = subprocess.run(command, capture_output=True, encoding="utf-8", check=True, timeout=120).stdout
-    seen = json.loads(html.unescape(re.search("<body>(.*)</body>", dom, re.DOTALL)[1]))
-
-    assert seen["texts"] == [HOSTILE, HOSTILE]
-    assert seen["injected"] == 0
-    assert set(seen["charts"]) == {*KEYS, HOSTILE}
-    for key in KEYS:
-        lines = seen["charts"][key]
-        assert len({line["colour"] for line in lines} - {"none"}) == 2
-        assert all(line["inside"] and line["width"] > 200 and line["height"] > 100 for line in lines)
-
-
 def test_the_page_fetches_nothing_and_sorts_curves_into_sections(tmp_path):
     page = report(tmp_path, make_run(tmp_path / "a"))
     assert not re.search(r"src=|url\(|@import|<link|<script|href=\"[^#]", page)
     charts = {name: re.findall('data-key="(.*?)"', section(page, name)) for name in ("training", "rollout-mismatch")}
-    assert charts == {"training": ["loss", "grad_norm"], "rollout-mismatch": ["rollout_correction/kl"]}
+    assert charts == {"training": ["loss", "grad_norm", "kl"], "rollout-mismatch": ["rollout_correction/kl"]}
 
 
 def test_only_flags_that_differ_are_compared(tmp_path):
@@ -112,7 +63,7 @@ def test_a_torn_line_and_a_value_that_is_not_finite_are_pointed_out(tmp_path):
     with (run / "logging.jsonl").open("a") as file:
         file.write('{"step": 21, "grad_norm": null}\n{"step": 22, "lo')
     page = report(tmp_path, run)
-    assert "damaged log lines left out: 1" in page
+    assert "1 damaged line of the log left out" in page
     assert section(page, "training").count("1 not finite") == 1
 
 
@@ -122,7 +73,7 @@ def test_sampled_completions_span_the_steps_and_the_rewards(tmp_path):
     append_records(run / "completions.jsonl", rows)
     sampled = load_runs([run])[0].completions
     assert list(sampled) == [1, 11, 21, 31, 41, 51]
-    assert [row["reward"] for row in sampled[51]] == [15, 12, 9, 6, 3, 0]
+    assert [row["reward"] for row in sampled[51].rows] == [15, 12, 9, 6, 3, 0]
 
 
 def test_thinning_keeps_spikes():

@@ -30,7 +30,7 @@ def test_only_a_rows_own_thumbnails_become_pictures(tmp_path):
     append_records(run / "completions.jsonl", [{"step": 1} | row for row in rows])
     page = report(tmp_path, run)
     assert PICTURES.findall(page) == [small] * 4 and page.count("<img") == 4 and opened(small).size == (128, 64)
-    assert "5 more in completions.jsonl" in page and page.count("[image]An owl?") == 2
+    assert "5 more not shown" in page and page.count("[image]An owl?") == 2
     assert "<script" not in page and "<b>bold" not in page
 
 

@@ -1,4 +1,4 @@
-"""A multi-turn episode of `completions.jsonl`, message by message. Rows may have any shape, and all is escaped."""
+"""A multi-turn episode of a completions file, message by message. Rows may have any shape, and all is escaped."""
 
 import itertools
 import json
@@ -35,7 +35,7 @@ def render_episode(row: dict[str, Any]) -> str:
                 blocks.append(f'<p class="fork">Fork: the history was rewritten before turn {turn}</p>')
             blocks.append(_message(message, parts[at], limit, sampled, turn * (sampled and numbered)))
         elif at == left_out.start:
-            blocks.append(f'<p class="gap">{len(left_out):,} more messages in completions.jsonl</p>')
+            blocks.append(f'<p class="gap">{len(left_out):,} more messages not shown</p>')
     if forks and not numbered:
         blocks.append(f'<p class="fork">Forks: the history was rewritten before turns {clipped(_as_text(forks))}</p>')
     return f'<div class="episode">{"".join([*blocks, *_remarks(row)])}</div>'
@@ -48,7 +48,7 @@ def render_images(row: dict[str, Any]) -> str:
         picture = f'<img alt="" src="data:image/jpeg;base64,{small}">' if is_thumbnail(small) else ""
         items.append(f"<li>{picture}<small>{clipped(_as_text(name))}</small></li>")
     if len(names) > MAX_THUMBNAILS:
-        items.append(f"<li><small>{len(names) - MAX_THUMBNAILS:,} more in completions.jsonl</small></li>")
+        items.append(f"<li><small>{len(names) - MAX_THUMBNAILS:,} more not shown</small></li>")
     return f'<ul class="images">{"".join(items)}</ul>' if items else ""
 
 
@@ -63,7 +63,7 @@ def content_text(content: Any) -> str:
 def clipped(text: str, limit: int = _MAX_LABEL_LENGTH) -> str:
     """As HTML."""
     if (extra := len(text) - limit) > 0:
-        text = f"{text[: limit // 2]}\n[{extra:,} more characters in completions.jsonl]\n{text[limit // 2 + extra :]}"
+        text = f"{text[: limit // 2]}\n[{extra:,} more characters not shown]\n{text[limit // 2 + extra :]}"
     return escape(text)
 
 
@@ -95,7 +95,7 @@ def _parts(message: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
         else:
             yield "call", "calls", _as_text(call)
     if len(calls) > _MAX_CALLS:
-        yield "call", "calls", f"[{len(calls) - _MAX_CALLS:,} more in completions.jsonl]"
+        yield "call", "calls", f"[{len(calls) - _MAX_CALLS:,} more not shown]"
 
 
 def _remarks(row: dict[str, Any]) -> Iterator[str]:

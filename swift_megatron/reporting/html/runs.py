@@ -3,20 +3,24 @@
 import json
 import math
 import os
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
+from swift_megatron.config.dataset_names import dataset_names, split_key
 from swift_megatron.errors import UserError
-from swift_megatron.reporting.jsonl import COMPLETIONS_FILE, LOG_FILE, read_records
-from swift_megatron.utils.run_names import numbered
+from swift_megatron.reporting.html.samples import (
+    EvaluationSamples,
+    StepSample,
+    as_number,
+    evaluation_samples,
+    training_samples,
+)
+from swift_megatron.reporting.jsonl import COMPLETIONS_FILE, EVAL_COMPLETIONS_FILE, LOG_FILE, read_records
+from swift_megatron.utils.run_names import checkpoints_in, numbered
 
-SAMPLED_STEPS = 6
-SAMPLES_PER_STEP = 6
-
-T = TypeVar("T")
 # (step, value) by ascending step. A value that was not finite is NaN.
 Curve = list[tuple[int, float]]
 
@@ -26,19 +30,34 @@ class Run:
     """What a report shows of one run.
 
     Attributes:
+        curves: By the log's key, `eval_` included. Those of one among several validation datasets are not here.
+        dataset_curves: Those, by the dataset's name and then by the key without `eval_<name>_`.
         last_line: The log's line of the latest step.
-        completions: A sample of each sampled step's completions, best reward first.
-        failures: For each of those steps, how many episodes were dropped for each cause.
+        checkpoints: The steps that have one in the folder.
         damaged_lines: How many lines of the log could not be read.
     """
 
     name: str
     flags: dict[str, Any]
     curves: dict[str, Curve]
+    dataset_curves: dict[str, dict[str, Curve]]
     last_line: dict[str, Any]
-    completions: dict[int, list[dict[str, Any]]]
-    failures: dict[int, Counter[str]]
+    checkpoints: set[int]
+    completions: dict[int, StepSample]
+    evaluations: EvaluationSamples
     damaged_lines: int
+
+    @property
+    def has_trained(self) -> bool:
+        """Not so the folder of `megatron eval`, whose one line has only `eval_` keys."""
+        return any(not key.startswith("eval_") for key in self.curves)
+
+    def finite(self, key: str) -> Curve:
+        return finite(self.curves.get(key, []))
+
+
+def finite(curve: Curve) -> Curve:
+    return [point for point in curve if math.isfinite(point[1])]
 
 
 def load_runs(paths: Sequence[Path]) -> list[Run]:
@@ -49,16 +68,6 @@ def load_runs(paths: Sequence[Path]) -> list[Run]:
         return [_load(folder, str(folder.relative_to(shared_parent))) for folder in folders]
     except OSError as error:
         raise UserError(f"Could not read {error.filename}: {error.strerror}.") from error
-
-
-def as_number(value: Any) -> float:
-    """A logged number, or NaN for null and for anything that is not a finite number."""
-    return float(value) if type(value) in (int, float) and abs(value) < 1e300 else math.nan
-
-
-def shown_rows(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Which of a step's completions a report shows."""
-    return _spread(sorted(rows, key=_best_first), SAMPLES_PER_STEP)
 
 
 def _run_folders(path: Path) -> list[Path]:
@@ -77,26 +86,43 @@ def _run_folders(path: Path) -> list[Path]:
 
 
 def _load(folder: Path, name: str) -> Run:
-    points: dict[str, dict[int, float]] = {}
+    points: dict[str, dict[int, float]] = defaultdict(dict)
     last_line: dict[str, Any] = {}
     damaged_lines = 0
     for line in read_records(folder / LOG_FILE):
         if line is None:
             damaged_lines += 1
             continue
-        last_line = line
+        last_line, step = line, line["step"]
         for key, value in line.items():
             if key != "step" and (value is None or type(value) in (int, float)):
-                points.setdefault(key, {})[line["step"]] = as_number(value)
+                points[key][step] = as_number(value)
     if not last_line:
         raise UserError(
             f"{folder / LOG_FILE} has no JSON line with a numeric `step`. Give a run that has logged at least one step."
         )
-    curves = {key: sorted(values.items()) for key, values in points.items()}
-    rows = _rows_of_sampled_steps(folder / COMPLETIONS_FILE)
-    completions = {step: shown_rows(found) for step, found in rows.items()}
-    failures = {step: Counter(str(row["failure"]) for row in rows[step] if row.get("failure")) for step in rows}
-    return Run(name, _read_flags(folder / "args.json"), curves, last_line, completions, failures, damaged_lines)
+    flags = _read_flags(folder / "args.json")
+    specs = flags.get("val_dataset")
+    names = dataset_names(list(map(str, specs))) if isinstance(specs, list) else []
+    curves: dict[str, Curve] = {}
+    dataset_curves: dict[str, dict[str, Curve]] = {}
+    for key, values in points.items():
+        dataset, own = split_key(key.removeprefix("eval_"), names if key.startswith("eval_") else [])
+        if dataset:
+            dataset_curves.setdefault(dataset, {})[own] = sorted(values.items())
+        else:
+            curves[key] = sorted(values.items())
+    return Run(
+        name,
+        flags,
+        curves,
+        dataset_curves,
+        last_line,
+        {step for step, _ in checkpoints_in(folder)},
+        training_samples(folder / COMPLETIONS_FILE),
+        evaluation_samples(folder / EVAL_COMPLETIONS_FILE),
+        damaged_lines,
+    )
 
 
 def _read_flags(path: Path) -> dict[str, Any]:
@@ -110,25 +136,3 @@ def _read_flags(path: Path) -> dict[str, Any]:
     if not isinstance(flags, dict):
         raise UserError(f"{path} is not a JSON object of flags. {remedy}")
     return flags
-
-
-def _rows_of_sampled_steps(path: Path) -> dict[int, list[dict[str, Any]]]:
-    # The file can be far larger than memory: one pass picks the steps and another keeps only their rows.
-    steps = _spread(sorted({row["step"] for row in read_records(path) if row}), SAMPLED_STEPS)
-    rows: dict[int, list[dict[str, Any]]] = {step: [] for step in steps}
-    for row in read_records(path):
-        if row and row["step"] in rows:
-            rows[row["step"]].append(row)
-    return rows
-
-
-def _best_first(row: dict[str, Any]) -> float:
-    reward = as_number(row.get("reward"))
-    return math.inf if math.isnan(reward) else -reward
-
-
-def _spread(items: list[T], count: int) -> list[T]:
-    """Up to `count` evenly spaced items, the first and the last among them."""
-    if len(items) <= count:
-        return items
-    return [items[round(index * (len(items) - 1) / (count - 1))] for index in range(count)]

@@ -1,0 +1,98 @@
+"""Which chart goes into which section of the page."""
+
+import re
+from collections.abc import Iterable, Sequence
+from html import escape
+
+from swift_megatron.reporting.html.charts import Series, render_chart
+from swift_megatron.reporting.html.markup import colour
+from swift_megatron.reporting.html.runs import Run
+
+# What the opening sections have left. A key goes to the first pattern that matches it.
+LATER_SECTIONS = {
+    "Sampling": ("entropy/entropy_mean", "frac_reward_.*", "completions/clipped_ratio", "completions/.*", "entropy/.*"),
+    "Episodes": ("num_turns", "tools/.*", "episodes/.*"),
+    "Training": ("loss", "acc", "mae", "grad_norm", "learning_rate", "kl", ".*_loss", "loss_.*", "critic/.*"),
+    "Reward details": ("reward", "rewards/.*", "reward_.*"),
+    "Rollout mismatch": ("rollout_correction/(kl|k3_kl)", "rollout_correction/.*"),
+    "Throughput": (
+        "tokens_per_second",
+        "tokens_saved",
+        "step_time",
+        r"memory\(GiB\)",
+        "(?i).*(mfu|flop).*",
+        "time/.*",
+        ".*_time(/.*)?",
+    ),
+    "Other metrics": ("(?s).*",),
+}
+# The same numbers as step_time.
+_DUPLICATE_KEY = "train_speed(s/it)"
+
+# A caption and its curves.
+Chart = tuple[str, list[Series]]
+
+
+class Charts:
+    """Hands out each key's chart once, to the first section that asks for it."""
+
+    def __init__(self, runs: Sequence[Run]) -> None:
+        self._runs = runs
+        # A lone evaluation is a point, which a table shows better.
+        charted = runs if any(run.has_trained for run in runs) else []
+        self._keys = sorted({key.removeprefix("eval_") for run in charted for key in run.curves} - {_DUPLICATE_KEY})
+        self._dataset_keys = sorted({key for run in charted for own in run.dataset_curves.values() for key in own})
+
+    def take(self, patterns: Iterable[str]) -> list[Chart]:
+        return [(key, self._series(key)) for key in _take(self._keys, patterns)]
+
+    def take_of_datasets(self, patterns: Iterable[str]) -> list[Chart]:
+        """One run's datasets share a chart. Several runs share a chart for each dataset."""
+        keys, runs = _take(self._dataset_keys, patterns), self._runs
+        names = list(dict.fromkeys(name for run in runs for name in run.dataset_curves))
+
+        def series(label: str, index: int, run: Run, name: str, key: str) -> list[Series]:
+            curve = run.dataset_curves.get(name, {}).get(key)
+            return [Series(label, colour(index), curve, True)] if curve else []
+
+        if len(runs) == 1:
+            return [
+                (
+                    f"{key} by dataset",
+                    [one for n, name in enumerate(names, 1) for one in series(name, n, runs[0], name, key)],
+                )
+                for key in keys
+            ]
+        return [
+            (f"{name}: {key}", [one for n, run in enumerate(runs) for one in series(run.name, n, run, name, key)])
+            for key in keys
+            for name in names
+        ]
+
+    def _series(self, key: str) -> list[Series]:
+        series = []
+        for index, run in enumerate(self._runs):
+            for logged, is_eval in ((key, False), (f"eval_{key}", True)):
+                if logged in run.curves:
+                    labels = (run.name, f"{run.name} (eval)") if len(self._runs) > 1 else ("train", "eval")
+                    series.append(Series(labels[is_eval], colour(index), run.curves[logged], is_eval))
+        return series
+
+
+def render_charts(charts: Sequence[Chart]) -> str:
+    """Those that are 0 throughout are only named."""
+    drawn, zeros = [], []
+    for caption, series in charts:
+        if any(value != 0 for one in series for _, value in one.curve):
+            drawn.append(render_chart(caption, series))
+        elif series:
+            zeros.append(f"<code>{escape(caption)}</code>")
+    grid = f'<div class="charts">{"".join(drawn)}</div>' if drawn else ""
+    return grid + (f'<p class="zeros">Always 0, so not drawn: {", ".join(zeros)}.</p>' if zeros else "")
+
+
+def _take(keys: list[str], patterns: Iterable[str]) -> list[str]:
+    """Removes them from `keys`."""
+    taken = list(dict.fromkeys(key for pattern in patterns for key in keys if re.fullmatch(pattern, key)))
+    keys[:] = [key for key in keys if key not in taken]
+    return taken
