@@ -32,10 +32,15 @@ def read_training_command(argv: list[str]) -> tuple[str, Arguments]:
             f"Expected a training command, which starts with one of {', '.join(TRAINING_COMMANDS)}, "
             "such as `megatron sft --model <model> --dataset <file>`."
         )
-    arguments = read_arguments(words[1:])
+    return words[0], read_flags(words[1:])
+
+
+def read_flags(argv: list[str]) -> Arguments:
+    """Read `[file] flags...`, and set the unset variables of the file's `ENV` map."""
+    arguments = read_arguments(argv)
     for name, value in arguments.env.items():
         try:
             os.environ.setdefault(name, value)
         except (ValueError, OSError) as error:
             raise ConfigError(f"ENV cannot set {name!r}: {error}.") from None
-    return words[0], arguments
+    return arguments

@@ -1,5 +1,6 @@
 """The `megatron` command. A subcommand's module is imported only when it runs, so help and errors are instant."""
 
+import contextlib
 import difflib
 import importlib
 import os
@@ -24,6 +25,7 @@ COMMANDS = {
     "sft": ("train", "Fine-tune on conversations or on prompts with completions."),
     "pt": ("train", "Continue pretraining on plain text."),
     "rlhf": ("train", "Train with DPO, KTO, ORPO, SimPO, CPO, GRPO, PPO or GKD, or train a reward model."),
+    "infer": ("infer", "Chat with a model, an adapter or a checkpoint."),
     "check": ("check", "Show a training command's data, steps and memory, without loading weights."),
     "verify": ("verify", "Compare a training command's layout with one rank and with transformers."),
     "models": ("models", "Try which of transformers' model types train here, each on a small copy."),
@@ -72,7 +74,9 @@ def _dispatch(argv: list[str]) -> int:
     module = COMMANDS[argv[0]][0]
     prints_only = any(word.partition("=")[0] in ("-h", "--help", "--print_config", "--print-config") for word in argv)
     if not os.environ.pop(RESTARTED, None) and not prints_only and module != "report":
-        waiting_for(f"swift_megatron {__version__}: starting {argv[0]}")
+        # A chat keeps standard output for its replies.
+        with contextlib.redirect_stdout(sys.stderr if module == "infer" else sys.stdout):
+            waiting_for(f"swift_megatron {__version__}: starting {argv[0]}")
     command = importlib.import_module(f"swift_megatron.cli.{module}")
     return int(command.main(argv if module == "train" else argv[1:]))
 

@@ -30,10 +30,10 @@ class _Entry:
     tasks: tuple[str, ...]
 
 
-def help_text(tasks: tuple[str, ...], width: int) -> str:
+def help_text(tasks: tuple[str, ...], width: int, listed: Sections | None = None) -> str:
     """The flags of `tasks`, by group. A flag that only some of them take says which."""
     sections = []
-    for title, entries in _sections(flag_sections()):
+    for title, entries in _sections(listed or flag_sections()):
         lines = []
         for entry in entries:
             taken_by = [task for task in tasks if {task, task_spec(task).base_task} & {*entry.tasks}]

@@ -59,13 +59,16 @@ class ParsedCommand:
 
     @property
     def notes(self) -> list[str]:
+        return self.flag_notes + differing_defaults(self.config)
+
+    @property
+    def flag_notes(self) -> list[str]:
         """One line for each flag that was not honoured as written; flags with the same outcome share a line."""
         flags: dict[tuple[str, str], list[str]] = {}
         for resolution in self.resolutions:
             if resolution.detail:
                 flags.setdefault((resolution.outcome, resolution.detail), []).append(f"--{resolution.flag}")
-        notes = [f"{', '.join(names)}: {outcome}: {detail}." for (outcome, detail), names in flags.items()]
-        return notes + differing_defaults(self.config)
+        return [f"{', '.join(names)}: {outcome}: {detail}." for (outcome, detail), names in flags.items()]
 
 
 def parse_train_args(command: str, argv: list[str]) -> ParsedCommand:

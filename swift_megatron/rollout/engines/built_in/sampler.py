@@ -53,6 +53,9 @@ class BuiltInSampler:
         self._workspaces, self._serves_turns = [], False
 
     def engine(self, params: SamplingParams) -> InferenceEngine:
+        return CollectiveEngine(self.batcher(params), self.topology.host)
+
+    def batcher(self, params: SamplingParams) -> BuiltInBatcher:
         row_limits = self._row_limits(min(self.topology.layout.pp, self.max_sequences))
         if not self._serves_turns:
             self.close()
@@ -64,8 +67,7 @@ class BuiltInSampler:
             if not (self._uses_graphs and keeps_cache):
                 self.close()
 
-        batcher = BuiltInBatcher(self._rounds, self._workspaces, row_limits, params, self._is_small, end_rollout)
-        return CollectiveEngine(batcher, self.topology.host)
+        return BuiltInBatcher(self._rounds, self._workspaces, row_limits, params, self._is_small, end_rollout)
 
     @torch.no_grad()
     def generate(self, requests: Sequence[Request], params: SamplingParams) -> list[list[CompletionOutput]]:

@@ -1,0 +1,1 @@
+"""Uses a model without training it: `megatron infer` and `megatron eval`."""
