@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from swift_megatron.checkpoint.requeue import Job
 from swift_megatron.config import TrainConfig
 from swift_megatron.errors import CheckpointError
 from swift_megatron.models.files.locate import refuse_foreign_checkpoint
 from swift_megatron.models.files.manifest import MANIFEST_FILE, Manifest, NewerFormatError
-from swift_megatron.utils.run_names import newest_checkpoints
+from swift_megatron.utils.run_names import checkpoints_in, newest_checkpoints
 
 STATE_FILE = "run_state.json"
 
@@ -57,22 +58,31 @@ class SavedRun:
 
 
 def find_saved_run(config: TrainConfig) -> tuple[SavedRun | None, list[str]]:
-    """What the command resumes, if anything, with a note for each damaged checkpoint that `auto` passed over."""
+    """What the command resumes, if anything, with notes, such as of a damaged checkpoint that was passed over."""
+    job, notes = Job.of(config), []
+    if job and job.folder and (own := checkpoints_in(job.folder)):
+        return _first_whole([folder for _, folder in own])
+    if job and job.requeued:
+        notes.append(f"Slurm has requeued this job, but {config.output_dir} has no checkpoint of it with these flags.")
     if config.resume_from_checkpoint == "auto":
-        damage: list[CheckpointError] = []
-        for folder in newest_checkpoints(Path(config.output_dir).expanduser()):
-            try:
-                return SavedRun.read(folder), [f"A newer checkpoint is passed over: {error}" for error in damage]
-            except NewerFormatError:
-                raise
-            except CheckpointError as error:
-                damage.append(error)
-        if damage:
-            raise damage[0]
+        if not (job and job.folder) and (newest := newest_checkpoints(Path(config.output_dir).expanduser())):
+            return _first_whole(newest)
     elif config.resume_from_checkpoint:
-        return _named(config.resume_from_checkpoint, "--resume_from_checkpoint"), []
+        return _named(config.resume_from_checkpoint, "--resume_from_checkpoint"), notes
     flag = resuming_flag(config)
-    return (_named(getattr(config, flag), f"--{flag}") if flag else None), []
+    return (_named(getattr(config, flag), f"--{flag}") if flag else None), notes
+
+
+def _first_whole(folders: list[Path]) -> tuple[SavedRun, list[str]]:
+    damage: list[CheckpointError] = []
+    for folder in folders:
+        try:
+            return SavedRun.read(folder), [f"A newer checkpoint is passed over: {error}" for error in damage]
+        except NewerFormatError:
+            raise
+        except CheckpointError as error:
+            damage.append(error)
+    raise damage[0]
 
 
 def resuming_flag(config: TrainConfig) -> str | None:

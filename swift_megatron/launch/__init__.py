@@ -1,1 +1,1 @@
-"""Starts the ranks of a run with torchrun, and reports their failures."""
+"""Starts the ranks of a run with torchrun, joins a scheduler's tasks into one run, and reports their failures."""

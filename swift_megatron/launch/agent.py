@@ -16,6 +16,7 @@ import signal
 import sys
 import threading
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -24,14 +25,12 @@ from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from swift_megatron.launch.cluster import Cluster
-from swift_megatron.launch.failures import Failure, root_cause
-from swift_megatron.launch.nodes import OtherNodes
+from swift_megatron.launch.failures import GRACE_SECONDS, Failure, root_cause
+from swift_megatron.launch.nodes import OtherNodes, meeting_failure
 from swift_megatron.launch.status_directory import StatusDirectory
 from swift_megatron.utils.stop_signals import stop_signals
 
 _POLL_SECONDS = 0.1
-# How long a lost connection waits for the error that explains it.
-_GRACE_SECONDS = 3.0
 
 
 class Torchrun(threading.Thread):
@@ -58,12 +57,8 @@ class Torchrun(threading.Thread):
         except ChildFailedError as error:
             self.exits = {rank: failure.exitcode for rank, failure in error.failures.items()}
         except Exception as error:
-            address = f"{self.cluster.master_addr}:{self.cluster.master_port}"
-            if "EADDRINUSE" in str(error):
-                self.failure = Failure(None, 2, f"MASTER_PORT {self.cluster.master_port} is in use. Choose another.")
-            elif isinstance(error, DistError):
-                advice = "Check MASTER_ADDR, MASTER_PORT, NNODES and each node's NODE_RANK."
-                self.failure = Failure(None, 1, f"The nodes did not meet at {address}. {advice} ({error})")
+            if isinstance(error, DistError) or "EADDRINUSE" in str(error):
+                self.failure = meeting_failure(self.cluster, error)
             else:
                 self.failure = Failure(None, 1, f"torchrun could not start the ranks: {error!r}")
 
@@ -76,13 +71,18 @@ class Supervisor:
         self.torchrun = Torchrun(status_directory, cluster)
         self.other_nodes = OtherNodes(cluster)
         self.orphaned = False
+        self.stop_signal = 0
 
     def run(self) -> Failure | None:
         """Run the ranks to their end, and return the failure that ended them early, if any."""
         self.torchrun.start()
         failure = self._watch()
-        if failure:
-            failure = self.other_nodes.agree(failure)
+        if failure and self.status_directory.pids():
+            if self.cluster.shares_output:
+                failure = replace(self.other_nodes.agree(failure, _show), message="")
+            else:
+                failure = self.other_nodes.agree(failure)
+            self.other_nodes.wait_until_informed()
         self._kill_ranks()
         return failure
 
@@ -99,7 +99,7 @@ class Supervisor:
             if failures:
                 suspicious_since = suspicious_since or time.monotonic()
                 cause = root_cause(failures)
-                if not cause.secondary or time.monotonic() - suspicious_since > _GRACE_SECONDS:
+                if not cause.secondary or time.monotonic() - suspicious_since > GRACE_SECONDS:
                     return cause
         return self._explain(list(self.torchrun.exits)) if self.torchrun.exits else self.torchrun.failure
 
@@ -108,11 +108,14 @@ class Supervisor:
             return None
         message = os.read(self.launcher_pipe, 1)
         self.orphaned = not message
-        if self.orphaned or message[0] == signal.SIGKILL:
+        if self.orphaned:
+            return Failure(None, 128 + signal.SIGKILL, f"The command was killed on node {self.cluster.node_rank}.")
+        if message[0] == signal.SIGKILL:
             return Failure(None, 128 + signal.SIGINT, "Stopped at once, without saving.")
         number, pids = signal.Signals(message[0]), self.status_directory.pids()
         if len(pids) < self.cluster.nproc_per_node:
-            return Failure(None, 128 + number, f"Stopped by {number.name} before the ranks had started.")
+            return Failure.before_the_start(number)
+        self.stop_signal = number
         for pid in pids.values():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, number)
@@ -122,9 +125,15 @@ class Supervisor:
         """Only torchrun, their parent, knows how ranks ended, and it tells once all of them have."""
         reported = self.status_directory.failures()
         self._kill_ranks()
-        self.torchrun.join(_GRACE_SECONDS)
+        self.torchrun.join(GRACE_SECONDS)
         exits = [Failure.from_exit(rank, self.torchrun.exits.get(rank, 0)) for rank in vanished]
-        return root_cause([failure for failure in reported if not failure.secondary] + exits)
+        cause = root_cause([failure for failure in reported if not failure.secondary] + exits)
+        # A scheduler signals the ranks too, so they may be gone before the launcher's word has been read.
+        self._obey_launcher()
+        if cause in exits and self.stop_signal and cause.exit_code == 128 + self.stop_signal:
+            name = signal.Signals(self.stop_signal).name
+            return Failure(None, cause.exit_code, f"Stopped by {name} while there was nothing to save.")
+        return cause
 
     def _kill_ranks(self) -> None:
         self.status_directory.kill_ranks()
@@ -132,6 +141,12 @@ class Supervisor:
         for child in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.Error):
                 child.kill()
+
+
+def _show(failure: Failure) -> None:
+    if failure.message:
+        with contextlib.suppress(OSError):
+            print(failure, file=sys.stderr, flush=True)
 
 
 def main() -> None:
@@ -150,7 +165,7 @@ def main() -> None:
     failure = supervisor.run()
     if supervisor.orphaned or os.getppid() != launcher:
         # torchrun writes into the folder as it notices the ranks' end.
-        supervisor.torchrun.join(_GRACE_SECONDS)
+        supervisor.torchrun.join(GRACE_SECONDS)
         shutil.rmtree(status_directory.folder, ignore_errors=True)
     elif failure:
         status_directory.post_verdict(failure)

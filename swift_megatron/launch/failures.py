@@ -11,6 +11,8 @@ from typing import Self
 
 from swift_megatron.errors import SwiftMegatronError, printable
 
+# How long a lost connection waits for the error that explains it.
+GRACE_SECONDS = 3.0
 # Gloo and NCCL raise plain RuntimeErrors, so only their wording tells these apart.
 _TIMEOUT = re.compile(
     r"Timed out waiting \d+ms|Application timeout caused pair closure|collective operation timeout"
@@ -65,6 +67,10 @@ class Failure:
         hint = next((text for number, text in _SIGNAL_HINTS.items() if number == -returncode), "")
         # torchrun sends SIGTERM to the survivors as soon as one rank dies.
         return cls(rank, 128 - returncode, f"Killed by {name}.{hint}", secondary=-returncode == signal.SIGTERM)
+
+    @classmethod
+    def before_the_start(cls, number: signal.Signals) -> Self:
+        return cls(None, 128 + number, f"Stopped by {number.name} before the ranks had started.")
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:

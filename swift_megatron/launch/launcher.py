@@ -14,7 +14,7 @@ from types import FrameType
 from typing import IO
 
 from swift_megatron.cpu.allocator import allocator_environment
-from swift_megatron.launch.cluster import Cluster, rank_environment
+from swift_megatron.launch.cluster import Cluster
 from swift_megatron.launch.failures import Failure
 from swift_megatron.launch.status_directory import StatusDirectory
 from swift_megatron.reporting.startup import waiting_for
@@ -24,10 +24,12 @@ from swift_megatron.utils.stop_signals import stop_signals
 def launch(module: str, argv: list[str]) -> int:
     """Call `module.main(argv)` in every rank, under torchrun. Print the first real error; return the status."""
     cluster = Cluster.from_environment()
-    meeting = f", and waiting for {cluster.nnodes} nodes at {cluster.master_addr}:{cluster.master_port}"
-    waiting_for(f"Starting {cluster.nproc_per_node} rank(s) with torchrun{meeting * (cluster.nnodes > 1)}")
+    others = f"{cluster.nnodes} {'tasks' if cluster.shares_output else 'nodes'}"
+    meeting = f", and waiting for {others} at {cluster.master_addr}:{cluster.master_port}"
+    if cluster.local_task == 0:
+        waiting_for(f"Starting {cluster.nproc_per_node} rank(s) with torchrun{meeting * (cluster.nnodes > 1)}")
     log_level = os.environ.get("TORCH_CPP_LOG_LEVEL", "WARNING")
-    environment = os.environ | rank_environment(cluster.nproc_per_node) | allocator_environment()
+    environment = os.environ | cluster.environment() | allocator_environment()
     with tempfile.TemporaryDirectory(prefix="swift-megatron-", ignore_cleanup_errors=True) as folder:
         status_directory = StatusDirectory(Path(folder))
         status_directory.post_command([module, *argv])
@@ -43,7 +45,10 @@ def launch(module: str, argv: list[str]) -> int:
         with agent, _passing_signals_to(agent.stdin):
             returncode = agent.wait()
         failure = status_directory.verdict()
-        if returncode:
+        if -returncode in stop_signals():
+            # A scheduler's signal reached the agent while it was still importing torch.
+            failure = Failure.before_the_start(signal.Signals(-returncode))
+        elif returncode:
             status_directory.kill_ranks()
             failure = Failure(None, 1, f"The process that runs torchrun ended with status {returncode}.")
     if failure is None:

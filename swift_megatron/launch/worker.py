@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 from swift_megatron.cpu.allocator import claim_process
+from swift_megatron.launch.cluster import take_place_on_node
 from swift_megatron.launch.failures import Failure
 from swift_megatron.launch.status_directory import StatusDirectory
 from swift_megatron.reporting.streams import lasting_output
@@ -21,6 +22,7 @@ def run_rank(status_directory: StatusDirectory, agent: int) -> None:
     threading.Thread(target=_end_with, args=(agent,), daemon=True).start()
     try:
         status_directory.post_started(rank)
+        take_place_on_node()
         module, *argv = status_directory.command()
         with lasting_output():
             status = importlib.import_module(module).main(argv)

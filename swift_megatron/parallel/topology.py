@@ -1,6 +1,7 @@
 """This process's device and its place among the ranks."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -13,6 +14,7 @@ from megatron.core import parallel_state, tensor_parallel
 from swift_megatron.cpu.allocator import keep_freed_memory
 from swift_megatron.parallel.layout import Layout
 from swift_megatron.parallel.megatron_patches import adapt_megatron
+from swift_megatron.parallel.same_command import require_same_command
 
 
 @dataclass(frozen=True)
@@ -58,8 +60,11 @@ class Topology:
         return int(np.random.SeedSequence([seed, step, self.dp_cp.rank(), self.pp.rank()]).generate_state(1)[0])
 
 
-def join_ranks(layout: Layout, timeout_seconds: int) -> Topology:
-    """Start NCCL on a GPU or Gloo without one, unless already started, and build the groups of `layout`."""
+def join_ranks(layout: Layout, timeout_seconds: int, command: Mapping[str, str] | None = None) -> Topology:
+    """Start NCCL on a GPU or Gloo without one, unless already started, and build the groups of `layout`.
+
+    `command` is compared first, since ranks with different layouts would wait for different groups.
+    """
     device = torch.device("cpu")
     if torch.cuda.is_available():
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
@@ -75,6 +80,8 @@ def join_ranks(layout: Layout, timeout_seconds: int) -> Topology:
         else:
             dist.init_process_group(backend, timeout=timeout)
     host: Any = dist.new_group(backend="gloo", timeout=timeout)
+    if command and layout.world > 1:
+        require_same_command(command, host)
     parallel_state.destroy_model_parallel()
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=layout.tp,

@@ -115,7 +115,7 @@ def test_a_files_env_starts_ranks_but_overrides_nothing(tmp_path, launch):
 
 
 def test_a_rank_does_not_launch_again_and_keeps_the_launch_id(launch, run_training):
-    os.environ.update({"NPROC_PER_NODE": "2", "LOCAL_RANK": "1", LAUNCH_ID: "shared"})
+    os.environ.update({"NPROC_PER_NODE": "2", "LOCAL_RANK": "1", "WORLD_SIZE": "2", LAUNCH_ID: "shared"})
     assert main(SFT) == 0
     assert (launch.called, run_training.called, os.environ[LAUNCH_ID]) == (False, True, "shared")
 
