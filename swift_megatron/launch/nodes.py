@@ -76,4 +76,6 @@ def meeting_failure(cluster: Cluster, error: Exception) -> Failure:
     if "EADDRINUSE" in str(error):
         return Failure(None, 2, f"MASTER_PORT {cluster.master_port} is in use. Choose another.")
     advice = "Check MASTER_ADDR, MASTER_PORT, NNODES and each node's NODE_RANK."
-    return Failure(None, 1, f"The nodes did not meet at {cluster.master_addr}:{cluster.master_port}. {advice} ({error})")
+    return Failure(
+        None, 1, f"The nodes did not meet at {cluster.master_addr}:{cluster.master_port}. {advice} ({error})"
+    )

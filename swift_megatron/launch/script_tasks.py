@@ -75,7 +75,9 @@ def _joined(cluster: Cluster, timeout: timedelta) -> Iterator[None]:
     try:
         store = dist.PrefixStore(f"{cluster.job}/{call}", _store(cluster, timeout))
         backend = "nccl" if torch.cuda.is_available() else "gloo"
-        dist.init_process_group(backend, store=store, rank=cluster.node_rank, world_size=cluster.nnodes, timeout=timeout)
+        dist.init_process_group(
+            backend, store=store, rank=cluster.node_rank, world_size=cluster.nnodes, timeout=timeout
+        )
     except dist.DistError as error:
         raise RunError(meeting_failure(cluster, error).message) from None
     others = OtherNodes(cluster, call)
