@@ -12,7 +12,7 @@ from swift_megatron.config.command_line.help import flag_sections, help_text
 from swift_megatron.config.command_line.parsing import parse_arguments
 from swift_megatron.config.peer_defaults import differing_defaults
 from swift_megatron.config.tasks import SUPERVISED, TASKS
-from swift_megatron.config.train_config import applies
+from swift_megatron.config.train_config import applies, needs_generation
 from swift_megatron.config.wording import as_typed
 from swift_megatron.cpu.allocator import allocator_environment
 from swift_megatron.launch.cluster import Cluster, become_rank, is_rank, wants_torchrun
@@ -73,7 +73,7 @@ def _describe(parsed: ParsedCommand) -> str:
     config = parsed.config
     lines = []
     for title, flags in flag_sections().items():
-        names = [name for name in flags if applies(name, config.task)]
+        names = [name for name in flags if applies(name, config.task) and not needs_generation(name, config)]
         if names:
             lines += [f"{title}:", *(f"  {name:<40}{as_typed(getattr(config, name))}" for name in names), ""]
     lines.append("Flags given:")

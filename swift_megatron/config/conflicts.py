@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from swift_megatron.config.dataset_names import dataset_names
 from swift_megatron.config.groups import Flags
-from swift_megatron.config.tasks import BUILT_IN, TASKS, unknown_task_message
+from swift_megatron.config.tasks import BUILT_IN, TASKS, TaskSpec, unknown_task_message
 from swift_megatron.config.wording import did_you_mean, unknown_metric_message
 
 LOSS_SCALES = ("default", "last_round", "all")
@@ -17,9 +17,12 @@ def conflicts(config: Flags) -> Iterator[str]:
     """A message for each combination that cannot work. A later check may rely on the earlier ones passing."""
     for check in (_model, _data, _schedule, _optimizer, _layout, _classification, _objective, _reference):
         yield from check(config)
+    yield from _generation(config)
     if config.task_spec.online:
         for check in (_rollout, _episodes, _vllm, _asynchronous, _distillation):
             yield from check(config)
+    elif config.predict_with_generate:
+        yield from _vllm(config)
 
 
 def missing_inputs(c: Flags) -> Iterator[str]:
@@ -30,10 +33,14 @@ def missing_inputs(c: Flags) -> Iterator[str]:
         yield "--split_dataset_ratio cannot hold rows out of a --streaming dataset. Use --val_dataset."
     if c.metric_for_best_model and not (c.eval_iters and (c.val_dataset or c.split_dataset_ratio)):
         yield "--metric_for_best_model needs --val_dataset or --split_dataset_ratio, and an --eval_iters other than 0."
-    if c.task_spec.online:
+    if c.task_spec.online or c.predict_with_generate:
         yield from _rewards(c)
-        if c.names_teacher and not c.task_spec.distils:
-            yield from _teacher_without_rewards(c)
+    if c.names_teacher and not c.task_spec.distils:
+        yield from _teacher_without_rewards(c)
+    metric = (c.metric_for_best_model or "").removeprefix("eval_")
+    rewarded = c.reward_funcs or c.reward_model or c.plays_episodes or c.external_plugins
+    if c.predict_with_generate and not rewarded and (metric == "reward" or metric.startswith("pass@")):
+        yield f"--metric_for_best_model {c.metric_for_best_model} needs --reward_funcs or --reward_model."
 
 
 def _model(c: Flags) -> Iterator[str]:
@@ -89,7 +96,7 @@ def _schedule(c: Flags) -> Iterator[str]:
         yield f"--lr_warmup_iters {c.lr_warmup_iters} must be below --lr_decay_iters {c.lr_decay_iters}."
     # A plugin may put its own trainer, with its own metrics, in a built-in task's place.
     # Channels take their names from the rows.
-    known = None if c.external_plugins or c.enable_channel_loss else c.task_spec.eval_metrics
+    known = None if c.external_plugins or c.enable_channel_loss or c.predict_with_generate else c.task_spec.eval_metrics
     known = known and (*known, *(f"mtp_{depth + 1}_loss" for depth in range(c.mtp_num_layers or 0)))
     known = known and (*known, *(f"{name}_{key}" for name in dataset_names(c.val_dataset) for key in known))
     if c.metric_for_best_model and known and c.metric_for_best_model.removeprefix("eval_") not in known:
@@ -215,6 +222,27 @@ def _moving_reference(c: Flags) -> Iterator[str]:
         )
 
 
+def cannot_generate(spec: TaskSpec) -> str | None:
+    if spec.scalar_head:
+        return "its model gives scores, and cannot generate text"
+    return "its rows are plain text, with no prompt to generate from" if spec.sample_kind == "text" else None
+
+
+def _generation(c: Flags) -> Iterator[str]:
+    if c.predict_with_generate and (cause := cannot_generate(c.task_spec)):
+        yield f"--predict_with_generate cannot work with this task: {cause}. Remove it."
+    if c.task_spec.online and not c.temperature:
+        yield "--temperature 0 leaves no distribution to train. For a greedy evaluation, use --eval_temperature 0."
+    count = c.num_generations_eval
+    if not c.eval_temperature and count > 1:
+        yield (
+            f"--num_generations_eval {count} would repeat one greedy completion {count} times. Raise "
+            "--eval_temperature above 0, or take one completion."
+        )
+    if (wanted := re.search(r"(?:^|_)pass@([1-9]\d*)$", c.metric_for_best_model or "")) and wanted[1] not in ("1", str(count)):
+        yield f"--metric_for_best_model {c.metric_for_best_model} needs --num_generations_eval {wanted[1]}."
+
+
 def _rollout(c: Flags) -> Iterator[str]:
     if not {"critic", "teacher"} & {*c.roles} and c.num_generations == 1:
         yield f"--rlhf_type {c.task} compares the completions of a prompt, so --num_generations must be at least 2."
@@ -273,7 +301,7 @@ def _episodes(c: Flags) -> Iterator[str]:
 
 def _rewards(c: Flags) -> Iterator[str]:
     sources = len(c.reward_funcs) + len(c.reward_model)
-    if not sources and not c.plays_episodes and "teacher" not in c.roles:
+    if c.task_spec.online and not sources and not c.plays_episodes and "teacher" not in c.roles:
         served = " If `swift rollout` ran a gym environment, move its flags here." * (c.vllm_mode == "server")
         yield f"--rlhf_type {c.task} needs a reward. Give --reward_funcs, --reward_model or both.{served}"
     # Only the player knows how many rewards it adds.
@@ -320,7 +348,7 @@ def _distillation(c: Flags) -> Iterator[str]:
         yield "--seq_kd has the teacher write single turns, and cannot play episodes. Remove it, or use --lmbda 1."
     if c.plays_episodes and not c.lmbda:
         yield "With --lmbda 0 the student never samples, so no episode would be played. Raise --lmbda."
-    for name in ("num_generations", "num_generations_eval"):
+    for name in ("num_generations", *["num_generations_eval"] * (not c.predict_with_generate)):
         if c.reads_dataset_answers and getattr(c, name) > 1:
             yield f"--{name} {getattr(c, name)} would repeat each of the dataset's answers. Use 1, or --lmbda 1."
 

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Union, get_args, get_origin
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic.fields import FieldInfo
 
-from swift_megatron.config.tasks import ALL_TASKS
+from swift_megatron.config.tasks import ALL_TASKS, GENERATING
 
 # The flags declared before this one, already validated.
 Earlier = dict[str, Any]
@@ -23,10 +23,16 @@ class FlagGroup(BaseModel):
 
 @dataclass(frozen=True)
 class Declaration:
-    """What a flag declares besides its type. `rule` describes a default that follows from other flags."""
+    """What a flag declares besides its type.
+
+    Attributes:
+        rule: Describes a default that follows from other flags.
+        generation_only: Those of `tasks` that read it only under `--predict_with_generate`.
+    """
 
     tasks: tuple[str, ...]
     rule: str | None = None
+    generation_only: tuple[str, ...] = ()
 
 
 def flag(default: Any, help: str, *, tasks: tuple[str, ...] = ALL_TASKS, **limits: Any) -> Any:
@@ -41,6 +47,14 @@ def derived(
     """A flag whose default follows from flags declared before it. Giving it None leaves it unset."""
     info = Field(default_factory=default, description=help, **limits)
     info.metadata.append(Declaration(tasks, rule))
+    return info
+
+
+def also_in_generation(info: Any) -> Any:
+    """A flag of online tasks, which the others take when they evaluate by generation."""
+    declared = declaration(info)
+    others = tuple(task for task in GENERATING if task not in declared.tasks)
+    info.metadata[info.metadata.index(declared)] = Declaration(GENERATING, declared.rule, others)
     return info
 
 

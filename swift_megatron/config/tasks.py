@@ -122,6 +122,8 @@ SUPERVISED = ("pt", "sft")
 RLHF = tuple(name for name in BUILT_IN if name not in SUPERVISED)
 ONLINE = tuple(name for name, spec in BUILT_IN.items() if spec.online)
 REWARDED = tuple(name for name in ONLINE if not BUILT_IN[name].distils)
+# Those whose rows have a prompt and whose model can answer it.
+GENERATING = tuple(name for name, spec in BUILT_IN.items() if spec.sample_kind != "text" and not spec.scalar_head)
 WITH_REFERENCE = tuple(name for name, spec in BUILT_IN.items() if "reference" in spec.roles)
 
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 from pydantic import ConfigDict, ValidationError, model_validator
 
 from swift_megatron.config import compat
-from swift_megatron.config.conflicts import conflicts, missing_inputs
+from swift_megatron.config.conflicts import cannot_generate, conflicts, missing_inputs
 from swift_megatron.config.fields import container_of, declaration
 from swift_megatron.config.groups import Flags
 from swift_megatron.config.plugin_flags import FLAGS, PLUGIN_FLAGS, checked_value
@@ -79,7 +79,7 @@ class TrainConfig(Flags):
             # Validation fills the instance under construction, so the second pass replaces the first.
             config = validate(values | implied)
         for name, _ in config:
-            if not applies(name, config.task) and not config.is_default(name):
+            if (not applies(name, config.task) or needs_generation(name, config)) and not config.is_default(name):
                 raise ConfigError(foreign_flag_message(name, config.task, spelled=name))
         for message in conflicts(config):
             raise ConfigError(message)
@@ -107,9 +107,21 @@ def applies(name: str, task: str) -> bool:
     return not {task, task_spec(task).base_task}.isdisjoint(declaration(FLAGS[name]).tasks)
 
 
+def needs_generation(name: str, config: TrainConfig) -> bool:
+    """Whether the task would read the flag only under a `--predict_with_generate` that is off."""
+    tasks = declaration(FLAGS[name]).generation_only
+    return not config.predict_with_generate and task_spec(config.task).base_task in tasks
+
+
 def foreign_flag_message(name: str, task: str, spelled: str) -> str:
-    tasks = ", ".join(declaration(FLAGS[name]).tasks)
-    return f"--{spelled} does not apply to `{command_of(task)}`; it is a flag of {tasks}. Remove it."
+    declared = declaration(FLAGS[name])
+    tasks = ", ".join(each for each in declared.tasks if each not in declared.generation_only)
+    message = f"--{spelled} does not apply to `{command_of(task)}`; it is a flag of {tasks}. Remove it"
+    if not declared.generation_only:
+        return f"{message}."
+    if cause := cannot_generate(task_spec(task)):
+        return f"{message}. This task cannot evaluate by generation either: {cause}."
+    return f"{message}, or add --predict_with_generate true to use it in evaluation."
 
 
 def _as_on_the_command_line(name: str, value: Any) -> Any:

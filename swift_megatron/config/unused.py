@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
-from swift_megatron.config.tasks import BUILT_IN
-from swift_megatron.config.train_config import TrainConfig
+from swift_megatron.config.tasks import BUILT_IN, REWARDED
+from swift_megatron.config.train_config import TrainConfig, needs_generation
 
 # Whether the rule holds, the flags that it then leaves unused (patterns, separated by spaces), and why.
 Rule = tuple[object, str, str]
@@ -28,11 +28,11 @@ def unused_reason(name: str, config: TrainConfig) -> str | None:
     for holds, patterns, reason in rules(config) if name in TrainConfig.model_fields else ():
         if holds and any(fnmatchcase(name, pattern) for pattern in patterns.split()):
             return reason
-    return None
+    return "--predict_with_generate is off" if name in TrainConfig.model_fields and needs_generation(name, config) else None
 
 
 def rules(config: TrainConfig) -> list[Rule]:
-    return [*_common(config), *_objective(config), *_online(config), *_episodes(config), *_distillation(config)]
+    return [*_common(config), *_objective(config), *_online(config), *_sampling(config), *_episodes(config), *_distillation(config)]
 
 
 def _common(c: TrainConfig) -> Iterator[Rule]:
@@ -54,7 +54,7 @@ def _common(c: TrainConfig) -> Iterator[Rule]:
     yield not c.fp8_format, "fp8_*", "--fp8_format is not set"
     yield c.fp8_recipe != "delayed", "fp8_amax_*", "--fp8_recipe is not delayed"
     yield c.val_dataset, "split_dataset_ratio", "--val_dataset is given"
-    yield not (c.val_dataset or c.split_dataset_ratio), "eval_* num_generations_eval", "there is no validation data"
+    yield not (c.val_dataset or c.split_dataset_ratio), "eval_* num_generations_eval predict_with_generate", "there is no validation data"
     yield c.pipeline_model_parallel_size == 1, "account_for_*", "--pipeline_model_parallel_size is 1"
     yield c.context_parallel_size == 1, "cp_comm_type", "--context_parallel_size is 1"
     yield c.cp_comm_type not in ("all_gather", "a2a"), "cp_comm_type", "any value but a2a means all_gather"
@@ -116,6 +116,18 @@ def _online(c: TrainConfig) -> Iterator[Rule]:
     passes = c.num_ppo_epochs if "critic" in c.roles else c.num_iterations
     one_update = c.router_replay_mode == "R2" and c.steps_per_generation * passes == 1
     yield one_update, "router_replay_mode", "a rollout feeds one update, whose routers are still the old policy's"
+
+
+def _sampling(c: TrainConfig) -> Iterator[Rule]:
+    if not (c.task_spec.online or c.predict_with_generate):
+        return
+    yield not c.eval_iters, "predict_with_generate", "--eval_iters is 0"
+    yield c.task_spec.base_task in REWARDED, "predict_with_generate", "this task always evaluates by generation"
+    own = not c.task_spec.online and c.eval_temperature != c.temperature
+    yield own, "temperature", "--eval_temperature replaces it"
+    yield not (c.task_spec.online or c.eval_temperature), "top_p top_k", "the evaluation is greedy"
+    given = c.task_spec.distils and c.lmbda < 1 and not c.predict_with_generate
+    yield given, "eval_temperature", "the student answers in an evaluation only with --predict_with_generate true"
     yield not c.reward_funcs, "reward_timeout", "there are no --reward_funcs"
     for reward, flags in (
         ("cosine", "cosine_*"),
@@ -141,8 +153,8 @@ def _distillation(c: TrainConfig) -> Iterator[Rule]:
     if not c.task_spec.distils:
         return
     yield c.lmbda == 1, "seq_kd sft_alpha", "with --lmbda 1 the student samples every answer"
-    yield not c.lmbda, "use_vllm vllm_* sleep_level", "with --lmbda 0 the student never samples"
-    yield not (c.lmbda or c.seq_kd), _SAMPLING, "with --lmbda 0 the dataset gives every answer"
+    yield not c.uses_sampler, "use_vllm vllm_* sleep_level", "with --lmbda 0 the student never samples"
+    yield not (c.uses_sampler or c.seq_kd), _SAMPLING, "with --lmbda 0 the dataset gives every answer"
 
 
 def _episodes(c: TrainConfig) -> Iterator[Rule]:

@@ -1,4 +1,4 @@
-"""What a run writes down: `logging.jsonl`, `completions.jsonl` and the dashboards."""
+"""What a run writes down: `logging.jsonl`, the completions and the dashboards."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ from swift_megatron.errors import RunError
 from swift_megatron.reporting.clock import RunClock
 from swift_megatron.reporting.dashboards import dashboard_tag, open_dashboards
 from swift_megatron.reporting.formatting import format_duration
-from swift_megatron.reporting.jsonl import COMPLETIONS_FILE, LOG_FILE, append_records, keep_through
+from swift_megatron.reporting.jsonl import COMPLETIONS_FILE, EVAL_COMPLETIONS_FILE, LOG_FILE, append_records, keep_through
 from swift_megatron.reporting.terminal import Terminal
 from swift_megatron.utils.system import DISK_REMEDY, os_errors_as
 
@@ -28,7 +28,7 @@ class RunLog:
         self._writing = partial(os_errors_as, RunError, f"Could not write the logs in {folder}", DISK_REMEDY)
         with self._writing():
             folder.mkdir(parents=True, exist_ok=True)
-            for name in (LOG_FILE, COMPLETIONS_FILE):
+            for name in (LOG_FILE, COMPLETIONS_FILE, EVAL_COMPLETIONS_FILE):
                 if first_step:
                     keep_through(folder / name, first_step)
                 else:
@@ -54,10 +54,10 @@ class RunLog:
             with self._dispensable(name):
                 dashboard.log({dashboard_tag(key): value for key, value in numbers.items()}, step=step)
 
-    def write_completions(self, step: int, rows: Sequence[Mapping[str, Any]]) -> None:
+    def write_completions(self, step: int, rows: Sequence[Mapping[str, Any]], file: str = COMPLETIONS_FILE) -> None:
         """Add a line for each row: `prompt`, `completion`, `reward`, `advantage` and `rewards` by name."""
         with self._writing():
-            append_records(self._folder / COMPLETIONS_FILE, ({"step": step, **row} for row in rows))
+            append_records(self._folder / file, ({"step": step, **row} for row in rows))
 
     def close(self) -> None:
         while self._dashboards:

@@ -14,6 +14,7 @@ from swift_megatron.envs.limits import Limits
 from swift_megatron.envs.players import create_player, style_of
 from swift_megatron.envs.runner import Assignment, EpisodeRunner, Played
 from swift_megatron.rollout.engines.create import create_engine
+from swift_megatron.rollout.engines.interface import SamplingParams
 from swift_megatron.rollout.episode_rewards import EpisodeRewards
 from swift_megatron.rollout.episodes import Episode, Group
 from swift_megatron.rollout.fault_log import Fault, FaultLog, stop_if_too_many
@@ -55,11 +56,12 @@ class MultiTurnSource(SynchronousSource):
         super().load(trainer)
         self._supervisor.join(self.config.ddp_timeout)
 
-    def sample(self, prompts: Sequence[Sample], count: int, seed: Sequence[int]) -> list[Group]:
+    def sample(self, prompts: Sequence[Sample], count: int, seed: Sequence[int], params: SamplingParams) -> list[Group]:
         rows = [prompt for prompt in prompts for _ in range(count)]
         try:
             with self._stopwatch.phase("sampling"):
-                played = self._play(self._assignments(prompts, count, seed, self.rewards.own_share(len(prompts)) or ()))
+                own = self._assignments(prompts, count, seed, self.rewards.own_share(len(prompts)) or ())
+                played = self._play(own, params)
             with self._stopwatch.phase("rewards"):
                 share = self._episode_rewards.from_functions(played, self._weight_version)
                 self._close_environments(played)
@@ -107,9 +109,9 @@ class MultiTurnSource(SynchronousSource):
             for episode in range(group * count, (group + 1) * count)
         ]
 
-    def _play(self, own: Sequence[Assignment]) -> list[Played]:
+    def _play(self, own: Sequence[Assignment], params: SamplingParams) -> list[Played]:
         """Collective: a rank without episodes of its own still helps to sample."""
-        engine = create_engine(self.sampler, self.params)
+        engine = create_engine(self.sampler, params)
 
         async def play() -> list[Played]:
             if own:

@@ -7,10 +7,11 @@ from typing import TypeVar
 import numpy as np
 
 from swift_megatron.algorithms.advantages import Array
+from swift_megatron.config.tasks import REWARDED
 from swift_megatron.errors import RunError
 from swift_megatron.parallel.collectives import gather_objects
 from swift_megatron.parallel.stop_requests import AbandonedStep, pending_signal
-from swift_megatron.rewards.reward_log import Reported
+from swift_megatron.rewards.reward_log import Reported, RewardLog
 from swift_megatron.rewards.scorer import RewardScorer
 from swift_megatron.rewards.watchdog import BrokenOff
 from swift_megatron.rollout.reward_models import RewardModel
@@ -25,14 +26,23 @@ _ANY_EPISODE = Transcript([{"role": role, "content": "A turn."} for role in ("us
 
 
 class RolloutRewards:
-    """The constructor checks each reward's parameters against a row's columns, before any weights load."""
+    """The constructor checks each reward's parameters against a row's columns, before any weights load.
+
+    Attributes:
+        is_muted: While it is set, no reward is asked and every value is missing.
+    """
 
     def __init__(self, setup: Setup, total_steps: int) -> None:
         config, data = setup.config, setup.data
         self._tokenizer, self._total_steps = setup.tokenizer, total_steps
         self.functions = RewardScorer(config, setup.tokenizer, pending_signal)
         self.models = [RewardModel(name, setup) for name in config.reward_model]
-        for sample in [*(rows[0] for rows in (data.train, data.val) if rows is not None), *islice(data.live or (), 1)]:
+        self.is_muted = False
+        if config.task_spec.base_task in REWARDED:
+            first = [*(rows[0] for rows in setup.stored_prompts), *islice(data.live or (), 1)]
+        else:
+            first = [rows[0] for rows in setup.stored_prompts[-1:] if config.evaluates_by_generation]
+        for sample in first:
             self.functions.check_columns(sample)
             for model in self.models:
                 model.sample(sample, _ANY_EPISODE if config.plays_episodes else "A completion.")
@@ -76,6 +86,8 @@ class RolloutRewards:
         transcripts: Sequence[Transcript] = (),
     ) -> Scores | AbandonedStep:
         """The functions' values. A failure is left for `gather` to raise on all ranks, so that they save together."""
+        if self.is_muted:
+            return np.full((len(rows), len(self.functions.names)), np.nan), RewardLog().rows(len(rows))
         try:
             scores = self.functions.score(
                 rows, completions, step=step, total_steps=self._total_steps, transcripts=transcripts
@@ -100,6 +112,8 @@ class RolloutRewards:
 
     def from_models(self, rows: Sequence[Sample], completions: Sequence[str | Transcript]) -> Array:
         """Collective. [completions, reward models] values."""
+        if self.is_muted:
+            return np.full((len(rows), len(self.models)), np.nan)
         pairs = zip(self.models, self.loaded, strict=True)
         return np.column_stack([model.score(loaded, self._pipeline, rows, completions) for model, loaded in pairs])
 

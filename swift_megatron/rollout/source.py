@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from swift_megatron.config import TrainConfig
-from swift_megatron.engine.learner import Learner
 from swift_megatron.engine.pipeline import Pipeline
 from swift_megatron.engine.stopwatch import Stopwatch
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.models.source import ModelSource
+from swift_megatron.rollout.engines.interface import Policy
 from swift_megatron.rollout.engines.vllm.colocation import Resident
 from swift_megatron.rollout.episodes import Group
 from swift_megatron.rollout.reward_models import RewardModel
@@ -24,7 +24,7 @@ from swift_megatron.utils.metrics import Metric
 class TrainerResources:
     """What a source may use of its trainer. `resident` lists the trainer's models, which vLLM may have offloaded."""
 
-    policy: Learner
+    policy: Policy
     load_model: Callable[[ModelSource], ShardedModel]
     resident: Resident
     pipeline: Pipeline
@@ -64,7 +64,11 @@ class RolloutSource(ABC):
 
     @abstractmethod
     def evaluation_groups(self, prompts: Sequence[Sample]) -> list[Group]:
-        """`--num_generations_eval` episodes of each prompt."""
+        """`--num_generations_eval` episodes of each prompt, at `--eval_temperature`."""
+
+    def policy_groups(self, prompts: Sequence[Sample]) -> list[Group]:
+        """The same, sampled by the policy even where the evaluation's loss reads another author's answers."""
+        return self.evaluation_groups(prompts)
 
     def take_rewards_with_values(self) -> set[str] | None:
         """The rewards that gave a number since the last call; None if none was asked."""

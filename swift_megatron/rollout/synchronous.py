@@ -1,6 +1,7 @@
 """The source that samples and rewards single-turn episodes when it is asked, while the trainer waits."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import chain, compress
 
 import numpy as np
@@ -9,7 +10,7 @@ from swift_megatron.data.stream import SampleStream
 from swift_megatron.engine.batching.step_batch import StepBatch
 from swift_megatron.engine.pipeline import evaluating
 from swift_megatron.rollout.engines.create import check_sampler, create_sampler
-from swift_megatron.rollout.engines.interface import Request
+from swift_megatron.rollout.engines.interface import Request, SamplingParams
 from swift_megatron.rollout.episodes import Episode, Group
 from swift_megatron.rollout.rewards import RolloutRewards
 from swift_megatron.rollout.routed_experts import of_single_turn
@@ -35,10 +36,13 @@ class SynchronousSource(RolloutSource):
         self.rewards = RolloutRewards(setup, total_steps)
         self.reward_names, self.reward_models = self.rewards.names, self.rewards.models
         self.params = sampling_params(setup)
-        stored = [rows for rows in (setup.data.train, setup.data.val) if rows is not None]
-        self._longest_stored = max((int(rows.lengths.max()) for rows in stored), default=0)
+        self._longest_stored = setup.longest_stored_prompt
         self._weight_version = -1
         self._scored: set[str] | None = None
+
+    @property
+    def evaluation_params(self) -> SamplingParams:
+        return replace(self.params, temperature=self.config.eval_temperature)
 
     def check(self) -> None:
         check_sampler(self.setup, self._longest_stored)
@@ -73,14 +77,14 @@ class SynchronousSource(RolloutSource):
         return useful[: len(first)] if len(useful) >= len(first) else first
 
     def evaluation_groups(self, prompts: Sequence[Sample]) -> list[Group]:
-        return self.sample(prompts, self.config.num_generations_eval, seed_of(None))
+        return self.sample(prompts, self.config.num_generations_eval, seed_of(None), self.evaluation_params)
 
-    def sample(self, prompts: Sequence[Sample], count: int, seed: Sequence[int]) -> list[Group]:
+    def sample(self, prompts: Sequence[Sample], count: int, seed: Sequence[int], params: SamplingParams) -> list[Group]:
         """`count` rewarded episodes of each prompt."""
         requests = self._requests(prompts, count, seed)
         with self._stopwatch.phase("sampling"), evaluating(self._policy.chunks):
-            groups = self.sampler.generate(requests, self.params)
-        groups, version = [[self.params.cut(each) for each in group] for group in groups], self._weight_version
+            groups = self.sampler.generate(requests, params)
+        groups, version = [[params.cut(each) for each in group] for group in groups], self._weight_version
         with self._stopwatch.phase("rewards"):
             rewards, reported = self.rewards.score(prompts, groups, version)
         episodes = [
@@ -121,4 +125,4 @@ class SynchronousSource(RolloutSource):
     def _sample_next_prompts(self) -> list[Group]:
         position = self._prompts.position
         prompts = StepBatch(self._prompts.take(prompts_per_rollout(self.config))).samples
-        return self.sample(prompts, self.config.num_generations, seed_of(position))
+        return self.sample(prompts, self.config.num_generations, seed_of(position), self.params)

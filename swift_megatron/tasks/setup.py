@@ -1,15 +1,18 @@
 """What a run needs before it starts: found, read and checked without process groups or weights."""
 
 import importlib.util
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from swift_megatron.config import TrainConfig
+from swift_megatron.data.cache.store import SampleSet
 from swift_megatron.data.images.processor import attach_image_processor
 from swift_megatron.data.prepare import PreparedData, prepare_data
 from swift_megatron.data.tokenize.tokenizer import load_tokenizer, use_chat_template
 from swift_megatron.data.tokenize.tokens import text_vocab_size
+from swift_megatron.data.val_prompts import read_val_prompts
 from swift_megatron.errors import ConfigError, ModelError
 from swift_megatron.models.files.locate import find_adapter, find_model
 from swift_megatron.models.files.rope_scaling import RopeScaling
@@ -23,6 +26,7 @@ from swift_megatron.models.weights.mapping import tensor_shapes
 from swift_megatron.parallel.layout import EVEN_STAGES, Layout
 from swift_megatron.tasks.registry import find_task
 from swift_megatron.tasks.towers import beside_policy, idle_flags, with_tower
+from swift_megatron.types import Sample
 
 if TYPE_CHECKING:
     import torch
@@ -45,6 +49,8 @@ class Setup:
     source: ModelSource
     tokenizer: Any
     data: PreparedData
+    # Under `--predict_with_generate`, where the task's own rows are not prompts.
+    val_prompts: Sequence[Sample] = ()
 
     @classmethod
     def prepare(
@@ -82,13 +88,15 @@ class Setup:
             labels=source.labels,
             trains=trains,
         )
+        reads_prompts = config.evaluates_by_generation and not config.task_spec.online and data.val is not None
+        val_prompts = read_val_prompts(config, tokenizer, data) if reads_prompts else ()
         data.trained.keep_in(tokenizer)
         flag = _policy_flag(config)
         source = with_tower(source, flag, processor, has_images=data.has_images, may_get_images=config.plays_episodes)
         if not source.cannot_see:
             source = as_trained(source, config, adapter, gate_up_apart=gate_up_apart)
         data.report.warnings += idle_flags(source, config)
-        return cls(config, layout, source, tokenizer, data)
+        return cls(config, layout, source, tokenizer, data, val_prompts)
 
     @classmethod
     def find_policy(cls, config: TrainConfig, layout: Layout) -> tuple[TrainConfig, ModelSource, Adapter | None]:
@@ -114,6 +122,18 @@ class Setup:
             # The model reads each prompt again, so the planner must count it again.
             config = config.model_copy(update={"share_prompts": False})
         return config, source, adapter
+
+    @property
+    def stored_prompts(self) -> list[SampleSet | Sequence[Sample]]:
+        """The sets of rows that the policy may sample from, less the streamed ones. Validation comes last."""
+        sets = (self.data.train, self.data.val) if self.config.task_spec.online else (self.val_prompts,)
+        return [rows for rows in sets if rows]
+
+    @property
+    def longest_stored_prompt(self) -> int:
+        if not self.config.task_spec.online:
+            return max((len(each.prompt) for each in self.val_prompts), default=0)
+        return max((int(rows.lengths.max()) for rows in (self.data.train, self.data.val) if rows), default=0)
 
     @property
     def dtype_name(self) -> str:

@@ -28,6 +28,11 @@ from swift_megatron.models.layers.fp8 import DELAYED_SCALES_WARNING, check_card
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.models.source import ModelSource
 from swift_megatron.parallel.topology import Topology
+from swift_megatron.rollout.completion_rows import completion_rows
+from swift_megatron.rollout.episodes import Group
+from swift_megatron.rollout.source import TrainerResources
+from swift_megatron.rollout.synchronous import SynchronousSource
+from swift_megatron.trainers.generation import GenerationEvaluator
 from swift_megatron.tasks.setup import Setup
 from swift_megatron.tasks.steps import count_steps
 from swift_megatron.trainers.dataset_metrics import LossTerm, Measured, measure_datasets
@@ -79,13 +84,22 @@ class BaseMegatronTrainer(ABC):
             self._check_mtp()
         self._check_sft_losses()
         self.metrics = MetricWindow()
+        self.generation: GenerationEvaluator | None = None
+        if setup.val_prompts:
+            source = SynchronousSource(setup, self.stream, self.total_steps)
+            self.generation = GenerationEvaluator(setup, source, setup.val_prompts)
+        self._eval_completions: list[dict[str, Any]] = []
         # Entered before a model's passes over a step, and left when its gradients are complete but not yet applied.
         self.gradient_hook: Callable[[Learner, StepBatch], AbstractContextManager[None]] = lambda *_: nullcontext()
 
     def load(self, topology: Topology, folder: Path) -> None:
         self.attach(Pipeline(self.config, topology), folder)
         self._check_device()
+        if self.generation:
+            self.generation.check()
         self.load_models()
+        if self.generation:
+            self.generation.load(self.resources())
 
     def attach(self, pipeline: Pipeline, folder: Path) -> None:
         """All of `load` but the models, for a caller that brings its own `learners`."""
@@ -95,6 +109,12 @@ class BaseMegatronTrainer(ABC):
     @property
     def policy(self) -> Learner:
         return self.learners["policy"]
+
+    def resources(self) -> TrainerResources:
+        return TrainerResources(self.policy, self.load_model, self._resident, self.pipeline, self.stopwatch, self.folder)
+
+    def _resident(self) -> list[Learner | ShardedModel]:
+        return list(self.learners.values())
 
     def _check_mtp(self) -> None:
         if type(self).forward_step is not BaseMegatronTrainer.forward_step:
@@ -237,11 +257,15 @@ class BaseMegatronTrainer(ABC):
     @torch.no_grad()
     def evaluate(self) -> MetricWindow:
         """This rank's metrics for the validation rows, taken as one step so that each counts exactly once."""
-        training_metrics, self.metrics = self.metrics, MetricWindow()
+        training_metrics, self.metrics, self._eval_completions = self.metrics, MetricWindow(), []
         for learner in self.learners.values():
             learner.sync_params()
         with evaluating([chunk for learner in self.learners.values() for chunk in learner.chunks]):
             self._measure_validation()
+            if self.generation:
+                state, groups = self.generation.evaluate(self.step, self.validation)
+                self.metrics = MetricWindow(self.metrics.state() | state)
+                self._keep_eval_completions(groups, self.generation.source.reward_names)
         evaluated, self.metrics = self.metrics, training_metrics
         self.discard_step_costs()
         return evaluated
@@ -300,8 +324,23 @@ class BaseMegatronTrainer(ABC):
         """Rows for `completions.jsonl` since the last call."""
         return []
 
-    def close(self) -> None:  # noqa: B027 (most trainers hold nothing)
+    def take_eval_completions(self) -> list[dict[str, Any]]:
+        """On the main rank, the last evaluation's rows for `eval_completions.jsonl`."""
+        rows, self._eval_completions = self._eval_completions, []
+        return rows
+
+    def eval_reward_names(self) -> list[str]:
+        """The rewards that score what an evaluation samples from the policy."""
+        return self.generation.source.reward_names if self.generation else []
+
+    def close(self) -> None:
         """Release samplers and the like."""
+        if self.generation:
+            self.generation.close()
+
+    def _keep_eval_completions(self, groups: Sequence[Group], reward_names: Sequence[str]) -> None:
+        if self.topology.is_main:
+            self._eval_completions = completion_rows(groups, None, reward_names, self.setup.tokenizer)
 
     def total_pack_groups(self) -> int:
         assert self.stream.pack_groups_per_epoch is not None and self.config.num_train_epochs is not None

@@ -107,18 +107,19 @@ class MegatronOnlineTrainer(MegatronRolloutTrainer):
         overridden = not self.policy_loss.__module__.startswith("swift_megatron.")
         name = self.policy_loss.__qualname__ if overridden else " ".join(["--loss_type", *config.loss_type])
         losses, metrics = token_losses(self.policy_loss, inputs, name)
-        if (delta := config.off_policy_sequence_mask_delta) is not None:
+        if (delta := config.off_policy_sequence_mask_delta) is not None and not self._other_temperature:
             losses = torch.where(near_sampler(logprobs, batch.sampled, batch.advantages, sequences, delta), losses, 0)
         return losses, metrics
 
     def importance_weights(self, batch: RolloutMicroBatch, old: Tensor) -> tuple[Tensor | float, dict[str, Metric]]:
         """Weights that make up for the sampler's log-probs differing from the trainer's, and the diagnostics.
 
-        A stale token always has one: the decoupled objective's, which a correction mode truncates or masks.
+        A stale token always has one: the decoupled objective's, which a correction mode truncates or masks. An
+        evaluation at its own temperature differs on purpose, and has neither.
         """
         config, mode = self.config, self.config.rollout_importance_sampling_mode
         logged = mode or config.log_rollout_offpolicy_metrics
-        if not logged and batch.stale is None:
+        if self._other_temperature or (not logged and batch.stale is None):
             return 1.0, {}
         mismatch = Mismatch.of(old, batch.sampled, batch.pack.sequences)
         weights, metrics = (

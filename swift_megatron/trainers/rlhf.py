@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from swift_megatron.engine.batching.micro_batch import MicroBatch
 from swift_megatron.engine.batching.step_batch import Batch, StepBatch
-from swift_megatron.engine.learner import Update
+from swift_megatron.engine.learner import Learner, Update
 from swift_megatron.engine.moving_reference import MovingReference
 from swift_megatron.engine.pipeline import evaluating
 from swift_megatron.engine.precompute import fill_cache
@@ -120,6 +120,9 @@ class MegatronRLHFTrainer(BaseMegatronTrainer):
         with self.stopwatch.phase("scoring"):
             self.policy.sync_params()
             return self._compute_logprobs(self.policy.chunks, step_batch, "policy", temperature)
+
+    def _resident(self) -> list[Learner | ShardedModel]:
+        return [*super()._resident(), *([self.reference] if self.reference else [])]
 
     def _compute_logprobs(self, chunks: Sequence[nn.Module], step_batch: Batch, name: str, temperature: float) -> Batch:
         return self.pipeline.compute_token_values(

@@ -31,7 +31,7 @@ from swift_megatron.rollout.metrics import (
 )
 from swift_megatron.rollout.multi_turn import MultiTurnSource
 from swift_megatron.rollout.routed_experts import held_indices, require_experts
-from swift_megatron.rollout.source import RolloutSource, TrainerResources
+from swift_megatron.rollout.source import RolloutSource
 from swift_megatron.rollout.stored_images import images_from_json, images_to_json
 from swift_megatron.rollout.synchronous import SynchronousSource
 from swift_megatron.tasks.setup import Setup
@@ -40,7 +40,10 @@ from swift_megatron.trainers.base import Totals
 from swift_megatron.trainers.distillation.create import create_teacher
 from swift_megatron.trainers.distillation.teacher import Teacher
 from swift_megatron.trainers.rlhf import MegatronRLHFTrainer
-from swift_megatron.types import TEACHER_IDS, ExpertIndices, Sample
+from swift_megatron.types import TEACHER_IDS, ExpertIndices, Sample, as_bare_prompt
+from swift_megatron.utils.metrics import MetricWindow
+from swift_megatron.trainers.generation import GenerationEvaluator
+from swift_megatron.rollout.evaluation import pass_metrics
 
 
 class MegatronRolloutTrainer(MegatronRLHFTrainer):
@@ -56,6 +59,10 @@ class MegatronRolloutTrainer(MegatronRLHFTrainer):
         self.teacher: Teacher | None = create_teacher(setup)
         self.teacher_source = self.teacher.source if self.teacher else None
         self.rollouts = self.create_source()
+        if self.config.generates_beside_loss and setup.data.val:
+            self.generation = GenerationEvaluator(setup, self.rollouts, list(map(as_bare_prompt, setup.data.val)))
+        # Whether the sampler's log-probs are at another temperature than the trainer's.
+        self._other_temperature = False
         self.steps_per_rollout = self.config.steps_per_rollout
         self._rollout: ReplicaBatch | None = None
         self._steps_taken = 0
@@ -100,9 +107,7 @@ class MegatronRolloutTrainer(MegatronRLHFTrainer):
         super().load_models()
         if self.config.router_replay_mode != "disabled":
             self._router_replay = RouterReplay(self.policy.model, lambda: self.metrics)
-        resources = TrainerResources(
-            self.policy, self.load_model, self._resident, self.pipeline, self.stopwatch, self.folder
-        )
+        resources = self.resources()
         if self.teacher:
             self.teacher.load(resources)
         self.rollouts.load(resources)
@@ -115,10 +120,21 @@ class MegatronRolloutTrainer(MegatronRLHFTrainer):
             self._rollout = None
         return step_batch
 
+    def evaluate(self) -> MetricWindow:
+        self._other_temperature = self.config.eval_temperature != self.config.temperature
+        try:
+            return super().evaluate()
+        finally:
+            self._other_temperature = False
+
+    def eval_reward_names(self) -> list[str]:
+        samples = self.generation or not self.config.task_spec.distils or self.config.lmbda == 1
+        return self.rollouts.reward_names if samples else []
+
     def evaluation_limit(self) -> int | None:
         # Batch sizes count completions.
         completions = super().evaluation_limit()
-        return completions and -(-completions // self.config.num_generations_eval)
+        return completions and -(-completions // self.config.answers_in_eval_loss)
 
     @contextmanager
     def sampling_once(self) -> Iterator[None]:
@@ -134,6 +150,7 @@ class MegatronRolloutTrainer(MegatronRLHFTrainer):
         if not (prompts := super().evaluation_batch().samples):
             return StepBatch()
         groups = [self._held_out[each.row] for each in prompts] if self._held_out else self._sample_evaluation(prompts)
+        self.record(pass_metrics(groups))
         return self.score_rollout(self._own_share(groups), groups)
 
     def _sample_evaluation(self, prompts: list[Sample]) -> list[Group]:
@@ -141,6 +158,8 @@ class MegatronRolloutTrainer(MegatronRLHFTrainer):
         self.rollouts.sync(self.step)
         groups = self.rollouts.evaluation_groups(prompts)
         self.record(self.rollouts.take_metrics())
+        if groups[0].episodes[0].author == "policy":
+            self._keep_eval_completions(groups, self.rollouts.reward_names)
         return groups
 
     def prepare_step(self, step_batch: StepBatch) -> StepBatch:
@@ -221,7 +240,7 @@ class MegatronRolloutTrainer(MegatronRLHFTrainer):
 
     def _resident(self) -> list[Learner | ShardedModel]:
         teachers = self.teacher.resident() if self.teacher else ()
-        return [*self.learners.values(), *([self.reference] if self.reference else []), *teachers]
+        return [*super()._resident(), *teachers]
 
     def _is_kept(self, values: Mapping[str, float]) -> bool:
         """Whether the episode with these scalars counts in the loss."""

@@ -28,8 +28,10 @@ class BestCheckpoint:
     @property
     def in_doubt(self) -> bool:
         """Whether only an evaluation can show that the metric exists: flags, rows and plugins all decide that."""
-        rewards = getattr(getattr(self._trainer, "rollouts", None), "names", None)
-        certain = ["loss", *(["reward", *(f"rewards/{name}/mean" for name in rewards)] if rewards else [])]
+        certain = ["loss"]
+        if rewards := self._trainer.eval_reward_names():
+            certain += ["reward", "pass@1", f"pass@{self._trainer.config.num_generations_eval}"]
+            certain += [f"rewards/{name}/mean" for name in rewards]
         return self.metric is not None and self._key not in certain and self._state.best_step is None
 
     def require_in(self, evaluated: MetricWindow) -> None:

@@ -10,6 +10,7 @@ from swift_megatron.engine.learner import Update
 from swift_megatron.errors import ConfigError
 from swift_megatron.models.flops import peak_flops
 from swift_megatron.parallel.collectives import reduce_metrics
+from swift_megatron.reporting.jsonl import EVAL_COMPLETIONS_FILE
 from swift_megatron.reporting.run_log import RunLog
 from swift_megatron.reporting.terminal import Terminal
 from swift_megatron.trainers.base import BaseMegatronTrainer
@@ -76,6 +77,8 @@ class Progress:
         if held_out:
             values |= {_EVAL + key: value for key, value in evaluation_values(held_out, self._custom_log).items()}
         if self._main:
+            if evaluated and (rows := trainer.take_eval_completions()):
+                self._log.write_completions(trainer.step, rows, EVAL_COMPLETIONS_FILE)
             self._log.write(trainer.step, values)
             self._terminal.show(trainer.step, values)
         return values

@@ -36,6 +36,7 @@ def summarise(trainer: BaseMegatronTrainer) -> tuple[dict[str, str], list[str]]:
         "Steps": f"{trainer.total_steps} of {config.global_batch_size} {'packs' if config.packing else 'rows'}, "
         f"in micro-batches of {micro}",
         **trainer.summary(),
+        **({"Evaluation": trainer.generation.summary()} if trainer.generation else {}),
         "Output": str(trainer.folder),
     }
     return rows, trainer.warnings

@@ -10,11 +10,12 @@ from swift_megatron.config import compat
 from swift_megatron.config.command_line.arguments import Arguments, Words, one_word, read_arguments, to_value
 from swift_megatron.config.peer_defaults import differing_defaults
 from swift_megatron.config.plugin_flags import FLAGS, checked_value
+from swift_megatron.config.fields import declaration
 from swift_megatron.config.tasks import SUPERVISED, TASKS, command_of, task_spec, unknown_task_message
 from swift_megatron.config.train_config import (
     TrainConfig,
     applies,
-    foreign_flag_message,
+    foreign_flag_message, needs_generation,
     load_plugins_for,
     require_inputs,
 )
@@ -112,6 +113,8 @@ class _Resolver:
         config = TrainConfig(task=self.task, **self.values)
         require_inputs(config)
         for field, name in self.spellings.items():
+            if needs_generation(field, config):
+                raise ConfigError(foreign_flag_message(field, self.task, spelled=name))
             resolved = getattr(config, field)
             if field in _OVERRULED and resolved != checked_value(field, FLAGS[field].annotation, self.values[field]):
                 self.resolutions[name] = FlagResolution(
@@ -197,6 +200,9 @@ class _Resolver:
         if self._ignores_unknown and not any(path.exists() for path in unloaded(self.plugins)):
             return FlagResolution(name, "ignored", "unknown, and --ignore_args_error is on")
         known = [field for field in FLAGS if applies(field, self.task) and field != "task"]
+        if "predict_with_generate" not in self.flags:
+            base = task_spec(self.task).base_task
+            known = [field for field in known if base not in declaration(FLAGS[field]).generation_only]
         known += [*compat.RENAMED, "bf16", "fp16", *(flag for accepted in compat.ACCEPTED for flag in accepted.flags)]
         if self.task not in SUPERVISED:
             known.append("rlhf_type")

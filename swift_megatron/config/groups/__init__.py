@@ -6,7 +6,7 @@ from swift_megatron.config.groups.distillation import DistillationFlags
 from swift_megatron.config.groups.episodes import EpisodeFlags
 from swift_megatron.config.groups.model import FreezingFlags, LoraFlags, ModelFlags, RunFlags
 from swift_megatron.config.groups.objectives import KtoFlags, ObjectiveFlags, PreferenceFlags
-from swift_megatron.config.groups.online import AsyncFlags, GrpoFlags, PolicyFlags, PpoFlags, RewardFlags, SamplingFlags
+from swift_megatron.config.groups.online import AsyncFlags, GenerationFlags, GrpoFlags, PolicyFlags, PpoFlags, RewardFlags, SamplingFlags
 from swift_megatron.config.groups.supervised import ClassificationFlags, SupervisedFlags
 from swift_megatron.config.groups.training import (
     CheckpointFlags,
@@ -30,6 +30,7 @@ class Flags(
     RewardFlags,
     AsyncFlags,
     EpisodeFlags,
+    GenerationFlags,
     SamplingFlags,
     KtoFlags,
     PreferenceFlags,
@@ -71,6 +72,27 @@ class Flags(
     def student_samples(self) -> bool:
         """Whether the policy ever samples. In GKD, the dataset or the teacher may give every answer."""
         return self.task_spec.online and (not self.task_spec.distils or self.lmbda > 0)
+
+    @property
+    def evaluates_by_generation(self) -> bool:
+        """Whether `--predict_with_generate` has rows to sample from."""
+        return self.predict_with_generate and bool(self.eval_iters and (self.val_dataset or self.split_dataset_ratio))
+
+    @property
+    def uses_sampler(self) -> bool:
+        """Whether the policy samples, in training or only in evaluation."""
+        return self.student_samples or self.evaluates_by_generation
+
+    @property
+    def generates_beside_loss(self) -> bool:
+        """Whether an evaluation samples apart from its loss, which reads the dataset's answers or a teacher's."""
+        spec = self.task_spec
+        return self.evaluates_by_generation and (not spec.online or (spec.distils and self.lmbda < 1))
+
+    @property
+    def answers_in_eval_loss(self) -> int:
+        """In an online task, how many answers to each prompt the evaluation's loss reads."""
+        return self.num_generations if self.generates_beside_loss else self.num_generations_eval
 
     @property
     def reads_dataset_answers(self) -> bool:

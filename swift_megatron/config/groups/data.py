@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from swift_megatron.config.fields import FlagGroup, derived, flag
+from swift_megatron.config.fields import FlagGroup, also_in_generation, derived, flag
 from swift_megatron.config.tasks import ONLINE, task_spec
 
 
@@ -37,8 +37,8 @@ class DataFlags(FlagGroup):
         "Unset: if its prompt or end token changes; true: also if it loses its reasoning; false: never.",
         tasks=("sft",),
     )
-    stop_words: list[Annotated[str, Field(min_length=1)]] = flag(
-        [], "Texts that end a completion, besides the end tokens. The completion keeps them.", tasks=ONLINE
+    stop_words: list[Annotated[str, Field(min_length=1)]] = also_in_generation(
+        flag([], "Texts that end a completion, besides the end tokens. The completion keeps them.", tasks=ONLINE)
     )
     system: str | None = flag(None, "System prompt for rows that have none, or a .txt file that holds it.")
     loss_scale: str = derived(

@@ -1,15 +1,23 @@
 """Flags for the tasks that sample their own completions: GRPO, PPO and GKD."""
 
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
-from swift_megatron.config.fields import FlagGroup, derived, flag
+from swift_megatron.config.fields import Earlier, FlagGroup, also_in_generation, derived, flag
 from swift_megatron.config.tasks import ONLINE, REWARDED, task_spec
 
 online = partial(flag, tasks=ONLINE)
 rewarded = partial(flag, tasks=REWARDED)
 grpo = partial(flag, tasks=("grpo",))
 ppo = partial(flag, tasks=("ppo",))
+
+
+def sampling(*args: Any, **limits: Any) -> Any:
+    return also_in_generation(online(*args, **limits))
+
+
+def reward(*args: Any, **limits: Any) -> Any:
+    return also_in_generation(rewarded(*args, **limits))
 
 
 class SamplingFlags(FlagGroup):
@@ -22,9 +30,6 @@ class SamplingFlags(FlagGroup):
         tasks=ONLINE,
         ge=1,
     )
-    num_generations_eval: int = derived(
-        lambda c: c["num_generations"], "--num_generations", "The same, in evaluation.", tasks=ONLINE, ge=1
-    )
     steps_per_generation: int = online(1, "Optimizer steps that one rollout is split into.", ge=1)
     generation_batch_size: int = derived(
         lambda c: c["global_batch_size"] * c["steps_per_generation"],
@@ -33,13 +38,44 @@ class SamplingFlags(FlagGroup):
         tasks=ONLINE,
         ge=1,
     )
-    max_completion_length: int = online(512, "Most tokens in a completion.", ge=1)
-    temperature: float = online(0.9, "Divides the logits, in sampling and in training.", gt=0)
-    top_p: float = online(1.0, "Sample from the likeliest tokens that hold this much probability.", gt=0, le=1)
-    top_k: int = online(-1, "Sample from this many tokens; -1 or 0 means all.", ge=-1)
-    repetition_penalty: float = online(1.0, "Above 1, makes tokens already seen less likely.", gt=0)
-    sampler_max_sequences: int = online(64, "Sequences that the built-in sampler decodes at once.", ge=1)
+    max_completion_length: int = sampling(512, "Most tokens in a completion.", ge=1)
+    temperature: float = sampling(0.9, "Divides the logits, in sampling and in training.", ge=0)
+    top_p: float = sampling(1.0, "Sample from the likeliest tokens that hold this much probability.", gt=0, le=1)
+    top_k: int = sampling(-1, "Sample from this many tokens; -1 or 0 means all.", ge=-1)
+    repetition_penalty: float = sampling(1.0, "Above 1, makes tokens already seen less likely.", gt=0)
+    sampler_max_sequences: int = sampling(64, "Sequences that the built-in sampler decodes at once.", ge=1)
     log_completions: bool = online(False, "Write prompts, completions and rewards to completions.jsonl.")
+
+
+def _evaluation_samples(c: Earlier) -> int:
+    is_offline = c["predict_with_generate"] and not task_spec(c["task"]).online
+    return 1 if is_offline or not c["eval_temperature"] else c["num_generations"]
+
+
+class GenerationFlags(FlagGroup):
+    title = "Evaluation by generation"
+
+    predict_with_generate: bool = flag(
+        False, "Sample from each validation prompt and score it with the rewards, as grpo and ppo always do."
+    )
+    eval_temperature: float = also_in_generation(
+        derived(
+            lambda c: c["temperature"],
+            "--temperature",
+            "The temperature at which an evaluation samples; 0 is greedy.",
+            tasks=ONLINE,
+            ge=0,
+        )
+    )
+    num_generations_eval: int = also_in_generation(
+        derived(
+            _evaluation_samples,
+            "--num_generations for grpo, ppo and gkd; 1 for the others, and when greedy",
+            "Completions for each validation prompt: the k of eval_pass@k.",
+            tasks=ONLINE,
+            ge=1,
+        )
+    )
 
 
 class AsyncFlags(FlagGroup):
@@ -55,40 +91,40 @@ class AsyncFlags(FlagGroup):
 class RewardFlags(FlagGroup):
     title = "Rewards"
 
-    reward_funcs: list[str] = rewarded(
+    reward_funcs: list[str] = reward(
         [], "accuracy, format, cosine, repetition, soft_overlong, or names from --external_plugins."
     )
-    reward_model: list[str] = rewarded([], "Reward model folders or hub ids.")
-    reward_weights: list[float] = derived(
+    reward_model: list[str] = reward([], "Reward model folders or hub ids.")
+    reward_weights: list[float] = also_in_generation(derived(
         lambda c: [1.0] * (len(c["reward_funcs"]) + len(c["reward_model"])),
         "1 each",
         "Weight of each reward function, then of each reward model, then optionally of an environment or agent.",
         tasks=REWARDED,
-    )
-    reward_timeout: float | None = rewarded(
+    ))
+    reward_timeout: float | None = reward(
         None, "Seconds that one call of a reward function may take before the run saves and stops.", gt=0
     )
-    cosine_min_len_value_correct: float = rewarded(1.0, "cosine: reward of a right answer of length 0.")
-    cosine_max_len_value_correct: float = rewarded(0.5, "cosine: reward of a right answer of --cosine_max_len.")
-    cosine_min_len_value_wrong: float = rewarded(-0.5, "cosine: reward of a wrong answer of length 0.")
-    cosine_max_len_value_wrong: float = rewarded(0.0, "cosine: reward of a wrong answer of --cosine_max_len.")
-    cosine_max_len: int = derived(
+    cosine_min_len_value_correct: float = reward(1.0, "cosine: reward of a right answer of length 0.")
+    cosine_max_len_value_correct: float = reward(0.5, "cosine: reward of a right answer of --cosine_max_len.")
+    cosine_min_len_value_wrong: float = reward(-0.5, "cosine: reward of a wrong answer of length 0.")
+    cosine_max_len_value_wrong: float = reward(0.0, "cosine: reward of a wrong answer of --cosine_max_len.")
+    cosine_max_len: int = also_in_generation(derived(
         lambda c: c["max_completion_length"],
         "--max_completion_length",
         "cosine: length at which the curve ends.",
         tasks=REWARDED,
         ge=1,
-    )
-    repetition_n_grams: int = rewarded(3, "repetition: words in an n-gram.", ge=1)
-    repetition_max_penalty: float = rewarded(-1.0, "repetition: reward of a completion that only repeats.", le=0)
-    soft_max_length: int = derived(
+    ))
+    repetition_n_grams: int = reward(3, "repetition: words in an n-gram.", ge=1)
+    repetition_max_penalty: float = reward(-1.0, "repetition: reward of a completion that only repeats.", le=0)
+    soft_max_length: int = also_in_generation(derived(
         lambda c: c["max_completion_length"],
         "--max_completion_length",
         "soft_overlong: length at which the reward reaches -1.",
         tasks=REWARDED,
         ge=1,
-    )
-    soft_cache_length: int | None = rewarded(None, "soft_overlong: tokens over which it falls from 0; required.", ge=1)
+    ))
+    soft_cache_length: int | None = reward(None, "soft_overlong: tokens over which it falls from 0; required.", ge=1)
 
 
 class PolicyFlags(FlagGroup):

@@ -24,6 +24,7 @@ from swift_megatron.parallel.stop_requests import AbandonedStep
 from swift_megatron.rollout.asynchronous.job import Job, settle
 from swift_megatron.rollout.asynchronous.older_weights import OlderWeights
 from swift_megatron.rollout.asynchronous.relay import SETTLE_SECONDS, Relay
+from swift_megatron.rollout.asynchronous.servers import ServedTurns
 from swift_megatron.rollout.asynchronous.source import AsynchronousSource, all_of
 from swift_megatron.rollout.engines.create import create_engine
 from swift_megatron.rollout.episodes import Episode
@@ -60,7 +61,8 @@ class AsynchronousMultiTurnSource(AsynchronousSource, MultiTurnSource):
         return OlderWeights(self._policy.chunks)
 
     def _begin_sampling(self, job: Job, version: int) -> None:
-        sampler: TurnSampler = self._servers or self._relays.setdefault(job, Relay())
+        served = self._servers and ServedTurns(self._servers.sampler, self._params_of(job))
+        sampler: TurnSampler = served or self._relays.setdefault(job, Relay())
         if not self._servers and not _needs_the_samplers_own(self.config):
             self._unscored.add(job)
         if not job.own:
@@ -165,7 +167,7 @@ class AsynchronousMultiTurnSource(AsynchronousSource, MultiTurnSource):
                 settle(done, None)
 
         with self._older_weights.swapped_in(job.version), evaluating(self._policy.chunks):
-            engine = create_engine(self.sampler, self.params)
+            engine = create_engine(self.sampler, self._params_of(job))
             self._spawn(relay.connect(engine, wanted_elsewhere)).add_done_callback(lambda _: settle(done, None))
             watching.add_done_callback(on_verdict)
             engine.serve(done)

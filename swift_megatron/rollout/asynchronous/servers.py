@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator
+from dataclasses import dataclass
 
 from swift_megatron.rollout.engines.background import BackgroundSampler
 from swift_megatron.rollout.engines.interface import SamplingParams
@@ -11,10 +12,10 @@ from swift_megatron.types import CompletionOutput, TurnRequest
 
 
 class Servers:
-    """Jobs enter in the order of their versions. It is also the `TurnSampler` of those that have entered."""
+    """Jobs enter in the order of their versions."""
 
-    def __init__(self, sampler: BackgroundSampler, params: SamplingParams, *, in_flight: bool) -> None:
-        self.sampler, self._params, self._in_flight = sampler, params, in_flight
+    def __init__(self, sampler: BackgroundSampler, *, in_flight: bool) -> None:
+        self.sampler, self._in_flight = sampler, in_flight
         self._captured = self._loaded = -1
         self._door, self._empty = asyncio.Lock(), asyncio.Event()
         self._empty.set()
@@ -63,13 +64,21 @@ class Servers:
         seconds, since = self._idle
         return seconds if since is None else seconds + time.perf_counter() - since
 
-    async def generate(self, request: TurnRequest) -> CompletionOutput:
-        return await self.sampler.turn(request, self._params)
-
-    def release(self, episode: int) -> None:
-        """vLLM evicts the blocks that were used longest ago."""
-
     async def _load(self, version: int, earlier: asyncio.Task[None] | None) -> None:
         if earlier:
             await earlier
         await self.sampler.load(version)
+
+
+@dataclass(frozen=True)
+class ServedTurns:
+    """The `TurnSampler` of a job that has entered."""
+
+    sampler: BackgroundSampler
+    params: SamplingParams
+
+    async def generate(self, request: TurnRequest) -> CompletionOutput:
+        return await self.sampler.turn(request, self.params)
+
+    def release(self, episode: int) -> None:
+        """vLLM evicts the blocks that were used longest ago."""

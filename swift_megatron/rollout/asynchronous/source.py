@@ -26,6 +26,7 @@ from swift_megatron.rollout.asynchronous.servers import Servers
 from swift_megatron.rollout.asynchronous.stored import QUEUE_FORMAT, episode_from_json, episode_to_json
 from swift_megatron.rollout.asynchronous.waits import Waits
 from swift_megatron.rollout.engines.background import OffersBackground
+from swift_megatron.rollout.engines.interface import SamplingParams
 from swift_megatron.rollout.episodes import Episode, Group
 from swift_megatron.rollout.routed_experts import experts_to_json, of_single_turn
 from swift_megatron.rollout.source import TrainerResources
@@ -75,7 +76,7 @@ class AsynchronousSource(SynchronousSource):
         self._servers: Servers | None = None
         if isinstance(self.sampler, OffersBackground):
             background = self.sampler.background(in_flight=self._in_flight)
-            self._servers = Servers(background, self.params, in_flight=self._in_flight)
+            self._servers = Servers(background, in_flight=self._in_flight)
 
     def sync(self, weight_version: int) -> None:
         if self._servers:
@@ -242,8 +243,11 @@ class AsynchronousSource(SynchronousSource):
             return range(len(job.prompts) if self._topology.is_main else 0)
         return self.rewards.own_share(len(job.prompts)) or range(0)
 
+    def _params_of(self, job: Job) -> SamplingParams:
+        return self.evaluation_params if job.position is None else self.params
+
     def _begin_sampling(self, job: Job, version: int) -> None:
-        requests = self._requests(job.prompts, job.count, seed_of(job.position))
+        requests, params = self._requests(job.prompts, job.count, seed_of(job.position)), self._params_of(job)
 
         def finish(groups: Sequence[Sequence[CompletionOutput]]) -> None:
             episodes = [self._unrewarded(each, version) for each in chain(*groups)]
@@ -252,11 +256,11 @@ class AsynchronousSource(SynchronousSource):
 
         async def on_servers(servers: Servers) -> None:
             async with servers.holding(version):
-                finish(await all_of([servers.sampler.complete(each, self.params) for each in requests]))
+                finish(await all_of([servers.sampler.complete(each, params) for each in requests]))
 
         if not self._servers:
             with self._stopwatch.phase("sampling"), evaluating(self._policy.chunks):
-                finish(self.sampler.generate(requests, self.params))
+                finish(self.sampler.generate(requests, params))
         elif job.own:
             self._run_for(job, on_servers(self._servers))
         else:

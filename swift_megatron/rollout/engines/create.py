@@ -4,12 +4,11 @@ from itertools import chain
 from pathlib import Path
 
 from swift_megatron.config import TrainConfig
-from swift_megatron.engine.learner import Learner
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.models.weights.full_tensors import MergedWeights
 from swift_megatron.rollout.engines.built_in.sampler import BuiltInSampler
 from swift_megatron.rollout.engines.collective import CollectiveEngine, WholeCallBatcher
-from swift_megatron.rollout.engines.interface import InferenceEngine, OffersEngine, Sampler, SamplingParams
+from swift_megatron.rollout.engines.interface import InferenceEngine, OffersEngine, Policy, Sampler, SamplingParams
 from swift_megatron.rollout.engines.slow.hf_cache import HFCacheSampler
 from swift_megatron.rollout.engines.slow.rerun import RerunSampler
 from swift_megatron.rollout.engines.vllm import check_vllm, create_vllm_sampler, served_folder
@@ -29,7 +28,7 @@ def check_sampler(setup: Setup, longest_stored_prompt: int) -> None:
         limits = EngineLimits(context, model.hf_config.vocab_size, images)
         limits.check(longest_stored_prompt, len(setup.tokenizer))
         if images and images.most is not None:
-            for row in map(as_bare_prompt, chain(setup.data.train or (), setup.data.val or ())):
+            for row in map(as_bare_prompt, chain(*setup.stored_prompts)):
                 limits.check_images(row.prompt, row.images)
 
 
@@ -42,17 +41,27 @@ def built_in_sampler(model: ShardedModel, config: TrainConfig) -> Sampler:
 
 
 def create_sampler(
-    setup: Setup, policy: Learner, folder: Path, longest_stored_prompt: int, resident: Resident
+    setup: Setup, policy: Policy, folder: Path, longest_stored_prompt: int, resident: Resident
 ) -> Sampler:
     config, data = setup.config, setup.data
     if not config.use_vllm:
         return built_in_sampler(policy.model, config)
-    grows = data.train is None or config.plays_episodes
+    grows = (config.student_samples and data.train is None) or config.plays_episodes
     longest = (data.max_length if grows else longest_stored_prompt) + config.max_completion_length
-    trainer = ColocatedTrainer(config, policy.model, resident, longest)
+    trainer = ColocatedTrainer(config, policy.model, resident, max(longest, _longest_trained(setup)))
     served = served_folder(config, setup.source, folder)
     changes = ConfigChanges.of(config, setup.source, VllmImages.of(setup))
     return create_vllm_sampler(config, MergedWeights(policy.model), trainer, served, folder, longest, changes)
+
+
+def _longest_trained(setup: Setup) -> int:
+    """Of a task that samples only to evaluate: the tokens of a pack, or else of a row, that training needs room for."""
+    config, data = setup.config, setup.data
+    if config.task_spec.online:
+        return 0
+    sides = 2 if config.task_spec.sample_kind == "pair" else 1
+    longest = sides * data.max_length if data.train is None else int(data.train.lengths.max())
+    return max(longest, config.packing_length or data.max_length) if config.packing else longest
 
 
 def create_engine(sampler: Sampler, params: SamplingParams) -> InferenceEngine:

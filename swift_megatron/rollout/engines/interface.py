@@ -12,8 +12,9 @@ from swift_megatron.types import CompletionOutput, Image, Tokens, TurnRequest
 
 if TYPE_CHECKING:
     import torch
-    from torch import Tensor
+    from torch import Tensor, nn
 
+    from swift_megatron.models.model import ShardedModel
     from swift_megatron.models.routed_layers import RoutedLayers
 
 # A prompt stays until its slowest completion ends, so a full batch holds more groups than would fit it whole.
@@ -70,6 +71,18 @@ class Request:
     max_tokens: int | None = None
     routed_from: int = 0
     images: tuple[Image, ...] = ()
+
+
+class Policy(Protocol):
+    """The model that samples: a `Learner`, or one without an optimizer."""
+
+    @property
+    def model(self) -> ShardedModel: ...
+
+    @property
+    def chunks(self) -> Sequence[nn.Module]: ...
+
+    def sync_params(self) -> None: ...
 
 
 class PolicyWeights(Protocol):

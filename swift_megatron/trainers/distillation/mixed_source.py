@@ -26,19 +26,19 @@ def is_on_policy(seed: int, step: int, lmbda: float) -> bool:
 
 
 class MixedSource(SynchronousSource):
-    """The draw follows from the step, so there is no state. With `--lmbda 0` the student's sampler never starts."""
+    """The draw follows from the step, so there is no state. The rewards score only evaluations."""
 
     def __init__(self, setup: Setup, prompts: SampleStream, total_steps: int, teacher: Teacher) -> None:
         super().__init__(setup, prompts, total_steps)
         self._teacher, self._step = teacher, 0
 
     def check(self) -> None:
-        if self.config.student_samples:
+        if self.config.uses_sampler:
             super().check()
 
     def load(self, trainer: TrainerResources) -> None:
         self._stopwatch = trainer.stopwatch
-        if self.config.student_samples:
+        if self.config.uses_sampler:
             super().load(trainer)
 
     def sync(self, weight_version: int) -> None:
@@ -49,24 +49,35 @@ class MixedSource(SynchronousSource):
         config, seed = self.config, seed_of(self._prompts.position)
         rows = StepBatch(self._prompts.take(prompts_per_rollout(config))).samples
         on_policy = is_on_policy(config.seed, self._step, config.lmbda)
-        return self._groups(rows, config.num_generations, seed, on_policy=on_policy)
+        if not on_policy:
+            return self._given_groups(rows, config.num_generations, seed)
+        super().sync(self._step)
+        self.rewards.is_muted = True
+        try:
+            return self.sample(list(map(as_bare_prompt, rows)), config.num_generations, seed, self.params)
+        finally:
+            self.rewards.is_muted = False
 
     def evaluation_groups(self, prompts: Sequence[Sample]) -> list[Group]:
         """Answers that stay the same throughout the run, if it has any."""
-        return self._groups(prompts, self.config.num_generations_eval, seed_of(None), on_policy=self.config.lmbda == 1)
+        if self.config.lmbda == 1:
+            return self.policy_groups(prompts)
+        return self._given_groups(prompts, self.config.answers_in_eval_loss, seed_of(None))
+
+    def policy_groups(self, prompts: Sequence[Sample]) -> list[Group]:
+        super().sync(self._step)
+        return super().evaluation_groups(list(map(as_bare_prompt, prompts)))
 
     def close(self) -> None:
-        if self.config.student_samples:
+        if self.config.uses_sampler:
             super().close()
 
-    def _groups(self, rows: Sequence[Sample], count: int, seed: Sequence[int], *, on_policy: bool) -> list[Group]:
-        if not on_policy and not self.config.seq_kd:
+    def _given_groups(self, rows: Sequence[Sample], count: int, seed: Sequence[int]) -> list[Group]:
+        """With the dataset's answers, or the teacher's."""
+        if not self.config.seq_kd:
             return self._grouped(rows, list(map(self._dataset_episode, rows)))
         prompts = list(map(as_bare_prompt, rows))
-        if not on_policy:
-            return self._grouped(prompts, self._teacher_episodes(prompts, count, seed))
-        super().sync(self._step)
-        return self.sample(prompts, count, seed)
+        return self._grouped(prompts, self._teacher_episodes(prompts, count, seed))
 
     def _dataset_episode(self, row: Sample) -> Episode:
         (answer,) = row.completions
@@ -97,7 +108,7 @@ class MixedSource(SynchronousSource):
                 np.ones(len(each.tokens), bool),
                 each.logprobs,
                 self._step,
-                np.zeros(0),
+                np.full(len(self.reward_names), np.nan),
                 each.truncated,
                 author="teacher",
             )
