@@ -239,7 +239,10 @@ def _generation(c: Flags) -> Iterator[str]:
             f"--num_generations_eval {count} would repeat one greedy completion {count} times. Raise "
             "--eval_temperature above 0, or take one completion."
         )
-    if (wanted := re.search(r"(?:^|_)pass@([1-9]\d*)$", c.metric_for_best_model or "")) and wanted[1] not in ("1", str(count)):
+    if (wanted := re.search(r"(?:^|_)pass@([1-9]\d*)$", c.metric_for_best_model or "")) and wanted[1] not in (
+        "1",
+        str(count),
+    ):
         yield f"--metric_for_best_model {c.metric_for_best_model} needs --num_generations_eval {wanted[1]}."
 
 

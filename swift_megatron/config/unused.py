@@ -28,11 +28,22 @@ def unused_reason(name: str, config: TrainConfig) -> str | None:
     for holds, patterns, reason in rules(config) if name in TrainConfig.model_fields else ():
         if holds and any(fnmatchcase(name, pattern) for pattern in patterns.split()):
             return reason
-    return "--predict_with_generate is off" if name in TrainConfig.model_fields and needs_generation(name, config) else None
+    return (
+        "--predict_with_generate is off"
+        if name in TrainConfig.model_fields and needs_generation(name, config)
+        else None
+    )
 
 
 def rules(config: TrainConfig) -> list[Rule]:
-    return [*_common(config), *_objective(config), *_online(config), *_sampling(config), *_episodes(config), *_distillation(config)]
+    return [
+        *_common(config),
+        *_objective(config),
+        *_online(config),
+        *_sampling(config),
+        *_episodes(config),
+        *_distillation(config),
+    ]
 
 
 def _common(c: TrainConfig) -> Iterator[Rule]:
@@ -54,7 +65,11 @@ def _common(c: TrainConfig) -> Iterator[Rule]:
     yield not c.fp8_format, "fp8_*", "--fp8_format is not set"
     yield c.fp8_recipe != "delayed", "fp8_amax_*", "--fp8_recipe is not delayed"
     yield c.val_dataset, "split_dataset_ratio", "--val_dataset is given"
-    yield not (c.val_dataset or c.split_dataset_ratio), "eval_* num_generations_eval predict_with_generate", "there is no validation data"
+    yield (
+        not (c.val_dataset or c.split_dataset_ratio),
+        "eval_* num_generations_eval predict_with_generate",
+        "there is no validation data",
+    )
     yield c.pipeline_model_parallel_size == 1, "account_for_*", "--pipeline_model_parallel_size is 1"
     yield c.context_parallel_size == 1, "cp_comm_type", "--context_parallel_size is 1"
     yield c.cp_comm_type not in ("all_gather", "a2a"), "cp_comm_type", "any value but a2a means all_gather"

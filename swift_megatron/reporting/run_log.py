@@ -11,7 +11,13 @@ from swift_megatron.errors import RunError
 from swift_megatron.reporting.clock import RunClock
 from swift_megatron.reporting.dashboards import dashboard_tag, open_dashboards
 from swift_megatron.reporting.formatting import format_duration
-from swift_megatron.reporting.jsonl import COMPLETIONS_FILE, EVAL_COMPLETIONS_FILE, LOG_FILE, append_records, keep_through
+from swift_megatron.reporting.jsonl import (
+    COMPLETIONS_FILE,
+    EVAL_COMPLETIONS_FILE,
+    LOG_FILE,
+    append_records,
+    keep_through,
+)
 from swift_megatron.reporting.terminal import Terminal
 from swift_megatron.utils.system import DISK_REMEDY, os_errors_as
 

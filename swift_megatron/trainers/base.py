@@ -32,10 +32,10 @@ from swift_megatron.rollout.completion_rows import completion_rows
 from swift_megatron.rollout.episodes import Group
 from swift_megatron.rollout.source import TrainerResources
 from swift_megatron.rollout.synchronous import SynchronousSource
-from swift_megatron.trainers.generation import GenerationEvaluator
 from swift_megatron.tasks.setup import Setup
 from swift_megatron.tasks.steps import count_steps
 from swift_megatron.trainers.dataset_metrics import LossTerm, Measured, measure_datasets
+from swift_megatron.trainers.generation import GenerationEvaluator
 from swift_megatron.types import Sample
 from swift_megatron.utils import compiled
 from swift_megatron.utils.metrics import Metric, MetricWindow, mean, merge
@@ -111,7 +111,9 @@ class BaseMegatronTrainer(ABC):
         return self.learners["policy"]
 
     def resources(self) -> TrainerResources:
-        return TrainerResources(self.policy, self.load_model, self._resident, self.pipeline, self.stopwatch, self.folder)
+        return TrainerResources(
+            self.policy, self.load_model, self._resident, self.pipeline, self.stopwatch, self.folder
+        )
 
     def _resident(self) -> list[Learner | ShardedModel]:
         return list(self.learners.values())

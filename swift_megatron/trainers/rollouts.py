@@ -22,6 +22,7 @@ from swift_megatron.rollout.asynchronous.multi_turn import AsynchronousMultiTurn
 from swift_megatron.rollout.asynchronous.source import AsynchronousSource
 from swift_megatron.rollout.completion_rows import completion_rows
 from swift_megatron.rollout.episodes import Group, training_sample
+from swift_megatron.rollout.evaluation import pass_metrics
 from swift_megatron.rollout.metrics import (
     DROPPED,
     OFF_POLICY,
@@ -39,11 +40,10 @@ from swift_megatron.tasks.steps import prompts_per_rollout
 from swift_megatron.trainers.base import Totals
 from swift_megatron.trainers.distillation.create import create_teacher
 from swift_megatron.trainers.distillation.teacher import Teacher
+from swift_megatron.trainers.generation import GenerationEvaluator
 from swift_megatron.trainers.rlhf import MegatronRLHFTrainer
 from swift_megatron.types import TEACHER_IDS, ExpertIndices, Sample, as_bare_prompt
 from swift_megatron.utils.metrics import MetricWindow
-from swift_megatron.trainers.generation import GenerationEvaluator
-from swift_megatron.rollout.evaluation import pass_metrics
 
 
 class MegatronRolloutTrainer(MegatronRLHFTrainer):

@@ -18,9 +18,19 @@ TASKS = {"dpo": {"reference_pass": "inline"}, "grpo": {"eval_temperature": 1.2}}
 @pytest.fixture(scope="module")
 def run_each_task(tiny_model, dataset, tmp_path_factory):
     def train(dp=1, **layout):
-        model, common = tiny_model("qwen2_moe", num_hidden_layers=4), GENERATE | {"num_generations_eval": 4, "train_iters": 1}
+        model, common = (
+            tiny_model("qwen2_moe", num_hidden_layers=4),
+            GENERATE | {"num_generations_eval": 4, "train_iters": 1},
+        )
         configs = [
-            configure(task, model, dataset(task), [dataset(task, 7, 1)], tmp_path_factory.mktemp(task), **common | flags | layout)
+            configure(
+                task,
+                model,
+                dataset(task),
+                [dataset(task, 7, 1)],
+                tmp_path_factory.mktemp(task),
+                **common | flags | layout,
+            )
             for task, flags in TASKS.items()
         ]
         run(*configs, dp=dp)

@@ -8,15 +8,16 @@ from pydantic import PositiveInt
 
 from swift_megatron.config import compat
 from swift_megatron.config.command_line.arguments import Arguments, Words, one_word, read_arguments, to_value
+from swift_megatron.config.fields import declaration
 from swift_megatron.config.peer_defaults import differing_defaults
 from swift_megatron.config.plugin_flags import FLAGS, checked_value
-from swift_megatron.config.fields import declaration
 from swift_megatron.config.tasks import SUPERVISED, TASKS, command_of, task_spec, unknown_task_message
 from swift_megatron.config.train_config import (
     TrainConfig,
     applies,
-    foreign_flag_message, needs_generation,
+    foreign_flag_message,
     load_plugins_for,
+    needs_generation,
     require_inputs,
 )
 from swift_megatron.config.unused import unused_reason

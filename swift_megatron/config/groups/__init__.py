@@ -6,7 +6,15 @@ from swift_megatron.config.groups.distillation import DistillationFlags
 from swift_megatron.config.groups.episodes import EpisodeFlags
 from swift_megatron.config.groups.model import FreezingFlags, LoraFlags, ModelFlags, RunFlags
 from swift_megatron.config.groups.objectives import KtoFlags, ObjectiveFlags, PreferenceFlags
-from swift_megatron.config.groups.online import AsyncFlags, GenerationFlags, GrpoFlags, PolicyFlags, PpoFlags, RewardFlags, SamplingFlags
+from swift_megatron.config.groups.online import (
+    AsyncFlags,
+    GenerationFlags,
+    GrpoFlags,
+    PolicyFlags,
+    PpoFlags,
+    RewardFlags,
+    SamplingFlags,
+)
 from swift_megatron.config.groups.supervised import ClassificationFlags, SupervisedFlags
 from swift_megatron.config.groups.training import (
     CheckpointFlags,

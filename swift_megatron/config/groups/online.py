@@ -95,12 +95,14 @@ class RewardFlags(FlagGroup):
         [], "accuracy, format, cosine, repetition, soft_overlong, or names from --external_plugins."
     )
     reward_model: list[str] = reward([], "Reward model folders or hub ids.")
-    reward_weights: list[float] = also_in_generation(derived(
-        lambda c: [1.0] * (len(c["reward_funcs"]) + len(c["reward_model"])),
-        "1 each",
-        "Weight of each reward function, then of each reward model, then optionally of an environment or agent.",
-        tasks=REWARDED,
-    ))
+    reward_weights: list[float] = also_in_generation(
+        derived(
+            lambda c: [1.0] * (len(c["reward_funcs"]) + len(c["reward_model"])),
+            "1 each",
+            "Weight of each reward function, then of each reward model, then optionally of an environment or agent.",
+            tasks=REWARDED,
+        )
+    )
     reward_timeout: float | None = reward(
         None, "Seconds that one call of a reward function may take before the run saves and stops.", gt=0
     )
@@ -108,22 +110,26 @@ class RewardFlags(FlagGroup):
     cosine_max_len_value_correct: float = reward(0.5, "cosine: reward of a right answer of --cosine_max_len.")
     cosine_min_len_value_wrong: float = reward(-0.5, "cosine: reward of a wrong answer of length 0.")
     cosine_max_len_value_wrong: float = reward(0.0, "cosine: reward of a wrong answer of --cosine_max_len.")
-    cosine_max_len: int = also_in_generation(derived(
-        lambda c: c["max_completion_length"],
-        "--max_completion_length",
-        "cosine: length at which the curve ends.",
-        tasks=REWARDED,
-        ge=1,
-    ))
+    cosine_max_len: int = also_in_generation(
+        derived(
+            lambda c: c["max_completion_length"],
+            "--max_completion_length",
+            "cosine: length at which the curve ends.",
+            tasks=REWARDED,
+            ge=1,
+        )
+    )
     repetition_n_grams: int = reward(3, "repetition: words in an n-gram.", ge=1)
     repetition_max_penalty: float = reward(-1.0, "repetition: reward of a completion that only repeats.", le=0)
-    soft_max_length: int = also_in_generation(derived(
-        lambda c: c["max_completion_length"],
-        "--max_completion_length",
-        "soft_overlong: length at which the reward reaches -1.",
-        tasks=REWARDED,
-        ge=1,
-    ))
+    soft_max_length: int = also_in_generation(
+        derived(
+            lambda c: c["max_completion_length"],
+            "--max_completion_length",
+            "soft_overlong: length at which the reward reaches -1.",
+            tasks=REWARDED,
+            ge=1,
+        )
+    )
     soft_cache_length: int | None = reward(None, "soft_overlong: tokens over which it falls from 0; required.", ge=1)
 
 

@@ -15,12 +15,14 @@ class VllmFlags(FlagGroup):
     vllm_server_host: list[str] = sampling([], "server: host of each, instead of an address.")
     vllm_server_port: list[int] = sampling([8000], "server: port of each host.", min_length=1)
     vllm_server_timeout: float = sampling(240.0, "server: seconds to wait for a response.", gt=0)
-    vllm_mode: Literal["colocate", "server"] = also_in_generation(derived(
-        lambda c: "server" if c["vllm_server_base_url"] or c["vllm_server_host"] else "colocate",
-        "server when one is named; else colocate",
-        "Run the engine inside the training ranks, or talk to a server.",
-        tasks=ONLINE,
-    ))
+    vllm_mode: Literal["colocate", "server"] = also_in_generation(
+        derived(
+            lambda c: "server" if c["vllm_server_base_url"] or c["vllm_server_host"] else "colocate",
+            "server when one is named; else colocate",
+            "Run the engine inside the training ranks, or talk to a server.",
+            tasks=ONLINE,
+        )
+    )
     vllm_gpu_memory_utilization: float = sampling(
         0.0, "colocate: share of each GPU that the engine takes; 0 takes what training leaves free.", ge=0, le=1
     )

@@ -66,6 +66,8 @@ def test_truncation_leaves_the_gold_whole_and_the_end_of_the_prompt(prepare, str
 
 def test_rows_without_a_prompt_are_named(prepare):
     setup = prepare("sft", [{"prompt": "a", "completion": "b"}, {"text": "abc def"}])
-    assert any("1 validation row(s) are not sampled" in each and "line 2" in each for each in setup.data.report.warnings)
+    assert any(
+        "1 validation row(s) are not sampled" in each and "line 2" in each for each in setup.data.report.warnings
+    )
     with pytest.raises(DataError, match="finds no prompt in any validation row"):
         prepare("sft", [{"text": "abc def"}])

@@ -84,7 +84,10 @@ def test_an_online_evaluation_has_its_own_temperature(small_run, task, flags):
     if task != "gkd":
         flags = flags | {"rollout_importance_sampling_mode": "sequence_mask"}
     sampled = small_run("sampled", task, **flags | FOUR)
-    greedy, other_seed = (small_run(f"greedy-{seed}", task, eval_temperature=0, seed=seed, eval_on_start=True, **flags) for seed in (42, 1))
+    greedy, other_seed = (
+        small_run(f"greedy-{seed}", task, eval_temperature=0, seed=seed, eval_on_start=True, **flags)
+        for seed in (42, 1)
+    )
     run(sampled, greedy, other_seed)
     for config in (sampled, greedy):
         assert_log_follows_from_samples(config)
@@ -116,7 +119,11 @@ def test_a_resumed_run_has_each_sample_once_and_keeps_the_best_pass_rate(small_r
     run(resumed)
     assert lines(resumed, SAMPLES) == lines(whole, SAMPLES) and len(lines(whole, SAMPLES)) == 5 * 7 * 4
     rates = logged(whole, "eval_pass@4")[1:]
-    [state] = [each for path in Path(whole.output_dir, "checkpoint-4").rglob("*.json") if "loop" in (each := json.loads(path.read_text()))]
+    [state] = [
+        each
+        for path in Path(whole.output_dir, "checkpoint-4").rglob("*.json")
+        if "loop" in (each := json.loads(path.read_text()))
+    ]
     assert len(set(rates)) > 1 and state["loop"]["best_value"] == max(rates)
 
 
@@ -133,7 +140,9 @@ def test_each_dataset_has_its_own_pass_rates(small_run, tmp_path, task):
 
 @slow
 def test_rewards_read_the_gold_and_a_missing_column_is_refused(small_run, dataset):
-    config = small_run("run", "dpo", **GENERATE | {"reward_funcs": ["gold_length", "quarter"], "reward_weights": [2, 0]})
+    config = small_run(
+        "run", "dpo", **GENERATE | {"reward_funcs": ["gold_length", "quarter"], "reward_weights": [2, 0]}
+    )
     goldless = [write_rows(dataset("kto").with_name("bad.jsonl"), [{"prompt": "a", "completion": "b", "label": False}])]
     refused = small_run("refused", "kto", held_out=goldless, **GENERATE | {"reward_funcs": ["gold_length"]})
     success, error = errors_of(config, refused)
