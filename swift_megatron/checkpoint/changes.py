@@ -17,7 +17,7 @@ _TENSORS += ["mtp_num_layers", "mtp_shared_weights"]
 _FREEZING = ["freeze_parameters", "freeze_parameters_regex", "freeze_parameters_ratio"]
 _FREEZING += ["trainable_parameters", "trainable_parameters_regex"]
 _PARTS = ["freeze_llm", "freeze_vit", "freeze_aligner"]
-_ORDER = ["data_seed", "dataset_shuffle", "train_dataloader_shuffle", "streaming", "packing"]
+_ORDER = ["data_seed", "dataset_shuffle", "train_dataloader_shuffle", "streaming", "packing", "interleave_prob"]
 _ROLLOUT = ["global_batch_size", "num_generations", "generation_batch_size", "num_iterations", "num_ppo_epochs"]
 _REWARDS = ["reward_funcs", "reward_model", "reward_weights", "beta", "kl_coef", "log_kl", "temperature"]
 _REWARDS += ["kl_in_reward", "advantage_estimator", "scale_rewards", "overlong_filter"]
@@ -58,10 +58,12 @@ def compare_flags(config: TrainConfig, saved: SavedRun) -> list[str]:
     before, now = saved.state["flags"], config.model_dump(mode="json")
     # A run from before these flags had them off.
     later = (*_FREEZING, "use_dora", "mtp_num_layers", "num_labels", "sync_ref_model", "enable_dft_loss")
-    before = {"task_type": "causal_lm"} | {name: TrainConfig.model_fields[name].default for name in later} | before
+    unset = {"task_type": "causal_lm", "interleave_prob": []}
+    before = unset | {name: TrainConfig.model_fields[name].default for name in later} | before
     changed = [name for name in now if before.get(name, now[name]) != now[name] and name not in _PLACES]
     fixed = dict.fromkeys(_TENSORS, "its tensors belong to that setting")
-    fixed |= dict.fromkeys(_ORDER + ["packing_length"] * config.packing, "rows would be skipped or repeated")
+    order = _ORDER + ["packing_length"] * config.packing + ["stopping_strategy"] * bool(config.interleave_prob)
+    fixed |= dict.fromkeys(order, "rows would be skipped or repeated")
     fixed |= dict.fromkeys(["rope_scaling", "max_model_len"], "its weights were trained at those positions")
     if config.tuner_type == "full":
         fixed |= dict.fromkeys(_FREEZING, "its optimizer state belongs to the tensors that it trained")

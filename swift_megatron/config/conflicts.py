@@ -29,6 +29,11 @@ def missing_inputs(c: Flags) -> Iterator[str]:
     """The conflicts that a model, a dataset or a reward would mend. `train` may add those to a finished config."""
     if not c.model:
         yield "--model is missing. Give a Hugging Face model folder or hub id."
+    if c.interleave_prob and c.dataset and len(c.interleave_prob) != len(c.dataset):
+        yield (
+            f"--interleave_prob has {len(c.interleave_prob)} weight(s), but --dataset has {len(c.dataset)} "
+            "dataset(s). Give one weight for each, in the same order."
+        )
     if c.streaming and c.split_dataset_ratio and not c.val_dataset:
         yield "--split_dataset_ratio cannot hold rows out of a --streaming dataset. Use --val_dataset."
     if c.metric_for_best_model and not (c.eval_iters and (c.val_dataset or c.split_dataset_ratio)):
@@ -80,6 +85,13 @@ def _data(c: Flags) -> Iterator[str]:
         yield (
             f"--packing_length {c.packing_length} cannot hold a row of --max_length {c.max_length}. "
             "Raise the first or lower the second."
+        )
+    if c.interleave_prob and not any(c.interleave_prob):
+        yield "--interleave_prob gives every dataset the weight 0, so no row would be trained. Raise one."
+    if 0 in c.interleave_prob and c.stopping_strategy != "first_exhausted":
+        yield (
+            f"--stopping_strategy {c.stopping_strategy} waits for every dataset to run out, which one with "
+            "--interleave_prob 0 never does. Remove that dataset, or use first_exhausted."
         )
     if c.streaming and not c.train_iters:
         yield "--streaming needs --train_iters, because a stream's length is unknown."

@@ -74,6 +74,9 @@ def _common(c: TrainConfig) -> Iterator[Rule]:
     yield c.context_parallel_size == 1, "cp_comm_type", "--context_parallel_size is 1"
     yield c.cp_comm_type not in ("all_gather", "a2a"), "cp_comm_type", "any value but a2a means all_gather"
     yield c.task_type == "seq_cls", "loss_scale split_answers", "a classifier has one loss for a whole row"
+    yield not c.interleave_prob, "stopping_strategy", "--interleave_prob is not set"
+    streams_on = c.streaming and not c.stopping_strategy.endswith("without_replacement")
+    yield streams_on, "stopping_strategy", "a --streaming mix has no epochs: a dataset that runs out starts again"
     yield not c.packing, "packing_length", "--packing is off"
     yield not c.use_chat_template, "enable_thinking preserve_thinking", "--use_chat_template is off"
     yield c.max_tokens_per_microbatch, "micro_batch_size", "--max_tokens_per_microbatch sizes the micro-batches"

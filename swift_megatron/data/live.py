@@ -9,6 +9,7 @@ from swift_megatron.config import TrainConfig
 from swift_megatron.data.cache.store import sample_length
 from swift_megatron.data.io.readers import place
 from swift_megatron.data.io.sources import Source
+from swift_megatron.data.mixing import EACH_ROW_ONCE, interleave
 from swift_megatron.data.report import DatasetReport
 from swift_megatron.data.tokenize.encoder import RowEncoder
 from swift_megatron.data.tokenize.trained_format import TrainedFormat
@@ -28,7 +29,10 @@ def require_within_budget(tokens: int, where: str, budget: int | None) -> None:
 
 
 class LiveSamples:
-    """Each iteration is one epoch: the datasets one after another, in file order."""
+    """Each iteration is one epoch: the datasets one after another, or interleaved, in file order.
+
+    A mix has no end, unless it serves each row once: a dataset that runs out starts again while the others go on.
+    """
 
     def __init__(
         self, config: TrainConfig, encoder: RowEncoder, sources: Sequence[Source], trained: TrainedFormat
@@ -49,12 +53,18 @@ class LiveSamples:
         return samples, reports
 
     def __iter__(self) -> Iterator[Sample]:
-        rows = itertools.count()
-        for source in self._sources:
+        weights = self._config.interleave_prob
+        endless = bool(weights) and self._config.stopping_strategy != EACH_ROW_ONCE
+        streams = [self._passes(source, endless=endless) for source in self._sources]
+        samples = interleave(streams, weights) if weights else itertools.chain(*streams)
+        return (replace(sample, row=row) for row, sample in enumerate(samples))
+
+    def _passes(self, source: Source, *, endless: bool) -> Iterator[Sample]:
+        for _ in itertools.count() if endless else range(1):
             report = DatasetReport(source.name)
             for sample in self._read(source, report, repeat=True):
                 self._tell_news(report)
-                yield replace(sample, row=next(rows))
+                yield sample
             self._tell_news(report)
 
     def _tell_news(self, report: DatasetReport) -> None:

@@ -23,6 +23,7 @@ from swift_megatron.data.images.rows import mentions_images
 from swift_megatron.data.io.readers import place
 from swift_megatron.data.io.sources import Source, resolve_source
 from swift_megatron.data.live import PREVIEW_ROWS, LiveSamples, require_within_budget
+from swift_megatron.data.mixing import Mix, streamed_summary_lines
 from swift_megatron.data.report import DataReport, DatasetReport
 from swift_megatron.data.tokenize.classification import ClassificationEncoder
 from swift_megatron.data.tokenize.distillation import DistillationEncoder
@@ -61,6 +62,7 @@ class PreparedData:
         tree_budget: The most tokens of a row with forks. With 0, each branch is a row of its own.
         has_images: Whether a row has an image. Of streamed rows, the first ones decide.
         val_datasets: The rows of `val` that each `--val_dataset` gave, by its name, if there are several.
+        mix: Under `--interleave_prob`, what an epoch takes of `train`. Streamed rows are mixed in `live`.
     """
 
     train: SampleSet | None
@@ -73,6 +75,7 @@ class PreparedData:
     tree_budget: int = 0
     has_images: bool = False
     val_datasets: dict[str, range] = field(default_factory=dict)
+    mix: Mix | None = None
 
 
 def prepare_data(
@@ -135,6 +138,7 @@ def prepare_data(
     for dataset in report.datasets:
         trained.add(dataset.end_tokens, dataset.tools_as_text)
     live: Iterable[Sample] | None = None
+    names, mix = [source.name for source in train_sources], None
     if not train_sources:
         live, fingerprint = (), ""
     elif train is None:
@@ -143,15 +147,22 @@ def prepare_data(
         report.desirable, report.undesirable = (sum(row.label is label for row in first) for label in (True, False))
         shows_images = live.expects_images = shows_images or any(row.images for row in first)
         fingerprint = streamed_fingerprint(train_sources, first)
+        report.mix = streamed_summary_lines(names, config) if config.interleave_prob else []
     else:
         report.train_rows, fingerprint = len(train), train.fingerprint
         report.desirable, report.undesirable = train.label_counts()
+        if config.interleave_prob:
+            mix = Mix(_spans(report.datasets[: len(names)]), config.interleave_prob, config.stopping_strategy)
+            report.mix = mix.summary_lines(names, train.lengths)
+            report.desirable, report.undesirable = mix.label_counts(train)
+            # A row that moves from one dataset's end to the next one's start changes the order.
+            fingerprint += "".join(f"-{len(span)}" for span in mix.spans)
     report.val_rows, report.val_names = len(val or ()), dataset_names(config.val_dataset)
     val_datasets = dict(zip(report.val_names, _spans(report.datasets[len(train_sources) :]), strict=False))
     report.warnings = _warnings(config, tokenizer, report, train_sources + val_sources)
     report.warnings += _image_warnings(config, encoder.images, shows_images)
     return PreparedData(
-        train, val, report, fingerprint, max_length, trained, live, encoder.tree_budget, shows_images, val_datasets
+        train, val, report, fingerprint, max_length, trained, live, encoder.tree_budget, shows_images, val_datasets, mix
     )
 
 
@@ -197,7 +208,7 @@ def cache_key(
             for group in (train, val)
         ],
     ]
-    if len(val) > 1:
+    if len(val) > 1 or config.interleave_prob:
         described.append("samples of each dataset")
     if encoder.makes_trees:
         described.append(["prefix trees", encoder.tree_budget])

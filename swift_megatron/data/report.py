@@ -124,6 +124,8 @@ class DataReport:
     Attributes:
         files: Every file that gave a sample.
         train_rows: None when streaming; then the other counts cover the rows read so far.
+        val_names: The names in the log of the last of `datasets`, which are the `--val_dataset`s.
+        mix: The lines about `--interleave_prob`.
     """
 
     datasets: list[DatasetReport] = field(default_factory=list)
@@ -134,6 +136,7 @@ class DataReport:
     undesirable: int = 0
     warnings: list[str] = field(default_factory=list)
     val_names: list[str] = field(default_factory=list)
+    mix: list[str] = field(default_factory=list)
 
     def summary_lines(self) -> list[str]:
         lines = []
@@ -148,6 +151,7 @@ class DataReport:
         if self.val_names:
             named = zip(self.val_names, self.datasets[-len(self.val_names) :], strict=True)
             lines += [f"  eval_{name}_*: {_rows(dataset.samples)} of {dataset.name}" for name, dataset in named]
+        lines += self.mix
         if self.desirable or self.undesirable:
             lines.append(f"Labels: {self.desirable:,} desirable, {self.undesirable:,} undesirable")
         return lines + [f"Warning: {warning}" for warning in self.warnings]

@@ -9,6 +9,7 @@ import numpy as np
 
 from swift_megatron.config import TrainConfig
 from swift_megatron.data.cache.store import Indices, SampleSet, sample_length
+from swift_megatron.data.mixing import Mix
 from swift_megatron.data.packing import pack_tightly
 from swift_megatron.data.prepare import PreparedData
 from swift_megatron.errors import ConfigError
@@ -50,6 +51,8 @@ def open_stream(config: TrainConfig, data: PreparedData) -> SampleStream:
             f"A pack holds up to {capacity} tokens, but a micro-batch holds {budget} and packs are never split. "
             f"Raise --max_tokens_per_microbatch to {capacity}, or lower --packing_length and --max_length."
         )
+    if data.train is not None and data.mix:
+        return _mixed_stream(data.train, data.mix, seed, capacity, config.global_batch_size)
     if data.train is not None:
         return _stored_stream(data.train, seed, capacity, config.global_batch_size)
     assert data.live is not None
@@ -93,10 +96,42 @@ def _stored_stream(samples: SampleSet, seed: int | None, capacity: int | None, b
         epoch, offset = divmod(position, per_epoch)
         orders = (_order(per_epoch, seed, each)[offset if each == epoch else 0 :] for each in itertools.count(epoch))
         members = (rows[bounds[group] : bounds[group + 1]].tolist() for order in orders for group in order)
-        groups = ([samples[row] for row in group] for group in members)
-        return _read_ahead(list(itertools.islice(groups, batch_size)) for _ in itertools.count())
+        return _read_stored(samples, members, batch_size)
 
     return SampleStream(read_from, per_epoch)
+
+
+def _mixed_stream(
+    samples: SampleSet, mix: Mix, seed: int | None, capacity: int | None, batch_size: int
+) -> SampleStream:
+    """Each epoch has other rows, and so its own packs. The first one's count stands for that of every epoch."""
+
+    def groups_from(first: int, offset: int = 0) -> Iterator[list[int]]:
+        for epoch in itertools.count(first):
+            yield from groups_of(epoch, offset if epoch == first else 0)
+
+    def groups_of(epoch: int, offset: int = 0) -> Iterator[list[int]]:
+        rows = mix.epoch(epoch, seed)[offset:]
+        for number, window in enumerate(np.split(rows, range(WINDOW, len(rows), WINDOW))):
+            if capacity is None:
+                yield from window[:, None].tolist()
+                continue
+            packs = _pack(samples.lengths[window].tolist(), capacity, seed)
+            yield from (window[packs[pack]].tolist() for pack in _order(len(packs), seed, epoch, number, 2))
+
+    per_epoch = sum(mix.counts) if capacity is None else sum(1 for _ in groups_of(0))
+
+    def read_from(position: int) -> Iterator[PackGroup]:
+        if capacity is None:
+            return _read_stored(samples, groups_from(*divmod(position, per_epoch)), batch_size)
+        return _read_stored(samples, itertools.islice(groups_from(0), position, None), batch_size)
+
+    return SampleStream(read_from, per_epoch)
+
+
+def _read_stored(samples: SampleSet, members: Iterator[list[int]], batch_size: int) -> Iterator[PackGroup]:
+    groups = ([samples[row] for row in group] for group in members)
+    return _read_ahead(list(itertools.islice(groups, batch_size)) for _ in itertools.count())
 
 
 def _read_live(samples: Iterable[Sample], seed: int | None, capacity: int | None, position: int) -> Iterator[PackGroup]:

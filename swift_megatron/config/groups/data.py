@@ -14,6 +14,14 @@ class DataFlags(FlagGroup):
     dataset: list[str] = flag([], "Training files, folders or hub ids, each as name[:subset][#rows].")
     val_dataset: list[str] = flag([], "Validation data, written the same way.")
     split_dataset_ratio: float = flag(0.0, "Share of --dataset held out when there is no --val_dataset.", ge=0, lt=1)
+    interleave_prob: list[Annotated[float, Field(ge=0)]] = flag(
+        [], "Mix the datasets: a weight for each --dataset, which sets its share of the training rows."
+    )
+    stopping_strategy: Literal["first_exhausted", "all_exhausted", "all_exhausted_without_replacement"] = flag(
+        "first_exhausted",
+        "A mix's epoch ends when the first dataset runs out, or when the last does, while the others are repeated "
+        "or (without replacement) wait.",
+    )
     columns: dict[str, str] = flag({}, "Renames columns, from the file's name to ours.")
     max_length: int | None = flag(None, "Most tokens in a row; unset means the model's limit.", ge=2)
     truncation_strategy: Literal["delete", "left", "right", "split"] = derived(

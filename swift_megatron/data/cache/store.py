@@ -154,9 +154,9 @@ class SampleSet:
         """Changes with any row's tokens, weights, label or columns, and with the order of rows."""
         return hashlib.sha256(self._column("digest").tobytes()).hexdigest()
 
-    def label_counts(self) -> tuple[int, int]:
+    def label_counts(self, span: range | None = None) -> tuple[int, int]:
         """Desirable and undesirable rows."""
-        labels = self._column("label")
+        labels = self._store.index["label"][self._members[span.start : span.stop] if span else self._members]
         return int((labels == 1).sum()), int((labels == 0).sum())
 
     def origin(self, row: int) -> tuple[int, int]:
