@@ -15,6 +15,8 @@ from swift_megatron.reporting.html.markup import counted, number, prose, run_lab
 from swift_megatron.reporting.html.questions import measures_of, question_of
 from swift_megatron.reporting.html.runs import Run
 
+# More would push the results off the first screens.
+_UNFOLDED_FLAGS = 8
 _FOOTER = (
     "A legend gives the last logged value; dashed lines are evaluation. A curve of more than "
     f"{MAX_POINTS} points is drawn as local means, inside a band from the lowest value to the highest."
@@ -71,17 +73,17 @@ def _folded(summary: str, body: str) -> str:
 
 
 def _facts(run: Run) -> list[str]:
-    """Its task, model and step, as HTML."""
+    """Its task, step and model, as HTML."""
     adapters = run.flags.get("adapters")
     model = " + ".join(map(str, [run.flags.get("model", ""), *(adapters if isinstance(adapters, list) else ())]))
     if not run.has_trained:
-        return ["evaluation", escape(model), ""]
+        return ["evaluation", "", escape(model)]
     step = run.last_line.get("iteration", run.last_line["step"])
-    return [escape(str(run.flags.get("task", ""))), escape(model), escape(str(step))]
+    return [escape(str(run.flags.get("task", ""))), escape(str(step)), escape(model)]
 
 
 def _heading(run: Run) -> str:
-    task, model, step = _facts(run)
+    task, step, model = _facts(run)
     facts = " · ".join(filter(None, [task, model, step and f"step {step}"]))
     tiles = "".join(
         f"<div><dt>{escape(key)}</dt><dd>{first_to_last(run.curves[key])}</dd></div>" for key in measures_of(run)
@@ -100,7 +102,7 @@ def _overview(runs: Sequence[Run]) -> str:
         ]
         for index, run in enumerate(runs)
     ]
-    return table(["run", *map(escape, keys), "task", "model", "step"], rows)
+    return table(["run", *map(escape, keys), "task", "step", "model"], rows)
 
 
 def _attention(run: Run) -> str:
@@ -172,9 +174,10 @@ def _flag_values(runs: Sequence[Run]) -> dict[str, list[str]]:
 
 def _differing_flags(runs: Sequence[Run]) -> str:
     rows = [[flag, *values] for flag, values in _flag_values(runs).items() if len(set(values)) > 1]
-    return table(["flag", *(run_label(index, run.name) for index, run in enumerate(runs))], rows) if rows else ""
+    shown = table(["flag", *(run_label(index, run.name) for index, run in enumerate(runs))], rows) if rows else ""
+    return shown if len(rows) <= _UNFOLDED_FLAGS else _folded(f"{len(rows)} flags", shown)
 
 
 def _shared_flags(runs: Sequence[Run]) -> str:
     rows = [[flag, values[0]] for flag, values in _flag_values(runs).items() if len(set(values)) == 1]
-    return f"<details><summary>{len(rows)} flags</summary>{table(['flag', 'value'], rows)}</details>" if rows else ""
+    return _folded(counted(len(rows), "flag"), table(["flag", "value"], rows)) if rows else ""
