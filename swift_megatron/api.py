@@ -12,6 +12,7 @@ from swift_megatron.data.io.arguments import datasets_of, is_stream, read_whole
 from swift_megatron.data.io.in_memory import MemoryRows, lending_datasets
 from swift_megatron.errors import ConfigError
 from swift_megatron.launch.cluster import become_rank, wants_torchrun
+from swift_megatron.utils.host_program import freeing_the_models, outside_running_loop
 
 _Reward = str | Callable[..., Any]
 
@@ -58,7 +59,8 @@ def train(
             lent.enter_context(lending_rewards(callables))
         config = config.replace(**flags) if flags else config
         require_inputs(config)
-        return run_training(config, differing_defaults(config), callbacks or ())
+        with freeing_the_models(), outside_running_loop():
+            return run_training(config, differing_defaults(config), callbacks or ())
 
 
 def _data_flags(config: TrainConfig, train_dataset: Any, eval_dataset: Any) -> tuple[dict[str, Any], list[MemoryRows]]:

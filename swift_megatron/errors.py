@@ -1,6 +1,7 @@
 """Errors that the command line shows as one message, without a traceback."""
 
 import re
+import traceback
 
 # All but the tab and the newline, and the marks that reverse the direction of a line.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -22,6 +23,11 @@ class SwiftMegatronError(Exception):
 
     def __str__(self) -> str:
         return printable(super().__str__())
+
+    def _render_traceback_(self) -> list[str]:
+        """What IPython shows: the message, after the traceback of any exception that caused it."""
+        cause = traceback.format_exception(self.__cause__) if self.__cause__ else []
+        return [*(printable(part.rstrip()) for part in cause), f"{type(self).__name__}: {self}"]
 
 
 class UserError(SwiftMegatronError):

@@ -36,8 +36,9 @@ def missing_inputs(c: Flags) -> Iterator[str]:
         )
     if c.streaming and c.split_dataset_ratio and not c.val_dataset:
         yield "--split_dataset_ratio cannot hold rows out of a --streaming dataset. Use --val_dataset."
-    if c.metric_for_best_model and not (c.eval_iters and (c.val_dataset or c.split_dataset_ratio)):
-        yield "--metric_for_best_model needs --val_dataset or --split_dataset_ratio, and an --eval_iters other than 0."
+    if c.watched_metric and not (c.eval_iters and (c.val_dataset or c.split_dataset_ratio)):
+        flag = "early_stop_interval" if c.early_stop_interval else "metric_for_best_model"
+        yield f"--{flag} needs --val_dataset or --split_dataset_ratio, and an --eval_iters other than 0."
     if c.task_spec.online or c.predict_with_generate:
         yield from _rewards(c)
     if c.names_teacher and not c.task_spec.distils:

@@ -92,7 +92,7 @@ def _common(c: TrainConfig) -> Iterator[Rule]:
         "nothing is saved",
     )
     yield c.save_strategy != "steps", "save_steps", f"--save_strategy is {c.save_strategy}"
-    yield not c.metric_for_best_model, "greater_is_better", "--metric_for_best_model is not set"
+    yield not c.watched_metric, "greater_is_better", "--metric_for_best_model is not set"
     yield not resumes, "no_load_*", "the run does not resume"
     yield not (c.finetune or c.mcore_model or c.mcore_adapter), "finetune", "no --mcore_model names a run to resume"
     yield not c.use_vllm or c.vllm_mode == "server", _OFFLOAD, "only a colocated vLLM needs the trainer's memory"

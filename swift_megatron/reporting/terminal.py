@@ -1,6 +1,10 @@
-"""What a run shows while it trains: a summary, then a progress bar, or plain lines when the output is a file."""
+"""What a run shows while it trains: a summary, then a progress bar, or plain lines when the output is a file.
+
+A notebook gets both the bar and the lines.
+"""
 
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.padding import Padding
@@ -12,6 +16,9 @@ from swift_megatron.errors import printable
 from swift_megatron.reporting.clock import RunClock
 from swift_megatron.reporting.formatting import format_duration, format_number
 
+if TYPE_CHECKING:
+    from swift_megatron.reporting.notebook import NotebookBar
+
 _BAR_KEYS = ("loss", "reward")
 _LINE_KEYS = (*_BAR_KEYS, "acc", "mae", "rewards/accuracies", "rewards/margins", "kl", "grad_norm", "learning_rate")
 
@@ -21,6 +28,11 @@ class Terminal:
 
     def __init__(self) -> None:
         self._console = Console()
+        self._in_notebook = self._console.is_jupyter
+        if self._in_notebook:
+            # rich would make a block of HTML of each line.
+            self._console = Console(force_jupyter=False, force_terminal=False, force_interactive=False)
+        self._notebook_bar: NotebookBar | None = None
         self._clock = RunClock(0, 0)
         self._bar: Progress | None = None
 
@@ -40,7 +52,11 @@ class Terminal:
 
     def start(self, total_steps: int, first_step: int) -> None:
         self._clock = RunClock(total_steps, first_step)
-        if self._console.is_interactive:
+        if self._in_notebook:
+            from swift_megatron.reporting import notebook
+
+            self._notebook_bar = notebook.NotebookBar(total_steps, first_step)
+        elif self._console.is_interactive:
             self._bar = Progress(
                 MofNCompleteColumn(),
                 BarColumn(bar_width=30),
@@ -55,6 +71,8 @@ class Terminal:
     def advance(self, step: int) -> None:
         if self._bar is not None:
             self._bar.update(self._task, completed=step, time=self._time(step))
+        if self._notebook_bar is not None:
+            self._notebook_bar.update(step, self._time(step))
 
     def show(self, step: int, values: Mapping[str, float]) -> None:
         """Show the values of a log line."""
@@ -67,6 +85,9 @@ class Terminal:
             self._bar.update(self._task, completed=step, description="  ".join(figures), time=self._time(step))
         elif figures:
             self.say("  ".join([place, *figures, self._time(step)]))
+        if self._notebook_bar is not None:
+            main_figures = "  ".join(f"{key} {format_number(values[key])}" for key in _BAR_KEYS if key in values)
+            self._notebook_bar.update(step, self._time(step), main_figures)
         results = [f"{key} {format_number(value)}" for key, value in values.items() if key.startswith("eval_")]
         if results:
             self.say("  ".join([place, *results]), "green")
@@ -82,6 +103,9 @@ class Terminal:
         if self._bar is not None:
             self._bar.stop()
             self._bar = None
+        if self._notebook_bar is not None:
+            self._notebook_bar.close(self._time(self._clock.total_steps))
+            self._notebook_bar = None
 
     def _time(self, step: int) -> str:
         if step >= self._clock.total_steps:

@@ -2,7 +2,10 @@
 
 import math
 from collections.abc import Mapping
+from pathlib import Path
 
+from swift_megatron.config import TrainConfig
+from swift_megatron.config.best_metric import should_rise
 from swift_megatron.config.dataset_names import split_key
 from swift_megatron.config.wording import unknown_metric_message
 from swift_megatron.errors import ConfigError
@@ -12,18 +15,41 @@ from swift_megatron.trainers.dataset_metrics import evaluation_values
 from swift_megatron.training.loop_state import LoopState
 from swift_megatron.utils.metrics import MetricWindow, resolve
 
-_LOWER_IS_BETTER = ("loss", "kl", "ppl", "mae")
+
+def watched_key(config: TrainConfig) -> str | None:
+    return config.watched_metric and f"eval_{config.watched_metric.removeprefix('eval_')}"
 
 
 class BestCheckpoint:
     def __init__(self, trainer: BaseMegatronTrainer, state: LoopState) -> None:
         self._trainer, self._state = trainer, state
-        given = trainer.config.metric_for_best_model
-        self.metric = given and f"eval_{given.removeprefix('eval_')}"
+        given = trainer.config.watched_metric
+        self.metric = watched_key(trainer.config)
         # Without `eval_` and without a dataset's name.
         self._key = split_key((given or "").removeprefix("eval_"), list(trainer.validation.datasets))[1]
         if self.metric != state.best_metric:
             state.best_metric, state.best_value, state.best_step = self.metric, None, None
+            state.best_evaluated_value, state.best_evaluated_step, state.evaluations_without_gain = None, None, 0
+        if state.best_evaluated_step is None:
+            # Earlier releases compared saved steps only.
+            state.best_evaluated_value, state.best_evaluated_step = state.best_value, state.best_step
+
+    @property
+    def rising(self) -> bool:
+        return should_rise(self._key, self._trainer.config.greater_is_better)
+
+    @property
+    def evaluated_value(self) -> float | None:
+        return self._state.best_evaluated_value
+
+    @property
+    def evaluated_step(self) -> int | None:
+        return self._state.best_evaluated_step
+
+    @property
+    def folder(self) -> Path | None:
+        step = self._state.best_step
+        return None if step is None else self._trainer.folder / f"checkpoint-{step}"
 
     @property
     def in_doubt(self) -> bool:
@@ -39,17 +65,24 @@ class BestCheckpoint:
         trainer = self._trainer
         known = evaluation_values(resolve(reduce_metrics(evaluated.state(), trainer.topology.host)), trainer.custom_log)
         if self.metric and self.metric.removeprefix("eval_") not in known:
-            raise ConfigError(unknown_metric_message(trainer.config.metric_for_best_model or "", list(known)))
+            raise ConfigError(unknown_metric_message(trainer.config.watched_metric or "", list(known)))
 
     def rank(self, values: Mapping[str, float]) -> None:
         """Compare the step that is about to be saved, by its log line."""
-        state = self._state
-        if self.metric and math.isfinite(value := values.get(self.metric, math.nan)):
-            rising = self._trainer.config.greater_is_better
-            if rising is None:
-                rising = not (self.metric.endswith(_LOWER_IS_BETTER) or self._key.startswith("loss_"))
-            if state.best_value is None or (value > state.best_value if rising else value < state.best_value):
-                state.best_value, state.best_step = value, self._trainer.step
+        state, value = self._state, values.get(self.metric or "", math.nan)
+        if self._beats(value, state.best_value):
+            state.best_value, state.best_step = value, self._trainer.step
+
+    def note_evaluation(self, values: Mapping[str, float]) -> bool:
+        """Whether it is a gain over all earlier ones. An equal value is none, and neither is one that is not finite."""
+        state, value = self._state, values.get(self.metric or "", math.nan)
+        if gained := self._beats(value, state.best_evaluated_value):
+            state.best_evaluated_value, state.best_evaluated_step = value, self._trainer.step
+        state.evaluations_without_gain = 0 if gained or not self.metric else state.evaluations_without_gain + 1
+        return gained
+
+    def _beats(self, value: float, best: float | None) -> bool:
+        return math.isfinite(value) and (best is None or (value > best if self.rising else value < best))
 
     def describe(self) -> str:
         state = self._state

@@ -4,7 +4,7 @@ import contextlib
 import signal
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +17,23 @@ from swift_megatron.errors import RunError
 from swift_megatron.parallel.stop_requests import AbandonedStep, StoppedError, stop_requests
 from swift_megatron.trainers.base import BaseMegatronTrainer
 from swift_megatron.training.best_checkpoint import BestCheckpoint
+from swift_megatron.training.callbacks.events import Events
+from swift_megatron.training.early_stopping import lack_of_gain
 from swift_megatron.training.health import Health
 from swift_megatron.training.loop_state import LoopState
 from swift_megatron.training.progress import Progress
 from swift_megatron.training.resume import moved_reference_blocks, trainer_record
 from swift_megatron.utils.metrics import MetricWindow
+
+
+@dataclass
+class _StepEnd:
+    """What has been done since a step's update. Nothing is done twice, however often callbacks ask for it."""
+
+    learning_rate: float
+    line: dict[str, float] = field(default_factory=dict)
+    evaluated: bool = False
+    final: bool = False
 
 
 class TrainingLoop:
@@ -31,7 +43,7 @@ class TrainingLoop:
         notes: Sequence[str],
         origin: Mapping[str, Any],
         state: Mapping[str, Any],
-        callbacks: Sequence[Any] = (),
+        events: Events,
     ) -> None:
         """`origin` goes into each checkpoint. `state` is the loop's own part of one, or empty for a new run."""
         self.trainer, self.config, self.origin = trainer, trainer.config, origin
@@ -40,7 +52,9 @@ class TrainingLoop:
         self.writer = CheckpointWriter(self.config, trainer.folder, trainer.setup.tokenizer, self._announce)
         self.progress = Progress(trainer, notes)
         self.health = Health(trainer, self.state, self.progress.warn)
-        self.callbacks = callbacks
+        self.events, self.due = events, events.due
+        self._saves = self.config.save_strategy != "no"
+        self._evaluates = trainer.setup.data.val is not None
         self._saved_step = trainer.step
         # The data cursor after the last whole step. An abandoned step has moved the stream's own.
         self._position = trainer.stream.position
@@ -48,17 +62,27 @@ class TrainingLoop:
     def run(self) -> None:
         with contextlib.closing(self.progress), stop_requests(self.trainer.topology.host) as requested_stop:
             try:
+                self.events.train_begin(self.trainer, self.best, self.state.callbacks)
                 self._evaluate_at_start()
-                self._train(requested_stop)
+                if not self._make_up_evaluation():
+                    self._train(requested_stop)
             except AbandonedStep as error:
                 raise self._stop(error.stop_signal, str(error)) from None
             self._finish_saving()
             if self.state.failure:
                 raise RunError(self.state.failure)
+            self._stop_if_a_callback_failed()
+            if self.trainer.step < self.trainer.total_steps:
+                cause = lack_of_gain(self.config, self.state) or f"{self.events.stopped_by} asked for it"
+                self.progress.say(
+                    f"Stopped early after step {self.trainer.step} of {self.trainer.total_steps}: {cause}."
+                )
             if (rollouts := getattr(self.trainer, "rollouts", None)) and (advice := rollouts.advice()):
                 self.progress.say(advice)
-            if self.best.metric and self.config.save_strategy != "no":
+            if self.best.metric and self._saves:
                 self.progress.say(self.best.describe())
+            self.events.train_end()
+            self._stop_if_a_callback_failed()
 
     def _evaluate_at_start(self) -> None:
         logged = self.config.eval_on_start and self.trainer.step == 0
@@ -70,34 +94,94 @@ class TrainingLoop:
         if self.best.in_doubt:
             self.best.require_in(evaluated)
         if logged:
-            self.progress.write_line(None, evaluated)
+            self.events.logged(self.progress.write_line(None, evaluated))
+
+    def _make_up_evaluation(self) -> bool:
+        """One that was broken off before the checkpoint still counts towards the best. Returns whether to stop."""
+        if self.state.unevaluated_lr is None:
+            return False
+        end, self.state.unevaluated_lr = _StepEnd(self.state.unevaluated_lr), None
+        self.due.should_evaluate = self._evaluates
+        self._carry_out(end)
+        return end.final
 
     def _train(self, requested_stop: Callable[[], signal.Signals | None]) -> None:
-        trainer, config = self.trainer, self.config
-        profiled_step = min(trainer.step + 1, trainer.total_steps - 1) if config.profile else None
-        while trainer.step < trainer.total_steps:
-            update = self._step(profiled=trainer.step == profiled_step)
-            last = trainer.step == trainer.total_steps
-            due = {"steps": trainer.step % config.save_steps == 0, "epoch": self._ended_epoch()}
-            saving = config.save_strategy != "no" and (last or due[config.save_strategy])
-            ranking = saving and self.best.metric is not None
-            evaluating = trainer.setup.data.val is not None and (
-                last or ranking or trainer.step % config.eval_steps == 0
-            )
-            values = {}
-            if last or evaluating or trainer.step == 1 or trainer.step % config.logging_steps == 0:
-                values = self.progress.write_line(update.learning_rate, self._evaluate() if evaluating else None)
-            if last:
-                self.state.failure = self.health.final_failure(values)
-            if saving:
-                self._save(values)
-            elif last:
-                self.state.failure = self.state.failure or self.health.broken_weights()
+        trainer = self.trainer
+        profiled_step = min(trainer.step + 1, trainer.total_steps - 1) if self.config.profile else None
+        while True:
+            self.events.step_begin()
+            self._stop_if_a_callback_failed()
+            end = _StepEnd(self._step(profiled=trainer.step == profiled_step).learning_rate)
+            self._end_step(end)
             self._collect(wait=False)
-            if not last and (cause := self.health.lack_of_rewards(last=False)):
+            if end.final:
+                return
+            self._stop_if_a_callback_failed()
+            if cause := self.health.lack_of_rewards(last=False):
                 raise self._stop(0, cause)
-            if not last and (number := requested_stop()):
+            if number := requested_stop():
                 raise self._stop(number)
+
+    def _end_step(self, end: _StepEnd) -> None:
+        """In the order of transformers' Trainer: callbacks see what the flags have scheduled, and may change it."""
+        step, config, due = self.trainer.step, self.config, self.due
+        last, ended_epoch = step == self.trainer.total_steps, self._ended_epoch()
+        by_steps = config.save_strategy == "steps" and (last or step % config.save_steps == 0)
+        by_epoch = config.save_strategy == "epoch" and (last or ended_epoch)
+        ranking = (by_steps or by_epoch) and self.best.metric is not None
+        due.should_log |= last or step == 1 or step % config.logging_steps == 0
+        due.should_evaluate |= self._evaluates and (last or ranking or step % config.eval_steps == 0)
+        due.should_save |= by_steps
+        due.should_training_stop |= last
+        end.final = last
+        self.events.step_end()
+        self._carry_out(end)
+        if ended_epoch or end.final:
+            due.should_save |= by_epoch
+            self.events.epoch_end()
+            self._carry_out(end)
+        if end.final:
+            self.state.failure = self.health.final_failure(end.line)
+            if not self.state.failure and self._saved_step != step:
+                self.state.failure = self.health.broken_weights()
+
+    def _carry_out(self, end: _StepEnd) -> None:
+        """Do what is due, until the callbacks that hear of it ask for no more."""
+        due = self.due
+        while True:
+            if due.should_training_stop and not end.final:
+                end.final = due.should_log = True
+                due.should_evaluate |= self._evaluates
+                due.should_save |= self._saves
+            logging, evaluating = due.should_log and not end.line, due.should_evaluate and not end.evaluated
+            due.should_log = due.should_evaluate = False
+            if logging or evaluating:
+                self._log(end, evaluating=evaluating)
+                continue
+            saving, due.should_save = due.should_save and self._saved_step != self.trainer.step, False
+            if not saving:
+                return
+            if end.final:
+                self.state.failure = self.health.final_failure(end.line)
+            self._save(end.line)
+
+    def _log(self, end: _StepEnd, *, evaluating: bool) -> None:
+        evaluated = None
+        if evaluating:
+            self.state.unevaluated_lr = end.learning_rate if self.best.metric and not end.line else None
+            evaluated, self.state.unevaluated_lr = self._evaluate(), None
+        values = self.progress.write_line(None if end.line else end.learning_rate, evaluated)
+        end.line |= values
+        end.evaluated |= evaluating
+        self.events.logged(values)
+        if not evaluating:
+            return
+        # After the callbacks, which compare this evaluation with the best one before it.
+        gained = self.best.note_evaluation(values)
+        if self._saved_step == self.trainer.step:
+            self.best.rank(values)
+        self.due.should_save |= gained and self._saves and bool(self.config.early_stop_interval)
+        self.due.should_training_stop |= bool(lack_of_gain(self.config, self.state))
 
     def _step(self, *, profiled: bool) -> Update:
         self.health.before_step()
@@ -130,24 +214,36 @@ class TrainingLoop:
         if broken := self.health.broken_weights():
             self._fail_if(self.state.failure or broken)
         self.best.rank(values)
+        self.state.callbacks = self.events.state_dict()
         record: dict[str, Any] = trainer_record(trainer) | {"loop": asdict(self.state), "origin": self.origin}
         record["trainer"]["position"] = self._position
         self.writer.save(trainer.step, trainer.learners, record, moved_reference_blocks(trainer))
         self._saved_step = trainer.step
+        if "on_save" in self.events.heard:
+            # A callback may read the checkpoint, on any rank.
+            self._collect(wait=True)
+            dist.barrier()
+            self.events.saved()
 
     def _stop(self, number: int, cause: str = "") -> RunError:
         """Save the last whole step. `number` is the signal that asked for the stop, or 0."""
         step, outcome = self.trainer.step, "Nothing was saved, as --save_strategy is no."
-        if self.config.save_strategy != "no":
+        if self._saves:
             outcome = "That step is saved; run the command again with --resume_from_checkpoint auto." if step else ""
             if step != self._saved_step:
                 self._save({})
         self._finish_saving()
+        if self.events.failure not in (None, cause):
+            cause = f"{cause} {self.events.failure}".strip()
         place = f"after step {step} of {self.trainer.total_steps}."
         if not number:
             return RunError(f"{cause} Stopped {place} {outcome}".strip())
         stop = signal.Signals(number)
         return StoppedError(stop, " ".join(filter(None, [f"Stopped by {stop.name} {place}", cause, outcome])))
+
+    def _stop_if_a_callback_failed(self) -> None:
+        if self.events.failure:
+            raise self._stop(0, self.events.failure) from self.events.error
 
     def _fail_if(self, cause: str | None) -> None:
         if cause:

@@ -26,7 +26,7 @@ from swift_megatron.utils.metrics import MetricWindow
 class Origin:
     """The models and data that a run started from. A resumed run reads them again, so they must be the same."""
 
-    def __init__(self, trainer: BaseMegatronTrainer) -> None:
+    def __init__(self, trainer: BaseMegatronTrainer, *, has_callbacks: bool = False) -> None:
         self._setup = trainer.setup
         others = {role: getattr(trainer, f"{role}_source", None) for role in ("reference", "critic", "teacher")}
         self._sources: dict[str, ModelSource] = {"base": trainer.setup.source} | {
@@ -38,7 +38,9 @@ class Origin:
         self._files = list(dict.fromkeys(files for source in sources for files in source.tensor_files()))
         # It reads every weight file, so only the main rank does it, beside the loading and only if it is needed.
         config = trainer.config
-        needed = dist.get_rank() == 0 and (config.save_strategy != "no" or config.resume_from_checkpoint)
+        needed = dist.get_rank() == 0 and (
+            config.save_strategy != "no" or has_callbacks or config.resume_from_checkpoint
+        )
         self._record = in_background(self._describe) if needed else None
 
     @property

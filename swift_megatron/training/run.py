@@ -22,6 +22,7 @@ from swift_megatron.reporting.streams import lasting_output
 from swift_megatron.reporting.terminal import Terminal
 from swift_megatron.tasks.setup import Setup
 from swift_megatron.training.agreement import require_same_inputs
+from swift_megatron.training.callbacks.create import checked_callbacks, open_events
 from swift_megatron.utils.quiet import ignore_megatron_warnings
 
 if TYPE_CHECKING:
@@ -47,6 +48,7 @@ def _run(config: TrainConfig, notes: Sequence[str], callbacks: Sequence[Any]) ->
         waiting_for(f"Importing {', '.join(config.external_plugins)}")
     config = with_plugins(config)
     check_dashboards(config)
+    callbacks = checked_callbacks(callbacks, config)
     saved, remarks = find_saved_run(config)
     if saved:
         config = with_origin(config, saved)
@@ -87,7 +89,9 @@ def _train(
     # Megatron takes seconds to import, which a mistake in the flags or the data should not wait for.
     from swift_megatron.parallel.stop_requests import StoppedError
     from swift_megatron.parallel.topology import join_ranks
+    from swift_megatron.training.early_stopping import lack_of_gain
     from swift_megatron.training.loop import TrainingLoop
+    from swift_megatron.training.loop_state import LoopState
     from swift_megatron.training.resume import Origin, plan_remaining_steps, restore
     from swift_megatron.training.startup_comparison import compare_models
 
@@ -95,18 +99,23 @@ def _train(
         waiting_for(f"Waiting for all {trainer.setup.layout.world} ranks")
     topology = join_ranks(trainer.setup.layout, trainer.config.ddp_timeout)
     require_same_inputs(trainer.setup)
-    origin = Origin(trainer)
+    events = open_events(callbacks, topology.host)
+    origin = Origin(trainer, has_callbacks=bool(events.heard))
     if saved:
         waiting_for(f"Comparing the models and the data with {saved.folder}")
         notes += origin.check(saved)
         plan_remaining_steps(trainer, saved)
-        if saved.step >= trainer.total_steps:
+        finished = saved.step >= trainer.total_steps
+        no_gain = lack_of_gain(trainer.config, LoopState(**saved.state["loop"]))
+        if finished or no_gain:
             if failure := saved.state["loop"].get("failure"):
                 raise RunError(f"{saved.folder} is the end of a run that failed. {failure}")
             if topology.is_main:
+                end = f"has reached step {saved.step}" if finished else f"was stopped early: {no_gain}"
+                limit = "--train_iters or --num_train_epochs" if finished else "--early_stop_interval"
                 Terminal().say(
-                    f"{saved.folder} has reached step {saved.step}, so nothing is left to train and nothing was "
-                    "changed. Raise --train_iters or --num_train_epochs to go on."
+                    f"{saved.folder} {end}, so nothing is left to train and nothing was changed. "
+                    f"Raise {limit} to go on."
                 )
             return saved.folder.parent
         notes.append(f"Resuming after step {saved.step} from {saved.folder} (saved on {saved.state['layout']}).")
@@ -122,7 +131,7 @@ def _train(
                 waiting_for(f"Restoring {saved.folder}")
                 restore(trainer, saved)
             loop_state = saved.state["loop"] if saved else {}
-            TrainingLoop(trainer, notes + remarks + doubts, record, loop_state, callbacks).run()
+            TrainingLoop(trainer, notes + remarks + doubts, record, loop_state, events).run()
         except BaseException as error:
             # Closing a sampler may wait for other ranks, which know nothing of one rank's failure.
             if topology.layout.world == 1 or isinstance(error, StoppedError):

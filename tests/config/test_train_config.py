@@ -144,7 +144,7 @@ def test_every_declared_flag_is_read():
     paths = [path for path in PACKAGE.rglob("*.py") if PACKAGE / "config" not in path.parents]
     # These check nothing: they tell the trainers and the chat template what the flags call for.
     readers = TrainConfig.roles.fget, TrainConfig.steps_per_rollout.fget, TrainConfig.template_switches.fget
-    readers += (TrainConfig.evaluates_by_generation.fget,)
+    readers += (TrainConfig.evaluates_by_generation.fget, TrainConfig.watched_metric.fget)
     for source in [
         *(textwrap.dedent(inspect.getsource(each)).replace("self", "config") for each in readers),
         *(path.read_text(encoding="utf-8") for path in paths),

@@ -77,6 +77,14 @@ class Flags(
         return self.steps_per_generation * (self.num_ppo_epochs if "critic" in self.roles else self.num_iterations)
 
     @property
+    def watched_metric(self) -> str | None:
+        """`--metric_for_best_model`, which `--early_stop_interval` gives a default."""
+        if self.metric_for_best_model or not self.early_stop_interval:
+            return self.metric_for_best_model
+        scores_samples = self.predict_with_generate and (self.reward_funcs or self.reward_model)
+        return "reward" if scores_samples or (self.task_spec.online and not self.task_spec.distils) else "loss"
+
+    @property
     def student_samples(self) -> bool:
         """Whether the policy ever samples. In GKD, the dataset or the teacher may give every answer."""
         return self.task_spec.online and (not self.task_spec.distils or self.lmbda > 0)

@@ -23,6 +23,9 @@ class CheckpointFlags(FlagGroup):
     save_total_limit: int | None = flag(None, "Checkpoints to keep; unset keeps all.", ge=1)
     metric_for_best_model: str | None = flag(None, "Evaluation metric whose best checkpoint is always kept.")
     greater_is_better: bool | None = flag(None, "Whether that metric should rise; unset infers it from the name.")
+    early_stop_interval: int | None = flag(
+        None, "Stop after this many evaluations with no gain in that metric, by default the reward or the loss.", ge=1
+    )
     save_safetensors: bool = flag(True, "Write Hugging Face weights into each checkpoint.")
     merge_lora: bool = derived(
         lambda c: c["save_safetensors"] and c["tuner_type"] == "lora",

@@ -1,0 +1,1 @@
+"""transformers' `TrainerCallback`s in the training loop."""

@@ -1,0 +1,76 @@
+"""`--early_stop_interval`."""
+
+import contextlib
+import io
+import signal
+from unittest.mock import patch
+
+import pytest
+
+from swift_megatron.config.command_line.parsing import parse_train_args
+from swift_megatron.errors import ConfigError
+from swift_megatron.parallel.stop_requests import AbandonedStep, StoppedError
+from swift_megatron.trainers.sft import MegatronSFTTrainer
+from swift_megatron.training.run import run_training
+from tests.checkpoint.support import SMALL, assert_same_checkpoint, log, names, resumable, run_on_rank, snapshot
+from tests.support.ranks import run_ranks
+from tests.support.training import make_config
+
+# By step. The gain at step 3 starts the count again, and the tie at step 5 is no gain.
+LOSSES = [None, 5.0, 6.0, 4.0, 4.5, 4.0, 4.2, 3.0, 3.5, 3.6]
+
+
+def output_of(config, **options):
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        run_on_rank(config, **options)
+    return output.getvalue()
+
+
+def stopped_requeued_and_extended(whole, broken, folder):
+    MegatronSFTTrainer.custom_log = lambda trainer, values: values | {"loss": LOSSES[trainer.step]}
+    outputs = [output_of(whole)]
+    evaluate = MegatronSFTTrainer.evaluate
+
+    def broken_off(trainer):
+        if trainer.step == 5:
+            raise AbandonedStep("A reward was broken off.", signal.SIGTERM)
+        return evaluate(trainer)
+
+    output_of(broken, stop_after=4)
+    with patch.object(MegatronSFTTrainer, "evaluate", broken_off), pytest.raises(StoppedError):
+        run_training(broken)
+    output_of(broken)
+    before = snapshot(folder)
+    outputs.append(output_of(whole))
+    assert snapshot(folder) == before
+    output_of(whole.replace(early_stop_interval=4, output_dir=f"{folder}-more", resume_from_checkpoint=str(folder)))
+    return outputs
+
+
+@pytest.mark.medium
+def test_a_run_stops_keeps_its_best_resumes_exactly_and_stays_stopped(tiny_model, dataset, tmp_path):
+    flags = {"val_dataset": [str(dataset("sft", 4, 1))], "early_stop_interval": 3, "eval_steps": 1, "train_iters": 9}
+    whole, broken = (
+        resumable("sft", tiny_model("llama", **SMALL), dataset("sft"), tmp_path / name, save_total_limit=1, **flags)
+        for name in ("whole", "broken")
+    )
+    first, requeued = run_ranks(2, stopped_requeued_and_extended, whole, broken, tmp_path / "whole")[0]
+    cause = "eval_loss has not improved in 3 evaluation(s) since step 3 (--early_stop_interval 3)"
+    assert f"Stopped early after step 6 of 9: {cause}." in first and "Best eval_loss: 4, at checkpoint-3" in first
+    assert f"checkpoint-6 was stopped early: {cause}, so nothing is left to train" in requeued
+    assert names(tmp_path / "whole") == names(tmp_path / "broken") == ["checkpoint-3", "checkpoint-6"]
+    assert_same_checkpoint(tmp_path / "broken/checkpoint-6", tmp_path / "whole/checkpoint-6")
+    assert log(tmp_path / "broken") == log(tmp_path / "whole")
+    assert names(tmp_path / "whole-more") == ["checkpoint-7", "checkpoint-9"]
+
+
+@pytest.mark.parametrize(("task", "metric"), [("sft", "loss"), ("dpo", "loss"), ("grpo", "reward"), ("ppo", "reward")])
+def test_the_default_metric_follows_the_task(task, metric):
+    config = make_config(task, "model", "rows.jsonl", val_dataset=["held_out.jsonl"], early_stop_interval=2)
+    assert config.watched_metric == metric
+    assert config.replace(early_stop_interval=None).watched_metric is None
+
+
+def test_it_needs_validation_rows():
+    with pytest.raises(ConfigError, match="--early_stop_interval needs --val_dataset"):
+        parse_train_args("sft", ["--model", "m", "--dataset", "rows.jsonl", "--early_stop_interval", "2"])
