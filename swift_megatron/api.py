@@ -11,7 +11,7 @@ from swift_megatron.config.train_config import require_inputs
 from swift_megatron.data.io.arguments import datasets_of, is_stream, read_whole
 from swift_megatron.data.io.in_memory import MemoryRows, lending_datasets
 from swift_megatron.errors import ConfigError
-from swift_megatron.launch.cluster import become_rank, wants_torchrun
+from swift_megatron.launch.script_tasks import as_rank
 from swift_megatron.utils.host_program import freeing_the_models, outside_running_loop
 
 _Reward = str | Callable[..., Any]
@@ -22,37 +22,39 @@ def train(
     train_dataset: Any = None,
     eval_dataset: Any = None,
     *,
+    model: Any = None,
+    processing_class: Any = None,
     reward_funcs: _Reward | Sequence[_Reward] | None = None,
     callbacks: Sequence[Any] | None = None,
 ) -> Path:
     """Train in this process, and return the folder with the run's logs and checkpoints.
 
-    For several ranks, start the script with torchrun, so that each rank calls this with equal arguments.
+    For several ranks, start the script with torchrun or srun, so that each rank calls this with equal arguments.
 
     Args:
         config: The run's flags. Leave out those that the other arguments stand for.
         train_dataset: A `datasets.Dataset` or `IterableDataset`, a list of rows, a DataFrame or a path. A list or a
             dict of datasets is like several values of `--dataset`.
         eval_dataset: The same, for `--val_dataset`. Each dataset of a dict also gets log keys of its own.
+        model: A transformers model, a folder or a hub id. A loaded model has the trained weights when this returns.
+        processing_class: A tokenizer or a processor, in place of the model's own.
         reward_funcs: Callables, which are called as TRL calls them, and names as in `--reward_funcs`.
         callbacks: transformers' `TrainerCallback`s.
     """
     if not isinstance(config, TrainConfig):
         raise ConfigError(f"train() takes a TrainConfig first, and got a {type(config).__name__}.")
-    if wants_torchrun():
-        raise ConfigError(
-            "NPROC_PER_NODE or NNODES is set, but train() starts no processes. "
-            "Unset them, or run the script with `torchrun --nproc-per-node <n>`."
-        )
     if config.print_config:
         raise ConfigError("print_config is a flag of the command line. Print the TrainConfig instead.")
-    become_rank()
-    from swift_megatron.rewards.registry import lending_rewards, name_rewards
-    from swift_megatron.training.run import run_training
+    with as_rank(config.ddp_timeout), contextlib.ExitStack() as lent:
+        from swift_megatron.rewards.registry import lending_rewards, name_rewards
+        from swift_megatron.training.run import run_training
 
-    with contextlib.ExitStack() as lent:
         flags, datasets = _data_flags(config, train_dataset, eval_dataset)
         lent.enter_context(lending_datasets(datasets))
+        if model is not None:
+            if config.model not in (config.mcore_model, getattr(model, "name_or_path", model)):
+                _refuse_both(config, "model", "model")
+            flags["model"] = model
         if reward_funcs is not None:
             _refuse_both(config, "reward_funcs", "reward_funcs")
             flags["reward_funcs"], callables = name_rewards(reward_funcs)
@@ -60,7 +62,7 @@ def train(
         config = config.replace(**flags) if flags else config
         require_inputs(config)
         with freeing_the_models(), outside_running_loop():
-            return run_training(config, differing_defaults(config), callbacks or ())
+            return run_training(config, differing_defaults(config), callbacks or (), processing_class)
 
 
 def _data_flags(config: TrainConfig, train_dataset: Any, eval_dataset: Any) -> tuple[dict[str, Any], list[MemoryRows]]:

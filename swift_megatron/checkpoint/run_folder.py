@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+from swift_megatron.checkpoint.requeue import Job
 from swift_megatron.config import TrainConfig
 from swift_megatron.errors import ConfigError
 from swift_megatron.reporting.dashboards import RUN_IDS_FILE
@@ -37,15 +38,17 @@ class RunFolder:
         existing: The folder, or None for a new version in `--output_dir`.
         checkpoint: What the run resumes from.
         seen: The folder's checkpoints when it was chosen.
+        job: Under Slurm, which may requeue it.
     """
 
     config: TrainConfig
     existing: Path | None
     checkpoint: Path | None
     seen: list[tuple[int, Path]]
+    job: Job | None = None
 
     @classmethod
-    def choose(cls, config: TrainConfig, checkpoint: Path | None) -> "RunFolder":
+    def choose(cls, config: TrainConfig, checkpoint: Path | None, job: Job | None = None) -> "RunFolder":
         output = Path(config.output_dir).expanduser()
         with _reporting(config):
             nearest = next(path for path in (output, *output.absolute().parents) if path.exists())
@@ -55,7 +58,8 @@ class RunFolder:
             if checkpoint and config.resume_from_checkpoint == "auto":
                 own = [output, *(path for _, path in versions_in(output))]
                 folder = checkpoint.parent if checkpoint.parent in own else folder
-            chosen = cls(config, folder, checkpoint, checkpoints_in(folder) if folder else [])
+            folder = (job and job.folder) or folder
+            chosen = cls(config, folder, checkpoint, checkpoints_in(folder) if folder else [], job)
             if folder:
                 if (folder / _LOCK_FILE).exists():
                     with (folder / _LOCK_FILE).open("rb") as file:
@@ -74,6 +78,8 @@ class RunFolder:
                 _lock(stack.enter_context((folder / _LOCK_FILE).open("ab")), fcntl.LOCK_EX)
                 if checkpoints_in(folder) != self.seen:
                     raise ConfigError(f"Another run saved into {folder} while this one was starting. Start it again.")
+                if self.job:
+                    self.job.leave_mark(folder)
                 for partial in folder.glob(hidden(Path("checkpoint-*")).name):
                     shutil.rmtree(partial)
                 notes = self._set_aside(folder, step)
@@ -91,7 +97,8 @@ class RunFolder:
         # A run of ours that ended before its first step left nothing to lose.
         foreign_args = (folder / ARGS_FILE).exists() and not (folder / _LOCK_FILE).exists()
         occupied = foreign_args or (folder / LOG_FILE).exists() or checkpoints_in(folder)
-        if occupied and not self._continues(folder) and self.config.resume_from_checkpoint != "auto":
+        resumes = self.config.resume_from_checkpoint == "auto" or (self.job and self.job.folder)
+        if occupied and not self._continues(folder) and not resumes:
             raise ConfigError(
                 f"--output_dir {folder} already holds a run. Go on with it by --resume_from_checkpoint auto, "
                 "or start another with --add_version true or a different --output_dir."

@@ -9,7 +9,7 @@ from swift_megatron.config.tasks import BUILT_IN, TASKS, TaskSpec, unknown_task_
 from swift_megatron.config.wording import did_you_mean, unknown_metric_message
 
 LOSS_SCALES = ("default", "last_round", "all")
-LOSS_SCALE_MODIFIERS = ("ignore_empty_think", "hermes", "react")
+LOSS_SCALE_MODIFIERS = ("ignore_empty_think", "hermes", "react", "trailing_newline")
 STATE_DTYPES = ("main_grads_dtype", "exp_avg_dtype", "exp_avg_sq_dtype")
 
 
@@ -112,6 +112,8 @@ def _schedule(c: Flags) -> Iterator[str]:
     known = None if c.external_plugins or c.enable_channel_loss or c.predict_with_generate else c.task_spec.eval_metrics
     known = known and (*known, *(f"mtp_{depth + 1}_loss" for depth in range(c.mtp_num_layers or 0)))
     known = known and (*known, *(f"{name}_{key}" for name in dataset_names(c.val_dataset) for key in known))
+    # Without validation data the datasets' names are not known yet; see `missing_inputs`.
+    known = known if c.val_dataset or c.split_dataset_ratio else None
     if c.metric_for_best_model and known and c.metric_for_best_model.removeprefix("eval_") not in known:
         yield unknown_metric_message(c.metric_for_best_model, known)
 

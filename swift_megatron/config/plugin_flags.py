@@ -17,7 +17,7 @@ from swift_megatron.config.tasks import ALL_TASKS
 from swift_megatron.config.wording import invalid_value_message
 from swift_megatron.errors import ConfigError
 
-_CONFIG_METHODS = ("replace", "is_default")
+_CONFIG_METHODS = ("replace", "is_default", "loaded_models", "with_trl_defaults")
 
 PLUGIN_FLAGS: dict[str, FieldInfo] = {}
 # Every flag by name, be it built in or a plugin's.

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Mapping
 from os import PathLike, fspath
+from pathlib import PurePath
 from typing import Any, Self
 
-from pydantic import ConfigDict, ValidationError, model_validator
+from pydantic import ConfigDict, PrivateAttr, ValidationError, model_validator
 
 from swift_megatron.config import compat
 from swift_megatron.config.conflicts import cannot_generate, conflicts, missing_inputs
@@ -12,12 +13,17 @@ from swift_megatron.config.fields import container_of, declaration
 from swift_megatron.config.groups import Flags
 from swift_megatron.config.plugin_flags import FLAGS, PLUGIN_FLAGS, checked_value
 from swift_megatron.config.tasks import TASKS, command_of, task_spec
+from swift_megatron.config.trl_defaults import trl_defaults
 from swift_megatron.config.wording import invalid_value_message, unknown_flag_message
 from swift_megatron.errors import ConfigError
 from swift_megatron.plugins.loader import load_plugins, unloaded, with_plugins_if_needed
 
 # Each pair says one thing in two ways, so changing one of them unsets the other.
 _ALTERNATIVES = ({"num_train_epochs", "train_iters"}, {"generation_batch_size", "steps_per_generation"})
+# The flags that Python may give a model that is already loaded.
+LOADABLE = ("model", "ref_model", "teacher_model")
+# For other flags, the argument of `train` that takes objects.
+_ARGUMENTS = {"dataset": "train_dataset", "val_dataset": "eval_dataset", "reward_funcs": "reward_funcs"}
 
 
 class TrainConfig(Flags):
@@ -28,10 +34,22 @@ class TrainConfig(Flags):
 
     # The extra fields are the flags that plugins declare.
     model_config = ConfigDict(extra="allow")
+    _loaded_models: dict[str, Any] = PrivateAttr(default_factory=dict)
+
+    @property
+    def loaded_models(self) -> Mapping[str, Any]:
+        """The objects behind the flags that were given one. Such a flag holds a name in angle brackets."""
+        return self._loaded_models
+
+    @classmethod
+    def with_trl_defaults(cls, task: str, **flags: Any) -> Self:
+        """For `"dpo"` and `"grpo"`: a config in which the flags that are left out have TRL's defaults."""
+        defaults = trl_defaults(task, counts_steps=bool(flags.get("train_iters")))
+        return cls.model_validate(defaults | flags | {"task": task})
 
     def replace(self, **changes: Any) -> Self:
         """A validated copy with `changes`. Defaults that follow from a changed flag are worked out again."""
-        given = self.model_dump(exclude_unset=True)
+        given = self.model_dump(exclude_unset=True) | self._loaded_models
         if "generation_batch_size" in given:
             # It was worked out from the batch sizes, which may be about to change.
             given.pop("steps_per_generation", None)
@@ -54,7 +72,11 @@ class TrainConfig(Flags):
         if not (isinstance(plugins, list) and all(isinstance(path, str) for path in plugins)):
             plugins = []
         load_plugins_for(str(given.get("task")), plugins)
-        return with_plugins_if_needed(plugins, lambda: cls._checked(given, validate))
+        loaded = {name: given[name] for name in LOADABLE if hasattr(given.get(name), "state_dict")}
+        named = {**given, **{name: f"<{_name_of(model)}>" for name, model in loaded.items()}}
+        config = with_plugins_if_needed(plugins, lambda: cls._checked(named, validate))
+        config._loaded_models = loaded
+        return config
 
     @classmethod
     def _checked(cls, given: Mapping[str, Any], validate: Callable[[Any], Self]) -> Self:
@@ -63,6 +85,8 @@ class TrainConfig(Flags):
         for name in values:
             if name in compat.RENAMED:
                 raise ConfigError(f"--{name} is an older name. In a TrainConfig it is {compat.RENAMED[name]}.")
+            if name in _ARGUMENTS and _holds_objects(values[name]):
+                raise ConfigError(f"A TrainConfig's {name} takes names. Give objects to train() as {_ARGUMENTS[name]}.")
             if name not in FLAGS:
                 raise ConfigError(unknown_flag_message(str(name), FLAGS))
         for name, info in PLUGIN_FLAGS.items():
@@ -138,6 +162,15 @@ def _as_on_the_command_line(name: str, value: Any) -> Any:
         word = compat.RESPELLED[name].get(word, word)
         return None if (name, word) == ("torch_dtype", "none") else word
     return fspath(value) if isinstance(value, PathLike) else value
+
+
+def _name_of(model: Any) -> str:
+    return PurePath(getattr(model, "name_or_path", None) or type(model).__name__).name
+
+
+def _holds_objects(value: Any) -> bool:
+    items = value if isinstance(value, list) else [value]
+    return not all(isinstance(each, str | int | float | None) for each in items)
 
 
 def _is_derived(name: str) -> bool:

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from swift_megatron.errors import ConfigError
 from swift_megatron.utils.metrics import MetricState, merge
 
 T = TypeVar("T")
@@ -36,6 +37,17 @@ def gather_objects(item: T, group: dist.ProcessGroup | None = None) -> list[T]:
     if len(items) > 1:
         dist.all_gather_object(items, item, group)
     return items
+
+
+def require_equal(own: Mapping[str, object]) -> None:
+    """Refuse, on all ranks, inputs that differ between them. The keys say what each value stands for."""
+    first, *others = gather_objects(own)
+    for rank, theirs in enumerate(others, 1):
+        for what in (what for what in first if theirs.get(what) != first[what]):
+            raise ConfigError(
+                f"Rank {rank} has other {what} than rank 0. Give every rank the same, and all of them: the run shares "
+                "out the work itself. If the script draws anything at random, give it a seed."
+            )
 
 
 def exchange_objects(outgoing: Mapping[int, T], group: dist.ProcessGroup | None = None) -> list[T]:

@@ -1,5 +1,7 @@
 """This process's device and its place among the ranks."""
 
+import functools
+import itertools
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,6 +17,8 @@ from swift_megatron.cpu.allocator import keep_freed_memory
 from swift_megatron.parallel.layout import Layout
 from swift_megatron.parallel.megatron_patches import adapt_megatron
 from swift_megatron.parallel.same_command import require_same_command
+
+_runs = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -78,7 +82,9 @@ def join_ranks(layout: Layout, timeout_seconds: int, command: Mapping[str, str] 
         if layout.world == 1:
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
         else:
-            dist.init_process_group(backend, timeout=timeout)
+            store, rank, world = _rendezvous(timeout)
+            own = dist.PrefixStore(f"run{next(_runs)}", store)
+            dist.init_process_group(backend, store=own, rank=rank, world_size=world, timeout=timeout)
     host: Any = dist.new_group(backend="gloo", timeout=timeout)
     if command and layout.world > 1:
         require_same_command(command, host)
@@ -112,3 +118,9 @@ def join_ranks(layout: Layout, timeout_seconds: int, command: Mapping[str, str] 
     dist.all_reduce(torch.zeros(1, device=device), group=topology.pp)
     topology.seed_step(0, 0)
     return topology
+
+
+@functools.cache
+def _rendezvous(timeout: timedelta) -> tuple[dist.Store, int, int]:
+    """torchrun's store outlives a run. A later run in this process needs its own keys, or reads stale addresses."""
+    return next(dist.rendezvous("env://", timeout=timeout))

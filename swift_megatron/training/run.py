@@ -10,30 +10,36 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 
 from swift_megatron.checkpoint.changes import compare_flags, with_origin
+from swift_megatron.checkpoint.requeue import Job
 from swift_megatron.checkpoint.run_folder import RunFolder
 from swift_megatron.checkpoint.saved_run import SavedRun, find_saved_run
 from swift_megatron.config import TrainConfig
 from swift_megatron.config.train_config import with_plugins
 from swift_megatron.errors import RunError
 from swift_megatron.parallel.collectives import from_main_rank
+from swift_megatron.parallel.same_command import command_of
 from swift_megatron.reporting.dashboards import check_dashboards
 from swift_megatron.reporting.startup import waiting_for
 from swift_megatron.reporting.streams import lasting_output
 from swift_megatron.reporting.terminal import Terminal
 from swift_megatron.tasks.setup import Setup
-from swift_megatron.training.agreement import require_same_inputs
+from swift_megatron.training.agreement import require_same_rows
 from swift_megatron.training.callbacks.create import checked_callbacks, open_events
+from swift_megatron.training.hand_back import HandBack
+from swift_megatron.training.loaded_models import with_stored_models
 from swift_megatron.utils.quiet import ignore_megatron_warnings
 
 if TYPE_CHECKING:
     from swift_megatron.trainers.base import BaseMegatronTrainer
 
 
-def run_training(config: TrainConfig, notes: Sequence[str] = (), callbacks: Sequence[Any] = ()) -> Path:
+def run_training(
+    config: TrainConfig, notes: Sequence[str] = (), callbacks: Sequence[Any] = (), processing_class: Any = None
+) -> Path:
     """Returns the run's folder. `callbacks` are transformers' `TrainerCallback`s, or their classes."""
     with lasting_output():
         try:
-            return _run(config, notes, callbacks)
+            return _run(config, notes, callbacks, processing_class)
         except SystemExit as stop:
             place = traceback.extract_tb(stop.__traceback__)[-1]
             raise RunError(
@@ -42,20 +48,27 @@ def run_training(config: TrainConfig, notes: Sequence[str] = (), callbacks: Sequ
             ) from stop
 
 
-def _run(config: TrainConfig, notes: Sequence[str], callbacks: Sequence[Any]) -> Path:
+def _run(config: TrainConfig, notes: Sequence[str], callbacks: Sequence[Any], processing_class: Any) -> Path:
     ignore_megatron_warnings()
     if config.external_plugins:
         waiting_for(f"Importing {', '.join(config.external_plugins)}")
     config = with_plugins(config)
     check_dashboards(config)
     callbacks = checked_callbacks(callbacks, config)
+    job = Job.of(config)
     saved, remarks = find_saved_run(config)
+    hand_back = HandBack(config.loaded_models["model"]) if "model" in config.loaded_models else None
+    if config.loaded_models or processing_class is not None:
+        # No model is saved into a folder that the run would refuse.
+        RunFolder.choose(config, saved.folder if saved else None, job)
+        config, stored = with_stored_models(config, processing_class, saved)
+        remarks += stored
     if saved:
         config = with_origin(config, saved)
         remarks += compare_flags(config, saved)
     if config.mcore_model not in (None, config.model):
         remarks.append("--model: no effect: --mcore_model has its own config and tokenizer.")
-    run_folder = RunFolder.choose(config, saved.folder if saved else None)
+    run_folder = RunFolder.choose(config, saved.folder if saved else None, job)
     started_here = not dist.is_initialized()
     waiting_for(f"Reading {config.model} and tokenising {', '.join(config.dataset)}")
     world = int(os.environ.get("WORLD_SIZE", 1)) if started_here else dist.get_world_size()
@@ -66,9 +79,12 @@ def _run(config: TrainConfig, notes: Sequence[str], callbacks: Sequence[Any]) ->
         gate_up_apart=bool(saved and saved.gate_up_apart),
         reads_images=saved.reads_images if saved else True,
     )
+    if hand_back:
+        hand_back.check(setup)
     waiting_for("Importing Megatron-Core")
     try:
-        folder = _train(config.task_spec.trainer_class()(setup), run_folder, saved, [*notes, *remarks], callbacks)
+        trainer = config.task_spec.trainer_class()(setup)
+        folder = _train(trainer, run_folder, saved, [*notes, *remarks], callbacks, hand_back)
     except BaseException:
         # Other ranks may still be in a collective.
         if started_here and world == 1 and dist.is_initialized():
@@ -85,6 +101,7 @@ def _train(
     saved: SavedRun | None,
     notes: list[str],
     callbacks: Sequence[Any],
+    hand_back: HandBack | None,
 ) -> Path:
     # Megatron takes seconds to import, which a mistake in the flags or the data should not wait for.
     from swift_megatron.parallel.stop_requests import StoppedError
@@ -97,8 +114,9 @@ def _train(
 
     if trainer.setup.layout.world > 1:
         waiting_for(f"Waiting for all {trainer.setup.layout.world} ranks")
-    topology = join_ranks(trainer.setup.layout, trainer.config.ddp_timeout)
-    require_same_inputs(trainer.setup)
+    command = command_of(trainer.config, saved.step if saved else None)
+    topology = join_ranks(trainer.setup.layout, trainer.config.ddp_timeout, command)
+    require_same_rows(trainer.setup.data)
     events = open_events(callbacks, topology.host)
     origin = Origin(trainer, has_callbacks=bool(events.heard))
     if saved:
@@ -117,6 +135,8 @@ def _train(
                     f"{saved.folder} {end}, so nothing is left to train and nothing was changed. "
                     f"Raise {limit} to go on."
                 )
+            if hand_back:
+                hand_back.from_checkpoint(saved.folder)
             return saved.folder.parent
         notes.append(f"Resuming after step {saved.step} from {saved.folder} (saved on {saved.state['layout']}).")
     origin.check_files()
@@ -132,6 +152,8 @@ def _train(
                 restore(trainer, saved)
             loop_state = saved.state["loop"] if saved else {}
             TrainingLoop(trainer, notes + remarks + doubts, record, loop_state, events).run()
+            if hand_back:
+                hand_back.from_trainer(trainer)
         except BaseException as error:
             # Closing a sampler may wait for other ranks, which know nothing of one rank's failure.
             if topology.layout.world == 1 or isinstance(error, StoppedError):

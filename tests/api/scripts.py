@@ -4,6 +4,7 @@ import json
 
 import swift_megatron
 from swift_megatron.errors import SwiftMegatronError
+from tests.support.training import make_config
 
 
 def train_with_registered_reward(config):
@@ -27,3 +28,15 @@ def outcome(config, *args, **kwargs):
         return log_of(swift_megatron.train(config, *args, **kwargs))
     except SwiftMegatronError as error:
         return str(error)
+
+
+def bare(task, model, folder, **flags):
+    """Without data and without rewards. `model` may be empty."""
+    config = make_config(task, model or "unused", "unused", output_dir=str(folder), save_strategy="no")
+    rewards = {"reward_funcs": [], "external_plugins": []} if task == "grpo" else {}
+    return config.replace(model=model or None, dataset=[], **rewards | flags)
+
+
+def column(lines, key="loss"):
+    assert not isinstance(lines, str), lines
+    return [line[key] for line in lines if key in line]

@@ -2,30 +2,22 @@
 
 import functools
 import json
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import datasets
 import pytest
 import torch.distributed as dist
 
+from swift_megatron.launch.cluster import free_port
 from swift_megatron.rewards.orm import ORM
-from tests.api.scripts import outcome
+from tests.api.scripts import bare, column, outcome
 from tests.support.models import make_rows
 from tests.support.ranks import run_ranks
-from tests.support.training import make_config
 
 pytestmark = pytest.mark.medium
-
-
-def bare(task, model, folder, **flags):
-    """Without data and without rewards."""
-    config = make_config(task, model, "unused", output_dir=str(folder), save_strategy="no")
-    rewards = {"reward_funcs": [], "external_plugins": []} if task == "grpo" else {}
-    return config.replace(dataset=[], **rewards | flags)
-
-
-def column(lines, key="loss"):
-    assert not isinstance(lines, str), lines
-    return [line[key] for line in lines if key in line]
 
 
 def train_on_each_form(config, file):
@@ -49,6 +41,19 @@ def test_every_form_of_a_dataset_trains_as_its_file_does(tiny_model, dataset, tm
     for lines in others:
         assert column(lines) == column(from_file)
         assert column(lines, "eval_loss") == pytest.approx(column(from_file, "eval_loss"), rel=1e-6)
+
+
+def evaluate_apart_and_together(config):
+    rows = make_rows("sft")
+    parts = {"short": rows[::4], "long": datasets.Dataset.from_list(rows[3::4])}
+    return outcome(config, rows, parts), {name: outcome(config, rows, part) for name, part in parts.items()}
+
+
+def test_each_dataset_of_a_dict_has_its_own_keys(tiny_model, tmp_path):
+    config = bare("sft", tiny_model(), tmp_path, add_version=True, train_iters=1)
+    ((together, apart),) = run_ranks(1, evaluate_apart_and_together, config)
+    for name, lines in apart.items():
+        assert together[-1][f"eval_{name}_loss"] == pytest.approx(lines[-1]["eval_loss"], rel=1e-6)
 
 
 def resume_with_same_and_other_rows(config):
@@ -128,3 +133,33 @@ def test_ranks_with_other_rows_are_refused(tiny_model, dataset, tmp_path):
         assert "Rank 1 has other training rows than rank 0" in training
         assert "Rank 1 has other validation rows than rank 0" in validation
         assert column(together) == pytest.approx(column(alone), rel=1e-5)
+
+
+SCRIPT = """
+import os, sys
+from swift_megatron import TrainConfig
+from tests.api.scripts import outcome
+from tests.support.models import make_rows
+
+config, rank = TrainConfig.model_validate_json(sys.argv[1]), int(os.environ["RANK"])
+own = make_rows("sft", seed=rank)
+assert "Rank 1 has other training rows" in outcome(config, own)
+first, second = (outcome(config, make_rows("sft")) for _ in range(2))
+assert first[-1]["loss"] == second[-1]["loss"]
+"""
+
+
+def test_a_script_under_torchrun_trains_again_after_a_refusal_and_a_run(tiny_model, tmp_path):
+    config = bare("sft", tiny_model(num_hidden_layers=2), tmp_path, add_version=True, ddp_timeout=120)
+    (tmp_path / "script.py").write_text(SCRIPT)
+    launch = [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={free_port()}",
+    ]
+    script = [tmp_path / "script.py", config.model_dump_json(exclude_unset=True)]
+    variables = {"PYTHONPATH": str(Path(__file__).parents[2]), "CUDA_VISIBLE_DEVICES": ""}
+    subprocess.run([sys.executable, *launch, *script], check=True, env=os.environ | variables, timeout=600)
+    assert len(list(tmp_path.glob("v*/logging.jsonl"))) == 2

@@ -53,7 +53,8 @@ class DataFlags(FlagGroup):
         lambda c: task_spec(c["task"]).default_loss_scale,
         "default for sft and multi-turn episodes; all for pt; else last_round",
         "Tokens to train: default (every assistant turn), last_round or all. Add +ignore_empty_think to skip "
-        "empty thinking, and +hermes or +react to double the weight of tool calls.",
+        "empty thinking, +hermes or +react to double the weight of tool calls, and +trailing_newline to train the "
+        "template's newline after the last end token, as TRL does.",
     )
     enable_thinking: bool | None = flag(None, "The chat template's reasoning switch; unset leaves it alone.")
     preserve_thinking: bool | None = flag(

@@ -12,7 +12,7 @@ class CheckpointFlags(FlagGroup):
     title = "Checkpoints"
 
     output_dir: str = derived(
-        lambda c: f"megatron_output/{PurePath(c['model']).name}",
+        lambda c: f"megatron_output/{PurePath(c['model']).name.strip('<>')}",
         "megatron_output/<model>",
         "Folder for logs and checkpoints.",
         min_length=1,

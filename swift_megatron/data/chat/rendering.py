@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from swift_megatron.data.chat import reasoning
 from swift_megatron.data.chat.conversation import Conversation
@@ -83,6 +83,16 @@ def render_completions(
         ends = frozenset(token for token in stops if any(text.endswith(token, *span) for span in spans.values()))
         yield Rendered(text, dict(sorted(spans.items())), ends)
         del wanted[0 if split is False else -len(spans) :]
+
+
+def with_trailing_newline(rendered: Rendered, conversation: Conversation) -> Rendered:
+    """If the text ends the chat, its last completion gains the white space with which the template ends a chat."""
+    last = len(conversation.turns) - 1
+    if last not in rendered.spans or rendered.text[-1:].isspace():
+        return rendered
+    whole = conversation.render(conversation.messages)
+    text = rendered.text + whole[len(whole.rstrip()) :]
+    return replace(rendered, text=text, spans=rendered.spans | {last: (rendered.spans[last][0], len(text))})
 
 
 def render_conversation(conversation: Conversation, notes: list[str]) -> str:

@@ -22,12 +22,6 @@ def flag_name(argument: str, key: str | None = None) -> str:
     return f"<{argument}>" if key is None else f"<{argument}:{key}>"
 
 
-def key_of(name: str) -> str | None:
-    """What the user called the dataset, if `name` is that of one in memory."""
-    found = _NAME.fullmatch(name)
-    return found and (found[2] or found[1])
-
-
 def expression(name: str) -> str | None:
     """The Python that gives the dataset, if `name` is that of one in memory."""
     if not (found := _NAME.fullmatch(name)):

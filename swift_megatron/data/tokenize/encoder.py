@@ -21,6 +21,7 @@ from swift_megatron.data.chat.rendering import (
     render_prompt,
     render_whole,
     thinking_if_needed,
+    with_trailing_newline,
 )
 from swift_megatron.data.chat.template import token_pattern
 from swift_megatron.data.formats.columns import plain_renames
@@ -287,6 +288,8 @@ class RowEncoder:
             if self.kind == "pair":  # Both sides need the same prompt.
                 conversation = thinking_if_needed(conversation, [side[-1] for side in row.completions], found.notes)
             texts = render_completions(conversation, wanted, found.notes, split=self._split)
+            if "trailing_newline" in self._loss_scale.modifiers:
+                texts = (with_trailing_newline(each, conversation) for each in texts)
         for rendered in texts:
             found.end_tokens |= rendered.end_tokens
             yield CompletionText(rendered, weights, plain=conversation is None, images=row.images)

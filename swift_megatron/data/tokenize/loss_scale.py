@@ -15,6 +15,8 @@ _MODIFIERS = {
         (re.compile(rf"(?:Action|Action Input):.*?(?={_REACT_KEYWORD}|\Z)|Observation:", re.DOTALL), 2.0),
         (re.compile(rf"(?<=Observation:).+?(?={_REACT_KEYWORD}|\Z)", re.DOTALL), 0.0),
     ],
+    # It lengthens the last completion, and reweighs nothing.
+    "trailing_newline": [],
 }
 
 
