@@ -7,6 +7,14 @@ def prompts_per_rollout(config: TrainConfig) -> int:
     return config.generation_batch_size // config.num_generations
 
 
+def evaluation_limit(config: TrainConfig) -> int | None:
+    """The validation rows that `--eval_iters` allows. An online task's batch sizes count completions."""
+    if config.eval_iters < 0:
+        return None
+    answers = config.answers_in_eval_loss if config.task_spec.online else 1
+    return -(-config.eval_iters * config.global_batch_size // answers)
+
+
 def count_steps(config: TrainConfig, pack_groups_per_epoch: int | None) -> int:
     """A last batch, or rollout, counts even if the data does not fill it."""
     if config.train_iters:

@@ -33,7 +33,7 @@ from swift_megatron.rollout.episodes import Group
 from swift_megatron.rollout.source import TrainerResources
 from swift_megatron.rollout.synchronous import SynchronousSource
 from swift_megatron.tasks.setup import Setup
-from swift_megatron.tasks.steps import count_steps
+from swift_megatron.tasks.steps import count_steps, evaluation_limit
 from swift_megatron.trainers.dataset_metrics import LossTerm, Measured, measure_datasets
 from swift_megatron.trainers.generation import GenerationEvaluator
 from swift_megatron.types import Sample
@@ -76,7 +76,7 @@ class BaseMegatronTrainer(ABC):
         self.stream = open_stream(setup.config, setup.data)
         self.total_steps = count_steps(setup.config, self.stream.pack_groups_per_epoch)
         self.step = 0
-        self.validation = ValidationRows.of(setup.data, self.evaluation_limit())
+        self.validation = ValidationRows.of(setup.data, evaluation_limit(setup.config))
         # Those of `evaluation_batch`. An evaluation sets them to each dataset's in turn.
         self.evaluated_rows = self.validation.pooled
         self.warnings: list[str] = self.validation.warnings()
@@ -201,10 +201,6 @@ class BaseMegatronTrainer(ABC):
             count = min(count, self.total_pack_groups() - self.stream.position)
         return StepBatch(self.stream.take(count))
 
-    def evaluation_limit(self) -> int | None:
-        """The rows that `--eval_iters` allows."""
-        return None if self.config.eval_iters < 0 else self.config.eval_iters * self.config.global_batch_size
-
     def evaluation_batch(self) -> StepBatch:
         rows = self.setup.data.val
         return StepBatch([rows[index]] for index in self.evaluated_rows) if rows else StepBatch()
@@ -258,7 +254,7 @@ class BaseMegatronTrainer(ABC):
 
     @torch.no_grad()
     def evaluate(self) -> MetricWindow:
-        """This rank's metrics for the validation rows, taken as one step so that each counts exactly once."""
+        """This rank's metrics for the validation rows, and for each dataset's. Every row counts exactly once."""
         training_metrics, self.metrics, self._eval_completions = self.metrics, MetricWindow(), []
         for learner in self.learners.values():
             learner.sync_params()

@@ -131,11 +131,6 @@ class MegatronRolloutTrainer(MegatronRLHFTrainer):
         samples = self.generation or not self.config.task_spec.distils or self.config.lmbda == 1
         return self.rollouts.reward_names if samples else []
 
-    def evaluation_limit(self) -> int | None:
-        # Batch sizes count completions.
-        completions = super().evaluation_limit()
-        return completions and -(-completions // self.config.answers_in_eval_loss)
-
     @contextmanager
     def sampling_once(self) -> Iterator[None]:
         if (samples := self.setup.data.val) and self.validation.datasets:

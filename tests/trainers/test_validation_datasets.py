@@ -5,7 +5,9 @@ from unittest import mock
 import pytest
 
 from swift_megatron.engine.pipeline import Pipeline
+from swift_megatron.parallel.collectives import METRIC_BYTES
 from swift_megatron.rollout.synchronous import SynchronousSource
+from swift_megatron.trainers.dataset_metrics import evaluation_values, of_dataset
 from tests.support.models import make_rows, write_rows
 from tests.support.training import log_line, make_config, start_trainer
 from tests.trainers.offline.runs import on_ranks
@@ -92,9 +94,26 @@ def test_rows_are_sampled_once_and_measured_again_only_if_they_depend_on_each_ot
     assert measured == once * (2 if CASES[case][2] else 1)
 
 
-@pytest.mark.parametrize(("layout", "dp"), [({}, 2), ({"pipeline_model_parallel_size": 2}, 1)])
+@pytest.mark.parametrize(
+    ("layout", "dp"), [({}, 2), pytest.param({"pipeline_model_parallel_size": 2}, 1, marks=pytest.mark.slow)]
+)
 def test_the_keys_are_the_same_in_another_layout(layout, dp, configs, results):
     cases = ("mtp", "rpo", "kto", "grpo")
     moved = {case: type(each := configs[case, "all"])(**each.model_dump(exclude_unset=True) | layout) for case in cases}
     for case, (line, *_) in on_ranks(evaluation, moved, dp)[0].items():
         assert line == close_to(results[case, "all"][0])
+
+
+def test_the_keys_of_many_datasets_outgrow_the_first_buffer_and_all_arrive(tiny_model, tmp_path):
+    names = [f"{number}-{'long' * 40}" for number in range(16)]
+    files = [str(write_rows(tmp_path / f"{name}.jsonl", make_rows("dpo", 2))) for name in names]
+    config = make_config("simpo", tiny_model("llama"), files[0], val_dataset=files, output_dir=str(tmp_path))
+    line = on_ranks(evaluation, {"many": config}, dp=2)[0]["many"][0]
+
+    assert len("".join(line)) > METRIC_BYTES
+    assert [line[f"{name}_loss"] for name in names] == pytest.approx([line["loss"]] * 16)
+
+
+def test_a_plugins_key_keeps_its_name_when_a_datasets_would_be_the_same():
+    reduced = {"loss": 1.0, "style_loss": 2.0} | of_dataset("style", {"loss": 3.0})
+    assert evaluation_values(reduced, dict) == {"loss": 1.0, "style_loss": 2.0, "style_data_loss": 3.0}
