@@ -25,6 +25,7 @@ COMMANDS = {
     "sft": ("train", "Fine-tune on conversations or on prompts with completions."),
     "pt": ("train", "Continue pretraining on plain text."),
     "rlhf": ("train", "Train with DPO, KTO, ORPO, SimPO, CPO, GRPO, PPO or GKD, or train a reward model."),
+    "eval": ("eval", "Evaluate a model, an adapter or a checkpoint: its rewards and pass@k, or its loss."),
     "infer": ("infer", "Chat with a model, an adapter or a checkpoint."),
     "check": ("check", "Show a training command's data, steps and memory, without loading weights."),
     "verify": ("verify", "Compare a training command's layout with one rank and with transformers."),

@@ -1,6 +1,8 @@
 """One rank's part in `megatron infer`."""
 
 import dataclasses
+import json
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -10,7 +12,7 @@ import numpy as np
 from swift_megatron.data.chat.dialogue import Dialogues
 from swift_megatron.errors import ConfigError, DataError, RunError
 from swift_megatron.inference.chat_flags import ChatCommand, ChatFlags
-from swift_megatron.inference.conversation import Conversation, Question
+from swift_megatron.inference.conversation import IMAGE_TAG, Conversation, Question
 from swift_megatron.inference.loading import joined_ranks, load_frozen, prepare
 from swift_megatron.inference.screen import Screen
 from swift_megatron.models.files.description import GENERATION_CONFIG
@@ -52,6 +54,11 @@ def run_chat(command: ChatCommand, screen: Screen | None) -> None:
 
 def _conversation(setup: Setup, flags: ChatFlags) -> Conversation:
     config, architecture = setup.config, setup.source.architecture
+    processor, tokenizer = architecture.vision and architecture.vision.processor, setup.tokenizer
+    # Older folders keep the template for images apart. An adapter's tokenizer has the one that it was trained with.
+    is_own = processor and Path(tokenizer.name_or_path) == processor.folder and not config.chat_template
+    if processor and processor.chat_template and is_own:
+        tokenizer.chat_template = tokenizer.untrained_chat_template = processor.chat_template
     if config.use_chat_template and not setup.tokenizer.chat_template:
         raise ConfigError(
             f"{setup.source.name} has no chat template. Give one with --chat_template, or pass --use_chat_template "
@@ -105,10 +112,11 @@ class _Chat:
 
     def run(self) -> None:
         if self._typed:
-            self._screen.note(_INSTRUCTIONS)
+            sees = self._setup.source.architecture.vision
+            self._screen.note(_INSTRUCTIONS + f" {IMAGE_TAG} in a message asks for a file." * bool(sees))
         for number, text in enumerate(self._messages()):
             try:
-                question = self._conversation.ask(text)
+                question = self._conversation.ask(text, self._read_images(text))
             except DataError as error:
                 # In a pipe, the later replies would no longer line up with their messages.
                 if not self._typed:
@@ -142,6 +150,12 @@ class _Chat:
                 break
         return "\n".join(lines) if lines else None
 
+    def _read_images(self, text: str) -> list[Path]:
+        """A line for each tag. To a model without a tower, the tag is text."""
+        count = text.count(IMAGE_TAG) if self._setup.source.architecture.vision else 0
+        paths = [(self._screen.read("<<<[path of the image] ") or "").strip() for _ in range(count)]
+        return [Path(os.path.expanduser(path)) for path in paths]
+
     def _reply(self, question: Question, number: int) -> None:
         screen, context = self._screen, self._conversation.context
         if question.forgotten:
@@ -149,7 +163,7 @@ class _Chat:
         seed = int(np.random.SeedSequence([self._setup.config.seed, number]).generate_state(1)[0])
         text = _GrowingText(self._setup.tokenizer, self._params.eos_ids, question.prompt.opening)
         output, stopped = self._replies.sample(
-            TurnRequest(0, 0, question.prompt.tokens, question.room, seed),
+            TurnRequest(0, 0, question.prompt.tokens, question.room, seed, images=question.prompt.images),
             lambda tokens: screen.write(text.added(tokens) if self._flags.stream else ""),
         )
         screen.write(text.added(output.tokens.tolist(), last=True) + "\n" * (1 + self._typed))
@@ -162,7 +176,8 @@ class _Chat:
         reply = self._conversation.answer(question, output)
         if path := self._flags.result_path:
             reason = "abort" if stopped else "length" if output.truncated else "stop"
-            record = {"response": reply, "finish_reason": reason, "messages": self._conversation.messages}
+            messages = json.loads(json.dumps(self._conversation.messages, default=os.fspath))
+            record = {"response": reply, "finish_reason": reason, "messages": messages}
             with os_errors_as(RunError, f"Could not write --result_path {path}", DISK_REMEDY):
                 append_records(Path(path).expanduser(), [record])
 

@@ -42,7 +42,7 @@ _EVALUATE = "`megatron eval` runs a model on a dataset"
 _SERVE = "It samples from Megatron's own model. For vLLM, run `vllm serve` and `vllm chat`"
 CHAT_FLAGS = CommandFlags(
     "infer",
-    {ChatFlags.title: ChatFlags.model_fields | training_flags("seed"), **MODEL_SECTIONS},
+    {ChatFlags.title: ChatFlags.model_fields | training_flags("seed max_pixels"), **MODEL_SECTIONS},
     without_effect={
         "infer_backend": "Megatron's own model samples",
         "merge_lora": "an adapter runs beside its base model; `megatron export` merges the two",
@@ -51,11 +51,11 @@ CHAT_FLAGS = CommandFlags(
     advice={
         **dict.fromkeys(("*dataset*", "load_data_args", "reward_*", "metric"), _EVALUATE),
         **dict.fromkeys(("use_vllm", "vllm_*"), _SERVE),
-        "max_completion_length": "Use --max_new_tokens",
         "num_beams": "There is no beam search; --temperature 0 is greedy",
         "do_sample": "Use --temperature, where 0 is greedy",
         "output_dir": "--result_path saves the replies",
     },
+    spellings={"max_completion_length": "max_new_tokens"},
 )
 
 

@@ -1,15 +1,20 @@
 """A chat's messages, and the prompt that they make within the model's context."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from swift_megatron.data.chat.dialogue import BadMessages, Dialogue, Dialogues, TurnPrompt
+from swift_megatron.data.chat.episode_images import BadImage
 from swift_megatron.data.chat.template import Message, message
 from swift_megatron.data.formats.turns import BadRow
 from swift_megatron.errors import DataError
 from swift_megatron.types import CompletionOutput, Sample
 
+IMAGE_TAG = "<image>"
 # Earlier turns are forgotten before less than this share of the context would be left for a reply.
 _REPLY_SHARE = 1 / 4
 
@@ -46,9 +51,9 @@ class Conversation:
     def messages(self) -> list[Message]:
         return self._with_system(self._turns)
 
-    def ask(self, text: str) -> Question:
-        """Changes nothing. Raises `DataError` if the message cannot be answered."""
-        turns = [*self._turns, message("user", text)]
+    def ask(self, text: str, images: Sequence[Path] = ()) -> Question:
+        """Changes nothing. Raises `DataError` if the message cannot be answered. Each image replaces an `IMAGE_TAG`."""
+        turns = [*self._turns, message("user", _with_images(text, images) if images else text)]
         wanted = min(self._most, max(1, int(self.context * _REPLY_SHARE)))
         for start in range(0, len(turns), 2):
             dialogue, prompt = self._prompt(self._with_system(turns[start:]))
@@ -76,5 +81,13 @@ class Conversation:
         try:
             dialogue = self._dialogues.start(Sample(0, np.zeros(0, np.int32), columns={"messages": messages}))
             return dialogue, dialogue.prompt(messages, (), {})
-        except (BadMessages, BadRow) as error:
+        except (BadImage, BadMessages, BadRow) as error:
             raise DataError(str(error)) from None
+
+
+def _with_images(text: str, images: Sequence[Path]) -> list[dict[str, Any]]:
+    first, *rest = text.split(IMAGE_TAG)
+    parts: list[dict[str, Any]] = [{"type": "text", "text": first}]
+    for image, following in zip(images, rest, strict=True):
+        parts += [{"type": "image", "image": image}, {"type": "text", "text": following}]
+    return [part for part in parts if part.get("text") != ""]

@@ -1,9 +1,10 @@
 """What the command lines of `megatron infer` and `megatron eval` share. Imports no torch."""
 
+import copy
 import json
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
@@ -14,12 +15,12 @@ from swift_megatron.config import ParsedCommand, compat
 from swift_megatron.config.command_line.arguments import Arguments, Words, one_word, to_value
 from swift_megatron.config.command_line.help import Sections, help_text
 from swift_megatron.config.command_line.parsing import parse_arguments
-from swift_megatron.config.fields import FlagGroup, flag
+from swift_megatron.config.fields import Declaration, FlagGroup, declaration, flag
 from swift_megatron.config.groups import Flags
 from swift_megatron.config.groups.model import Dtype
 from swift_megatron.config.groups.training import LayoutFlags
 from swift_megatron.config.plugin_flags import FLAGS
-from swift_megatron.config.tasks import SUPERVISED
+from swift_megatron.config.tasks import ALL_TASKS, SUPERVISED
 from swift_megatron.config.train_config import applies
 from swift_megatron.config.wording import as_typed, invalid_value_message, nearest_flag
 from swift_megatron.errors import ConfigError
@@ -73,29 +74,37 @@ class CommandFlags:
     Attributes:
         without_effect: ms-swift's flags that change nothing here, each with the reason.
         advice: What to do in place of a flag that is refused.
+        spellings: Other names of its flags.
     """
 
     command: str
     sections: Sections
     without_effect: Mapping[str, str]
     advice: Mapping[str, str]
+    spellings: Mapping[str, str] = field(default_factory=dict)
 
     def __contains__(self, name: str) -> bool:
         return any(name in section for section in self.sections.values())
 
     def help(self) -> str:
-        return help_text(("grpo",), min(shutil.get_terminal_size().columns, 120), self.sections)
+        # Whatever the task that a flag belongs to in training, this command takes it.
+        sections = {
+            title: {name: _for_every_task(info) for name, info in flags.items()}
+            for title, flags in self.sections.items()
+        }
+        return help_text(("grpo",), min(shutil.get_terminal_size().columns, 120), sections)
 
-    def checked(self, arguments: Arguments) -> tuple[Words, list[str]]:
+    def checked(self, arguments: Arguments, *, has_plugins: bool = False) -> tuple[Words, list[str]]:
         """The given flags under their present names, and notes on those that are left out."""
         flags: Words = {}
+        has_plugins |= "external_plugins" in arguments.flags
         notes = [f"--{name}: given more than once, so only the last counts." for name in arguments.repeated]
         for given, words in arguments.flags.items():
             name = _SPELLINGS.get(given, given)
-            name = _SPELLINGS.get(name, name)
+            name = self.spellings.get(name) or _SPELLINGS.get(name, name)
             if name in self.without_effect:
                 notes.append(f"--{given}: no effect: {self.without_effect[name]}.")
-            elif name in self or _is_passed_on(name, has_plugins="external_plugins" in arguments.flags):
+            elif name in self or _is_passed_on(name, has_plugins=has_plugins):
                 if flags.setdefault(name, words) != words:
                     raise ConfigError(f"--{given} and another flag give --{name} different values. Keep one.")
             else:
@@ -113,6 +122,12 @@ class CommandFlags:
         if compat.TRL_NAMES.get(name) in known:
             return f"--{given} is a flag of TRL. The nearest here is --{compat.TRL_NAMES[name]}."
         return f"--{given} is not a flag of {command}.{nearest_flag(name, known) or ' See --help for the list.'}"
+
+
+def _for_every_task(info: FieldInfo) -> FieldInfo:
+    info = copy.copy(info)
+    info.metadata = [Declaration(ALL_TASKS, declaration(info).rule)]
+    return info
 
 
 def _is_passed_on(name: str, *, has_plugins: bool) -> bool:

@@ -92,7 +92,9 @@ class Setup:
         val_prompts = read_val_prompts(config, tokenizer, data) if reads_prompts else ()
         data.trained.keep_in(tokenizer)
         flag = _policy_flag(config)
-        source = with_tower(source, flag, processor, has_images=data.has_images, may_get_images=config.plays_episodes)
+        # A chat has no rows to tell by.
+        may_get_images = config.plays_episodes or (not trains and data.val is None)
+        source = with_tower(source, flag, processor, has_images=data.has_images, may_get_images=may_get_images)
         if not source.cannot_see:
             source = as_trained(source, config, adapter, gate_up_apart=gate_up_apart)
         data.report.warnings += idle_flags(source, config)

@@ -6,7 +6,10 @@ from pathlib import Path
 import pytest
 
 from swift_megatron.config import parse_train_args
+from swift_megatron.config.command_line.arguments import read_arguments
 from swift_megatron.config.tasks import ONLINE
+from swift_megatron.inference.chat_flags import CHAT_FLAGS
+from swift_megatron.inference.eval_flags import EVAL_FLAGS
 from swift_megatron.parallel.layout import Layout
 from tests.examples.commands import ROOT, page_commands, run_in_root, script_commands
 from tests.support.ranks import run_ranks
@@ -27,6 +30,11 @@ def parse(ranks, words):
         return
     if words[0] in ("report", "export", "models"):
         importlib.import_module(f"swift_megatron.cli.{words[0]}").build_parser().parse_args(words[1:])
+        return
+    if words[0] in ("eval", "infer"):
+        # The models and runs that they name are not here.
+        flags = words[1:] if words[1].startswith("--") else words[2:]
+        {"eval": EVAL_FLAGS, "infer": CHAT_FLAGS}[words[0]].checked(read_arguments(flags))
         return
     if words[0] in ("check", "verify"):
         _, words = importlib.import_module(f"swift_megatron.cli.{words[0]}").build_parser().parse_known_args(words[1:])

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from tests.examples.commands import ROOT
@@ -13,5 +15,5 @@ def test_a_tutorial_runs_on_a_tiny_model_and_ends_by_generating(page, tiny_model
     model = tiny_model(max_position_embeddings=1024) if "tool" in page.stem else tiny_model()
     for code, result in follow(page, tmp_path, model):
         assert result.returncode == 0, f"{code}\n{result.stdout}{result.stderr}"
-    assert code.splitlines()[-1].startswith("python examples/generate.py output/")
+    assert re.search(r"(megatron infer --model|python examples/generate.py) output/", code)
     assert result.stdout

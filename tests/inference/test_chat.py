@@ -1,25 +1,39 @@
 """`megatron infer` on real ranks, against transformers' `generate`."""
 
+import functools
 import io
 import json
 import shutil
 import sys
 import time
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from swift_megatron.cli.command import read_flags
+from swift_megatron.config import TrainConfig
+from swift_megatron.data.chat.dialogue import Dialogues
 from swift_megatron.errors import DataError, printable
 from swift_megatron.inference.chat_flags import ChatCommand
+from swift_megatron.inference.conversation import Conversation
+from swift_megatron.types import CompletionOutput
 from tests.inference.support import files_of, train
 from tests.support.ranks import run_ranks
+from tests.support.tokenizer import tiny_tokenizer
 
 pytestmark = pytest.mark.medium
 
 QUESTIONS = ["hello", "what is 2 + 3?", "and then é?"]
 GREEDY = ["--max_new_tokens", "12"]
+
+
+@pytest.fixture
+def tiny_model(tiny_model):
+    """With small weights a model would repeat one token, whatever came before."""
+    return functools.partial(tiny_model, initializer_range=0.4)
 
 
 class ScriptedScreen:
@@ -96,6 +110,9 @@ def system(text):
         ),
         pytest.param("qwen3_next", 1, "", marks=pytest.mark.slow),
         pytest.param("gpt_oss", 1, "", marks=pytest.mark.slow),
+        # Hosted, and sampled without the built-in sampler's cache.
+        pytest.param("mamba", 1, "", marks=pytest.mark.slow),
+        pytest.param("mamba", 2, "--pipeline_model_parallel_size 2", marks=pytest.mark.slow),
     ],
 )
 def test_greedy_replies_are_those_of_generate_over_several_turns(tiny_model, family, world, layout):
@@ -177,6 +194,50 @@ def test_a_run_folder_brings_its_adapter_base_and_system_prompt(tiny_model, data
     assert merged.replies == own.replies
     assert any("--system 'Be brief.'" in note for note in own.notes)
     assert files_of(run) == before
+
+
+THINKING = (
+    "{% for message in messages %}{{ '<|im_start|>' + message['role'] + '\n' }}"
+    "{{ message['content'].split('</think>')[-1].lstrip('\n') + '<|im_end|>\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n<think>\n' }}{% endif %}"
+)
+
+
+def test_reasoning_is_shown_and_the_template_decides_what_later_prompts_keep_of_it():
+    tokenizer = tiny_tokenizer(THINKING)
+    dialogues = Dialogues(TrainConfig(task="sft", model="any"), tokenizer)
+    conversation = Conversation(dialogues, None, 512, None)
+    tokens = np.array(tokenizer.encode("Two and two.\n</think>\n\nFour.<|im_end|>"), np.int32)
+    reply = conversation.answer(conversation.ask("Sum?"), CompletionOutput(tokens, np.zeros(len(tokens)), False))
+    assert reply == "<think>\nTwo and two.\n</think>\n\nFour."
+    messages = [
+        {"role": role, "content": text} for role, text in [("user", "Sum?"), ("assistant", reply), ("user", "?")]
+    ]
+    expected = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    assert tokenizer.decode(conversation.ask("?").prompt.tokens) == expected and "Two" not in expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl"])
+def test_an_image_tag_asks_for_a_file_and_gives_the_reply_of_generate(tmp_path, family):
+    from transformers import AutoModelForImageTextToText, AutoProcessor
+
+    from tests.vision.support import draw_image, tiny_vision_model
+
+    folder, picture = tiny_vision_model(tmp_path / "model", family), draw_image(tmp_path, 1)
+    lines = ["<image>lost", str(tmp_path / "none.png"), "see <image> here", picture, "more"]
+    screen = chat(["--model", folder, *GREEDY, "--result_path", tmp_path / "chat.jsonl"], lines)
+    assert any("file is missing" in note for note in screen.notes)
+    processor, model = AutoProcessor.from_pretrained(folder), AutoModelForImageTextToText.from_pretrained(folder)
+    tokenizer = processor.tokenizer
+    banned = [model.config.image_token_id, *range(len(tokenizer), model.config.get_text_config().vocab_size)]
+    saved = list(map(json.loads, (tmp_path / "chat.jsonl").read_text().splitlines()))
+    for row, reply in zip(saved, screen.replies, strict=True):
+        text = processor.apply_chat_template(row["messages"][:-1], add_generation_prompt=True)
+        inputs = processor(text=text, images=[Image.open(picture)], return_tensors="pt")
+        tokens = model.generate(**inputs, max_new_tokens=12, do_sample=False, suppress_tokens=banned)
+        assert reply == tokenizer.decode(tokens[0, len(inputs["input_ids"][0]) :]).removesuffix(tokenizer.eos_token)
+    assert len(saved) == 2 and saved[0]["messages"][0]["content"][1] == {"type": "image", "image": picture}
 
 
 def _piped(flags, text):

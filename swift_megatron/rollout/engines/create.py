@@ -46,7 +46,7 @@ def create_sampler(
     config, data = setup.config, setup.data
     if not config.use_vllm:
         return built_in_sampler(policy.model, config)
-    grows = (config.student_samples and data.train is None) or config.plays_episodes
+    grows = (config.student_samples and bool(data.live)) or config.plays_episodes
     longest = (data.max_length if grows else longest_stored_prompt) + config.max_completion_length
     trainer = ColocatedTrainer(config, policy.model, resident, max(longest, _longest_trained(setup)))
     served = served_folder(config, setup.source, folder)

@@ -45,6 +45,8 @@ class ColocatedTrainer:
 
     def growth_bytes(self, *, while_training: bool) -> int:
         config, learners = self._config, self._learners()
+        if not learners:
+            return 0
         # The first update allocates SGD's momentum, and fp32 copies of narrower gradients.
         copies = (config.optimizer == "sgd" and config.sgd_momentum > 0) + (config.main_grads_dtype != "fp32")
         lasting = 4 * copies * sum(master.numel() for master in _masters(learners))
