@@ -12,6 +12,7 @@ from swift_megatron.data.io.arguments import datasets_of, is_stream, read_whole
 from swift_megatron.data.io.in_memory import MemoryRows, lending_datasets
 from swift_megatron.errors import ConfigError
 from swift_megatron.launch.script_tasks import as_rank
+from swift_megatron.plugins.loader import lending_object
 from swift_megatron.utils.host_program import freeing_the_models, outside_running_loop
 
 _Reward = str | Callable[..., Any]
@@ -26,6 +27,8 @@ def train(
     processing_class: Any = None,
     reward_funcs: _Reward | Sequence[_Reward] | None = None,
     callbacks: Sequence[Any] | None = None,
+    tools: Sequence[Callable[..., Any]] | None = None,
+    environment_factory: Any = None,
 ) -> Path:
     """Train in this process, and return the folder with the run's logs and checkpoints.
 
@@ -40,6 +43,8 @@ def train(
         processing_class: A tokenizer or a processor, in place of the model's own.
         reward_funcs: Callables, which are called as TRL calls them, and names as in `--reward_funcs`.
         callbacks: transformers' `TrainerCallback`s.
+        tools: Functions that the model may call, as in TRL.
+        environment_factory: What makes an episode's environment, such as its class, as in TRL.
     """
     if not isinstance(config, TrainConfig):
         raise ConfigError(f"train() takes a TrainConfig first, and got a {type(config).__name__}.")
@@ -59,6 +64,13 @@ def train(
             _refuse_both(config, "reward_funcs", "reward_funcs")
             flags["reward_funcs"], callables = name_rewards(reward_funcs)
             lent.enter_context(lending_rewards(callables))
+        if tools is not None:
+            _refuse_both(config, "tools", "tools")
+            listed = tools if isinstance(tools, list | tuple) else [tools]
+            flags["tools"] = [lent.enter_context(lending_object(each)) for each in listed]
+        if environment_factory is not None:
+            _refuse_both(config, "environment_factory", "environment_factory")
+            flags["environment_factory"] = lent.enter_context(lending_object(environment_factory))
         config = config.replace(**flags) if flags else config
         require_inputs(config)
         with freeing_the_models(), outside_running_loop():

@@ -1,10 +1,11 @@
 """Imports the Python files that `--external_plugins` names."""
 
+import contextlib
 import difflib
 import importlib.util
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
@@ -16,6 +17,8 @@ from swift_megatron.utils.quiet import ignore_megatron_warnings
 T = TypeVar("T")
 
 _loaded: dict[Path, ModuleType] = {}
+# What `train` was given, by the names that stand for it in the flags.
+_lent: dict[str, Any] = {}
 
 
 def load_plugins(paths: Sequence[str]) -> None:
@@ -55,8 +58,23 @@ def plugin_functions() -> dict[str, list[tuple[Path, Callable[..., Any]]]]:
     return functions
 
 
+@contextlib.contextmanager
+def lending_object(value: Any) -> Iterator[str]:
+    """Gives a name by which `find_in_plugins` finds `value` meanwhile."""
+    name = f"<{getattr(value, '__name__', type(value).__name__)}>"
+    while name in _lent:
+        name = f"<{name}>"
+    _lent[name] = value
+    try:
+        yield name
+    finally:
+        del _lent[name]
+
+
 def find_in_plugins(flag: str, name: str) -> Any:
     """What the loaded files call `name` at their top level."""
+    if name in _lent:
+        return _lent[name]
     found = {path: vars(module)[name] for path, module in _loaded.items() if name in vars(module)}
     if not found:
         known = [each for module in _loaded.values() for each in vars(module) if not each.startswith("_")]

@@ -160,6 +160,15 @@ def _train(
                 trainer.close()
             elif rollouts := getattr(trainer, "rollouts", None):
                 rollouts.abandon()
+            if isinstance(error, StoppedError):
+                _leave_together(lock)
             raise
         trainer.close()
+        _leave_together(lock)
     return folder
+
+
+def _leave_together(lock: contextlib.ExitStack) -> None:
+    """A script may call `train` again at once, and no rank may then find the folder still locked by rank 0."""
+    lock.close()
+    dist.barrier()

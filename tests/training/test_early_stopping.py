@@ -3,6 +3,7 @@
 import contextlib
 import io
 import signal
+import threading
 from unittest.mock import patch
 
 import pytest
@@ -10,9 +11,11 @@ import pytest
 from swift_megatron.config.command_line.parsing import parse_train_args
 from swift_megatron.errors import ConfigError
 from swift_megatron.parallel.stop_requests import AbandonedStep, StoppedError
+from swift_megatron.trainers.grpo import MegatronGRPOTrainer
 from swift_megatron.trainers.sft import MegatronSFTTrainer
 from swift_megatron.training.run import run_training
-from tests.checkpoint.support import SMALL, assert_same_checkpoint, log, names, resumable, run_on_rank, snapshot
+from tests.checkpoint.support import SMALL, assert_same_checkpoint, log, names, resumable, run_on_rank, snapshot, state
+from tests.rollout.asynchronous.test_servers import SERVER, StandIn, use_stand_in
 from tests.support.ranks import run_ranks
 from tests.support.training import make_config
 
@@ -74,3 +77,21 @@ def test_the_default_metric_follows_the_task(task, metric):
 def test_it_needs_validation_rows():
     with pytest.raises(ConfigError, match="--early_stop_interval needs --val_dataset"):
         parse_train_args("sft", ["--model", "m", "--dataset", "rows.jsonl", "--early_stop_interval", "2"])
+
+
+def stop_with_rollouts_queued(config):
+    use_stand_in()
+    MegatronGRPOTrainer.custom_log = lambda trainer, values: values | {"reward": -trainer.step}
+    with patch.object(StandIn, "close") as close:
+        run_training(config)
+    return close.call_count, [thread.name for thread in threading.enumerate() if not thread.daemon]
+
+
+@pytest.mark.medium
+def test_asynchronous_rollouts_are_saved_and_their_sampler_closed(tiny_model, dataset, tmp_path):
+    flags = {"val_dataset": [str(dataset("grpo", 2, 1))], "early_stop_interval": 1, "eval_steps": 1}
+    flags |= {"async_generate": True, "max_staleness": 2, **SERVER}
+    config = resumable("grpo", tiny_model("llama", **SMALL), dataset("grpo"), tmp_path, **flags)
+    assert run_ranks(2, stop_with_rollouts_queued, config) == [(1, ["MainThread"])] * 2
+    assert names(tmp_path) == ["checkpoint-1", "checkpoint-2"]
+    assert state(tmp_path / "checkpoint-2")["trainer"]["rollout_source"]["queue"]["jobs"]
