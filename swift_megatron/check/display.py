@@ -10,9 +10,7 @@ from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
-from swift_megatron.check.fitting import Fit, usable_bytes
-from swift_megatron.check.memory import GIB
-from swift_megatron.check.plan import Plan
+from swift_megatron.check.printer import Printer
 from swift_megatron.config.wording import as_typed
 from swift_megatron.parallel.layout import Layout
 from swift_megatron.reporting.terminal import literal
@@ -23,25 +21,9 @@ _BINS, _BAR_WIDTH = 8, 40
 # Of a longer run of tokens, the sample shows this many from each end.
 _SHOWN_TOKENS = 100
 _SHOWN_IMAGES = 8
-_MEMORY_ROWS = {
-    "weights": "Weights",
-    "gradients": "Gradients",
-    "optimizer": "Optimizer",
-    "reference": "Reference",
-    "teacher": "Teacher",
-    "reward_models": "Reward models",
-    "activations": "Activations",
-    "images": "Images in the tower",
-    "process": "Process",
-    "peak": "Peak",
-    "offloaded": "Offloaded to the host",
-}
 
 
-class Display:
-    def __init__(self, plan: Plan, console: Console) -> None:
-        self.plan, self.config, self.console = plan, plan.config, console
-
+class Display(Printer):
     def model(self, notes: Sequence[str]) -> None:
         memory = self.plan.memory
         shape, (parameters, trained) = memory.models.policy.architecture, memory.parameters()
@@ -79,8 +61,23 @@ class Display:
         summary = f"median {np.median(lengths):,.0f}, longest {high:,}, limit {self.plan.data.max_length:,}"
         self._section("Tokens in a row", f"{summary}; {lengths.sum():,} in {len(lengths):,} rows")
         self._indented(table)
-        if self.plan.memory.models.policy.architecture.vision:
+        if self._sees:
             self._section("Images", *self._image_counts())
+
+    def no_data(self) -> None:
+        config = self.config
+        self._section(
+            "Data",
+            "None was given, so no tokenizer was read, and the plan is for rows at --max_length.",
+            *(["It takes the rows of --val_dataset to be as long, and does not read them."] * bool(config.val_dataset)),
+            *(["It leaves out the embeddings of --new_special_tokens."] * bool(config.new_special_tokens)),
+            *(["It counts no images, only the tower's parameters."] if self._sees else []),
+            *(f"Warning: {warning}" for warning in self.plan.warnings),
+        )
+
+    @property
+    def _sees(self) -> bool:
+        return self.plan.memory.models.policy.architecture.vision is not None
 
     def _image_counts(self) -> Iterator[str]:
         workload = self.plan.memory.workload
@@ -125,6 +122,8 @@ class Display:
 
     def steps(self) -> None:
         config, plan = self.config, self.plan
+        if plan.steps is None:
+            return
         online, counted = config.task_spec.online, "packs" if config.packing else "rows"
         lines = [f"{plan.steps:,} step(s) of {config.global_batch_size:,} {'completions' if online else counted}"]
         used = plan.steps * config.global_batch_size
@@ -136,46 +135,6 @@ class Display:
             epochs = config.num_train_epochs or used / plan.pack_groups_per_epoch
             lines.append(f"{epochs:.3g} epoch(s) of {plan.pack_groups_per_epoch:,} {counted}")
         self._section("Steps", *lines)
-
-    def memory(self, layout: Layout, gpu_gib: float | None) -> None:
-        stages = self.plan.memory.stages(self.config, layout)
-        peak = max(stage.peak for stage in stages)
-        # The ends of a pipeline differ most; the fullest stage may be neither.
-        shown = sorted({0, layout.pp - 1, [stage.peak for stage in stages].index(peak)})
-        table = Table("GiB", *(Column(f"stage {at}", justify="right") for at in shown), box=None, pad_edge=False)
-        for field, title in _MEMORY_ROWS.items():
-            sizes = [getattr(stages[at], field) for at in shown]
-            if any(sizes) or field == "reference":
-                table.add_row(title, *(f"{size / GIB:,.2f}" for size in sizes), style="bold" if field == "peak" else "")
-        device = "GPU" if self.plan.memory.on_gpu else "CPU"
-        self._section(f"Memory of each rank: {layout.world} x {device}, {layout}")
-        self._indented(table)
-        if self.config.plays_episodes:
-            longest = self.plan.memory.workload.longest_sequence(self.config)
-            total = self.config.completion_length_limit_scope == "total"
-            limit = "--max_completion_length" if total else "--max_length"
-            self._indented(literal(f"This is for episodes that grow to {longest:,} tokens. {limit} lowers that."))
-        if gpu_gib is not None:
-            room = usable_bytes(self.config, self.plan.memory, gpu_gib * GIB)
-            beside = " left beside vLLM" if room < gpu_gib * GIB else ""
-            self._indented(
-                literal(f"This {'fits' if peak <= room else 'does not fit'} in {room / GIB:.3g} GiB{beside}.")
-            )
-
-    def fits(self, fits: Sequence[Fit], gpus: int, gpu_gib: float) -> None:
-        self._section(f"Layouts that fit {gpus} x {gpu_gib:.3g} GiB, the least split first")
-        if not fits:
-            remedy = "Use more GPUs, --tuner_type lora, --optimizer_cpu_offload true or a lower --max_length."
-            self._indented(literal(f"None, even with recompute. {remedy}"))
-            return
-        columns = Column("Layout", no_wrap=True), Column("Peak GiB", justify="right", no_wrap=True), "Flags to change"
-        table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-        for fit in fits:
-            flags = [
-                f"no --{name}" if value is None else f"--{name} {as_typed(value)}" for name, value in fit.flags.items()
-            ]
-            table.add_row(str(fit.layout), f"{fit.peak / GIB:,.1f}", " ".join(flags) or "none")
-        self._indented(table)
 
     def _marked(self, tokens: Tokens, trained: np.ndarray) -> Iterator[Text]:
         start = 0
@@ -196,10 +155,3 @@ class Display:
         decode = self.plan.tokenizer.decode
         return "".join(f"[{len(run):,} image tokens]" if is_image else decode(run) for is_image, run in runs)
 
-    def _section(self, title: str, *lines: str) -> None:
-        self.console.print(literal(f"\n{title}", "bold"), soft_wrap=True)
-        for line in lines:
-            self.console.print(literal(f"  {line}"), soft_wrap=True)
-
-    def _indented(self, content: Table | Text) -> None:
-        self.console.print(Padding(content, (0, 0, 0, 2), expand=False))

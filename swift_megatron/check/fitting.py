@@ -1,67 +1,120 @@
-"""Searches for layouts that fit a number of GPUs."""
+"""Searches for the layouts that fit a number of GPUs, and ranks them by their estimated step time."""
 
 import itertools
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from swift_megatron.check.memory import GIB, MemoryEstimator
+from swift_megatron.check.colocated import colocates
+from swift_megatron.check.memory import MemoryEstimator
 from swift_megatron.check.outline import Models
-from swift_megatron.check.state import item_size
+from swift_megatron.check.step_time import NODE_GPUS, StepTimer, host_trip_seconds
 from swift_megatron.config import TrainConfig
 from swift_megatron.errors import ConfigError
 from swift_megatron.parallel.layout import EVEN_STAGES, Layout, divisors
-from swift_megatron.rollout.engines.interface import VLLM_HEADROOM
 
 MOST_SUGGESTIONS = 5
-# Tensor parallelism is too slow beyond the GPUs of one machine.
-_WIDEST_TP = 8
-_RECOMPUTE = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+Flags = dict[str, Any]
+_SAVINGS: tuple[Flags, ...] = ({"tuner_type": "lora"}, {"optimizer_cpu_offload": True}, {"micro_batch_size": 1})
 
 
 @dataclass(frozen=True)
 class Fit:
-    """`flags` are what the user's command must change."""
+    """`flags` are what the user's command must change; None stands for leaving a flag out."""
 
     layout: Layout
-    flags: dict[str, Any]
+    flags: Flags
     peak: int
+    seconds: float
 
 
-def usable_bytes(config: TrainConfig, estimator: MemoryEstimator, gpu_bytes: float) -> float:
-    """A colocated vLLM engine that never sleeps keeps its share of the GPU, or without one at least its weights."""
-    if not (config.task_spec.online and config.use_vllm and config.vllm_mode == "colocate" and not config.sleep_level):
-        return gpu_bytes
-    if share := config.vllm_gpu_memory_utilization:
-        return gpu_bytes * (1 - share)
-    weights = estimator.parameters()[0] * item_size(estimator.dtype) / config.vllm_tensor_parallel_size
-    return max(gpu_bytes * (1 - VLLM_HEADROOM) - weights, 0)
-
-
-def fitting_layouts(config: TrainConfig, estimator: MemoryEstimator, gpus: int, gpu_gib: float) -> list[Fit]:
-    """Those that split the model least come first. Recompute is added only where a layout needs it."""
-    room, fits = usable_bytes(config, estimator, gpu_gib * GIB), []
-    for sizes in _candidates(gpus, estimator.models):
-        try:
+def fitting_layouts(config: TrainConfig, estimator: MemoryEstimator, gpus: int) -> list[Fit]:
+    """The fastest first, each with the fastest kind of recompute and the least change to vLLM with which it fits."""
+    timer, trials = StepTimer(estimator, config), []
+    for sizes in _sizes(gpus, estimator.models):
+        with suppress(ConfigError):
             plain = config.replace(**sizes)
             layout = Layout.of(plain, gpus)
             estimator.models.check_layout(layout)
-        except ConfigError:
-            continue
-        for extra in ({}, _RECOMPUTE):
-            changed = plain.replace(**extra)
-            peaks = (estimator.stage(changed, layout, stage).peak for stage in range(layout.pp))
-            within = list(itertools.takewhile(lambda peak: peak <= room, peaks))
-            if len(within) == layout.pp:
-                flags = {name: value for name, value in (sizes | extra).items() if value != getattr(config, name)}
-                fits.append(Fit(layout, flags, max(within)))
-                break
-        if len(fits) == MOST_SUGGESTIONS:
+            for recompute in _recompute_settings(config):
+                changed = plain.replace(**recompute) if recompute else plain
+                trials.append((timer.step(changed, layout).total, layout, changed, sizes | recompute))
+    fits: list[Fit] = []
+    for seconds, layout, changed, flags in sorted(trials, key=lambda trial: trial[0]):
+        if len(fits) == MOST_SUGGESTIONS and seconds >= fits[-1].seconds:
             break
+        earlier = next((each for each in fits if each.layout == layout), None)
+        if earlier and earlier.seconds <= seconds:
+            continue
+        fit = _fit(changed, estimator, layout, _changes(config, flags), seconds)
+        if fit and not (earlier and earlier.seconds <= fit.seconds):
+            others = [each for each in fits if each is not earlier]
+            fits = sorted([*others, fit], key=lambda each: each.seconds)[:MOST_SUGGESTIONS]
     return fits
 
 
-def _candidates(gpus: int, models: Models) -> Iterator[dict[str, Any]]:
+def savings(config: TrainConfig) -> list[Flags]:
+    """What else would save memory, is not set yet, and goes with the command's other flags."""
+    found = []
+    for flags in _SAVINGS:
+        # Beside LoRA's frozen weights its moments are not worth moving.
+        if _changes(config, flags) and not ("optimizer_cpu_offload" in flags and config.tuner_type == "lora"):
+            with suppress(ConfigError):
+                config.replace(**flags)
+                found.append(flags)
+    return found
+
+
+def _fit(config: TrainConfig, estimator: MemoryEstimator, layout: Layout, flags: Flags, seconds: float) -> Fit | None:
+    trainer = (estimator.stage(config, layout, stage) for stage in range(layout.pp))
+    within = list(itertools.takewhile(lambda stage: estimator.fits([stage]), trainer))
+    if len(within) < layout.pp:
+        return None
+    share_with = estimator.beside_vllm(config, layout, within)
+    for settings in _vllm_settings(config, estimator.models, layout.world):
+        stages = share_with(config.model_copy(update=settings))
+        if estimator.fits(stages):
+            moved = max(stage.vllm.offloaded if stage.vllm else 0 for stage in stages)
+            seconds += config.student_samples * host_trip_seconds(moved) / config.steps_per_rollout
+            return Fit(layout, flags | _changes(config, settings), max(stage.peak for stage in stages), seconds)
+    return None
+
+
+def _changes(config: TrainConfig, flags: Flags) -> Flags:
+    return {name: value for name, value in flags.items() if value != getattr(config, name)}
+
+
+def _recompute_settings(config: TrainConfig) -> Iterator[Flags]:
+    """The command's own, which wins a tie, then the others that are worth trying."""
+    yield {}
+    given = [name for name in ("recompute_method", "recompute_num_layers") if name in config.model_fields_set]
+    if config.recompute_granularity != "selective":
+        yield {"recompute_granularity": "selective", **dict.fromkeys(given)}
+    every_layer = {"recompute_method": "uniform", "recompute_num_layers": 1}
+    if _changes(config, every_layer):
+        yield {"recompute_granularity": "full", **{name: every_layer[name] for name in given}}
+
+
+def _vllm_settings(config: TrainConfig, models: Models, gpus: int) -> Iterator[Flags]:
+    """The command's own, then ever larger changes. A wider engine comes late, since its cost is not estimated."""
+    if not colocates(config):
+        yield {}
+        return
+    heads, own = getattr(models.policy.architecture.hf_config, "num_attention_heads", 1), config.vllm_tensor_parallel_size
+    wider = [size for size in divisors(gpus) if own < size <= NODE_GPUS and heads % size == 0]
+    asleep: Flags = {"sleep_level": config.sleep_level or 2}
+    turns = [{}, asleep, asleep | {"offload_optimizer": True}, asleep | {"offload_model": True}]
+    turns.append(turns[2] | turns[3])
+    for size in [own] * (gpus % own == 0) + wider:
+        for share in dict.fromkeys([config.vllm_gpu_memory_utilization, 0.0]):
+            for flags in turns:
+                yield {"vllm_tensor_parallel_size": size, "vllm_gpu_memory_utilization": share, **flags}
+
+
+def _sizes(gpus: int, models: Models) -> Iterator[Flags]:
+    """The command's own, then the least split first. Tensor parallelism is too slow beyond one machine's GPUs."""
+    yield {}
     sparse, hosted = models.policy.architecture.experts is not None, models.policy.architecture.hosting is not None
     sizes = [
         (tp, pp, cp, ep)
@@ -69,7 +122,7 @@ def _candidates(gpus: int, models: Models) -> Iterator[dict[str, Any]]:
         for tp in divisors(gpus // pp)
         for cp in divisors(gpus // pp // tp)
         for ep in (divisors(gpus // pp) if sparse else [1])
-        if tp <= _WIDEST_TP
+        if tp <= NODE_GPUS and pp <= models.policy.architecture.num_layers
     ]
     for tp, pp, cp, ep in sorted(sizes, key=lambda s: (s[1] * max(s[0] * s[2], s[3]), s[2], s[1], s[0], -s[3])):
         yield {

@@ -4,14 +4,18 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from swift_megatron.config import TrainConfig
+from swift_megatron.data.prepare import PreparedData
+from swift_megatron.data.report import DataReport
+from swift_megatron.data.tokenize.trained_format import TrainedFormat
+from swift_megatron.tasks.registry import find_task
 from swift_megatron.errors import ConfigError
 from swift_megatron.models.files.locate import holds_weights, refuse_hub_model_without_weights
 from swift_megatron.models.files.rope_scaling import RopeScaling
 from swift_megatron.models.files.tensor_files import UnreadFiles
 from swift_megatron.models.source import ModelSource
 from swift_megatron.parallel.layout import Layout
-from swift_megatron.tasks.reward_model_files import find_reward_model
-from swift_megatron.tasks.setup import ONE_RANK, Setup, teacher_layout
+from swift_megatron.tasks.reward_model_files import find_reward_model, find_reward_source
+from swift_megatron.tasks.setup import ONE_RANK, Setup, as_trained, sampled_tokens, teacher_layout
 
 _WITHOUT_GPU = {"transformer_impl": "local", "fp8_format": None}
 
@@ -22,7 +26,8 @@ class Outline(Setup):
     @classmethod
     def of(cls, config: TrainConfig) -> Setup:
         """On one rank, so that a layout that cannot work leaves the rest to be seen."""
-        return cls.prepare(config.replace(**ONE_RANK, **_WITHOUT_GPU, micro_batch_size=1), world=1)
+        config = config.replace(**ONE_RANK, **_WITHOUT_GPU, micro_batch_size=1)
+        return cls.prepare(config, world=1) if config.dataset else OutlineWithoutData.from_configs(config)
 
     @staticmethod
     def find_source(config: TrainConfig, name: str, flag: str, revision: str | None = None) -> ModelSource:
@@ -35,6 +40,32 @@ class Outline(Setup):
         elif holds_weights(source.folder):
             source = source.with_files(source.folder)
         return source
+
+
+class OutlineWithoutData(Outline):
+    """It has no rows, and reads no tokenizer."""
+
+    @classmethod
+    def from_configs(cls, config: TrainConfig) -> Setup:
+        if not config.max_length:
+            raise ConfigError(
+                "--dataset is missing. Give a data file, a folder or a hub id, or give --max_length to plan for rows "
+                "of that length."
+            )
+        find_task(config.task)
+        config, source, adapter = cls.find_policy(config, Layout())
+        trains_tower = config.freeze_llm or not (config.freeze_vit and config.freeze_aligner)
+        if not source.cannot_see and (trains_tower or config.max_pixels):
+            source = source.with_vision(None)
+        source = as_trained(source, config, adapter, gate_up_apart=False)
+        limit = source.architecture.max_length(config.max_length, sampled_tokens(config), shared=config.share_prompts)
+        data = PreparedData(None, None, DataReport(), "", limit, TrainedFormat(None), live=())
+        return cls(config, Layout(), source, None, data)
+
+    def companion(
+        self, name: str, flag: str, *, reads_policy_tokens: bool = True, teaches: bool = False
+    ) -> ModelSource:
+        return super().companion(name, flag, reads_policy_tokens=False, teaches=teaches)
 
 
 @dataclass(frozen=True)
@@ -52,7 +83,10 @@ class Models:
             policy=setup.source,
             reference=setup.reference() if "reference" in config.roles else None,
             critic=setup.critic() if "critic" in config.roles else None,
-            rewards=tuple(find_reward_model(name, setup)[0] for name in config.reward_model),
+            rewards=tuple(
+                find_reward_model(name, setup)[0] if config.dataset else find_reward_source(name, setup)
+                for name in config.reward_model
+            ),
             teacher=setup.teacher(),
         )
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from swift_megatron.check.colocated import colocates
 from swift_megatron.check.memory import MemoryEstimator
 from swift_megatron.check.outline import Models, Outline
 from swift_megatron.check.rehearsal import Rehearsal, Stage
@@ -12,6 +13,7 @@ from swift_megatron.checkpoint.changes import compare_flags, with_origin
 from swift_megatron.checkpoint.run_folder import RunFolder
 from swift_megatron.checkpoint.saved_run import find_saved_run
 from swift_megatron.config import TrainConfig
+from swift_megatron.config.tasks import REWARDED
 from swift_megatron.config.train_config import with_plugins
 from swift_megatron.data.prepare import PreparedData
 from swift_megatron.data.report import imbalance_warning
@@ -28,7 +30,8 @@ from swift_megatron.tasks.steps import count_steps
 class Plan:
     """Attributes:
     layout: The command's, or why it cannot work. The rest is still worth seeing then.
-    pack_groups_per_epoch: Rows, or packs; None when streaming.
+    pack_groups_per_epoch: Rows, or packs; None when streaming, and without data.
+    steps: None if they depend on data that was not given.
     stage: For a run that plays episodes.
     """
 
@@ -36,30 +39,36 @@ class Plan:
     tokenizer: Any
     data: PreparedData
     layout: Layout | ConfigError
-    steps: int
+    steps: int | None
     pack_groups_per_epoch: int | None
     memory: MemoryEstimator
     warnings: list[str]
     stage: Stage | None
 
     @classmethod
-    def of(cls, config: TrainConfig, world: int, *, on_gpu: bool) -> "Plan":
+    def of(cls, config: TrainConfig, world: int, *, on_gpu: bool, gpu_gib: float | None = None) -> "Plan":
         config = with_plugins(config)
         setup = Outline.of(config)
         # A hosted model may be unable to share prompts.
         config = config.model_copy(update={"share_prompts": setup.config.share_prompts})
         models, data, tokenizer = Models.of(setup), setup.data, setup.tokenizer
-        workload, pack_groups = Workload.of(data), open_stream(config, data).pack_groups_per_epoch
-        if config.task_spec.online:
-            RewardScorer(config, tokenizer).check_columns(workload.first_rows[0])
+        workload = Workload.of(setup)
+        pack_groups = open_stream(config, data).pack_groups_per_epoch if config.dataset else None
+        scored = [rows[0] for rows in setup.stored_prompts[-1:] if config.evaluates_by_generation]
+        if config.task_spec.base_task in REWARDED:
+            scored = [*workload.first_rows[:1], *(rows[0] for rows in setup.stored_prompts)]
+        if scored:
+            scorer = RewardScorer(config, tokenizer)
+            for row in scored:
+                scorer.check_columns(row)
         limits = Limits.of(config, data.max_length, setup.source.architecture.max_positions)
-        stage = Stage(config, tokenizer, limits, workload.first_rows) if config.plays_episodes else None
+        stage = Stage(config, tokenizer, limits, workload.first_rows) if config.plays_episodes and config.dataset else None
         weights = config.desirable_weight, config.undesirable_weight
         imbalance = imbalance_warning(data.report.desirable, data.report.undesirable, *weights)
-        memory = MemoryEstimator(models, workload, setup.dtype_name, on_gpu=on_gpu)
+        memory = MemoryEstimator(models, workload, setup.dtype_name, on_gpu=on_gpu, gpu_gib=gpu_gib)
         layout = _layout(config, world, models)
         warnings = [*filter(None, [imbalance]), *_obstacles(config, models)]
-        steps = count_steps(config, pack_groups)
+        steps = count_steps(config, pack_groups) if config.dataset else config.train_iters
         return cls(config, tokenizer, data, layout, steps, pack_groups, memory, warnings, stage)
 
     def rehearse(self, turns: Sequence[str], seconds: float) -> Rehearsal:
@@ -92,6 +101,11 @@ def _layout(config: TrainConfig, world: int, models: Models) -> Layout | ConfigE
     try:
         layout = Layout.of(config, world)
         models.check_layout(layout)
+        if colocates(config) and world % config.vllm_tensor_parallel_size:
+            raise ConfigError(
+                f"--vllm_tensor_parallel_size {config.vllm_tensor_parallel_size} does not divide the {world} training "
+                "ranks. Choose a divisor."
+            )
     except ConfigError as error:
         return error
     return layout

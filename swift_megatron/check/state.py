@@ -26,12 +26,14 @@ class State:
     Attributes:
         optimizer: Master weights and moments on the device, for each rank of the stage.
         offloaded: Moments in host memory, for each rank.
+        copies: The most that an update copies of the gradients.
     """
 
     weights: int
     gradients: int
     optimizer: NDArray[np.int64]
     offloaded: NDArray[np.int64]
+    copies: int
 
 
 def item_size(dtype: str) -> int:
@@ -58,7 +60,7 @@ def trained_state(
         frozen_bytes([[each for each in chunk if not each.trained] for chunk in chunks], config, dtype),
         0,
     )
-    masters, moments = np.zeros_like(ranks), np.zeros_like(ranks)
+    masters, moments, reduced = np.zeros_like(ranks), np.zeros_like(ranks), []
     for index, chunk in enumerate(chunks):
         buffers: dict[tuple[bool, bool], list[Parameter]] = defaultdict(list)
         own_dtype = config.lora_dtype not in (None, dtype)
@@ -77,7 +79,8 @@ def trained_state(
                 length = sum(each.elements for each in parameters)
                 share, of_matrices = np.full_like(ranks, length), 0
             weights += length * size
-            gradients += length * (4 if config.main_grads_dtype == "fp32" else size)
+            gradients += (buffer := length * (4 if config.main_grads_dtype == "fp32" else size))
+            reduced.append(buffer * (config.use_distributed_optimizer and len(ranks) > split))
             # Muon keeps one fp32 moment where Adam keeps two.
             moments += share * _moment_bytes(config) - 4 * of_matrices * config.uses_muon
             masters += share * (size < 4)
@@ -85,11 +88,14 @@ def trained_state(
         on_gpu and config.optimizer_cpu_offload and config.optimizer == "adam"
     )
     offloaded = (moments * on_host).astype(np.int64)
-    return State(weights, gradients, 4 * masters + moments - offloaded, offloaded)
+    # Gloo reduce-scatters a copy of a buffer, and overlapped reductions are all under way together.
+    sent = 0 if on_gpu else sum(reduced) if config.overlap_grad_reduce else max(reduced, default=0)
+    widened = 4 * int(masters.max()) * (config.main_grads_dtype != "fp32")
+    return State(weights, gradients, 4 * masters + moments - offloaded, offloaded, max(sent, widened))
 
 
 def update_bytes(chunks: Chunks, config: TrainConfig, layout: Layout) -> int:
-    """What the optimizer allocates during an update, when the activations are gone."""
+    """What Muon allocates during an update, when the activations are gone."""
     matrices = [each for chunk in chunks for each in chunk if each.trained and each.matrix and config.uses_muon]
     total = sum(each.elements * (layout.ep * layout.etp if each.expert else layout.tp) for each in matrices)
     return workspace_bytes(max((each.matrix for each in matrices), default=0), total)

@@ -39,15 +39,16 @@ def build_parser() -> OptionParser:
 
 def main(argv: list[str]) -> int:
     options, command = build_parser().parse_known_args(argv)
-    parsed = parse_training_command(command)
+    parsed = parse_training_command(command, needs_dataset=False)
     config = parsed.config
     if config.print_config:
         raise ConfigError("--print_config belongs to the training command itself. Remove it, or leave out `check`.")
-    plays = config.plays_episodes and not options.no_episode
+    plays = config.plays_episodes and bool(config.dataset) and not options.no_episode
     if (options.turn or options.call_timeout) and not plays:
         raise ConfigError(
-            f"{'--turn' if options.turn else '--call_timeout'} is for the scripted episode, which needs --tools, "
-            "--environment_factory, --multi_turn_scheduler, --gym_env or --agent, and no --no_episode. Remove it."
+            f"{'--turn' if options.turn else '--call_timeout'} is for the scripted episode, which needs --dataset, "
+            "one of --tools, --environment_factory, --multi_turn_scheduler, --gym_env and --agent, and no "
+            "--no_episode. Remove it."
         )
     world = options.gpus or (Cluster.from_environment().world_size if wants_torchrun() else _fewest_ranks(config))
 
@@ -56,21 +57,21 @@ def main(argv: list[str]) -> int:
     atexit.register(gc.freeze)
     waiting_for("Importing transformers")
     gpu_gib = options.gpu_memory or _own_gpu_gib()
-    torchless = not (
-        config.external_plugins or config.trust_remote_code or config.plays_episodes or "torch" in sys.modules
-    )
+    runs_users_code = config.external_plugins or config.trust_remote_code or (config.plays_episodes and config.dataset)
+    torchless = not (runs_users_code or "torch" in sys.modules)
     if torchless:
         _import_transformers_without_torch()
 
     from swift_megatron.check.display import Display
     from swift_megatron.check.episode_display import EpisodeDisplay
     from swift_megatron.check.fitting import fitting_layouts
+    from swift_megatron.check.memory_display import MemoryDisplay
     from swift_megatron.check.plan import Plan
     from swift_megatron.reporting.terminal import report_console
 
-    waiting_for(f"Reading {config.model} and tokenising {', '.join(config.dataset)}")
+    waiting_for(f"Reading {config.model}" + f" and tokenising {', '.join(config.dataset)}" * bool(config.dataset))
     try:
-        plan = Plan.of(config, world, on_gpu=bool(gpu_gib or options.gpus))
+        plan = Plan.of(config, world, on_gpu=bool(gpu_gib or options.gpus), gpu_gib=gpu_gib)
     except Exception as error:
         missed_import = isinstance(error, ImportError) or isinstance(error.__context__, ImportError)
         if not (torchless and (missed_import or "torch" in sys.modules)):
@@ -79,18 +80,22 @@ def main(argv: list[str]) -> int:
         return subprocess.call([sys.executable, "-c", _WITH_TORCH, "check", *argv])
     display = Display(plan, report_console())
     display.model(parsed.notes)
-    display.data()
-    if plays:
+    if not config.dataset:
+        display.no_data()
+    elif plays:
+        display.data()
         episode, seconds = EpisodeDisplay(plan, display.console), options.call_timeout or _CALL_SECONDS
         episode.announce(seconds)
         episode.episode(plan.rehearse(options.turn, seconds))
     else:
+        display.data()
         display.sample()
     display.steps()
+    memory = MemoryDisplay(plan, display.console)
     if not isinstance(plan.layout, ConfigError):
-        display.memory(plan.layout, gpu_gib)
+        memory.stages(plan.layout)
     if gpu_gib is not None:
-        display.fits(fitting_layouts(config, plan.memory, world, gpu_gib), world, gpu_gib)
+        memory.fits(fitting_layouts(plan.config, plan.memory, world), world)
     if isinstance(plan.layout, ConfigError):
         raise plan.layout
     return 0

@@ -6,18 +6,23 @@ from dataclasses import dataclass
 from swift_megatron.config import TrainConfig
 from swift_megatron.models.blocks.base import ActivationSettings
 from swift_megatron.models.source import ModelSource
-from swift_megatron.ops.sizes import CHUNK_ELEMENTS
+from swift_megatron.ops.sizes import CHUNK_ELEMENTS, DIVERGENCE_CHUNK_ELEMENTS, VOCAB_BLOCK_ROWS
 from swift_megatron.parallel.layout import Layout
 from swift_megatron.utils.buckets import round_up
 
 
 @dataclass(frozen=True)
 class Load:
-    """One data-parallel rank's micro-batches in a step: how many, and the tokens of a large and of a usual one."""
+    """One data-parallel rank's micro-batches in a step: how many, and the tokens of a large and of a usual one.
+
+    Attributes:
+        scored: The share of the tokens that pass the head.
+    """
 
     count: int
     largest: float
     usual: float
+    scored: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,10 @@ class Activations:
         return [range(sum(counts[:at]), sum(counts[: at + 1])) for at in range(stage, len(counts), self.layout.pp)]
 
     def peak_bytes(self, stage: int, load: Load) -> float:
+        return self.saved_bytes(stage, load) + self.working_bytes(stage, load)
+
+    def saved_bytes(self, stage: int, load: Load) -> float:
+        """What the forward passes keep for backward."""
         layout, later, chunks = self.layout, self.layout.pp - stage - 1, self.chunks(stage)
         # Chunks that have run forward and wait for their backward pass.
         waiting = min(later + 1, load.count)
@@ -43,13 +52,42 @@ class Activations:
         largest, usual = load.largest / layout.cp, load.usual / layout.cp
         kept = (sum(map(self._saved_by_chunk, chunks)) + self._saved_beside_layers(stage)) / len(chunks)
         saved = kept * (waiting * usual + min(waiting, layout.vpp) * (largest - usual))
-        # Backward holds one layer's gradients, beside whatever it is recomputing.
-        group = (self.config.recompute_num_layers or 0) if self.config.recompute_method == "uniform" else 0
-        working = (1 + group) * max(map(self._saved_by_layer, next(filter(None, chunks), ())), default=0) * largest
         if (mtp := self.source.architecture.trained_mtp) and not later:
             # Backward follows them at once, so they are held for one micro-batch, and never recomputed.
             saved += mtp.saved_activations(self._settings) * largest
-        return self.itemsize * saved + max(self.itemsize * working, self._vocabulary(stage, largest))
+        return self.itemsize * saved
+
+    def working_bytes(self, stage: int, load: Load) -> float:
+        """The most that comes on top of that: in the loss, in a layer's backward pass, or in the embedding's."""
+        tokens, (embedding, head) = load.largest / self.layout.cp, self.table_gradients(stage)
+        layers = [layer for chunk in self.chunks(stage) for layer in chunk]
+        saved = max(map(self._saved_by_layer, layers), default=0)
+        made = max((self.source.architecture.layers[at].backward_activations(self._settings) for at in layers), default=0)
+        method, group = self.config.recompute_method, self.config.recompute_num_layers or 0
+        # Backward holds one layer's gradients, beside whatever it is recomputing.
+        backward = self.itemsize * tokens * (max(saved, made) + saved * group * (method == "uniform"))
+        # A tied head's gradient waits for the embedding's.
+        waiting = head * (self.source.architecture.tied and self.layout.pp == 1)
+        return max(head + self._logit_bytes(stage, tokens * load.scored), waiting + max(backward, embedding))
+
+    def table_gradients(self, stage: int) -> tuple[int, int]:
+        """The bytes of the gradients that autograd holds for the embedding and for the head, each of a table's size.
+
+        Both usually go straight into DDP's buffer. But an overlapped reduction waits for a placeholder, CUDA cannot
+        add an embedding's rows to a bf16 buffer, and a head with an adapter is a new tensor, with an fp32 gradient.
+        """
+        source, config = self.source, self.config
+        elements = source.architecture.hidden_size * source.architecture.padded_vocab(self.layout.tp) // self.layout.tp
+        embedding, head = source.ends
+        dense = config.overlap_grad_reduce or (self.on_gpu and config.main_grads_dtype != "fp32")
+        of_embedding = self.itemsize * (stage == 0 and dense and source.trains(embedding))
+        of_head = self.itemsize * (config.overlap_grad_reduce and source.trains(head))
+        if head.removesuffix(".weight") in source.lora_targets.adapted:
+            of_head = self.itemsize + 4 + self.itemsize * (self.itemsize != 4)
+        return elements * of_embedding, elements * of_head * self._has_head(stage)
+
+    def _has_head(self, stage: int) -> bool:
+        return stage == self.layout.pp - 1 and self.source.architecture.head == "vocabulary"
 
     def _saved_by_chunk(self, layers: range) -> float:
         """Elements for each token."""
@@ -71,17 +109,18 @@ class Activations:
         copies = (1 + 2 * (self.layout.pp > 1)) * self.layout.vpp
         return carried * copies + (embedding.saved_activations(settings) if embedding else 0)
 
-    def _vocabulary(self, stage: int, tokens: float) -> float:
-        """Bytes of a chunk of logits, and of the placeholder gradient that an overlapped reduction waits for."""
-        shape = self.source.architecture
-        rows = shape.padded_vocab(self.layout.tp) // self.layout.tp
-        has_head = stage == self.layout.pp - 1 and shape.head == "vocabulary"
-        logits = min(tokens * rows, CHUNK_ELEMENTS["cuda" if self.on_gpu else "cpu"])
-        ends = zip(self.source.ends, (stage == 0, has_head), strict=True)
-        makes_gradient = self.config.overlap_grad_reduce and any(held and self.source.trains(end) for end, held in ends)
-        # A GPU's one block is the whole chunk: beside the kept one are a second, and its gradient.
-        logit_bytes = 3 * self.itemsize if self.on_gpu else self.itemsize
-        return logits * logit_bytes * has_head + rows * shape.hidden_size * self.itemsize * makes_gradient
+    def _logit_bytes(self, stage: int, tokens: float) -> float:
+        """Of a chunk of logits, and of what the loss makes of them."""
+        if not self._has_head(stage):
+            return 0
+        device, distils = "cuda" if self.on_gpu else "cpu", self.config.task_spec.distils
+        rows = self.source.architecture.padded_vocab(self.layout.tp) // self.layout.tp
+        tokens = min(tokens, (DIVERGENCE_CHUNK_ELEMENTS if distils else CHUNK_ELEMENTS)[device] / rows)
+        if not (block := VOCAB_BLOCK_ROWS[device]):
+            # The one block is the whole chunk: beside the kept one, or the teacher's, are a second and its gradient.
+            return tokens * rows * 3 * self.itemsize
+        # Nothing fuses the steps on a block, so each makes an fp32 tensor: two for log-probs, six for a divergence.
+        return tokens * (rows * self.itemsize * (1 + distils) + min(rows, block) * 4 * (6 if distils else 2))
 
     def _saved_by_layer(self, layer: int) -> float:
         return self.source.architecture.layers[layer].saved_activations(self._settings) + self._saved_by_dora[layer]
@@ -115,4 +154,5 @@ class Activations:
             attention_dropout=bool(self.source.architecture.attention_dropout),
             masks_windows=self.itemsize == 4 or not self.on_gpu,
             itemsize=self.itemsize,
+            on_gpu=self.on_gpu,
         )

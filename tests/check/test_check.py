@@ -7,6 +7,7 @@ import torch
 import transformers
 
 from swift_megatron.cli.main import main
+from tests.check.support import suggestions
 from tests.support.models import make_rows, write_rows
 from tests.support.tokenizer import tiny_tokenizer
 
@@ -65,22 +66,14 @@ def test_only_tasks_with_a_reference_pay_for_one(task, check, dataset):
     assert re.search(r"Reference +([\d.]+)", shown)[1] == ("131.42" if task in ("dpo", "grpo", "ppo") else "0.00")
 
 
+@pytest.mark.medium
 def test_suggested_flags_give_a_layout_that_fits(check, dataset):
     command = "--gpus 32 --gpu_memory 80 sft --global_batch_size 32"
     shown = check(command, dataset("sft"))
     assert "32 x GPU, DP32" in shown and "does not fit in 80 GiB" in shown
-    suggestions = re.split(r"\n +(?=TP|PP)", shown.partition("Flags to change")[2])[1:]
-    assert len(suggestions) == 5
-    flags = " ".join(suggestions[0][suggestions[0].index("--") :].split())
+    assert len(suggestions(shown)) == 5
+    flags = suggestions(shown)[0]
     assert "This fits in 80 GiB" in check(f"{command} {flags}", dataset("sft"))
-
-
-def test_a_colocated_engine_keeps_its_share_or_else_its_weights(check, dataset):
-    command = "--gpus 8 --gpu_memory 80 rlhf --rlhf_type grpo --reward_funcs format --use_vllm true"
-    command += " --global_batch_size 64 --vllm_tensor_parallel_size 8"
-    # 70.55 billion bf16 weights over 8 ranks are 16.4 GiB, and a tenth of the GPU stays spare.
-    assert "in 55.6 GiB left beside vLLM" in check(command, dataset("grpo"))
-    assert "in 60 GiB left beside vLLM" in check(f"{command} --vllm_gpu_memory_utilization 0.25", dataset("grpo"))
 
 
 def test_nothing_fits_one_small_gpu(check, dataset):

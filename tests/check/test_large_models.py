@@ -15,6 +15,7 @@ from swift_megatron.check.outline import Outline
 from swift_megatron.cli.main import main
 from swift_megatron.models.activations import Activations
 from swift_megatron.parallel.layout import Layout
+from tests.check.support import suggestions
 from tests.support.tokenizer import tiny_tokenizer
 from tests.support.training import make_config
 
@@ -145,8 +146,7 @@ def test_parameters_equal_transformers_and_a_suggested_layout_fits(keys, billion
     assert round(count / 1e9) == billions
     assert f"{count:,} parameters, all trained" in shown
     assert ("vision tower" in shown) == ("vision_config" in keys)
-    first = re.split(r"\n +(?=[A-Z]+\d)", shown.partition("Flags to change")[2])[1]
-    assert "This fits in 80 GiB" in check(keys, f"{command} {first[first.index('--') :]}")
+    assert "This fits in 80 GiB" in check(keys, f"{command} {suggestions(shown)[0]}")
 
 
 @pytest.mark.slow

@@ -124,6 +124,9 @@ class Attention(Block):
         masked = settings.attention_dropout or bool(self.softcap or (self.window and settings.masks_windows))
         return saved + settings.linear_input(queries * (masked or self.output_gate), 1)
 
+    def backward_activations(self, settings: ActivationSettings) -> float:
+        return settings.attention_backward(*(width / settings.tp for width in self._widths))
+
     @property
     def _widths(self) -> tuple[int, int]:
         return self.num_attention_heads * self.head_dim, self.num_query_groups * self.head_dim

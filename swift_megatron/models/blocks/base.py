@@ -90,6 +90,19 @@ class ActivationSettings:
     attention_dropout: bool
     masks_windows: bool
     itemsize: int
+    on_gpu: bool = False
+
+    def attention_backward(self, queries: float, keys: float) -> float:
+        """The elements that attention's backward pass makes, given a token's own of queries and of keys."""
+        keys, wide = keys * self.cp, 4 / self.itemsize
+        # The gradients of the output and of the three inputs.
+        gradients = 2 * queries + 2 * keys
+        if self.on_gpu:
+            # A kernel sums queries' gradients in fp32, and gives each head its own for keys and values. A shared
+            # prefix takes copies of four tensors of the queries' size, and its keys' gradients are summed in fp32.
+            return gradients + (wide + 2 + 4) * queries + wide * 2 * keys
+        # A CPU takes fp32 copies of half-precision inputs, output and gradient, and sums the results in fp32.
+        return gradients + (self.itemsize < 4) * wide * (4 * queries + 4 * keys)
 
     def linear_input(self, width: float, readers: int, *, recomputable: bool = False) -> float:
         """The saved elements of an input that `readers` Hugging Face modules multiply."""
@@ -115,6 +128,10 @@ class Block(ABC):
     @abstractmethod
     def saved_activations(self, settings: ActivationSettings) -> float:
         """The elements that autograd saves for each token."""
+
+    def backward_activations(self, settings: ActivationSettings) -> float:
+        """The elements for each token that its backward pass makes, where those can be more than a layer saves."""
+        return 0
 
     def flops(self) -> tuple[int, int]:
         """Of the forward matmuls: for each token, and for each pair of a query and a key."""

@@ -83,3 +83,7 @@ class LatentAttention(Block):
             saved += norm.saved_activations(settings) + settings.linear_input(norm.size / shards, 1)
         copied = settings.attention_dropout or self.v_head_dim < self.qk_head_dim
         return saved + settings.linear_input(heads * self.v_head_dim * copied, 1)
+
+    def backward_activations(self, settings: ActivationSettings) -> float:
+        width = self.num_attention_heads / settings.tp * max(self.qk_head_dim, self.v_head_dim)
+        return settings.attention_backward(width, width)

@@ -70,3 +70,6 @@ class Layer(Block):
 
     def saved_activations(self, settings: ActivationSettings) -> float:
         return sum(block.saved_activations(settings) for block in self.blocks.values())
+
+    def backward_activations(self, settings: ActivationSettings) -> float:
+        return max(block.backward_activations(settings) for block in self.blocks.values())
