@@ -11,7 +11,12 @@ def _sizes(hidden: int, ffn: int, layers: int, heads: int, groups: int, vocab: i
 
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 256}
 _LATENT = {"q_lora_rank": 96, "kv_lora_rank": 64, "qk_nope_head_dim": 64, "qk_rope_head_dim": 32, "v_head_dim": 64}
-_DELTA = {"linear_num_key_heads": 4, "linear_num_value_heads": 8, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
+_DELTA = {
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
 # A `model_type` and the keys of its config.
 MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "tiny": ("llama", _sizes(32, 64, 2, 2, 2, 512)),
@@ -50,7 +55,7 @@ class Case(NamedTuple):
     rows: int
     prompt: int
     answer: int
-    flags: dict[str, Any] = {}  # noqa: RUF012
+    flags: dict[str, Any] = {}
     ranks: int = 1
     micro_batches: int = 1
 

@@ -4,15 +4,10 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from rich import box
-from rich.console import Console
-from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
 from swift_megatron.check.printer import Printer
-from swift_megatron.config.wording import as_typed
-from swift_megatron.parallel.layout import Layout
 from swift_megatron.reporting.terminal import literal
 from swift_megatron.tasks.steps import prompts_per_rollout
 from swift_megatron.types import TARGET, TEACHER_IDS, Tokens, as_teacher_reads
@@ -154,4 +149,3 @@ class Display(Printer):
         runs = ((is_image, list(run)) for is_image, run in itertools.groupby(tokens.tolist(), lambda token: token < 0))
         decode = self.plan.tokenizer.decode
         return "".join(f"[{len(run):,} image tokens]" if is_image else decode(run) for is_image, run in runs)
-

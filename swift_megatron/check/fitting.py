@@ -101,7 +101,10 @@ def _vllm_settings(config: TrainConfig, models: Models, gpus: int) -> Iterator[F
     if not colocates(config):
         yield {}
         return
-    heads, own = getattr(models.policy.architecture.hf_config, "num_attention_heads", 1), config.vllm_tensor_parallel_size
+    heads, own = (
+        getattr(models.policy.architecture.hf_config, "num_attention_heads", 1),
+        config.vllm_tensor_parallel_size,
+    )
     wider = [size for size in divisors(gpus) if own < size <= NODE_GPUS and heads % size == 0]
     asleep: Flags = {"sleep_level": config.sleep_level or 2}
     turns = [{}, asleep, asleep | {"offload_optimizer": True}, asleep | {"offload_model": True}]

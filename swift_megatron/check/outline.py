@@ -7,13 +7,13 @@ from swift_megatron.config import TrainConfig
 from swift_megatron.data.prepare import PreparedData
 from swift_megatron.data.report import DataReport
 from swift_megatron.data.tokenize.trained_format import TrainedFormat
-from swift_megatron.tasks.registry import find_task
 from swift_megatron.errors import ConfigError
 from swift_megatron.models.files.locate import holds_weights, refuse_hub_model_without_weights
 from swift_megatron.models.files.rope_scaling import RopeScaling
 from swift_megatron.models.files.tensor_files import UnreadFiles
 from swift_megatron.models.source import ModelSource
 from swift_megatron.parallel.layout import Layout
+from swift_megatron.tasks.registry import find_task
 from swift_megatron.tasks.reward_model_files import find_reward_model, find_reward_source
 from swift_megatron.tasks.setup import ONE_RANK, Setup, as_trained, sampled_tokens, teacher_layout
 

@@ -18,12 +18,13 @@ from swift_megatron.config.train_config import with_plugins
 from swift_megatron.data.prepare import PreparedData
 from swift_megatron.data.report import imbalance_warning
 from swift_megatron.data.stream import open_stream
+from swift_megatron.data.validation import ValidationRows
 from swift_megatron.envs.limits import Limits
 from swift_megatron.errors import ConfigError, UserError
 from swift_megatron.parallel.layout import Layout
 from swift_megatron.reporting.dashboards import check_dashboards
 from swift_megatron.rewards.scorer import RewardScorer
-from swift_megatron.tasks.steps import count_steps
+from swift_megatron.tasks.steps import count_steps, evaluation_limit
 
 
 @dataclass(frozen=True)
@@ -62,12 +63,15 @@ class Plan:
             for row in scored:
                 scorer.check_columns(row)
         limits = Limits.of(config, data.max_length, setup.source.architecture.max_positions)
-        stage = Stage(config, tokenizer, limits, workload.first_rows) if config.plays_episodes and config.dataset else None
+        stage = (
+            Stage(config, tokenizer, limits, workload.first_rows) if config.plays_episodes and config.dataset else None
+        )
         weights = config.desirable_weight, config.undesirable_weight
         imbalance = imbalance_warning(data.report.desirable, data.report.undesirable, *weights)
         memory = MemoryEstimator(models, workload, setup.dtype_name, on_gpu=on_gpu, gpu_gib=gpu_gib)
         layout = _layout(config, world, models)
-        warnings = [*filter(None, [imbalance]), *_obstacles(config, models)]
+        unpooled = ValidationRows.of(data, evaluation_limit(config)).warnings()
+        warnings = [*filter(None, [imbalance]), *unpooled, *_obstacles(config, models)]
         steps = count_steps(config, pack_groups) if config.dataset else config.train_iters
         return cls(config, tokenizer, data, layout, steps, pack_groups, memory, warnings, stage)
 

@@ -30,6 +30,7 @@ class Workload:
         streamed: Whether `lengths` are only those of the first rows.
         is_limit: Whether `lengths` are no rows' own, but the most that `max_length` allows.
         validation: How many prompts an evaluation may sample from, and the tokens of the longest.
+        usual_in_mix: The mean length under `--interleave_prob`, which repeats some rows and leaves others out.
     """
 
     first_rows: list[Sample]
@@ -40,6 +41,7 @@ class Workload:
     streamed: bool = False
     is_limit: bool = False
     validation: tuple[int, int] = (0, 0)
+    usual_in_mix: float | None = None
 
     @classmethod
     def of(cls, setup: Setup) -> "Workload":
@@ -53,13 +55,16 @@ class Workload:
         validation = len(setup.val_prompts), setup.longest_stored_prompt
         if config.task_spec.online and data.val and config.eval_iters:
             validation = len(data.val), int(data.val.lengths.max())
-        return cls(rows, lengths, data.max_length, streamed=not data.train, validation=validation)
+        mixed = float(lengths[data.mix.epoch(0, None)].mean()) if data.mix else None
+        return cls(rows, lengths, data.max_length, streamed=not data.train, validation=validation, usual_in_mix=mixed)
 
     def at_limit(self, config: TrainConfig) -> "Workload":
         """The limit holds for a prompt with one answer, so a pair with a short prompt has twice its tokens."""
         lengths = np.full_like(self.lengths, self.max_length * _sequences_of_a_row(config))
         validation = self.validation[0], self.max_length
-        return replace(self, lengths=lengths, added_to_prompt=0, is_limit=True, validation=validation)
+        return replace(
+            self, lengths=lengths, added_to_prompt=0, is_limit=True, validation=validation, usual_in_mix=None
+        )
 
     @functools.cached_property
     def longest_row(self) -> int:
@@ -67,7 +72,7 @@ class Workload:
 
     @functools.cached_property
     def usual_row(self) -> float:
-        return float(self.lengths.mean())
+        return self.usual_in_mix or float(self.lengths.mean())
 
     def images(self) -> list[Image]:
         """Of the first rows."""
@@ -110,7 +115,7 @@ class Workload:
         elif not config.share_prompts:
             added = self._unshared_tokens
         if config.packing and not config.task_spec.online:
-            all_rows = math.inf if self.is_limit or self.streamed else usual * len(self.lengths)
+            all_rows = math.inf if self.is_limit or self.streamed or self.usual_in_mix else usual * len(self.lengths)
             pack = max(longest, min(config.packing_length or self.max_length, all_rows))
             longest, usual, added = pack, pack, added * pack / usual
         longest, usual = longest + added, usual + added

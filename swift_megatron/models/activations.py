@@ -62,7 +62,9 @@ class Activations:
         tokens, (embedding, head) = load.largest / self.layout.cp, self.table_gradients(stage)
         layers = [layer for chunk in self.chunks(stage) for layer in chunk]
         saved = max(map(self._saved_by_layer, layers), default=0)
-        made = max((self.source.architecture.layers[at].backward_activations(self._settings) for at in layers), default=0)
+        made = max(
+            (self.source.architecture.layers[at].backward_activations(self._settings) for at in layers), default=0
+        )
         method, group = self.config.recompute_method, self.config.recompute_num_layers or 0
         # Backward holds one layer's gradients, beside whatever it is recomputing.
         backward = self.itemsize * tokens * (max(saved, made) + saved * group * (method == "uniform"))

@@ -5,7 +5,7 @@ import pytest
 from swift_megatron.engine.activation_bound import activation_bound
 from swift_megatron.errors import ConfigError
 from swift_megatron.rollout.engines.vllm.memory import GpuMemory, choose_share
-from tests.check.support import GIB, QWEN3_32B, SHALLOW, config_folder, suggestions, plan_of, shown_by_check
+from tests.check.support import GIB, QWEN3_32B, SHALLOW, config_folder, plan_of, shown_by_check, suggestions
 
 GRPO = "rlhf --rlhf_type grpo --reward_funcs format --use_vllm true --max_length 512 --global_batch_size 64"
 LORA = f"--gpus 8 --gpu_memory 80 {GRPO} --tuner_type lora"

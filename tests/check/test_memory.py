@@ -1,16 +1,22 @@
+import itertools
 import json
 import subprocess
 import sys
 
 import pytest
+import torch
 import transformers
 
 from swift_megatron.check.parameters import Parameter
 from swift_megatron.check.plan import Plan
-from swift_megatron.check.state import trained_state
+from swift_megatron.check.state import item_size, trained_state
 from swift_megatron.config import TrainConfig, parse_train_args
+from swift_megatron.cpu.attention import Tile, TiledAttention
+from swift_megatron.models.activations import Activations
+from swift_megatron.models.blocks.base import ActivationSettings
 from swift_megatron.parallel.layout import Layout
 from tests.check.measure import held_on_rank
+from tests.check.support import SHALLOW, config_folder, plan_of
 from tests.support.models import write_rows
 from tests.support.ranks import run_ranks
 from tests.support.training import make_config
@@ -83,7 +89,7 @@ def test_a_pack_is_sized_as_a_pack_whether_or_not_prompts_are_shared(tiny_model,
 
 
 @pytest.mark.slow
-def test_the_peak_is_within_a_quarter_of_a_real_run(tiny_model, tmp_path):
+def test_the_peak_is_within_15_percent_of_a_real_run(tiny_model, tmp_path):
     """Activations are about half of this peak, so the process's own size cannot carry the estimate."""
     sizes = {"hidden_size": 128, "intermediate_size": 1024, "num_hidden_layers": 24}
     rows = write_rows(tmp_path / "rows.jsonl", [{"text": "abcdefgh" * 60}] * 4)
@@ -96,4 +102,67 @@ def test_the_peak_is_within_a_quarter_of_a_real_run(tiny_model, tmp_path):
     memory = Plan.of(config, 1, on_gpu=False).memory.stage(config, Layout(), 0)
     print(measured, memory.peak / 2**30, memory)
     assert memory.activations > 0.4 * memory.peak
-    assert memory.peak / 2**30 == pytest.approx(measured, rel=0.25)
+    assert memory.peak / 2**30 == pytest.approx(measured, rel=0.15)
+
+
+def _activations(flags, keys, folder, *, on_gpu):
+    plan = plan_of(f"sft {flags}", config_folder(keys, folder), 1)
+    itemsize = item_size(plan.memory.dtype)
+    estimate = Activations(plan.memory.models.policy, plan.config, plan.layout, itemsize, on_gpu)
+    return estimate.working_bytes(0, plan.memory.workload.load(plan.config, plan.layout))
+
+
+@pytest.mark.parametrize(
+    ("flags", "tied", "tables"),
+    [
+        ("", False, 0),
+        ("--use_precision_aware_optimizer true --main_grads_dtype bf16", False, 1),
+        ("--overlap_grad_reduce true", False, 1),
+        ("--overlap_grad_reduce true", True, 2),
+        ("--overlap_grad_reduce true --tuner_type lora", True, 0),
+    ],
+)
+def test_a_gradient_of_the_embeddings_size_counts_where_autograd_makes_one(flags, tied, tables, tmp_path):
+    working = _activations(f"--max_length 8 {flags}", SHALLOW | {"tie_word_embeddings": tied}, tmp_path, on_gpu=True)
+    assert working / (151936 * 5120 * 2) == pytest.approx(tables, abs=0.01)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_attentions_backward_pass_takes_what_is_planned_for_it(dtype):
+    """The peak of the real kernel's allocations, in which half precision takes more than fp32."""
+    tokens, span = 512, 16
+    query, key, value = (torch.randn(tokens, heads, 32, dtype=dtype) for heads in (8, 2, 2))
+    attention = TiledAttention(
+        [Tile(slice(at, at + span), slice(at, at + span), True) for at in range(0, 512, span)], 1
+    )
+    saved = query, key, value, *attention.forward(query, key, value)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        attention.backward(torch.ones_like(query), saved)
+    events = [each for each in profile.profiler.kineto_results.events() if each.name() == "[memory]"]
+    peak = max(itertools.accumulate(each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())))
+    settings = ActivationSettings(1, 1, 1, 1, 0, False, False, True, dtype.itemsize)
+    assert tokens * dtype.itemsize * settings.attention_backward(256, 64) == pytest.approx(peak, rel=0.1)
+
+
+def test_completions_in_one_micro_batch_read_their_prompt_once(tmp_path):
+    def tokens(flags):
+        command = "rlhf --rlhf_type grpo --reward_funcs format --max_length 100 --max_completion_length 10"
+        plan = plan_of(
+            f"{command} --num_generations 4 --global_batch_size 24 {flags}", config_folder(SHALLOW, tmp_path), 1
+        )
+        return plan.memory.workload.load(plan.config, plan.layout).largest
+
+    assert [tokens(f"--micro_batch_size {size}") for size in (1, 2, 3, 4, 8)] == [110, 120, 230, 140, 280]
+    assert tokens("--micro_batch_size 4 --share_prompts false") == 440
+
+
+def test_an_evaluation_by_generation_counts_its_cache_or_its_engine(tmp_path):
+    def stage(flags):
+        command = "sft --max_length 1000 --split_dataset_ratio 0.1 --predict_with_generate true --reward_funcs format"
+        plan = plan_of(f"{command} --max_completion_length 1000 {flags}", config_folder(SHALLOW, tmp_path), 1)
+        return plan.memory.stages(plan.config, plan.layout)[0]
+
+    # Sequences, tokens, layers, keys and values, their width, and bytes. CUDA graphs round a prompt's length up.
+    assert stage("--sampler_max_sequences 512").activations >= 512 * 2000 * 4 * 2 * 1024 * 2
+    with_vllm = stage("--use_vllm true")
+    assert with_vllm.vllm.weights == with_vllm.weights and with_vllm.activations < 4 * 2**30

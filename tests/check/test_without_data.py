@@ -11,7 +11,6 @@ from tests.support.models import write_rows
 from tests.support.tokenizer import tiny_tokenizer
 
 
-
 @pytest.fixture
 def model(tmp_path):
     return config_folder(SHALLOW, tmp_path / "model")
