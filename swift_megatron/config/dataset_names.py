@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 _SUFFIX = re.compile(r"\.(jsonl|ndjson|json|csv|tsv|txt|parquet|arrow)$", re.IGNORECASE)
-# Before another key, each of these spells a key of its own, as `nll` and `loss` do.
-_STARTS_OF_KEYS = r"nll|value|jsd|sft|center_rewards|teacher|mtp_\d+|loss|eval"
+# Built-in keys start with these and an underscore, so such a key could be taken for a dataset's.
+_STARTS_OF_KEYS = r"nll|value|jsd|sft|center(_rewards)?|teacher|mtp(_\d+)?|loss|eval|reward|frac|num|on"
 _NAMED = re.compile(r"<eval_dataset:(.*)>", re.DOTALL)
 _MOST_FOLDERS = 4
 

@@ -12,6 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Column, Table
 from rich.text import Text
 
+from swift_megatron.config.dataset_names import split_key
 from swift_megatron.errors import printable
 from swift_megatron.reporting.clock import RunClock
 from swift_megatron.reporting.formatting import format_duration, format_number
@@ -74,8 +75,8 @@ class Terminal:
         if self._notebook_bar is not None:
             self._notebook_bar.update(step, self._time(step))
 
-    def show(self, step: int, values: Mapping[str, float]) -> None:
-        """Show the values of a log line."""
+    def show(self, step: int, values: Mapping[str, float], datasets: Sequence[str] = ()) -> None:
+        """Show the values of a log line. Each of the validation `datasets` gets a line of its own."""
         place = f"step {step}/{self._clock.total_steps}"
         keys = _LINE_KEYS if self._bar is None else _BAR_KEYS
         figures = [f"{key} {format_number(values[key])}" for key in keys if key in values]
@@ -88,9 +89,12 @@ class Terminal:
         if self._notebook_bar is not None:
             main_figures = "  ".join(f"{key} {format_number(values[key])}" for key in _BAR_KEYS if key in values)
             self._notebook_bar.update(step, self._time(step), main_figures)
-        results = [f"{key} {format_number(value)}" for key, value in values.items() if key.startswith("eval_")]
-        if results:
-            self.say("  ".join([place, *results]), "green")
+        results: dict[str, list[str]] = {}
+        for key in filter(lambda key: key.startswith("eval_"), values):
+            dataset, _ = split_key(key.removeprefix("eval_"), datasets)
+            results.setdefault(dataset, [place]).append(f"{key} {format_number(values[key])}")
+        for line in results.values():
+            self.say("  ".join(line), "green")
 
     def say(self, text: str, style: str = "") -> None:
         # Never wrapped, so that a path or a command can be copied and searched for.

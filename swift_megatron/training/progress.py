@@ -80,7 +80,7 @@ class Progress:
             if evaluated and (rows := trainer.take_eval_completions()):
                 self._log.write_completions(trainer.step, rows, EVAL_COMPLETIONS_FILE)
             self._log.write(trainer.step, values)
-            self._terminal.show(trainer.step, values)
+            self._terminal.show(trainer.step, values, list(trainer.validation.datasets))
         return values
 
     def _custom_log(self, values: dict[str, float]) -> dict[str, float]:

@@ -22,7 +22,7 @@ from swift_megatron.errors import ConfigError
         ("val.jsonl#10 val.jsonl#20", "val_10 val_20"),
         ("val.jsonl val.jsonl", "val_1 val_2"),
         ("<eval_dataset:math> <eval_dataset:a/b:c#1>", "math a_b_c_1"),
-        ("nll.jsonl a.jsonl a_value.jsonl", "nll_data a a_value_data"),
+        ("nll.jsonl a.jsonl a_value.jsonl reward.csv", "nll_data a a_value_data reward_data"),
         ("\x1b[1m.jsonl . 数学.jsonl", "1m data 数学"),
     ],
 )

@@ -29,6 +29,14 @@ def test_a_pipe_gets_one_plain_line_per_log_line(open_terminal, capsys):
     assert evaluation == "step 5/10  eval_loss 0.25"
 
 
+def test_each_validation_dataset_gets_a_line(open_terminal, capsys):
+    terminal = open_terminal(tty=False)
+    terminal.start(10, 0)
+    terminal.show(5, {"eval_loss": 2, "eval_a_loss": 1, "eval_a_kl": 0, "eval_a_b_loss": 3}, ["a", "a_b"])
+    lines = ["eval_loss 2", "eval_a_loss 1  eval_a_kl 0", "eval_a_b_loss 3"]
+    assert capsys.readouterr().out.splitlines() == [f"step 5/10  {line}" for line in lines]
+
+
 def test_the_bar_shows_loss_speed_and_time_left_in_80_columns(open_terminal, capsys):
     terminal = open_terminal(tty=True)
     terminal.start(1000, 3)
