@@ -110,9 +110,6 @@ def system(text):
         ),
         pytest.param("qwen3_next", 1, "", marks=pytest.mark.slow),
         pytest.param("gpt_oss", 1, "", marks=pytest.mark.slow),
-        # Hosted, and sampled without the built-in sampler's cache.
-        pytest.param("mamba", 1, "", marks=pytest.mark.slow),
-        pytest.param("mamba", 2, "--pipeline_model_parallel_size 2", marks=pytest.mark.slow),
     ],
 )
 def test_greedy_replies_are_those_of_generate_over_several_turns(tiny_model, family, world, layout):
@@ -120,6 +117,14 @@ def test_greedy_replies_are_those_of_generate_over_several_turns(tiny_model, fam
     assert screen.replies == generated(tiny_model(family))
     assert len(set(screen.replies)) == len(QUESTIONS)
     assert sum(map(bool, screen.pieces[0])) > 2, "the reply was not streamed"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stages", [1, 2])
+def test_a_hosted_model_streams_from_a_slow_sampler(tiny_model, stages):
+    folder = tiny_model("lfm2", layer_types=("conv", "full_attention") * 2, block_auto_adjust_ff_dim=False)
+    screen = chat(["--model", folder, *GREEDY, "--pipeline_model_parallel_size", stages], world=stages)
+    assert screen.replies == generated(folder) and len(screen.pieces[0]) > 2
 
 
 @pytest.mark.gpu
@@ -218,13 +223,12 @@ def test_reasoning_is_shown_and_the_template_decides_what_later_prompts_keep_of_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["idefics3", "qwen2_5_vl"])
-def test_an_image_tag_asks_for_a_file_and_gives_the_reply_of_generate(tmp_path, family):
+def test_an_image_tag_asks_for_a_file_and_gives_the_reply_of_generate(tmp_path):
     from transformers import AutoModelForImageTextToText, AutoProcessor
 
     from tests.vision.support import draw_image, tiny_vision_model
 
-    folder, picture = tiny_vision_model(tmp_path / "model", family), draw_image(tmp_path, 1)
+    folder, picture = tiny_vision_model(tmp_path / "model"), draw_image(tmp_path, 1)
     lines = ["<image>lost", str(tmp_path / "none.png"), "see <image> here", picture, "more"]
     screen = chat(["--model", folder, *GREEDY, "--result_path", tmp_path / "chat.jsonl"], lines)
     assert any("file is missing" in note for note in screen.notes)

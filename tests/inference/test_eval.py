@@ -190,3 +190,19 @@ def test_preference_rows_get_the_loss_of_their_good_answers(tiny_model, evaluate
     files = write_rows(tmp_path / "own.jsonl", rows), write_rows(tmp_path / "good.jsonl", good)
     own, plain = evaluate(*(["--model", tiny_model(), "--val_dataset", file] for file in files))
     assert figures(own) == pytest.approx(figures(plain), **EXACT)
+
+
+def _on_colocated_mock(argv):
+    from tests.rollout.vllm.mock_engine import Engine032, install_engine
+
+    install_engine()
+    return _evaluate([argv])[0], Engine032.latest.options["max_model_len"]
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+def test_a_colocated_vllm_starts_beside_a_model_without_an_optimizer(tiny_model, dataset, tmp_path):
+    flags = ["--model", tiny_model(), "--val_dataset", dataset("grpo", 3), *REWARD_FLAGS, "--output_dir", tmp_path]
+    flags += ["--use_vllm", "--offload_model", "--sleep_level", 1]
+    [(results, length)] = run_ranks(1, _on_colocated_mock, list(map(str, flags)), cuda=True)
+    assert len(samples(results)) == 3 and length < 32

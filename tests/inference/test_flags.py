@@ -98,7 +98,7 @@ def test_an_evaluation_says_what_it_leaves_out(run):
     command = EvalCommand.parse(argv, read_flags(argv))
     assert (command.config.task, command.config.dataset, command.trained.step) == ("sft", [], 3)
     notes = "\n".join(command.notes)
-    assert "The loss of dpo is not computed" in notes and "--top_p: no effect: nothing is sampled" in notes
+    assert "so eval_loss is that of sft" in notes and "--top_p: no effect: nothing is sampled" in notes
 
 
 @pytest.mark.parametrize(("command", "own"), [("infer", "max_new_tokens"), ("eval", "reward_funcs")])
