@@ -55,6 +55,14 @@ class Mismatch:
         weights = torch.where(stale, self.log_ratio.exp(), 1.0) if corrected is None else corrected
         return torch.where(stale & ~self.valid, 0.0, weights)
 
+    def essentials(self) -> dict[str, Metric]:
+        """The gap, and an estimate of the entropy. They cost so little that every run logs them."""
+        log_ratio = self.log_ratio
+        return {
+            PREFIX + "k3_kl": mean((log_ratio.expm1() - log_ratio).clamp(max=10), self.valid),
+            PREFIX + "rollout_log_ppl": mean(-self._sequence_mean(self.sampler), self._counted),
+        }
+
     def diagnostics(self) -> dict[str, Metric]:
         log_ratio, counted = self.log_ratio, self._counted
         trainer, sampler = self._sequence_mean(self.trainer), self._sequence_mean(self.sampler)
@@ -63,9 +71,7 @@ class Mismatch:
             "training_ppl": mean((-trainer).exp(), counted),
             "training_log_ppl": mean(-trainer, counted),
             "rollout_ppl": mean((-sampler).exp(), counted),
-            "rollout_log_ppl": mean(-sampler, counted),
             "kl": mean(self.sampler - self.trainer, self.valid),
-            "k3_kl": mean((log_ratio.expm1() - log_ratio).clamp(max=10), self.valid),
             "log_ppl_diff": mean(gap, counted),
             "log_ppl_abs_diff": mean(gap.abs(), counted),
             "log_ppl_diff_max": maximum(gap, counted),
@@ -74,7 +80,7 @@ class Mismatch:
             "chi2_token": mean((2 * log_ratio).expm1(), self.valid),
             "chi2_seq": mean((-2 * gap.clamp(-LOG_RATIO_LIMIT, LOG_RATIO_LIMIT)).expm1(), counted),
         }
-        return {PREFIX + key: metric for key, metric in metrics.items()}
+        return self.essentials() | {PREFIX + key: metric for key, metric in metrics.items()}
 
     @property
     def _counted(self) -> Tensor:

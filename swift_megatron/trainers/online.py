@@ -119,7 +119,7 @@ class MegatronOnlineTrainer(MegatronRolloutTrainer):
         """
         config, mode = self.config, self.config.rollout_importance_sampling_mode
         logged = mode or config.log_rollout_offpolicy_metrics
-        if self._other_temperature or (not logged and batch.stale is None):
+        if self._other_temperature:
             return 1.0, {}
         mismatch = Mismatch.of(old, batch.sampled, batch.pack.sequences)
         weights, metrics = (
@@ -127,4 +127,4 @@ class MegatronOnlineTrainer(MegatronRolloutTrainer):
         )
         if batch.stale is not None:
             weights = mismatch.decoupled(batch.stale, weights if mode else None)
-        return weights, metrics | mismatch.diagnostics() if logged else {}
+        return weights, metrics | (mismatch.diagnostics() if logged else mismatch.essentials())

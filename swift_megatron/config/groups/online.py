@@ -152,7 +152,7 @@ class PolicyFlags(FlagGroup):
         Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"] | None
     ) = rewarded(None, "Reweight tokens for the gap between the sampler's and the trainer's probabilities.")
     rollout_importance_sampling_threshold: float = rewarded(2.0, "Weight at which that mode truncates or masks.", gt=0)
-    log_rollout_offpolicy_metrics: bool = rewarded(False, "Log that gap under rollout_correction/.")
+    log_rollout_offpolicy_metrics: bool = rewarded(False, "Log every measure of that gap under rollout_correction/.")
     off_policy_sequence_mask_delta: float | None = rewarded(
         None, "Mask completions of negative advantage whose mean log-prob fell by more than this.", ge=0
     )

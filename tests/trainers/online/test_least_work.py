@@ -99,8 +99,10 @@ def test_logged_only_terms_save_no_byte_and_change_no_gradient_bit(task, kl_weig
         run(configure(task, **flags | extra), prepare=count_work).trace
         for extra in ({}, EVERY_LOG, {"entropy_coef": 0.1})
     )
-    for key in ("kl", "entropy/entropy_mean", "rollout_correction/k3_kl"):
+    for key in ("kl", "entropy/entropy_mean", "rollout_correction/training_ppl"):
         assert logged.lines[-1][key] > 0 and key not in quiet.lines[-1]
+    for key in ("rollout_correction/k3_kl", "rollout_correction/rollout_log_ppl"):
+        assert quiet.lines[-1][key] == logged.lines[-1][key] > 0
     for plain, with_logs, with_bonus in zip(quiet.lines, logged.lines, trained.lines, strict=True):
         assert 0 < plain["saved_bytes"] == with_logs["saved_bytes"] < with_bonus["saved_bytes"]
     for plain, with_logs in zip(quiet.gradients, logged.gradients, strict=True):
