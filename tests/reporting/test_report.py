@@ -51,6 +51,7 @@ def test_an_output_folder_stands_for_its_versions_in_order(tmp_path):
         make_run(tmp_path / name)
     (tmp_path / "v11-never-logged").mkdir()
     assert [run.name for run in load_runs([tmp_path, tmp_path / "v2-a"])] == ["v2-a", "v10-b"]
+    assert load_runs([tmp_path / "v2-a"])[0].name == f"{tmp_path.name}/v2-a"
 
 
 def test_runs_of_one_name_are_told_apart(tmp_path):

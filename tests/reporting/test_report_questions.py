@@ -70,6 +70,14 @@ def test_a_chart_stays_if_one_run_or_one_value_is_not_0(tmp_path):
     assert charts(report(tmp_path, first, write_run(tmp_path / "b", [{"step": 1, "kl": 1e-9}]))) == ["grad_norm", "kl"]
 
 
+def test_no_curve_is_drawn_twice(tmp_path):
+    line = {"step": 1, "reward": 0.5, "rewards/lone/mean": 0.5, "rewards/unweighted/mean": 3}
+    line |= {"eval_pass@1": 0.5, "eval_a_pass@1": 0.25, "eval_b_pass@1": 0.75}
+    page = report(tmp_path, write_run(tmp_path / "a", [line], val_dataset=["a.csv", "b.csv"]))
+    assert charts(page) == ["reward", "rewards/unweighted/mean", "pass@1 by dataset"]
+    assert "all 0.5 a 0.25 b 0.75" in words(page)
+
+
 OPENINGS = {
     "sft": ("loss", "loss"),
     "pt": ("loss", "loss"),
@@ -94,6 +102,7 @@ def test_the_stored_log_of_each_objective_opens_with_its_question_and_raises_no_
     [
         ([10, 20], {}, "is checkpoint-10 , with an eval_reward of 0.875. dataset"),
         ([20], {}, "is checkpoint-20 , with an eval_reward of 0.75. The best eval_reward was 0.875, at step 10."),
+        ([10, 20], {"early_stop_interval": 2, "greater_is_better": False}, "is checkpoint-20 "),
         ([15], {}, "No evaluated step has a checkpoint"),
         ([10, 20], {"metric_for_best_model": "code_reward"}, "is checkpoint-20 , with an eval_code_reward of 1."),
         ([10, 20], {"metric_for_best_model": "eval_reward", "greater_is_better": False}, "is checkpoint-20 "),

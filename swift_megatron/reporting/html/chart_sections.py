@@ -6,7 +6,7 @@ from html import escape
 
 from swift_megatron.reporting.html.charts import Series, render_chart
 from swift_megatron.reporting.html.markup import colour
-from swift_megatron.reporting.html.runs import Run
+from swift_megatron.reporting.html.runs import Curve, Run
 
 # What the opening sections have left. A key goes to the first pattern that matches it.
 LATER_SECTIONS = {
@@ -41,6 +41,7 @@ class Charts:
         # A lone evaluation is a point, which a table shows better.
         charted = runs if any(run.has_trained for run in runs) else []
         self._keys = sorted({key.removeprefix("eval_") for run in charted for key in run.curves} - {_DUPLICATE_KEY})
+        self._keys = [key for key in self._keys if not self._repeats_reward(key)]
         self._dataset_keys = sorted({key for run in charted for own in run.dataset_curves.values() for key in own})
 
     def take(self, patterns: Iterable[str]) -> list[Chart]:
@@ -50,24 +51,23 @@ class Charts:
         """One run's datasets share a chart. Several runs share a chart for each dataset."""
         keys, runs = _take(self._dataset_keys, patterns), self._runs
         names = list(dict.fromkeys(name for run in runs for name in run.dataset_curves))
+        charts: list[Chart] = []
+        for key in keys:
+            if len(runs) > 1:
+                for name in names:
+                    own = ((run.name, n, run.dataset_curves.get(name, {}).get(key)) for n, run in enumerate(runs))
+                    charts.append((f"{name}: {key}", _evaluated(own)))
+                continue
+            each = [(name, n, runs[0].dataset_curves[name].get(key)) for n, name in enumerate(names, 1)]
+            charts.append((f"{key} by dataset", _evaluated([("all", 0, runs[0].curves.get(f"eval_{key}")), *each])))
+        return charts
 
-        def series(label: str, index: int, run: Run, name: str, key: str) -> list[Series]:
-            curve = run.dataset_curves.get(name, {}).get(key)
-            return [Series(label, colour(index), curve, True)] if curve else []
-
-        if len(runs) == 1:
-            return [
-                (
-                    f"{key} by dataset",
-                    [one for n, name in enumerate(names, 1) for one in series(name, n, runs[0], name, key)],
-                )
-                for key in keys
-            ]
-        return [
-            (f"{name}: {key}", [one for n, run in enumerate(runs) for one in series(run.name, n, run, name, key)])
-            for key in keys
-            for name in names
-        ]
+    def _repeats_reward(self, key: str) -> bool:
+        return key.startswith("rewards/") and all(
+            run.curves.get(prefix + key) == run.curves.get(f"{prefix}reward")
+            for run in self._runs
+            for prefix in ("", "eval_")
+        )
 
     def _series(self, key: str) -> list[Series]:
         series = []
@@ -89,6 +89,11 @@ def render_charts(charts: Sequence[Chart]) -> str:
             zeros.append(f"<code>{escape(caption)}</code>")
     grid = f'<div class="charts">{"".join(drawn)}</div>' if drawn else ""
     return grid + (f'<p class="zeros">Always 0, so not drawn: {", ".join(zeros)}.</p>' if zeros else "")
+
+
+def _evaluated(curves: Iterable[tuple[str, int, Curve | None]]) -> list[Series]:
+    """From a label, the index of a colour and a curve, if it was logged."""
+    return [Series(label, colour(index), curve, True) for label, index, curve in curves if curve]
 
 
 def _take(keys: list[str], patterns: Iterable[str]) -> list[str]:

@@ -23,7 +23,7 @@ def render_training_samples(run: Run, *, opened: bool) -> str:
     last_step = max(run.completions, default=None)
     return "".join(
         f"<details{' open' * (opened and step == last_step)}><summary>Step {step:,} <small>{len(rows)} of {total:,}, "
-        f"from the highest reward to the lowest</small></summary>{_dropped(failures)}"
+        f"highest reward first</small></summary>{_dropped(failures)}"
         f"{''.join(map(_completion, rows))}</details>"
         for step, (rows, total, failures) in run.completions.items()
     )

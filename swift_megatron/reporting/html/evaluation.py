@@ -25,6 +25,10 @@ def first_to_last(curve: Curve) -> str:
     return last if len(curve) == 1 else f'<span class="before">{number(curve[0][1])} →</span> {last}'
 
 
+def step_span(first: int, last: int) -> str:
+    return f"{last:,}" if first == last else f"{first:,} → {last:,}"
+
+
 def results_table(runs: Sequence[Run]) -> str:
     keys = headline_keys(runs) + [key for key in _OF_GENERATION if any(f"eval_{key}" in run.curves for run in runs)]
     rows = []
@@ -33,7 +37,7 @@ def results_table(runs: Sequence[Run]) -> str:
         for name, curves in {_pooled_name(run): pooled, **run.dataset_curves}.items():
             if steps := sorted({step for key in keys for step, _ in curves.get(key, ())}):
                 label = f"{run_label(index, run.name)}<br>" * (len(runs) > 1) + escape(name)
-                span = " → ".join(f"{step:,}" for step in dict.fromkeys([steps[0], steps[-1]]))
+                span = step_span(steps[0], steps[-1])
                 cells = [first_to_last(curves[key]) if key in curves else "" for key in keys]
                 rows.append([label, *cells, *[span * run.has_trained] * _any_trained(runs)])
     header = ["dataset", *(escape(_OF_GENERATION.get(key, key)) for key in keys), *["steps"] * _any_trained(runs)]
@@ -41,13 +45,15 @@ def results_table(runs: Sequence[Run]) -> str:
 
 
 def best_checkpoint(run: Run) -> str:
-    """As HTML. The run's `--metric_for_best_model` decides, or else its measure of success."""
+    """As HTML. The metric that the run watched decides, or else its measure of success."""
     given = run.flags.get("metric_for_best_model")
+    if not given and run.flags.get("early_stop_interval"):
+        given = "reward" if "eval_reward" in run.curves else "loss"
     evaluated = [key for key in measures_of(run) if key.startswith("eval_")]
     metric = str(given or "".join(evaluated[:1])).removeprefix("eval_")
     dataset, key = split_key(metric, list(run.dataset_curves))
     curve = finite(run.dataset_curves[dataset].get(key, []) if dataset else run.curves.get(f"eval_{key}", []))
-    if not curve or not run.has_trained:
+    if not (curve and curve[-1][0] and run.has_trained):
         return ""
     sign = -1 if should_rise(key, run.flags.get("greater_is_better") if given else None) else 1
     # Among equals the earliest wins, as in training.

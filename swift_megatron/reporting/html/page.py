@@ -10,7 +10,13 @@ from swift_megatron.reporting.html.attention import findings
 from swift_megatron.reporting.html.chart_sections import LATER_SECTIONS, Charts, render_charts
 from swift_megatron.reporting.html.charts import MAX_POINTS
 from swift_megatron.reporting.html.completions import render_evaluation_samples, render_training_samples
-from swift_megatron.reporting.html.evaluation import best_checkpoint, first_to_last, headline_keys, results_table
+from swift_megatron.reporting.html.evaluation import (
+    best_checkpoint,
+    first_to_last,
+    headline_keys,
+    results_table,
+    step_span,
+)
 from swift_megatron.reporting.html.markup import counted, number, prose, run_label, table
 from swift_megatron.reporting.html.questions import measures_of, question_of
 from swift_megatron.reporting.html.runs import Run
@@ -85,9 +91,11 @@ def _facts(run: Run) -> list[str]:
 def _heading(run: Run) -> str:
     task, step, model = _facts(run)
     facts = " · ".join(filter(None, [task, model, step and f"step {step}"]))
-    tiles = "".join(
-        f"<div><dt>{escape(key)}</dt><dd>{first_to_last(run.curves[key])}</dd></div>" for key in measures_of(run)
-    )
+    tiles = ""
+    for key in measures_of(run):
+        curve = run.curves[key]
+        when = f"<small>step {step_span(curve[0][0], curve[-1][0])}</small>" * run.has_trained
+        tiles += f"<div><dt>{escape(key)}</dt><dd>{first_to_last(curve)}{when}</dd></div>"
     return f'<p class="facts">{facts}</p><dl class="tiles">{tiles}</dl>'
 
 
@@ -135,7 +143,10 @@ def _evaluation(runs: Sequence[Run], charts: Charts) -> str:
         if (text := best_checkpoint(run))
     )
     headline = list(map(re.escape, headline_keys(runs)))
-    return best + results_table(runs) + render_charts(charts.take(headline) + charts.take_of_datasets(headline))
+    pooled, apart = charts.take(headline), charts.take_of_datasets(headline)
+    # One run's chart by dataset has the pooled curve too.
+    shown = [chart for chart in pooled if f"{chart[0]} by dataset" not in dict(apart)] + apart
+    return best + results_table(runs) + render_charts(shown)
 
 
 def _completions(run: Run, *, opened: bool) -> str:

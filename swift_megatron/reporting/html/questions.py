@@ -25,7 +25,7 @@ class Question:
 _PAIRS = ("rewards/accuracies", "rewards/margins")
 _GENERATION = ("reward", "rewards/.*/mean", "completions/mean_length")
 _REWARD = Question("Reward", ("reward",), _GENERATION)
-_LOSS = Question("Loss", ("loss",), ("loss", "loss_.*"), ("loss",))
+_LOSS = Question("Loss", ("loss",), ("loss", "loss_.*", "grad_norm", "learning_rate"), ("loss",))
 # The first that fits counts. A plugin's trainer is thus placed by what it logs.
 _QUESTIONS = (
     _REWARD,
@@ -45,7 +45,7 @@ def question_of(run: Run) -> Question:
 def measures_of(run: Run) -> list[str]:
     """The logged keys that say whether the run succeeded, the most telling first."""
     own = [key for key in question_of(run).keys if key in run.curves or f"eval_{key}" in run.curves]
-    keys = ["eval_reward", *(f"eval_{key}" for key in own[:1]), *pass_keys(run), *own[:1]]
+    keys = ["eval_reward", *pass_keys(run), *(f"eval_{key}" for key in own[:1]), *own[:1]]
     return [key for key in dict.fromkeys(keys) if key in run.curves]
 
 

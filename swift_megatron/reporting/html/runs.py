@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from swift_megatron.reporting.html.samples import (
 from swift_megatron.reporting.jsonl import COMPLETIONS_FILE, EVAL_COMPLETIONS_FILE, LOG_FILE, read_records
 from swift_megatron.utils.run_names import checkpoints_in, numbered
 
+_VERSION = r"v(\d+)-.*"
 # (step, value) by ascending step. A value that was not finite is NaN.
 Curve = list[tuple[int, float]]
 
@@ -65,6 +67,9 @@ def load_runs(paths: Sequence[Path]) -> list[Run]:
     try:
         folders = list(dict.fromkeys(folder.resolve() for path in paths for folder in _run_folders(path)))
         shared_parent = Path(os.path.commonpath([folder.parent for folder in folders]))
+        if len(folders) == 1 and re.fullmatch(_VERSION, folders[0].name):
+            # Its number and date alone would not say what the run is.
+            shared_parent = shared_parent.parent
         return [_load(folder, str(folder.relative_to(shared_parent))) for folder in folders]
     except OSError as error:
         raise UserError(f"Could not read {error.filename}: {error.strerror}.") from error
@@ -76,7 +81,7 @@ def _run_folders(path: Path) -> list[Path]:
     if (path / LOG_FILE).is_file():
         return [path]
     # A user may have renamed a version after its number.
-    versions = [child for _, child in reversed(numbered(path, r"v(\d+)-.*")) if (child / LOG_FILE).is_file()]
+    versions = [child for _, child in reversed(numbered(path, _VERSION)) if (child / LOG_FILE).is_file()]
     if not versions:
         raise UserError(
             f"{path} holds no {LOG_FILE}, nor does a v<N>-... folder in it. "
