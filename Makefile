@@ -13,7 +13,7 @@ VERSION_TESTS ?= $(addprefix tests/cuda/test_,$(addsuffix .py,training counts co
 	tests/layouts/test_matrix.py::test_a_few_layouts_match_one_rank \
 	tests/rollout/built_in/test_built_in_on_cuda.py::test_inductor_builds_each_function_for_an_h100_and_top_p_copies_no_probabilities
 
-.PHONY: install demo test test-medium test-all test-layouts test-families test-promises test-gpu test-versions resolve-extras lint benchmark
+.PHONY: install demo test test-medium test-all test-layouts test-families test-promises test-slurm test-gpu test-versions resolve-extras lint benchmark
 
 install: $(INSTALLED)
 
@@ -48,6 +48,10 @@ test-families: install
 
 test-promises: install
 	$(BIN)/pytest -q -n 2 -m 'slow and not gpu' tests/curves tests/released tests/api tests/examples/test_tutorials.py
+
+# The tests start Slurm's daemons themselves, and skip if they are not installed.
+test-slurm: install
+	$(BIN)/pytest -q -m slow tests/slurm
 
 # It installs nothing, because a machine with a card often has no network. Without .venv it takes $(PYTHON).
 test-gpu:

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Two nodes of eight GPUs: TP inside a node, an interleaved pipeline across them. See docs/layouts.md.
+# Two nodes of eight GPUs: TP inside a node, an interleaved pipeline across them. See docs/clusters.md.
 # Run it on both: NODE_RANK=0 on the node that MASTER_ADDR names, NODE_RANK=1 on the other.
 set -euo pipefail
 MODEL="${MODEL:-Qwen/Qwen2.5-32B-Instruct}"

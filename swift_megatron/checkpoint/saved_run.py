@@ -57,9 +57,9 @@ class SavedRun:
         return self.state["origin"].get("reads_images", False)
 
 
-def find_saved_run(config: TrainConfig) -> tuple[SavedRun | None, list[str]]:
+def find_saved_run(config: TrainConfig, job: Job | None = None) -> tuple[SavedRun | None, list[str]]:
     """What the command resumes, if anything, with notes, such as of a damaged checkpoint that was passed over."""
-    job, notes = Job.of(config), []
+    notes: list[str] = []
     if job and job.folder and (own := checkpoints_in(job.folder)):
         return _first_whole([folder for _, folder in own])
     if job and job.requeued:

@@ -15,7 +15,7 @@ from swift_megatron.config.tasks import SUPERVISED, TASKS
 from swift_megatron.config.train_config import applies, needs_generation
 from swift_megatron.config.wording import as_typed
 from swift_megatron.cpu.allocator import allocator_environment
-from swift_megatron.launch.cluster import Cluster, become_rank, is_rank, wants_torchrun
+from swift_megatron.launch.cluster import Cluster, become_rank, is_one_of_several_tasks, is_rank, wants_torchrun
 from swift_megatron.launch.launcher import launch
 from swift_megatron.plugins.loader import load_plugins
 from swift_megatron.reporting.startup import waiting_for
@@ -28,7 +28,10 @@ def main(argv: list[str]) -> int:
         return 0
     command, arguments = read_training_command(argv)
     # Checking the flags may import the plugins, which is left to the processes that train.
-    early = "external_plugins" not in arguments.flags or "print_config" in arguments.flags
+    # So is a mistake under a scheduler, since one task alone could not end the others.
+    early = "print_config" in arguments.flags or not (
+        "external_plugins" in arguments.flags or is_one_of_several_tasks()
+    )
     parsed = parse_arguments(command, arguments) if early else None
     if parsed and parsed.config.print_config:
         if wants_torchrun():

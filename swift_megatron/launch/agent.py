@@ -25,7 +25,7 @@ from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from swift_megatron.launch.cluster import Cluster
-from swift_megatron.launch.failures import GRACE_SECONDS, Failure, root_cause
+from swift_megatron.launch.failures import GRACE_SECONDS, Failure, root_cause, show
 from swift_megatron.launch.nodes import OtherNodes, meeting_failure
 from swift_megatron.launch.status_directory import StatusDirectory
 from swift_megatron.utils.stop_signals import stop_signals
@@ -79,7 +79,7 @@ class Supervisor:
         failure = self._watch()
         if failure and self.status_directory.pids():
             if self.cluster.shares_output:
-                failure = replace(self.other_nodes.agree(failure, _show), message="")
+                failure = replace(self.other_nodes.agree(failure, show), message="")
             else:
                 failure = self.other_nodes.agree(failure)
             self.other_nodes.wait_until_informed()
@@ -141,12 +141,6 @@ class Supervisor:
         for child in psutil.Process().children(recursive=True):
             with contextlib.suppress(psutil.Error):
                 child.kill()
-
-
-def _show(failure: Failure) -> None:
-    if failure.message:
-        with contextlib.suppress(OSError):
-            print(failure, file=sys.stderr, flush=True)
 
 
 def main() -> None:

@@ -168,7 +168,8 @@ def _refuse_separate_ranks() -> None:
     if _has_joined_others():
         return
     for name in ("RANK", "LOCAL_RANK"):
-        if number(name, range(-1, 2**32)):
+        # transformers takes LOCAL_RANK=-1 to mean one process.
+        if os.environ.get(name) != "-1" and number(name, range(2**32)):
             required("WORLD_SIZE", range(2, 2**32), name)
     # torchrun counts its own copies in the first.
     name = "GROUP_WORLD_SIZE" if is_set("GROUP_WORLD_SIZE") else "WORLD_SIZE"

@@ -1,8 +1,10 @@
 """Why a rank stopped, and which of several such reports is the cause."""
 
+import contextlib
 import json
 import re
 import signal
+import sys
 import time
 import traceback
 from collections.abc import Iterable
@@ -81,6 +83,13 @@ class Failure:
 
     def __str__(self) -> str:
         return f"error{'' if self.rank is None else f' on rank {self.rank}'}: {printable(self.message)}"
+
+
+def show(failure: Failure) -> None:
+    """Without a message, a rank has already said why."""
+    if failure.message:
+        with contextlib.suppress(OSError):
+            print(failure, file=sys.stderr, flush=True)
 
 
 def root_cause(failures: Iterable[Failure]) -> Failure:

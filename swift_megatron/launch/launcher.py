@@ -15,7 +15,7 @@ from typing import IO
 
 from swift_megatron.cpu.allocator import allocator_environment
 from swift_megatron.launch.cluster import Cluster
-from swift_megatron.launch.failures import Failure
+from swift_megatron.launch.failures import Failure, show
 from swift_megatron.launch.status_directory import StatusDirectory
 from swift_megatron.reporting.startup import waiting_for
 from swift_megatron.utils.stop_signals import stop_signals
@@ -53,8 +53,7 @@ def launch(module: str, argv: list[str]) -> int:
             failure = Failure(None, 1, f"The process that runs torchrun ended with status {returncode}.")
     if failure is None:
         return 0
-    if failure.message:
-        print(failure, file=sys.stderr)
+    show(failure)
     return failure.exit_code
 
 

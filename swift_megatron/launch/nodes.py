@@ -43,7 +43,7 @@ class OtherNodes:
             time.sleep(_POLL_SECONDS)
         return next((failure for failure in failures if failure.rank is not None), None)
 
-    def agree(self, failure: Failure, show: Callable[[Failure], None] = lambda _: None) -> Failure:
+    def agree(self, failure: Failure, show: Callable[[Failure], None] | None = None) -> Failure:
         """Announce a failure, and return the first that any node announced.
 
         That node alone calls `show`, before another can end: a scheduler may then kill all the rest.
@@ -51,7 +51,7 @@ class OtherNodes:
         is_first = True
         with contextlib.suppress(RuntimeError):
             is_first = self._cluster.nnodes == 1 or self._store.add(_CLAIMS, 1) == 1
-        if is_first:
+        if is_first and show:
             show(failure)
         if self._cluster.nnodes == 1:
             return failure

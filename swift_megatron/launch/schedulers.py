@@ -96,7 +96,9 @@ def _kubeflow_tasks() -> Tasks | None:
 
 def _counted_nodes() -> Tasks | None:
     """Older Kubeflow and several clouds count their pods in WORLD_SIZE and RANK, and set no LOCAL_RANK."""
-    count = None if is_set("NNODES") and number("NNODES", COUNTS) != 1 else number("WORLD_SIZE", COUNTS)
-    if count is None or count == 1 or (is_set("NNODES") and not is_set("RANK")):
+    if number("NNODES", COUNTS) not in (None, 1) or (count := number("WORLD_SIZE", COUNTS) or 1) == 1:
+        return None
+    # A user's script may export it as the count of this machine's ranks.
+    if not is_set("RANK") and number("NPROC_PER_NODE", COUNTS) == count:
         return None
     return Tasks("The scheduler that set WORLD_SIZE", count, required("RANK", range(count), "WORLD_SIZE"), nodes=count)

@@ -5,7 +5,6 @@ import contextlib
 import functools
 import itertools
 import os
-import sys
 import threading
 from collections.abc import Iterator
 from datetime import timedelta
@@ -13,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from swift_megatron.errors import ConfigError, RunError, SwiftMegatronError
 from swift_megatron.launch.cluster import Cluster, become_rank, is_one_of_several_tasks, is_rank, take_place_on_node
-from swift_megatron.launch.failures import GRACE_SECONDS, Failure
+from swift_megatron.launch.failures import GRACE_SECONDS, Failure, show
 from swift_megatron.launch.variables import is_set
 from swift_megatron.reporting.startup import waiting_for
 
@@ -87,11 +86,13 @@ def _joined(cluster: Cluster, timeout: timedelta) -> Iterator[None]:
             dist.barrier()
     except BaseException as error:
         own = Failure.from_exception(cluster.node_rank, error)
-        cause = others.agree((others.wait_for_cause() if own.secondary else None) or own)
+        # The scheduler's signal ends the script as it ends a command, with the status that a requeue waits for.
+        stopped = isinstance(error, SwiftMegatronError) and error.exit_code > 128
+        cause = others.agree((own.secondary and others.wait_for_cause()) or own, show if stopped else None)
         # By then Python has printed the error.
         atexit.register(others.wait_until_informed)
         # Errors of this package that all ranks raise together stay the script's to catch.
-        if cause == own or (isinstance(error, SwiftMegatronError) and not own.secondary):
+        if not stopped and (cause == own or (isinstance(error, SwiftMegatronError) and not own.secondary)):
             raise
         raise SystemExit(cause.exit_code) from None
     dist.destroy_process_group()
@@ -117,7 +118,7 @@ def _ending_with(others: "OtherNodes") -> Iterator[None]:
                 if left.wait(GRACE_SECONDS / 2):
                     return
                 if others.agree(failure).rank is None:
-                    print(failure, file=sys.stderr, flush=True)
+                    show(failure)
                 others.wait_until_informed()
                 os._exit(failure.exit_code)
 

@@ -56,7 +56,7 @@ def _run(config: TrainConfig, notes: Sequence[str], callbacks: Sequence[Any], pr
     check_dashboards(config)
     callbacks = checked_callbacks(callbacks, config)
     job = Job.of(config)
-    saved, remarks = find_saved_run(config)
+    saved, remarks = find_saved_run(config, job)
     hand_back = HandBack(config.loaded_models["model"]) if "model" in config.loaded_models else None
     if config.loaded_models or processing_class is not None:
         # No model is saved into a folder that the run would refuse.

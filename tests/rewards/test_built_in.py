@@ -1,5 +1,6 @@
 import json
 import math
+import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -148,3 +149,13 @@ def test_built_in_rewards_see_the_thinking_that_the_prompt_opened(scorer, score)
     opened = score(scorer("format", "accuracy"), texts, solution=["4"] * 2, response_prefix=["<think>\n"] * 2)
     assert opened.tolist() == [[1, 1], [0, 0]]
     assert score(scorer("format", "accuracy"), texts, solution=["4"] * 2).tolist() == [[0, 1], [0, 1]]
+
+
+@pytest.mark.medium
+def test_the_grader_outlives_the_signals_that_slurm_sends_to_every_process():
+    grader = math_grader.MathGrader()
+    assert grader.equal("2", "2")
+    grader._child.send_signal(signal.SIGTERM)
+    grader._child.send_signal(signal.SIGUSR1)
+    assert grader.equal("3", "3")
+    grader.close()

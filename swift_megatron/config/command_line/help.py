@@ -146,6 +146,7 @@ every resolved value and what became of each flag, without touching model, data 
 | `NNODES`, `NODE_RANK` | 1, 0 | Machines in the run, and this one's index. Run the same command on each. |
 | `MASTER_ADDR` | 127.0.0.1 | Address of node 0. |
 | `MASTER_PORT` | a free port; 29500 with several nodes | Port on node 0. |
+| `SWIFT_MEGATRON_SCHEDULER` | auto | A [scheduler](clusters.md) gives the five above; none ignores it. |
 | `OMP_NUM_THREADS` | usable cores / local ranks | Threads of each rank. |
 | `CUDA_DEVICE_MAX_CONNECTIONS` | 1 | Keeps kernels in launch order, so that communication overlaps computation. |
 | `GLIBC_TUNABLES` | without a GPU: huge pages, no caches of small blocks | Your own value replaces all of these. |

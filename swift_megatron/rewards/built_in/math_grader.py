@@ -84,6 +84,9 @@ class MathGrader:
 
 
 def _serve() -> None:
+    # Slurm signals every process of a job, and the run still has a step to finish.
+    for number in (signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, signal.SIG_IGN)
     verdicts, sys.stdout = sys.stdout, sys.stderr
     from math_verify import LatexExtractionConfig, parse, verify
 
