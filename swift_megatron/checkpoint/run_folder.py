@@ -61,7 +61,8 @@ class RunFolder:
             folder = (job and job.folder) or folder
             chosen = cls(config, folder, checkpoint, checkpoints_in(folder) if folder else [], job)
             if folder:
-                if (folder / _LOCK_FILE).exists():
+                # Another rank may get here while rank 0 still ends the script's previous run.
+                if (folder / _LOCK_FILE).exists() and os.environ.get("RANK", "0") == "0":
                     with (folder / _LOCK_FILE).open("rb") as file:
                         _lock(file, fcntl.LOCK_SH)
                 chosen._refuse_other_run(folder)

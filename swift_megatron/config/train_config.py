@@ -154,6 +154,10 @@ def _as_on_the_command_line(name: str, value: Any) -> Any:
         return value
     if container_of(FLAGS[name].annotation) is list and isinstance(value, str | PathLike):
         value = [value]
+    if name in ("system", "new_special_tokens"):
+        for path in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(path, PathLike) and not fspath(path).endswith(".txt"):
+                raise ConfigError(f"{name} reads only a .txt file, and {path} is none. Give the file's text instead.")
     if isinstance(value, list | tuple):
         items = [fspath(item) if isinstance(item, PathLike) else item for item in value]
         return [] if name == "report_to" and items == ["none"] else items

@@ -1,6 +1,7 @@
 """The data cursor: an endless order of rows that depends only on the data, the seed and the position."""
 
 import itertools
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
@@ -8,11 +9,11 @@ from functools import partial
 import numpy as np
 
 from swift_megatron.config import TrainConfig
-from swift_megatron.data.cache.store import Indices, SampleSet, sample_length
+from swift_megatron.data.cache.store import Indices, SampleSet, sample_length, to_record, trained_part
 from swift_megatron.data.mixing import Mix
 from swift_megatron.data.packing import pack_tightly
 from swift_megatron.data.prepare import PreparedData
-from swift_megatron.errors import ConfigError
+from swift_megatron.errors import CheckpointError, ConfigError
 from swift_megatron.types import Sample
 from swift_megatron.utils.background import in_background
 from swift_megatron.utils.buckets import plan_buckets
@@ -42,6 +43,37 @@ class SampleStream:
         self._groups, self.position = self._read_from(position), position
 
 
+class LiveStream(SampleStream):
+    """Nobody has seen streamed rows ahead of time, so they are compared by a checksum of those that were served.
+
+    Attributes:
+        served: How many pack groups the checksum covers, and the checksum.
+        expected: What `served` was when the run that is resumed was saved.
+    """
+
+    def __init__(self, read: Callable[[], Iterator[PackGroup]]) -> None:
+        self.served = self.expected = (0, 0)
+        super().__init__(lambda _: map(self._noted, read()), None)
+
+    def seek(self, position: int) -> None:
+        """Reads and tokenises every row before `position`: there is no index to jump with."""
+        self.served = (0, 0)
+        super().seek(position)
+        deque(itertools.islice(self._groups, position), maxlen=0)
+
+    def _noted(self, group: PackGroup) -> PackGroup:
+        count, checksum = self.served
+        for sample in group:
+            checksum = zlib.crc32(trained_part(to_record(sample)), checksum)
+        self.served = (count + 1, checksum)
+        if self.served[0] == self.expected[0] and self.served != self.expected:
+            raise CheckpointError(
+                "The streamed rows differ from those that the checkpoint was trained on. Give the same data in the "
+                "same order, or start a new run from its weights."
+            )
+        return group
+
+
 def open_stream(config: TrainConfig, data: PreparedData) -> SampleStream:
     seed = config.data_seed if config.dataset_shuffle and config.train_dataloader_shuffle else None
     capacity = (config.packing_length or data.max_length) if config.packing else None
@@ -56,7 +88,7 @@ def open_stream(config: TrainConfig, data: PreparedData) -> SampleStream:
     if data.train is not None:
         return _stored_stream(data.train, seed, capacity, config.global_batch_size)
     assert data.live is not None
-    return SampleStream(partial(_read_live, data.live, seed, capacity), None)
+    return LiveStream(partial(_read_live, data.live, seed, capacity))
 
 
 def _order(count: int, seed: int | None, *occasion: int) -> Indices:
@@ -134,12 +166,8 @@ def _read_stored(samples: SampleSet, members: Iterator[list[int]], batch_size: i
     return _read_ahead(list(itertools.islice(groups, batch_size)) for _ in itertools.count())
 
 
-def _read_live(samples: Iterable[Sample], seed: int | None, capacity: int | None, position: int) -> Iterator[PackGroup]:
-    """Reads and tokenises every row before `position`: there is no index to jump with."""
-    groups = _read_ahead(_windows(samples, seed, capacity))
-    for _ in itertools.islice(groups, position):
-        pass
-    return groups
+def _read_live(samples: Iterable[Sample], seed: int | None, capacity: int | None) -> Iterator[PackGroup]:
+    return _read_ahead(_windows(samples, seed, capacity))
 
 
 def _windows(samples: Iterable[Sample], seed: int | None, capacity: int | None) -> Iterator[list[PackGroup]]:

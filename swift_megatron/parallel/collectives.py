@@ -39,9 +39,9 @@ def gather_objects(item: T, group: dist.ProcessGroup | None = None) -> list[T]:
     return items
 
 
-def require_equal(own: Mapping[str, object]) -> None:
+def require_equal(own: Mapping[str, object], group: dist.ProcessGroup | None = None) -> None:
     """Refuse, on all ranks, inputs that differ between them. The keys say what each value stands for."""
-    first, *others = gather_objects(own)
+    first, *others = gather_objects(own, group)
     for rank, theirs in enumerate(others, 1):
         for what in (what for what in first if theirs.get(what) != first[what]):
             raise ConfigError(

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from swift_megatron.data.stream import open_stream
+from swift_megatron.data.stream import LiveStream, open_stream
 from swift_megatron.data.validation import ValidationRows
 from swift_megatron.engine.batching.micro_batch import MicroBatch
 from swift_megatron.engine.batching.sharing import packed_length
@@ -27,6 +27,7 @@ from swift_megatron.errors import ConfigError
 from swift_megatron.models.layers.fp8 import DELAYED_SCALES_WARNING, check_card
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.models.source import ModelSource
+from swift_megatron.parallel.collectives import require_equal
 from swift_megatron.parallel.topology import Topology
 from swift_megatron.rollout.completion_rows import completion_rows
 from swift_megatron.rollout.episodes import Group
@@ -225,11 +226,18 @@ class BaseMegatronTrainer(ABC):
 
     def train_step(self) -> Update:
         self.topology.seed_step(self.config.seed, self.step)
-        update = self.optimize(self._begin(self.next_step_batch()))
+        step_batch = self.next_step_batch()
+        self.compare_streams()
+        update = self.optimize(self._begin(step_batch))
         # The step's time must include the device's work.
         self.stopwatch.wait()
         self.step += 1
         return update
+
+    def compare_streams(self) -> None:
+        """Collective. Stored rows are compared before the run starts."""
+        if isinstance(self.stream, LiveStream):
+            require_equal({"streamed rows": self.stream.served}, self.topology.host)
 
     def optimize(self, step_batch: StepBatch) -> Update:
         self.forward_backward(self.policy, step_batch, self.forward_step)

@@ -83,6 +83,7 @@ class MegatronRolloutTrainer(MegatronRLHFTrainer):
             self.topology.seed_step(self.config.seed, self.step)
             self.rollouts.sync(self.step)  # Give the sampler the weights of the last update.
             groups = self.rollouts.next_groups()  # Collect episodes with their rewards.
+            self.compare_streams()
             self.record(self.rollouts.take_metrics())
             self._rollout = self.score_rollout(self._own_share(groups, self.config.global_batch_size), groups)
             self._steps_taken = 0

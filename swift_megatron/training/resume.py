@@ -10,6 +10,7 @@ from swift_megatron.checkpoint.changes import refusal
 from swift_megatron.checkpoint.learner_state import fill_blocks, restore_learner
 from swift_megatron.checkpoint.saved_run import SavedRun
 from swift_megatron.data.images.processor import image_processor_of
+from swift_megatron.data.stream import LiveStream
 from swift_megatron.data.tokenize.tokenizer import load_tokenizer
 from swift_megatron.engine.moving_reference import MovingReference
 from swift_megatron.models.files.shard_files import Shards
@@ -126,6 +127,7 @@ def trainer_record(trainer: BaseMegatronTrainer) -> dict[str, Any]:
         "flags": trainer.config.model_dump(mode="json"),
         "layout": str(trainer.topology.layout),
         "trainer": trainer.state_dict(),
+        "streamed": trainer.stream.served if isinstance(trainer.stream, LiveStream) else None,
         "reference_moved": bool(reference and reference.moved),
         "metrics": reduce_metrics(trainer.metrics.state(), trainer.topology.host),
     }
@@ -164,6 +166,8 @@ def restore(trainer: BaseMegatronTrainer, saved: SavedRun) -> None:
     if (reference := _moving_reference(trainer)) and saved.state.get("reference_moved"):
         fill_blocks(reference_blocks(reference), shards)
         reference.moved = True
+    if isinstance(trainer.stream, LiveStream) and (served := saved.state.get("streamed")):
+        trainer.stream.expected = (served[0], served[1])
     # Taken out, because `saved` lasts as long as the run and this part may hold a whole rollout.
     trainer.load_state_dict(saved.state.pop("trainer"))
     if trainer.topology.is_main:

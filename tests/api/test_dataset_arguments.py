@@ -1,6 +1,8 @@
 """What `train` makes of its arguments, up to the rows that it reads."""
 
 import copy
+from fractions import Fraction
+from pathlib import Path
 
 import datasets
 import numpy as np
@@ -110,6 +112,7 @@ def test_an_error_names_the_rows_index(given, message):
         ({}, {"train_dataset": TABLE.to_iterable_dataset()}, "train_iters to stream it"),
         ({"dataset": "a.jsonl"}, {}, "Keep one"),
         ({"dataset": ROWS}, {}, "Give objects to train.. as train_dataset"),
+        ({"system": Path("prompt.md")}, {}, "only a .txt file"),
         ({}, {"model": "other"}, "Keep one"),
         ({"model": None}, {}, "--model is missing"),
         ({"metric_for_best_model": "loss"}, {}, "needs --val_dataset"),
@@ -135,3 +138,21 @@ def test_the_arguments_become_flags(started, tmp_path):
     assert config.streaming
     assert not started({"streaming": False}, stream).streaming
     assert not started({"train_iters": 2}, ROWS, stream).streaming
+
+
+def test_the_summary_names_objects_that_become_text():
+    data = prepared([row | {"gold": {(1, 2): Fraction(1, 3)}} for row in ROWS])
+    assert data.train[0].columns["gold"] == {"(1, 2)": "1/3"}
+    assert data.report.datasets[0].notes["Objects that a reward would get as text: Fraction in gold"] == 3
+
+
+def test_every_path_flag_takes_a_path():
+    names = "model ref_model critic_model output_dir tensorboard_dir chat_template system resume_from_checkpoint"
+    lists = "dataset val_dataset adapters ref_adapters reward_model external_plugins new_special_tokens"
+    for task, flags in (
+        ("ppo", f"{names} {lists}"),
+        ("grpo", "teacher_model mcore_model mcore_adapter mcore_ref_model mcore_ref_adapter"),
+    ):
+        as_text = TrainConfig(task=task, **dict.fromkeys(flags.split(), "a/b.txt"))
+        assert TrainConfig(task=task, **dict.fromkeys(flags.split(), Path("a/b.txt"))) == as_text
+        assert as_text.replace(dataset=(Path("a"), "b")).dataset == ["a", "b"]

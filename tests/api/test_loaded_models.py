@@ -84,6 +84,21 @@ def test_a_changed_model_ends_where_sgd_in_torch_takes_it(family, ranks, flags, 
     assert not list(tmp_path.glob("*checkpoint*"))
 
 
+def train_on_the_card(config, folder):
+    model = AutoModelForCausalLM.from_pretrained(folder).to("cuda")
+    run = train(config, ROWS, model=model)
+    assert all(parameter.is_cuda for parameter in model.parameters())
+    return run, {name: tensor.cpu() for name, tensor in model.state_dict().items()}
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+def test_a_model_on_the_card_stays_there(tiny_model, tmp_path):
+    config = bare("sft", "", tmp_path, save_strategy="steps", train_iters=1)
+    for run, trained in run_ranks(2, train_on_the_card, config, tiny_model(), cuda=True):
+        assert_equal(trained, weights(AutoModelForCausalLM.from_pretrained(run / "checkpoint-1")))
+
+
 def resume_with_loaded_models(config, folder):
     rows, given = make_rows("dpo"), {"processing_class": tiny_tokenizer()}
     whole, model, other, fresh = built(folder), built(folder), built(folder, seed=6), built(folder)

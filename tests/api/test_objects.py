@@ -135,6 +135,29 @@ def test_ranks_with_other_rows_are_refused(tiny_model, dataset, tmp_path):
         assert column(together) == pytest.approx(column(alone), rel=1e-5)
 
 
+def stream_rows_that_differ_late(config):
+    """Past the first rows, which alone are read before training."""
+
+    def stream(last):
+        rows = make_rows("sft", 1) * 260 + make_rows("sft", 60, seed=last)
+        return datasets.Dataset.from_list(rows).to_iterable_dataset()
+
+    apart = outcome(config.replace(output_dir=config.output_dir + "-apart"), stream(dist.get_rank()))
+    unbroken = outcome(config.replace(output_dir=config.output_dir + "-whole"), stream(0))
+    outcome(config.replace(train_iters=1), stream(0))
+    config = config.replace(resume_from_checkpoint="auto")
+    return apart, outcome(config, stream(1)), outcome(config, stream(0)), unbroken
+
+
+def test_a_stream_is_compared_between_ranks_and_at_a_resume(tiny_model, tmp_path):
+    flags = {"save_strategy": "steps", "dataset_shuffle": True, "global_batch_size": 32, "micro_batch_size": 16}
+    config = bare("sft", tiny_model(num_hidden_layers=2), tmp_path / "run", train_iters=2, **flags)
+    apart, changed, resumed, unbroken = run_ranks(2, stream_rows_that_differ_late, config)[0]
+    assert "Rank 1 has other streamed rows" in apart
+    assert "The streamed rows differ" in changed
+    assert column(resumed) == column(unbroken)
+
+
 SCRIPT = """
 import os, sys
 from swift_megatron import TrainConfig
@@ -149,6 +172,7 @@ assert first[-1]["loss"] == second[-1]["loss"]
 """
 
 
+@pytest.mark.slow
 def test_a_script_under_torchrun_trains_again_after_a_refusal_and_a_run(tiny_model, tmp_path):
     config = bare("sft", tiny_model(num_hidden_layers=2), tmp_path, add_version=True, ddp_timeout=120)
     (tmp_path / "script.py").write_text(SCRIPT)

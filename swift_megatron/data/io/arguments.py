@@ -52,9 +52,9 @@ def _named(argument: str, given: Mapping[Any, Any]) -> list[MemoryRows | str]:
 
 
 def _is_whole_dataset(item: Any) -> bool:
-    """Rather than one row. A text is a file's name only if there is such a file."""
+    """Rather than one row. A text with spaces is a file's name only if there is such a file."""
     if isinstance(item, str):
-        return os.path.exists(os.path.expanduser(item.partition("#")[0]))
+        return len(item.split()) == 1 or os.path.exists(os.path.expanduser(item.partition("#")[0]))
     if isinstance(item, list | tuple):
         # A list of turns is a row that lacks its column's name.
         return bool(item) and isinstance(item[0], Mapping) and "role" not in item[0]

@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import hashlib
+import os
 import re
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
 
-from swift_megatron.data.io.records import MAX_NESTING, Rows, Unreadable
+from swift_megatron.data.io.records import MAX_NESTING, NotedRow, Rows, Unreadable
 from swift_megatron.errors import DataError
 
 _NAME = re.compile(r"<(train_dataset|eval_dataset)(?::(.+))?>")
@@ -40,7 +41,7 @@ class MemoryRows:
     def rows(self, renames: Mapping[str, str]) -> Rows:
         index = -1
         try:
-            for index, row in enumerate(dataset_rows(self.dataset)):
+            for index, row in enumerate(_plain_rows(self.dataset)):
                 yield index, row
         except Exception as error:  # The user's own transforms and generators run here.
             raise DataError(
@@ -80,26 +81,43 @@ def is_from_datasets(value: Any) -> bool:
     return _is_from("datasets", value)
 
 
-def dataset_rows(dataset: Any) -> Iterator[Any]:
+def with_image_bytes(dataset: Any) -> Iterable[Any]:
+    """The rows of a dataset of `datasets`, with the bytes of its image files, which it would decode."""
+    features = str(getattr(dataset, "features", ""))
+    # This format would leave JSON undecoded too.
+    if isinstance(dataset, Sized) and "Image(" in features and "Json(" not in features:
+        table: Any = dataset
+        return (row for batch in table.with_format("arrow").iter(_IMAGE_ROWS) for row in batch.to_pylist())
+    return dataset
+
+
+def _plain_rows(dataset: Any) -> Iterator[Any]:
     """Copies of the rows, made of what JSON or Parquet would give."""
     from_arrow = is_from_datasets(dataset)
-    if from_arrow and (form := getattr(dataset, "format", {}).get("type")) != "custom":
-        features = str(dataset.features)
-        if isinstance(dataset, Sized) and "Image(" in features and "Json(" not in features:
-            # The files' own bytes, which `datasets` would decode. This format would leave JSON undecoded too.
-            dataset = (row for batch in dataset.with_format("arrow").iter(_IMAGE_ROWS) for row in batch.to_pylist())
-        elif form or not isinstance(dataset, Sized):
-            dataset = dataset.with_format(None)
+    if from_arrow and getattr(dataset, "format", {}).get("type") != "custom":
+        dataset = with_image_bytes(dataset.with_format(None))
     for row in dataset:
-        if not isinstance(row, Mapping):
-            yield Unreadable(f"the row is a {type(row).__name__}, not a dict of columns")
-            continue
-        try:
-            plain = {str(name): _plain(value, MAX_NESTING, from_arrow) for name, value in row.items()}
-        except RecursionError:
-            yield Unreadable(f"the row nests deeper than {MAX_NESTING} levels")
-        else:
-            yield plain
+        yield row if isinstance(row, Unreadable) else _plain_row(row, from_arrow)
+
+
+def _plain_row(row: Any, from_arrow: bool) -> Any:
+    if not isinstance(row, Mapping):
+        return Unreadable(f"the row is a {type(row).__name__}, not a dict of columns")
+    try:
+        plain = NotedRow({str(name): _plain(value, MAX_NESTING, from_arrow) for name, value in row.items()})
+    except RecursionError:
+        return Unreadable(f"the row nests deeper than {MAX_NESTING} levels")
+    kinds = ((name, kind) for name, value in plain.items() for kind in _other_kinds(value))
+    plain.notes = tuple(f"Objects that a reward would get as text: {kind} in {name[:60]}" for name, kind in kinds)
+    return plain
+
+
+def _other_kinds(value: Any) -> set[str]:
+    """The types in it that are neither JSON nor a way to give an image."""
+    if isinstance(value, dict | list):
+        return set().union(*map(_other_kinds, value.values() if isinstance(value, dict) else value))
+    known = isinstance(value, str | int | float | None | bytes | os.PathLike) or _is_from("PIL", value)
+    return set() if known else {type(value).__name__}
 
 
 def _plain(value: Any, levels: int, from_arrow: bool) -> Any:
@@ -110,7 +128,7 @@ def _plain(value: Any, levels: int, from_arrow: bool) -> Any:
     if isinstance(value, Mapping):
         # Arrow gives every nested object the keys of all the others, as nulls.
         kept = ((key, item) for key, item in value.items() if item is not None or not from_arrow)
-        return {key: _plain(item, levels - 1, from_arrow) for key, item in kept}
+        return {str(key): _plain(item, levels - 1, from_arrow) for key, item in kept}
     if isinstance(value, list | tuple):
         return [_plain(item, levels - 1, from_arrow) for item in value]
     if isinstance(value, set | frozenset):

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from swift_megatron.data.io.in_memory import MemoryRows, dataset_rows, find_in_memory
-from swift_megatron.data.io.readers import SUFFIXES, read_rows, reading
+from swift_megatron.data.io.in_memory import MemoryRows, find_in_memory, with_image_bytes
+from swift_megatron.data.io.readers import SUFFIXES, read_rows, reading, without_added_nulls
 from swift_megatron.data.io.records import Rows
 from swift_megatron.errors import DataError
 
@@ -43,7 +43,7 @@ class HubSplit:
     dataset: Any
 
     def rows(self, renames: Mapping[str, str]) -> Rows:
-        return enumerate(dataset_rows(self.dataset), 1)
+        return enumerate(map(without_added_nulls, with_image_bytes(self.dataset)), 1)
 
     def version(self, *, quick: bool) -> str:
         return getattr(self.dataset, "_fingerprint", self.name)
