@@ -16,12 +16,12 @@ from swift_megatron.checkpoint.requeue import Job
 from swift_megatron.config import TrainConfig
 from swift_megatron.errors import ConfigError
 from swift_megatron.reporting.dashboards import RUN_IDS_FILE
-from swift_megatron.reporting.jsonl import COMPLETIONS_FILE, LOG_FILE
+from swift_megatron.reporting.jsonl import COMPLETIONS_FILE, EVAL_COMPLETIONS_FILE, LOG_FILE
 from swift_megatron.utils.run_names import MERGED, checkpoints_in, numbered, versions_in
 from swift_megatron.utils.system import DISK_REMEDY, os_errors_as, replacing
 
 ARGS_FILE = "args.json"
-LOGS = (LOG_FILE, COMPLETIONS_FILE)
+LOGS = (LOG_FILE, COMPLETIONS_FILE, EVAL_COMPLETIONS_FILE)
 _LOCK_FILE = ".lock"
 
 

@@ -304,6 +304,8 @@ TRL_NAMES = {
     "save_only_model": "no_save_optim",
     "max_seq_length": "max_length",
     "max_prompt_length": "max_length",
+    "max_new_tokens": "max_completion_length",
+    "generation_max_length": "max_completion_length",
     "dataset_text_field": "columns",
     "assistant_only_loss": "loss_scale",
     "completion_only_loss": "loss_scale",

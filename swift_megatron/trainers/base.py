@@ -1,5 +1,6 @@
 """What every trainer shares: one optimizer step, one evaluation, and the state that a checkpoint keeps."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -41,6 +42,7 @@ from swift_megatron.types import Sample
 from swift_megatron.utils import compiled
 from swift_megatron.utils.metrics import Metric, MetricWindow, mean, merge
 
+_log = logging.getLogger(__name__)
 Batches = Iterator[list[Sample]]
 StageOutput = tuple[Tensor, Callable[[Tensor], LossOutput]]
 
@@ -345,8 +347,16 @@ class BaseMegatronTrainer(ABC):
             self.generation.close()
 
     def _keep_eval_completions(self, groups: Sequence[Group], reward_names: Sequence[str]) -> None:
-        if self.topology.is_main:
-            self._eval_completions = completion_rows(groups, None, reward_names, self.setup.tokenizer)
+        if not self.topology.is_main:
+            return
+        self._eval_completions = completion_rows(groups, None, reward_names, self.setup.tokenizer)
+        if reward_names and groups and all(np.isnan(group.totals).all() for group in groups):
+            _log.warning(
+                "No reward scored any completion of the evaluation at step %d, so it has no eval_reward or pass rate. "
+                "Check the columns that %s reads.",
+                self.step,
+                " and ".join(reward_names),
+            )
 
     def total_pack_groups(self) -> int:
         assert self.stream.pack_groups_per_epoch is not None and self.config.num_train_epochs is not None

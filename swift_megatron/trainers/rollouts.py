@@ -180,7 +180,7 @@ class MegatronRolloutTrainer(MegatronRLHFTrainer):
         sampler = f"vLLM ({config.vllm_mode})" if config.use_vllm else "built in"
         rollout = (
             f"{prompts_per_rollout(config)} prompts x {config.num_generations}, "
-            f"used for {self.steps_per_rollout} step(s)"
+            f"used for {self.steps_per_rollout} step(s); {-(-self.total_steps // self.steps_per_rollout)} in all"
         )
         return super().summary() | {
             **({"Teacher": self.teacher.summary()} if self.teacher else {}),

@@ -65,7 +65,8 @@ def is_registered(source: ModelSource) -> bool:
 
 def _sources(trainer: Any) -> list[ModelSource]:
     """The policy, the reference, the critic, the teacher and the reward models."""
-    rewards = getattr(getattr(trainer, "rollouts", None), "reward_models", ())
+    generation = getattr(trainer, "generation", None)
+    rewards = getattr(generation.source if generation else getattr(trainer, "rollouts", None), "reward_models", ())
     companions = [getattr(trainer, name, None) for name in ("reference_source", "critic_source", "teacher_source")]
     return [trainer.setup.source, *filter(None, companions), *(each.source for each in rewards)]
 

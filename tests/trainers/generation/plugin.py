@@ -20,6 +20,14 @@ def gold_length(solution, **_):
     return [None if gold is None else len(gold) for gold in solution]
 
 
+def silent(completions, **_):
+    return [None] * len(completions)
+
+
+def broken(completions, **_):
+    raise KeyError("no grader here")
+
+
 class Quarter(Env):
     async def reset(self, request):
         return request.messages[-1]["content"], {}, "Guess."

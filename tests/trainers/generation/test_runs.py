@@ -1,7 +1,9 @@
 """Whole runs that evaluate by generation."""
 
 import json
+import logging
 import math
+from functools import partial
 import shutil
 from pathlib import Path
 
@@ -10,6 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.rollout.asynchronous.support import errors_of, lines, logged, run
+from tests.rollout.vllm.mock_engine import install_engine
 from tests.rollout.vllm.mock_server import MockServer
 from tests.support.models import make_rows, write_rows
 from tests.trainers.generation.support import (
@@ -25,6 +28,10 @@ FOUR = {"num_generations_eval": 4}
 DROPOUT = {"tuner_type": "lora", "lora_dropout": 0.2}
 MULTI_TURN = {"gym_env": "quarter", "max_turns": 2, "reward_funcs": []}
 AHEAD = {"async_generate": True}
+
+
+def log_warnings_to(path):
+    logging.getLogger("swift_megatron").addHandler(logging.FileHandler(path))
 
 
 def of_training(key):
@@ -50,6 +57,7 @@ def assert_greedy_like_transformers(config, step):
         pytest.param("sft", DROPOUT | {"packing": True, "max_length": 128}, marks=medium),
         pytest.param("sft", {"family": "qwen2_moe", "moe_aux_loss_coeff": 0.1}, marks=slow),
         pytest.param("dpo", {"precompute_ref_log_probs": True}, marks=slow),
+        pytest.param("sft", {"family": "glm4_moe", "mtp_num_layers": 1, "streaming": True}, marks=slow),
         pytest.param("kto", {}, marks=slow),
         *(pytest.param(task, {}, marks=slow) for task in ("cpo", "simpo", "orpo", "quiet")),
         pytest.param("gkd", {"lmbda": 0.5, "max_completion_length": 5}, marks=medium),
@@ -81,7 +89,8 @@ def test_generation_adds_its_keys_and_changes_no_other(small_run, task, flags):
     ids=str,
 )
 def test_an_online_evaluation_has_its_own_temperature(small_run, task, flags):
-    if task != "gkd":
+    # The correction reads the sampler's log-probs, whose last bits in an episode depend on when its turns were asked.
+    if task != "gkd" and "gym_env" not in flags:
         flags = flags | {"rollout_importance_sampling_mode": "sequence_mask"}
     sampled = small_run("sampled", task, **flags | FOUR)
     greedy, other_seed = (
@@ -114,9 +123,11 @@ def test_a_resumed_run_has_each_sample_once_and_keeps_the_best_pass_rate(small_r
     whole, resumed = small_run("whole", "sft", **flags), small_run("resumed", "sft", **flags)
     run(whole)
     shutil.copytree(whole.output_dir, resumed.output_dir)
+    moved = small_run("moved", "sft", **flags | {"resume_from_checkpoint": f"{whole.output_dir}/checkpoint-3"})
     for step in (3, 4):
         shutil.rmtree(Path(resumed.output_dir, f"checkpoint-{step}"))
-    run(resumed)
+    run(resumed, moved)
+    assert lines(moved, SAMPLES) == lines(whole, SAMPLES)
     assert lines(resumed, SAMPLES) == lines(whole, SAMPLES) and len(lines(whole, SAMPLES)) == 5 * 7 * 4
     rates = logged(whole, "eval_pass@4")[1:]
     [state] = [
@@ -211,3 +222,24 @@ def test_the_cuda_branch_generates_and_trains_alike(small_run):
     run(plain, generating, cuda=True)
     assert_log_follows_from_samples(generating)
     assert logged(generating, "loss") == pytest.approx(logged(plain, "loss"), rel=1e-5)
+
+
+@slow
+@pytest.mark.gpu
+def test_a_colocated_vllm_that_takes_the_trainers_memory_changes_no_loss(small_run):
+    flags = {"use_vllm": True, "sleep_level": 1, "offload_model": True, "offload_optimizer": True}
+    plain, generating = small_run("plain", "dpo"), small_run("on", "dpo", **GENERATE | FOUR | flags)
+    run(plain, generating, prepare=install_engine, cuda=True)
+    assert_log_follows_from_samples(generating)
+    for key in ("loss", "eval_loss"):
+        assert logged(generating, key) == pytest.approx(logged(plain, key), rel=1e-5)
+
+
+@slow
+def test_a_reward_that_fails_saves_the_step_and_one_that_scores_nothing_is_named(small_run):
+    failing = small_run("failing", "sft", save_strategy="steps", **GENERATE | {"reward_funcs": ["broken"]})
+    silent = small_run("silent", "sft", **GENERATE | {"reward_funcs": ["silent"]})
+    error, success = errors_of(failing, silent, prepare=partial(log_warnings_to, Path(silent.output_dir + ".log")))
+    assert success is None and "The reward broken failed" in error and Path(failing.output_dir, "checkpoint-1").exists()
+    assert not logged(silent, "eval_pass@1") and {row["reward"] for row in lines(silent, SAMPLES)} == {None}
+    assert "No reward scored any completion" in Path(silent.output_dir + ".log").read_text()
