@@ -3,8 +3,8 @@
 import json
 import logging
 import math
-from functools import partial
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
