@@ -97,7 +97,7 @@ def main() -> int:
             maker = multiprocessing.get_context("spawn").Process(target=save_models, args=(missing, models))
             maker.start()
             maker.join()
-        _, baseline = compare(BASELINE, folder / "baseline", models)
+        bare, baseline = compare(BASELINE, folder / "baseline", models)
         print(f"A run of a tiny model peaks at {baseline:.2f} GiB.", flush=True)
         table: list[list[object]] = []
         errors = []
@@ -105,7 +105,7 @@ def main() -> int:
             case = CASES[name]
             planned, measured = compare(case, folder / name, models)
             errors.append(planned["Peak"] / measured - 1)
-            net = (planned["Peak"] - planned["Process"]) / (measured - baseline) - 1
+            net = (planned["Peak"] - bare["Peak"]) / (measured - baseline) - 1
             flags = " ".join(f"--{flag} {as_typed(value)}" for flag, value in case.flags.items())
             share = (planned["Activations"] + planned.get("Images in the tower", 0)) / planned["Peak"]
             run = [name + " (fresh)" * (name in FRESH), case.task, MODELS[case.model][0], case.dtype, case.ranks, flags]

@@ -89,7 +89,14 @@ STUDIED = {
     "gkd": Case("gkd", "wide", BF16, 4, 64, 64, {"lmbda": 0.0}),
 }
 # These were first run after the last change to the estimate.
-FRESH: dict[str, Case] = {}
+FRESH = {
+    "long-row": Case("sft", "phi", FP32, 1, 1024, 2048),
+    "mixtral-tp": Case("sft", "mixtral", BF16, 4, 64, 64, TP, 2),
+    "simpo-lora": Case("simpo", "sinks", FP32, 6, 96, 96, LORA),
+    "dpo-cp": Case("dpo", "olmo", FP32, 1, 96, 96, CP | RECOMPUTE, 2),
+    "kto-fp16": Case("kto", "phi", FP16, 10, 192, 32),
+    "grpo-pp": Case("grpo", "olmo", BF16, 8, 192, 12, PP, 2, 2),
+}
 
 
 def save_model(name: str, folder: Path) -> None:

@@ -22,6 +22,8 @@ from swift_megatron.tasks.setup import teacher_layout
 
 # On a CPU: Python with torch, transformers and Megatron imported. On a GPU: the CUDA context and NCCL's buffers.
 _PROCESS_BYTES = {False: GIB // 2, True: 2 * GIB}
+# On a CPU, oneDNN keeps its kernels for the last 1,024 shapes of experts' matmuls, of about a quarter of a MiB each.
+_EXPERT_KERNEL_BYTES = 1024 * 2**18
 # An allocator holds on to more than is in use, because packs differ in length.
 _FRAGMENTATION = 1.15
 
@@ -127,6 +129,7 @@ class MemoryEstimator:
             shape = self.models.teacher.architecture
             head = shape.vocab_size * shape.hidden_size * item_size(self.dtype) // layout.tp
             teacher = min(teacher, max(head * (stage == layout.pp - 1), teacher - int(training)))
+        keeps_kernels = not self.on_gpu and self.models.policy.architecture.experts is not None
         return StageMemory(
             weights=sum(state.weights for state in states),
             gradients=sum(state.gradients for state in states),
@@ -134,7 +137,7 @@ class MemoryEstimator:
             reference=frozen_bytes(reference, config, self.dtype),
             reward_models=sum(frozen_bytes(each.chunks(layout, stage), config, self.dtype) for each in self._rewards),
             activations=int(activations),
-            process=_PROCESS_BYTES[self.on_gpu],
+            process=_PROCESS_BYTES[self.on_gpu] + _EXPERT_KERNEL_BYTES * keeps_kernels,
             offloaded=sum(int(state.offloaded.max()) for state in states) + parked,
             teacher=teacher,
             images=int(_FRAGMENTATION * images),
