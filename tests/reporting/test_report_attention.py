@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from pathlib import Path
 
 import pytest
@@ -86,6 +87,7 @@ def test_a_line_counts_for_the_steps_that_it_covers(tmp_path):
 def test_a_key_that_was_not_logged_is_named_with_its_flag_on_the_page_and_the_terminal(tmp_path, capsys):
     run = logged(tmp_path / "\x1b[31m", {"reward": abs, EQUAL: lambda t: 1, CUT: lambda t: 0})
     shown, printed = section(report(tmp_path, run), "needs-attention"), capsys.readouterr().out
+    shown = re.sub("<.*?>", "", shown)
     for text in ("Most groups give no signal", "100%", "--log_entropy true", "--log_rollout_offpolicy_metrics true"):
         assert text in shown and text in printed
     assert "1 flagged, 1 fine, 2 not checked" in printed and "\x1b" not in printed

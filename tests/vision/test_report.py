@@ -10,7 +10,7 @@ from PIL import Image
 
 from swift_megatron.reporting.jsonl import append_records
 from swift_megatron.reporting.thumbnails import thumbnail
-from tests.reporting.test_report import HOSTILE, make_run, report
+from tests.reporting.test_report import HOSTILE, make_run, report, section
 
 PICTURES = re.compile(r'<img alt="" src="data:image/jpeg;base64,([^"]*)">')
 
@@ -43,6 +43,7 @@ def test_a_report_shows_images_whose_files_have_gone(tmp_path):
 
     model, dataset, run = tiny_vision_model(tmp_path / "model"), image_rows(tmp_path, "grpo", (1,)), tmp_path / "run"
     flags = {"train_iters": 1, "global_batch_size": 16, "save_strategy": "no", "log_completions": True}
+    flags |= {"val_dataset": [str(dataset)], "eval_iters": 1, "num_generations_eval": 8}
     run_ranks(1, train, make_config("grpo", model, dataset, output_dir=str(run), **flags))
     given = [json.loads(line)["images"] for line in Path(dataset).read_text().splitlines()[:4]]
     rows = [json.loads(line) for line in (run / "completions.jsonl").read_text().splitlines()]
@@ -54,4 +55,8 @@ def test_a_report_shows_images_whose_files_have_gone(tmp_path):
     for path in tmp_path.glob("*.png"):
         path.unlink()
     assert len(shown) == 6
-    assert sorted(PICTURES.findall(report(tmp_path, run))) == sorted(row["thumbnails"][0] for row in shown)
+    page = report(tmp_path, run)
+    assert sorted(PICTURES.findall(section(page, "completions"))) == sorted(row["thumbnails"][0] for row in shown)
+    evaluated = [json.loads(line) for line in (run / "eval_completions.jsonl").read_text().splitlines()]
+    pictures = [row["thumbnails"][0] for row in evaluated if "thumbnails" in row]
+    assert len(pictures) == 2 and sorted(PICTURES.findall(section(page, "evaluation-samples"))) == sorted(pictures)

@@ -34,7 +34,8 @@ def number(value: Any) -> str:
 
 def prose(text: str) -> str:
     """Plain text as HTML, with what stands in backticks as code."""
-    return re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(text))
+    marked = re.sub(r"`([^`]+)`", r"<code>\1</code>", escape(text))
+    return re.sub(r"(?<=<code>)--\w+", r'<span class="flag">\g<0></span>', marked)
 
 
 def counted(count: int, noun: str) -> str:
