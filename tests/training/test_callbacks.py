@@ -157,9 +157,11 @@ def asked_by_the_last_rank(config):
     run_training(config, callbacks=[asking] if dist.get_rank() == 1 else [])
 
 
-@medium
-def test_what_one_rank_alone_asks_for_is_done_by_all(sft, tmp_path):
-    run_ranks(2, asked_by_the_last_rank, sft(tmp_path, logging_steps=100))
+@pytest.mark.parametrize(
+    "cuda", [pytest.param(False, marks=medium), pytest.param(True, marks=[pytest.mark.slow, pytest.mark.gpu])]
+)
+def test_what_one_rank_alone_asks_for_is_done_by_all(sft, tmp_path, cuda):
+    run_ranks(2, asked_by_the_last_rank, sft(tmp_path, logging_steps=100), cuda=cuda)
     assert steps_with(tmp_path, "loss") == [1, 2, 4, 5] and steps_with(tmp_path, "eval_loss") == [4, 5]
     assert names(tmp_path) == ["checkpoint-3", "checkpoint-5"]
 

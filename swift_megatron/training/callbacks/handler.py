@@ -179,8 +179,8 @@ class CallbackEvents(Events):
         outcomes = gather_objects(outcome, self._host) if news else []
         for flag, name in {flag: name for each in reversed(outcomes) for flag, name in each.changed.items()}.items():
             setattr(self.due, flag, not getattr(self.due, flag))
-            if flag == "should_training_stop":
-                self.stopped_by = name if self.due.should_training_stop else None
+            if flag == "should_training_stop" and self.due.should_training_stop:
+                self.stopped_by = name
         self.failure = self.failure or next((each.failure for each in outcomes if each.failure), None)
 
     def _epoch(self) -> float:
