@@ -45,7 +45,8 @@ def run_chat(command: ChatCommand, screen: Screen | None) -> None:
         model, warnings = load_frozen(setup, topology)
         replies = Replies(model, setup.config, params)
         if screen is None:
-            return replies.follow()
+            replies.follow()
+            return
         for note in (*command.notes, *notes, *setup.data.report.warnings, *warnings):
             screen.note(f"Note: {note}")
         _Chat(setup, command.chat, params, conversation, replies, screen).run()
@@ -54,7 +55,7 @@ def run_chat(command: ChatCommand, screen: Screen | None) -> None:
 
 def _conversation(setup: Setup, flags: ChatFlags) -> Conversation:
     config, architecture = setup.config, setup.source.architecture
-    processor, tokenizer = architecture.vision and architecture.vision.processor, setup.tokenizer
+    processor, tokenizer = architecture.vision.processor if architecture.vision else None, setup.tokenizer
     # Older folders keep the template for images apart. An adapter's tokenizer has the one that it was trained with.
     is_own = processor and Path(tokenizer.name_or_path) == processor.folder and not config.chat_template
     if processor and processor.chat_template and is_own:
@@ -64,12 +65,12 @@ def _conversation(setup: Setup, flags: ChatFlags) -> Conversation:
             f"{setup.source.name} has no chat template. Give one with --chat_template, or pass --use_chat_template "
             "false to have it continue plain text."
         )
-    context = flags.max_length or min(architecture.max_positions, architecture.length_limit or np.inf)
-    architecture.check_length(int(context), f"--max_length {context} allows", sampled=True)
+    context = flags.max_length or min(filter(None, (architecture.max_positions, architecture.length_limit)))
+    architecture.check_length(context, f"--max_length {context} allows", sampled=True)
     dialogues = Dialogues(config, setup.tokenizer)
     # The conversation's own can be changed.
     system, dialogues.system = dialogues.system, None
-    return Conversation(dialogues, system, int(context), flags.max_new_tokens)
+    return Conversation(dialogues, system, context, flags.max_new_tokens)
 
 
 def _sampling(setup: Setup, flags: ChatFlags, context: int) -> tuple[SamplingParams, list[str]]:

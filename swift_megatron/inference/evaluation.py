@@ -1,7 +1,7 @@
 """One rank's part in `megatron eval`: training's own evaluation, of a model that is only read."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from swift_megatron.engine.pipeline import Pipeline
 from swift_megatron.engine.stopwatch import Stopwatch
 from swift_megatron.inference.eval_flags import EvalCommand
 from swift_megatron.models.model import ShardedModel
+from swift_megatron.models.source import ModelSource
 from swift_megatron.parallel.collectives import reduce_metrics
 from swift_megatron.reporting.startup import waiting_for
 from swift_megatron.rollout.completion_rows import completion_rows
@@ -46,7 +47,9 @@ class Evaluation:
 
     def __init__(self, command: EvalCommand, setup: Setup) -> None:
         self._setup, self._step = setup, command.trained.step
-        config, self._trainer, self._generation = setup.config, None, None
+        self._trainer: BaseMegatronTrainer | None = None
+        self._generation: GenerationEvaluator | None = None
+        config = setup.config
         limit = None if config.eval_iters < 0 else config.eval_iters * config.global_batch_size
         if limit and config.task_spec.online:
             # There, batch sizes count completions.
@@ -82,7 +85,7 @@ class Evaluation:
         if self._generation:
             sampled, rows = self._generate(self._generation, policy, pipeline, folder)
             state |= sampled
-        finish = self._trainer.custom_log if self._trainer else dict
+        finish: Callable[[dict[str, float]], dict[str, float]] = self._trainer.custom_log if self._trainer else dict
         return evaluation_values(resolve(reduce_metrics(state, model.topology.host)), finish), rows
 
     def _generate(
@@ -90,7 +93,7 @@ class Evaluation:
     ) -> tuple[MetricState, list[dict[str, Any]]]:
         setup, source, topology = self._setup, generation.source, pipeline.topology
 
-        def load_model(each: Any) -> ShardedModel:
+        def load_model(each: ModelSource) -> ShardedModel:
             return ShardedModel(each, setup.config, topology, setup.dtype, trainable=False)
 
         stopwatch = Stopwatch(topology.device)

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
@@ -164,6 +165,12 @@ def with_inherited(flags: Words, trained: TrainedModel, task: str) -> tuple[Word
         for name, value in trained.flags.items()
         if name not in given and applies(name, task) and value != FLAGS[name].default
     }
+    for file in inherited.get("system", ()):
+        if file.endswith(".txt") and not Path(file).expanduser().is_file():
+            raise ConfigError(
+                f"{trained.name} was trained with the system prompt in {file}, which is not here. Give it as --system, "
+                "or pass --system '' to go without."
+            )
     flags = inherited | flags | {"model": [trained.model]}
     if trained.adapter:
         flags["adapters"] = [trained.adapter]

@@ -47,9 +47,9 @@ def load_frozen(setup: Setup, topology: "Topology") -> tuple["ShardedModel", lis
     waiting_for("Loading the weights")
     source = setup.source
     model = ShardedModel(source, setup.config, topology, setup.dtype, trainable=False)
-    folder = source.adapter and source.adapter.folder
+    folder = source.adapter.folder if source.adapter else None
     origin = AdapterOrigin.read(folder) if folder and topology.is_main else None
-    mismatch = origin and origin.mismatch(source)
+    mismatch = origin.mismatch(source) if origin else None
     for files in source.tensor_files():
         files.require_unchanged()
     return model, [mismatch] if mismatch else []

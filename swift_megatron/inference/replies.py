@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch.distributed as dist
@@ -16,7 +16,6 @@ from swift_megatron.rollout.engines.create import built_in_sampler
 from swift_megatron.rollout.engines.interface import SamplingParams, TurnBatcher
 from swift_megatron.types import CompletionOutput, TurnRequest
 
-T = TypeVar("T")
 # Given a reply's tokens so far, says whether to stop it.
 Watcher = Callable[[Sequence[int]], bool]
 # How long the other ranks wait for a person, whom --ddp_timeout is not meant for.
@@ -79,7 +78,7 @@ class Replies:
         # Several ranks must stop together, between two steps.
         return len(self._tokens) if self._stopping and self._alone else length
 
-    def _from_main(self, value: T) -> T:
+    def _from_main(self, value: Any) -> Any:
         values = [value]
         if not self._alone:
             dist.broadcast_object_list(values, src=0, group=self._group)

@@ -21,6 +21,7 @@ from swift_megatron.inference.chat_flags import ChatCommand
 from swift_megatron.inference.conversation import Conversation
 from swift_megatron.types import CompletionOutput
 from tests.inference.support import files_of, train
+from tests.support.models import save_tiny_model
 from tests.support.ranks import run_ranks
 from tests.support.tokenizer import tiny_tokenizer
 
@@ -121,8 +122,9 @@ def test_greedy_replies_are_those_of_generate_over_several_turns(tiny_model, fam
 
 @pytest.mark.slow
 @pytest.mark.parametrize("stages", [1, 2])
-def test_a_hosted_model_streams_from_a_slow_sampler(tiny_model, stages):
-    folder = tiny_model("lfm2", layer_types=("conv", "full_attention") * 2, block_auto_adjust_ff_dim=False)
+def test_a_hosted_model_streams_from_a_slow_sampler(tmp_path, stages):
+    options = {"layer_types": ["conv", "full_attention"] * 2, "block_auto_adjust_ff_dim": False}
+    folder = save_tiny_model(tmp_path, "lfm2", initializer_range=0.4, **options)
     screen = chat(["--model", folder, *GREEDY, "--pipeline_model_parallel_size", stages], world=stages)
     assert screen.replies == generated(folder) and len(screen.pieces[0]) > 2
 

@@ -85,6 +85,14 @@ def test_a_checkpoint_brings_its_prompt_but_never_a_flag_that_runs_code(run):
     assert any(note.startswith("--infer_backend: no effect") for note in command.notes)
 
 
+def test_a_system_prompt_whose_file_has_gone_is_asked_for(run, capsys):
+    state = run / "run_state.json"
+    state.write_text(state.read_text().replace("Be brief.", "gone.txt"))
+    Manifest(run, list_files(run, [state])).write()
+    assert main(["infer", "--model", "run"]) == 2 and "system prompt in gone.txt" in capsys.readouterr().err
+    assert ChatCommand.parse(read_flags(["--model", "run", "--system", ""])).config.system is None
+
+
 def test_a_damaged_record_of_the_run_is_refused(run, capsys):
     state = run / "run_state.json"
     state.write_text(state.read_text().replace("brief", "BRIEF"))
