@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from swift_megatron.config.train_config import require_inputs
 from swift_megatron.errors import ConfigError
 from swift_megatron.types import Fork
 from tests.support.models import make_rows, write_rows
@@ -149,4 +150,4 @@ def test_a_taught_run_resumes_exactly(flags, configure, teacher, tmp_path):
 )
 def test_what_a_teacher_rules_out_is_refused(flags, message, configure):
     with pytest.raises(ConfigError, match=message):
-        configure(teacher_model="tutor", **flags)
+        require_inputs(configure(teacher_model="tutor", **flags))
