@@ -254,10 +254,9 @@ def _generation(c: Flags) -> Iterator[str]:
             f"--num_generations_eval {count} would repeat one greedy completion {count} times. Raise "
             "--eval_temperature above 0, or take one completion."
         )
-    if (wanted := re.search(r"(?:^|_)pass@([1-9]\d*)$", c.metric_for_best_model or "")) and wanted[1] not in (
-        "1",
-        str(count),
-    ):
+    wanted = re.search(r"(?:^|_)pass@([1-9]\d*)$", c.metric_for_best_model or "")
+    # A plugin may log a key of that name itself.
+    if wanted and int(wanted[1]) not in (1, count) and not c.external_plugins:
         yield f"--metric_for_best_model {c.metric_for_best_model} needs --num_generations_eval {wanted[1]}."
 
 

@@ -19,12 +19,18 @@ from swift_megatron.types import Sample, Transcript
 
 @dataclass(frozen=True)
 class Assignment:
-    """An episode to play. `episode` and `group` number it and its prompt within the rollout."""
+    """An episode to play.
+
+    Attributes:
+        episode, group: Number it and its prompt within the rollout.
+        temperature: That at which its turns are sampled. None stands for `--temperature`.
+    """
 
     sample: Sample
     episode: int
     group: int
     seed: int
+    temperature: float | None = None
 
 
 @dataclass(frozen=True)
@@ -103,7 +109,14 @@ class EpisodeRunner:
     async def _play(self, each: Assignment, sampler: TurnSampler) -> Played:
         dialogue = self._dialogues.start(each.sample)
         session = Session(
-            each.sample, dialogue, sampler, self.limits, episode=each.episode, group=each.group, seed=each.seed
+            each.sample,
+            dialogue,
+            sampler,
+            self.limits,
+            episode=each.episode,
+            group=each.group,
+            seed=each.seed,
+            temperature=each.temperature,
         )
         self.sessions.add(session)
         start, deadline = time.perf_counter(), asyncio.timeout(self.limits.episode_timeout)

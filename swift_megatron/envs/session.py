@@ -85,9 +85,10 @@ class Session:
         episode: int,
         group: int,
         seed: int,
+        temperature: float | None = None,
     ) -> None:
         self.sample, self.dialogue, self.limits = sample, dialogue, limits
-        self.episode, self.group, self.seed = episode, group, seed
+        self.episode, self.group, self.seed, self.temperature = episode, group, seed, temperature
         self.row = row_columns(sample)
         self.tool_calls = self.tool_failures = 0
         self.sampling_seconds = 0.0

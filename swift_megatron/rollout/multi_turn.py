@@ -60,7 +60,7 @@ class MultiTurnSource(SynchronousSource):
         rows = [prompt for prompt in prompts for _ in range(count)]
         try:
             with self._stopwatch.phase("sampling"):
-                own = self._assignments(prompts, count, seed, self.rewards.own_share(len(prompts)) or ())
+                own = self._assignments(prompts, count, seed, self.rewards.own_share(len(prompts)) or (), params)
                 played = self._play(own, params)
             with self._stopwatch.phase("rewards"):
                 share = self._episode_rewards.from_functions(played, self._weight_version)
@@ -100,11 +100,11 @@ class MultiTurnSource(SynchronousSource):
             self.runner.player.check_row(sample)
 
     def _assignments(
-        self, prompts: Sequence[Sample], count: int, seed: Sequence[int], groups: Sequence[int]
+        self, prompts: Sequence[Sample], count: int, seed: Sequence[int], groups: Sequence[int], params: SamplingParams
     ) -> list[Assignment]:
         seeds = np.random.SeedSequence([self.config.seed, *seed]).generate_state(len(prompts) * count)
         return [
-            Assignment(prompts[group], episode, group, int(seeds[episode]))
+            Assignment(prompts[group], episode, group, int(seeds[episode]), params.temperature)
             for group in groups
             for episode in range(group * count, (group + 1) * count)
         ]

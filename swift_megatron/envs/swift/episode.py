@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from swift_megatron.config import TrainConfig
 from swift_megatron.envs.limits import LimitReached
 from swift_megatron.envs.session import Generation, Session
 from swift_megatron.envs.swift.images import RequestImages
@@ -61,12 +62,14 @@ class SchedulerEpisode:
     prompt_length: How many messages stood before the first turn.
     """
 
-    def __init__(self, session: Session, tokenizer: Any, model: str, settings: Any, *, last_round: bool) -> None:
+    def __init__(
+        self, session: Session, tokenizer: Any, config: TrainConfig, settings: Any, *, last_round: bool
+    ) -> None:
         self.session, self.tokenizer, self.last_round = session, tokenizer, last_round
         self.turns: list[Turn] = []
         self.conversation: Messages = []
         self.prompt_length = 0
-        self._model, self._settings = model, settings
+        self._model, self._training_temperature, self._settings = config.model, config.temperature, settings
         self._images = RequestImages(session.dialogue.images)
         self._uncut: set[str] | None = None
         self._texts: dict[tuple[int, ...], str] = {}
@@ -183,7 +186,9 @@ class SchedulerEpisode:
         if request.audios or request.videos:
             raise SchedulerError("the scheduler added audio or video, and only text and images are supported")
         for name in _FIXED_SETTINGS:
-            if (value := getattr(settings, name, None)) not in (None, own := getattr(self._settings, name, None)):
+            value, own = getattr(settings, name, None), getattr(self._settings, name, None)
+            # A scheduler that spells out training's temperature is still evaluated, at `--eval_temperature`.
+            if value not in (None, own) and (name, value) != ("temperature", self._training_temperature):
                 raise SchedulerError(
                     f"the scheduler asked for {name}={value!r}, but every turn of this run is sampled with {own!r}. "
                     "Change only max_tokens and stop in a RequestConfig"

@@ -56,8 +56,8 @@ class SchedulerPlayer(Player):
                 raise ConfigError(f"{name} needs a `{column}` column. Add it, or rename one with --columns.")
 
     async def play(self, session: Session) -> Outcome:
-        settings = self._request_config()
-        episode = SchedulerEpisode(session, self._tokenizer, self._config.model, settings, last_round=self._last_round)
+        settings = self._request_config(session)
+        episode = SchedulerEpisode(session, self._tokenizer, self._config, settings, last_round=self._last_round)
         messages = session.prompt_messages()
         images: list[Any] = []
         # Where the row's own text spells a tag, only parts can say where its images stand.
@@ -81,11 +81,11 @@ class SchedulerPlayer(Player):
                 outputs = [await play_turns(self._scheduler, request, settings)]
         return self._outcome(episode, outputs)
 
-    def _request_config(self) -> Any:
+    def _request_config(self, session: Session) -> Any:
         config = self._config
         return records().RequestConfig(
             max_tokens=config.max_completion_length,
-            temperature=config.temperature,
+            temperature=config.temperature if session.temperature is None else session.temperature,
             top_k=config.top_k,
             top_p=config.top_p,
             repetition_penalty=config.repetition_penalty,

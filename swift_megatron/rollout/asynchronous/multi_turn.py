@@ -70,7 +70,7 @@ class AsynchronousMultiTurnSource(AsynchronousSource, MultiTurnSource):
             return
         # Its own copies of the rows tell its sessions from those of other jobs.
         rows = [replace(prompt) for prompt in job.prompts]
-        assignments = self._assignments(rows, job.count, seed_of(job.position), job.own)
+        assignments = self._assignments(rows, job.count, seed_of(job.position), job.own, self._params_of(job))
         if self._in_flight:
             # A group's number chooses its server.
             assignments = [replace(each, group=each.group + (job.position or 0)) for each in assignments]

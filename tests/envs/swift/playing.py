@@ -25,12 +25,12 @@ def runner_for(max_length=3000, **flags):
     return EpisodeRunner(create_player(config, dialogues), dialogues, Limits.of(config, max_length))
 
 
-def play_rows(script, rows, **flags):
+def play_rows(script, rows, sampled_at=None, **flags):
     runner, turns = runner_for(**flags), [{"role": "user", "content": "Go."}]
     samples = [Sample(0, np.ones(1, np.int32), columns={"messages": turns, "prompt": turns} | row) for row in rows]
 
     async def play():
-        assignments = [Assignment(sample, index, 0, index) for index, sample in enumerate(samples)]
+        assignments = [Assignment(sample, index, 0, index, sampled_at) for index, sample in enumerate(samples)]
         played = await runner.play(assignments, ScriptedSampler(tokenizer(), script).for_turns())
         await runner.close(played)
         return played

@@ -270,6 +270,19 @@ def test_a_broken_contract_drops_the_episode_with_the_cause(scheduler, body, cau
     assert cause in play(["abc"], fails=True, max_turns=2, **OWN).failure
 
 
+@pytest.mark.parametrize(("sampled_at", "seen"), [(None, 0.7), (0.0, 0.0)])
+def test_a_scheduler_sees_the_evaluations_temperature_and_may_still_ask_for_trainings(scheduler, sampled_at, seen):
+    module = scheduler("""
+    async def run(self, request, config):
+        type(self).seen = config.temperature
+        await self.infer_engine.infer_async(request, config)
+        response = await self.infer_engine.infer_async(request, RequestConfig(temperature=0.7))
+        return RolloutOutput(response=response)
+""")
+    play(["abc"], sampled_at=sampled_at, temperature=0.7, max_turns=2, **OWN)
+    assert module.Own.seen == seen
+
+
 @pytest.mark.parametrize(
     ("source", "message"),
     [

@@ -57,3 +57,9 @@ def test_defaults(line, temperature, count):
 )
 def test_a_flag_that_changes_nothing_is_named(line, flag):
     assert [each.flag for each in parse(line).resolutions if each.outcome == "no effect"] == [flag]
+
+
+def test_a_plugins_own_pass_rate_may_choose_the_best_checkpoint(tmp_path):
+    (plugin := tmp_path / "own_pass_rate.py").touch()
+    config = parse(f"sft --external_plugins {plugin} --metric_for_best_model pass@4").config
+    assert config.metric_for_best_model == "pass@4"
