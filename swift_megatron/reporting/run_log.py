@@ -27,16 +27,19 @@ class RunLog:
 
     Args:
         first_step: Steps already taken. Lines after it are dropped, since the run takes those steps again.
+        line_owed: Whether `first_step` is still to be evaluated and logged. An earlier resume may have done that too.
     """
 
-    def __init__(self, config: TrainConfig, folder: Path, *, total_steps: int, first_step: int = 0) -> None:
+    def __init__(
+        self, config: TrainConfig, folder: Path, *, total_steps: int, first_step: int = 0, line_owed: bool = False
+    ) -> None:
         self._folder = folder
         self._writing = partial(os_errors_as, RunError, f"Could not write the logs in {folder}", DISK_REMEDY)
         with self._writing():
             folder.mkdir(parents=True, exist_ok=True)
             for name in (LOG_FILE, COMPLETIONS_FILE, EVAL_COMPLETIONS_FILE):
                 if first_step:
-                    keep_through(folder / name, first_step)
+                    keep_through(folder / name, first_step - (line_owed and name != COMPLETIONS_FILE))
                 else:
                     (folder / name).unlink(missing_ok=True)
         self._dashboards = open_dashboards(config, folder, first_step)

@@ -50,7 +50,7 @@ class TrainingLoop:
         self.state = replace(LoopState(**state), failure=None)
         self.best = BestCheckpoint(trainer, self.state)
         self.writer = CheckpointWriter(self.config, trainer.folder, trainer.setup.tokenizer, self._announce)
-        self.progress = Progress(trainer, notes)
+        self.progress = Progress(trainer, notes, line_owed=self.state.unevaluated_lr is not None)
         self.health = Health(trainer, self.state, self.progress.warn)
         self.events, self.due = events, events.due
         self._saves = self.config.save_strategy != "no"
@@ -97,12 +97,15 @@ class TrainingLoop:
             self.events.logged(self.progress.write_line(None, evaluated))
 
     def _make_up_evaluation(self) -> bool:
-        """One that was broken off before the checkpoint still counts towards the best. Returns whether to stop."""
+        """Of a step whose own was broken off before its checkpoint. Returns whether the run ends with it."""
         if self.state.unevaluated_lr is None:
             return False
         end, self.state.unevaluated_lr = _StepEnd(self.state.unevaluated_lr), None
-        self.due.should_evaluate = self._evaluates
+        end.final = self.trainer.step == self.trainer.total_steps
+        self.due.should_log, self.due.should_evaluate = True, self._evaluates
         self._carry_out(end)
+        if end.final:
+            self.state.failure = self.health.final_failure(end.line)
         return end.final
 
     def _train(self, requested_stop: Callable[[], signal.Signals | None]) -> None:
@@ -168,7 +171,9 @@ class TrainingLoop:
     def _log(self, end: _StepEnd, *, evaluating: bool) -> None:
         evaluated = None
         if evaluating:
-            self.state.unevaluated_lr = end.learning_rate if self.best.metric and not end.line else None
+            # A later evaluation can stand in for one that is broken off, unless it is ranked or the last.
+            needed = (self.best.metric or end.final) and not end.line
+            self.state.unevaluated_lr = end.learning_rate if needed else None
             evaluated, self.state.unevaluated_lr = self._evaluate(), None
         values = self.progress.write_line(None if end.line else end.learning_rate, evaluated)
         end.line |= values

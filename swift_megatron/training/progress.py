@@ -26,11 +26,17 @@ def _number(value: float) -> torch.Tensor:
 
 
 class Progress:
-    def __init__(self, trainer: BaseMegatronTrainer, notes: Sequence[str]) -> None:
+    def __init__(self, trainer: BaseMegatronTrainer, notes: Sequence[str], *, line_owed: bool = False) -> None:
         self.trainer = trainer
         self._main = trainer.topology.is_main
         if self._main:
-            self._log = RunLog(trainer.config, trainer.folder, total_steps=trainer.total_steps, first_step=trainer.step)
+            self._log = RunLog(
+                trainer.config,
+                trainer.folder,
+                total_steps=trainer.total_steps,
+                first_step=trainer.step,
+                line_owed=line_owed,
+            )
             self._terminal = Terminal()
             rows, warnings = summarise(trainer)
             self._terminal.summary(f"swift_megatron: {trainer.config.task}", rows, [*notes, *warnings])

@@ -123,11 +123,13 @@ def _train(
         waiting_for(f"Comparing the models and the data with {saved.folder}")
         notes += origin.check(saved)
         plan_remaining_steps(trainer, saved)
-        finished = saved.step >= trainer.total_steps
-        no_gain = lack_of_gain(trainer.config, LoopState(**saved.state["loop"]))
+        progress = LoopState(**saved.state["loop"])
+        # The last step's evaluation may be all that is left.
+        finished = saved.step >= trainer.total_steps + (progress.unevaluated_lr is not None)
+        no_gain = lack_of_gain(trainer.config, progress)
         if finished or no_gain:
-            if failure := saved.state["loop"].get("failure"):
-                raise RunError(f"{saved.folder} is the end of a run that failed. {failure}")
+            if progress.failure:
+                raise RunError(f"{saved.folder} is the end of a run that failed. {progress.failure}")
             if topology.is_main:
                 end = f"has reached step {saved.step}" if finished else f"was stopped early: {no_gain}"
                 limit = "--train_iters or --num_train_epochs" if finished else "--early_stop_interval"

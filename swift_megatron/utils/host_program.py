@@ -27,10 +27,15 @@ def outside_running_loop() -> Iterator[None]:
 
 @contextlib.contextmanager
 def freeing_the_models() -> Iterator[None]:
-    """A kernel keeps the last exception, whose frames would keep the weights and leave no room for the next run."""
+    """A kernel keeps the last exception, whose frames would keep the weights and leave no room for the next run.
+
+    An unforeseen error keeps its frames, for a debugger.
+    """
+    import torch
+
     try:
         yield
-    except (SwiftMegatronError, KeyboardInterrupt) as error:
+    except (SwiftMegatronError, KeyboardInterrupt, MemoryError, torch.OutOfMemoryError) as error:
         _clear_frames(error, set())
         raise
     finally:

@@ -76,7 +76,8 @@ def test_a_port_gives_trls_losses_gradient_norms_and_weights(task, tiny_model, t
     for key in ("loss", "grad_norm", "learning_rate", "reward" if task == "grpo" else "rewards/margins"):
         expected = column(history, key)
         assert len(expected) == 10
-        assert len(set(expected)) > 2
+        # GRPO's loss is rounding noise at a step whose completions have one length.
+        assert len({round(value, 7 if "rate" in key else 3) for value in expected}) > 2
         assert column(log_of(ours), key) == pytest.approx(expected, rel=1e-4, abs=1e-12 if "rate" in key else 1e-5), key
     folders = (model, ours / "checkpoint-10", theirs / "checkpoint-10")
     start, own, trls = (load_file(folder / "model.safetensors") for folder in folders)

@@ -67,6 +67,25 @@ def test_a_run_stops_keeps_its_best_resumes_exactly_and_stays_stopped(tiny_model
     assert names(tmp_path / "whole-more") == ["checkpoint-7", "checkpoint-9"]
 
 
+def last_evaluation_broken_off(whole, broken):
+    run_training(whole)
+    stop = AbandonedStep("A reward was broken off.", signal.SIGTERM)
+    with patch.object(MegatronSFTTrainer, "evaluate", side_effect=stop), pytest.raises(StoppedError):
+        run_training(broken)
+    for _ in range(2):
+        run_training(broken)
+
+
+@pytest.mark.medium
+def test_a_resume_makes_up_the_last_evaluation_and_logs_it_once(tiny_model, dataset, tmp_path):
+    flags = {"val_dataset": [str(dataset("sft", 4, 1))], "eval_steps": 2, "train_iters": 2}
+    model = tiny_model("llama", **SMALL)
+    whole, broken = (resumable("sft", model, dataset("sft"), tmp_path / name, **flags) for name in ("whole", "broken"))
+    run_ranks(1, last_evaluation_broken_off, whole, broken)
+    assert log(tmp_path / "broken") == log(tmp_path / "whole") and "eval_loss" in log(tmp_path / "whole")[-1]
+    assert names(tmp_path / "broken") == ["checkpoint-2"]
+
+
 @pytest.mark.parametrize(("task", "metric"), [("sft", "loss"), ("dpo", "loss"), ("grpo", "reward"), ("ppo", "reward")])
 def test_the_default_metric_follows_the_task(task, metric):
     config = make_config(task, "model", "rows.jsonl", val_dataset=["held_out.jsonl"], early_stop_interval=2)
