@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from swift_megatron.config import parse_train_args
 from swift_megatron.config.command_line.arguments import read_arguments
+from swift_megatron.config.command_line.parsing import parse_arguments
 from swift_megatron.config.tasks import ONLINE
 from swift_megatron.inference.chat_flags import CHAT_FLAGS
 from swift_megatron.inference.eval_flags import EVAL_FLAGS
@@ -36,11 +36,12 @@ def parse(ranks, words):
         flags = words[1:] if words[1].startswith("--") else words[2:]
         {"eval": EVAL_FLAGS, "infer": CHAT_FLAGS}[words[0]].checked(read_arguments(flags))
         return
+    needs_dataset = words[0] != "check"
     if words[0] in ("check", "verify"):
         _, words = importlib.import_module(f"swift_megatron.cli.{words[0]}").build_parser().parse_known_args(words[1:])
         words = words[next(index for index, word in enumerate(words) if word in ("pt", "sft", "rlhf")) :]
         ranks = None
-    config = parse_train_args(words[0], words[1:]).config
+    config = parse_arguments(words[0], read_arguments(words[1:]), needs_dataset=needs_dataset).config
     if ranks:
         assert Layout.of(config, ranks).dp >= 1
 
