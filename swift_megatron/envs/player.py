@@ -42,7 +42,7 @@ class Player(ABC):
     reward_names: Sequence[str] = ()
 
     def check_row(self, sample: Sample) -> None:
-        """Refuse, before weights load, a row that it cannot play. The message names `sample.row`."""
+        """Refuse, before weights load, a row that it cannot play. The message names its place."""
 
     async def open(self) -> None:
         """Once, before the first episode."""

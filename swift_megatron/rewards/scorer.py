@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from swift_megatron.config import TrainConfig
-from swift_megatron.data.io.in_memory import expression
+from swift_megatron.data.io.readers import place_of
 from swift_megatron.errors import ConfigError, DataError, RunError
 from swift_megatron.rewards.keywords import Keywords, RewardInput, TrainerState
 from swift_megatron.rewards.registry import Convention
@@ -87,7 +87,7 @@ class RewardScorer:
                 columns = ", ".join(column for column in sample.columns if column not in (RESPONSE_PREFIX, *ID_COLUMNS))
                 columns = f"only {columns}" if columns else "none"
                 raise DataError(
-                    f"{needs} a `{name}` column, but {_place([sample])} has {columns}. Add it, or "
+                    f"{needs} a `{name}` column, but {place_of(sample)} has {columns}. Add it, or "
                     f"""rename a column with --columns '{{"<your column>": "{name}"}}'."""
                 )
 
@@ -209,15 +209,8 @@ class RewardScorer:
 
 
 def _place(samples: Sequence[Sample]) -> str:
-    """A row in memory is named by its own index, which dropped rows do not shift."""
-    origins = [each.origin for each in samples]
-    indexed = [f"{name}[{each.line}]" for each in origins if each and (name := expression(each.file))]
-    in_memory = len(indexed) == len(samples)
-    rows = indexed if in_memory else [str(each.row) for each in samples]
-    listed = ", ".join(rows[:_LISTED_ROWS]) + (", ..." if len(rows) > _LISTED_ROWS else "")
-    if in_memory:
-        return listed if len(rows) == 1 else f"the batch of {listed}"
-    return f"dataset row {listed}" if len(rows) == 1 else f"the batch of dataset rows {listed}"
+    listed = "; ".join(map(place_of, samples[:_LISTED_ROWS])) + ("; ..." if len(samples) > _LISTED_ROWS else "")
+    return listed if len(samples) == 1 else f"the batch of {listed}"
 
 
 @contextlib.contextmanager

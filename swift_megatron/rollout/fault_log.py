@@ -12,8 +12,8 @@ from swift_megatron.parallel.stop_requests import AbandonedStep, pending_signal
 
 # The text between an error's type and its place differs from row to row.
 _DETAIL = re.compile(r": .*?(?=\([^()]*, line \d+\)\Z|\Z)", re.DOTALL)
-# A dataset row and a cause.
-Fault = tuple[int, str]
+# A row's place and a cause.
+Fault = tuple[str, str]
 
 
 class FaultLog:
@@ -28,7 +28,7 @@ class FaultLog:
             count = self._counts[kind]
             if str(count).rstrip("0") == "1" and dist.get_rank() == 0:
                 again = f" That has happened {count} times." if count > 1 else ""
-                print(printable(f"Warning: {what} on dataset row {row}: {cause}.{again}"), flush=True)
+                print(printable(f"Warning: {what} on {row}: {cause}.{again}"), flush=True)
 
 
 def stop_if_too_many(faults: Sequence[Fault], episodes: int, allowed_share: float) -> None:
@@ -39,7 +39,7 @@ def stop_if_too_many(faults: Sequence[Fault], episodes: int, allowed_share: floa
     row, cause = next(fault for fault in faults if _kind(fault[1]) == kind)
     raise AbandonedStep(
         f"{len(faults)} of a rollout's {episodes} episodes failed, more than --max_failed_episodes {allowed_share:g} "
-        f"allows. {count} failed like the one on dataset row {row}: {cause}.",
+        f"allows. {count} failed like the one on {row}: {cause}.",
         # Ctrl-C also reaches the processes that environments have started.
         max(gather_objects(pending_signal())),
     )

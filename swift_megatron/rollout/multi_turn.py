@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from swift_megatron.data.chat.dialogue import Dialogues
+from swift_megatron.data.io.readers import place_of
 from swift_megatron.data.stream import SampleStream
 from swift_megatron.engine.pipeline import evaluating
 from swift_megatron.envs.faults import describe
@@ -124,11 +125,13 @@ class MultiTurnSource(SynchronousSource):
     def _close_environments(self, played: Sequence[Played]) -> None:
         self._supervisor.run(self.runner.close(played))
         sessions = (each.session for each in played)
-        own: list[Fault] = [(each.sample.row, describe(error)) for each in sessions for error in each.close_errors]
+        own: list[Fault] = [
+            (place_of(each.sample), describe(error)) for each in sessions for error in each.close_errors
+        ]
         self._fault_log.warn("an environment failed to close", self.rewards.gather(own))
 
     def _take_stock(self, rows: Sequence[Sample], episodes: Sequence[Episode]) -> None:
-        faults = [(row.row, each.failure) for row, each in zip(rows, episodes, strict=True) if each.failure]
+        faults = [(place_of(row), each.failure) for row, each in zip(rows, episodes, strict=True) if each.failure]
         stop_if_too_many(faults, len(episodes), self.config.max_failed_episodes)
         self._fault_log.warn("an episode was dropped", faults)
         waits = torch.tensor([each.stats["waited"] for each in episodes if not each.failure])

@@ -14,6 +14,7 @@ from swift_megatron.data.formats.media import mark_of
 from swift_megatron.data.formats.turns import BadRow
 from swift_megatron.data.images.for_plugins import with_images_as_text
 from swift_megatron.data.images.processor import ImageProcessor
+from swift_megatron.data.io.readers import place_of
 from swift_megatron.data.tokenize.tokens import added_ids
 from swift_megatron.engine.batching.step_batch import StepBatch
 from swift_megatron.engine.pipeline import Pipeline
@@ -56,13 +57,13 @@ class RewardModel:
             whole = [*turns, {"role": "assistant", "content": completion}]
         shown: dict[Image, Image] = {}
         if given := (*prompt.images, *(completion.images if isinstance(completion, Transcript) else ())):
-            whole = with_images_as_text(whole, given, partial(self._mark, shown, prompt.row))[0]
+            whole = with_images_as_text(whole, given, partial(self._mark, shown, prompt))[0]
             turns = whole[: len(turns)]
         if plain := not self.config.use_chat_template:
             texts = ["".join(turn["content"] for turn in chat) for chat in (turns, whole)]
             texts[1] += self.tokenizer.eos_token or ""
         else:
-            texts = [self._render(chat, prompt.row) for chat in (turns, whole)]
+            texts = [self._render(chat, prompt) for chat in (turns, whole)]
         if shown or (isinstance(completion, Transcript) and RESERVED in texts[1]):
             before, after = added_ids(self.tokenizer.backend_tokenizer) if plain else ((), ())
             start, tokens = ([*before, *self._encode(text, shown.values()), *after] for text in texts)
@@ -76,14 +77,14 @@ class RewardModel:
         rest = scored_at_end(Completion(ids[cut:], np.zeros(0, np.float32)))
         return Sample(prompt.row, ids[:cut], (rest,), images=tuple(dict.fromkeys(image for image, _ in located)))
 
-    def _mark(self, shown: dict[Image, Image], row: int, image: Image) -> str:
+    def _mark(self, shown: dict[Image, Image], prompt: Sample, image: Image) -> str:
         if self._processor is None:
             return ""
         try:
             return mark_of(shown.setdefault(image, self._describe(image)))
         except BadRow as error:
             raise ModelError(
-                f"--reward_model {self.name} cannot read an image of dataset row {row}: {error.reason} "
+                f"--reward_model {self.name} cannot read an image of {place_of(prompt)}: {error.reason} "
                 f"({error.detail}). Change the image, or give another reward model."
             ) from None
 
@@ -111,7 +112,7 @@ class RewardModel:
         is_trusted = message.get("role") == "assistant" or message in prompt.columns.get("messages", ())
         return message if is_trusted else map_strings(self._controls.escape, message)
 
-    def _render(self, messages: list[dict[str, Any]], row: int) -> str:
+    def _render(self, messages: list[dict[str, Any]], prompt: Sample) -> str:
         try:
             if not self.source.cannot_see:
                 return self._template.render(messages)
@@ -119,6 +120,6 @@ class RewardModel:
         except Exception as error:  # A template is a program: it raises whatever its expressions raise.
             cause = error.detail if isinstance(error, BadRow) else error
             raise ModelError(
-                f"The chat template of --reward_model {self.name} refuses dataset row {row}: {cause}. "
+                f"The chat template of --reward_model {self.name} refuses {place_of(prompt)}: {cause}. "
                 "Change the row's turns, or give another reward model."
             ) from None

@@ -32,7 +32,11 @@ def with_stored_models(
         )
     output = Path(config.output_dir).expanduser()
     flags: dict[str, Any] = {"output_dir": config.output_dir}
-    notes = []
+    notes = [
+        f"The loaded {flag} has a hook or a patched forward on {places[0]}, which this run does not call."
+        for flag, model in models.items()
+        if (places := loaded_model.added_code(model))
+    ]
     if given and (config.adapters or config.mcore_adapter):
         notes.append("processing_class: no effect if the adapter's folder has a tokenizer, which comes first.")
     if (policy := models.get("model")) is not None:

@@ -20,6 +20,7 @@ from transformers import (
 from swift_megatron import TrainConfig, train
 from swift_megatron.cli import export
 from swift_megatron.errors import SwiftMegatronError
+from swift_megatron.models.files.loaded_model import added_code
 from tests.api.scripts import bare, column, log_of, outcome
 from tests.api.test_api import answer_logprobs
 from tests.support.models import make_rows
@@ -215,6 +216,19 @@ def train_unseeded(config, folder):
 def test_ranks_with_other_weights_are_refused(tiny_model, tmp_path):
     for refusal in run_ranks(2, train_unseeded, bare("sft", "", tmp_path), tiny_model()):
         assert "Rank 1 has other weights" in refusal
+
+
+@pytest.mark.medium
+def test_a_users_hooks_are_found_and_those_of_transformers_are_not(tiny_model):
+    model = built(tiny_model())
+    model.gradient_checkpointing_enable()
+    model.enable_input_require_grads()
+    model(torch.arange(4)[None], output_hidden_states=True)
+    assert added_code(model) == []
+    model.model.norm.weight.register_hook(torch.zeros_like)
+    model.model.layers[0].register_forward_hook(lambda *_: None)
+    model.lm_head.forward = lambda hidden: hidden
+    assert added_code(model) == ["model.norm.weight", "model.layers.0", "lm_head"]
 
 
 def with_other_layer(model):

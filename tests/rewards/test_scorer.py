@@ -124,7 +124,7 @@ async def divides_later(completions):
         (divides, r"divides \(--reward_funcs mine\) failed on dataset row 11: ZeroDivisionError.*test_scorer.py, line"),
         (divides_later, "divides_later .* failed on dataset row 11: ZeroDivisionError.*test_scorer.py, line"),
         (lambda completions: [1 for text in completions if text], "mine returned 2 values for 3 .* dataset row 11"),
-        (lambda completions: [1.0], "mine returned 1 values for 3 completions on the batch of dataset rows 10, 11, 12"),
+        (lambda completions: [1.0], "mine returned 1 values for 3 completions on the batch of .* 10; .* 11; .* 12"),
         (lambda completions: [1, 1, "1"], "mine returned '1', which is not a number, on dataset row 12"),
         (lambda completions: [1, -math.inf, 1], "mine returned -inf, which is not finite, on dataset row 11"),
         (lambda completions: None, "mine returned None instead of a list"),

@@ -12,6 +12,7 @@ from swift_megatron.data.io.in_memory import expression
 from swift_megatron.data.io.records import MAX_NESTING, MAX_ROW_CHARACTERS, NotedRow, Rows, nests_too_deeply
 from swift_megatron.data.io.tables import read_table
 from swift_megatron.errors import DataError
+from swift_megatron.types import Sample
 from swift_megatron.utils.system import os_errors_as
 
 _TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")
@@ -50,6 +51,11 @@ def place(name: str, number: int) -> str:
         return f"{dataset}[{number}]"
     has_lines = Path(name).suffix.lower() in _TEXT_SUFFIXES
     return f"{name}, {'line' if has_lines else 'row'} {number}"
+
+
+def place_of(sample: Sample) -> str:
+    """Where the user finds it. Its index among the prepared rows shifts with every row that is dropped."""
+    return place(sample.origin.file, sample.origin.line) if sample.origin else f"dataset row {sample.row}"
 
 
 def without_added_nulls(row: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from swift_megatron.config import TrainConfig
 from swift_megatron.data.chat.dialogue import Dialogues
 from swift_megatron.data.formats.media import TAG
 from swift_megatron.data.images.for_plugins import with_images_as_text
+from swift_megatron.data.io.readers import place_of
 from swift_megatron.data.tokenize.loss_scale import LossScale
 from swift_megatron.envs.player import Outcome, Player
 from swift_megatron.envs.session import Session
@@ -46,7 +47,7 @@ class SchedulerPlayer(Player):
         try:
             self._check_columns(_data_dict(row_columns(sample)))
         except ConfigError as error:
-            raise ConfigError(f"Row {sample.row}: {error}") from None
+            raise ConfigError(f"{place_of(sample)}: {error}") from None
 
     def _check_columns(self, columns: Mapping[str, Any]) -> None:
         reader = env_class(columns.get("env_config", {}), self._config.gym_env) if self._reads_envs else self._scheduler

@@ -8,6 +8,7 @@ from swift_megatron.config import TrainConfig
 from swift_megatron.data.chat.dialogue import Dialogues
 from swift_megatron.data.chat.template import Message, Tools
 from swift_megatron.data.images.for_plugins import as_in_trl
+from swift_megatron.data.io.readers import place_of
 from swift_megatron.envs.limits import LimitReached
 from swift_megatron.envs.player import Outcome, Player
 from swift_megatron.envs.session import Session
@@ -40,7 +41,7 @@ class ToolPlayer(Player):
         pool = self._pool(sample)
         for name in (name for name in (pool.required_columns if pool else ()) if name not in sample.columns):
             raise DataError(
-                f"{self._place}: reset needs a `{name}` column, which dataset row {sample.row} lacks. "
+                f"{self._place}: reset needs a `{name}` column, which {place_of(sample)} lacks. "
                 f"Add the column, or give the parameter a default."
             )
 
@@ -93,7 +94,7 @@ class ToolPlayer(Player):
             has = "none" if name is None else repr(name)
             raise DataError(
                 f"{self._place} is a dict, so each row's `environment` column must be one of "
-                f"{', '.join(map(str, self._pools))}. Dataset row {sample.row} has {has}."
+                f"{', '.join(map(str, self._pools))}, but {place_of(sample)} has {has}."
             )
         return self._pools[name]
 

@@ -78,6 +78,23 @@ def require_plain(model: Any, flag: str) -> None:
         )
 
 
+def added_code(model: Any) -> list[str]:
+    """The modules and parameters that the user has given a hook or another `forward`, which a run does not call."""
+    added = {name: [*(each._backward_hooks or {}).values()] for name, each in model.named_parameters()}
+    for name, each in model.named_modules():
+        hooks = (each._forward_pre_hooks, each._forward_hooks, each._backward_pre_hooks, each._backward_hooks)
+        added[name or "the model itself"] = [hook for kind in hooks for hook in kind.values()]
+        # accelerate wraps `forward` to move its inputs between devices.
+        if "forward" in vars(each) and not hasattr(each, "_hf_hook"):
+            added[name or "the model itself"].append(each.forward)
+    return [name for name, functions in added.items() if not all(map(_is_of_transformers, functions))]
+
+
+def _is_of_transformers(function: Any) -> bool:
+    """It adds hooks of its own, to collect outputs and for gradient checkpointing."""
+    return str(getattr(function, "__module__", "")).startswith("transformers.")
+
+
 def frozen_prefixes(model: Any) -> list[str]:
     """The text model's parameters that need no gradient, as values of `--freeze_parameters`."""
     parameters = dict(model.named_parameters(remove_duplicate=False))

@@ -28,7 +28,7 @@ class Job:
         sampled: The episodes before the reward functions have seen them.
         rewarded: The same afterwards.
         work: What runs for it on the event loop.
-        close_errors: Dataset rows whose environments failed to close, and why.
+        close_errors: The places of the rows whose environments failed to close, and why.
         routed_experts: This rank's, of all single-turn episodes: it may hold those that another rank rewards.
     """
 
@@ -41,7 +41,7 @@ class Job:
     sampled: Future[Share] = field(default_factory=Future)
     rewarded: Future[Share] = field(default_factory=Future)
     work: Future[None] | None = None
-    close_errors: list[tuple[int, str]] = field(default_factory=list)
+    close_errors: list[tuple[str, str]] = field(default_factory=list)
     routed_experts: Sequence[RoutedExperts | None] = ()
 
     @property

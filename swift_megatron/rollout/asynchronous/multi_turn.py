@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from swift_megatron.config import TrainConfig
+from swift_megatron.data.io.readers import place_of
 from swift_megatron.data.stream import SampleStream
 from swift_megatron.engine.batching.step_batch import StepBatch
 from swift_megatron.engine.pipeline import evaluating
@@ -94,7 +95,9 @@ class AsynchronousMultiTurnSource(AsynchronousSource, MultiTurnSource):
             rows = {each.sample for each in assignments}
             await self.runner.close([Played(each) for each in self.runner.sessions.copy() if each.sample in rows])
             sessions = (each.session for each in played)
-            job.close_errors += [(each.sample.row, describe(error)) for each in sessions for error in each.close_errors]
+            job.close_errors += [
+                (place_of(each.sample), describe(error)) for each in sessions for error in each.close_errors
+            ]
 
     def _unrewarded_episode(self, played: Played, version: int) -> Episode:
         turns = [turn.output for turn in played.session.generations]

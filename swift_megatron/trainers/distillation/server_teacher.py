@@ -13,7 +13,7 @@ import numpy as np
 import torch.distributed as dist
 from numpy.typing import NDArray
 
-from swift_megatron.data.io.readers import place
+from swift_megatron.data.io.readers import place, place_of
 from swift_megatron.data.tokenize.tokens import text_vocab_size
 from swift_megatron.engine.batching.replica_batch import ReplicaBatch
 from swift_megatron.errors import ConfigError, RunError
@@ -112,7 +112,7 @@ class ServerTeacher(Teacher):
                 continue
             client, places = self._client_for(sample), scored + len(sequence) - part.stop
             if (length := int(places[-1]) + 1) >= self._contexts.get(client, length + 1):
-                raise RunError(self._too_long(client, f"a sequence of dataset row {sample.row} has {length} tokens"))
+                raise RunError(self._too_long(client, f"a sequence of {place_of(sample)} has {length} tokens"))
             async with turns:
                 ids[scored], logprobs[scored] = await self._ask(client, sample, sequence[:length], places.tolist(), k)
         return ids, logprobs
@@ -166,7 +166,7 @@ class ServerTeacher(Teacher):
                 wait_for(self._ask(client, row, row.prompt, [len(row.prompt) - 1], 0))
             except RunError as error:
                 raise ConfigError(
-                    f"The teacher at {client.url} cannot read dataset row {row.row} as the student does: {error} Serve "
+                    f"The teacher at {client.url} cannot read {place_of(row)} as the student does: {error} Serve "
                     f"a model with the student's image processor, with {shlex.join(self._images.serve_options())}."
                 ) from error
 

@@ -199,7 +199,7 @@ def test_a_row_must_name_an_environment_and_have_its_columns():
     player = build_runner({"envs": BY_COLUMN}, environment_factory="envs").player
     assert player.reward_names == ["Counter"]
     for columns, has in (({}, "none"), ({"environment": ["x"]}, r"\['x'\]")):
-        with pytest.raises(DataError, match=f"one of counter, silent. Dataset row 3 has {has}"):
+        with pytest.raises(DataError, match=f"one of counter, silent, but dataset row 3 has {has}"):
             player.check_row(Sample(3, np.ones(1, np.int32), columns=columns))
     player.check_row(Sample(3, np.ones(1, np.int32), columns={"environment": "silent"}))
     with pytest.raises(DataError, match="reset needs a `target` column, which dataset row 3 lacks"):

@@ -26,7 +26,7 @@ def stages(checkpoint):
 @pytest.mark.parametrize(
     ("fault", "flags", "message"),
     [
-        pytest.param("raise", {}, "The reward delayed failed on dataset row", marks=medium),
+        pytest.param("raise", {}, "The reward delayed failed on ", marks=medium),
         pytest.param("hang", {"reward_timeout": 1}, "did not return within --reward_timeout 1 seconds", marks=slow),
         pytest.param("raise", MULTI_TURN, "KeyError: 'no grader here'", marks=slow),
     ],

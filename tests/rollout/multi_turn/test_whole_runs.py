@@ -86,9 +86,9 @@ def test_whole_episodes_are_logged_and_too_many_failures_stop_the_run_with_a_che
 
     place = f"({plugin.__file__}, line {plugin.look_up.__code__.co_firstlineno + 1})"
     assert status == 1 and "5 of a rollout's 8 episodes failed" in message
-    assert f"dataset row 2: KeyError: 'key 0' {place}" in message and "That step is saved" in message
+    assert f".jsonl, line 3: KeyError: 'key 0' {place}" in message and "That step is saved" in message
     assert (names(tmp_path / "run"), marks(tmp_path)) == (["checkpoint-1"], ALL_CLOSED)
-    assert output.count("an episode was dropped") == 1 and f"row 0: KeyError: 'key 2' {place}" in output
+    assert output.count("an episode was dropped") == 1 and f".jsonl, line 1: KeyError: 'key 2' {place}" in output
     assert "--tools add" in output and "up to 3 turns of 6 tokens each" in output
 
     rows = list(map(json.loads, (tmp_path / "run" / "completions.jsonl").read_text().splitlines()))
@@ -172,7 +172,7 @@ def test_a_fault_is_printed_the_first_tenth_and_hundredth_time_as_plain_text(cap
     faults = [(row, f"KeyError: \x1b[2J{row} (a.py, line 3)") for row in range(150)]
     FaultLog().warn("dropped", [*faults, (7, "KeyError: 1 (a.py, line 4)")])
     lines = capsys.readouterr().out.splitlines()
-    assert [line.split()[5] for line in lines] == ["0:", "9:", "99:", "7:"]
+    assert [line.split()[3] for line in lines] == ["0:", "9:", "99:", "7:"]
     assert "100 times" in lines[2] and "\x1b" not in lines[0]
 
 

@@ -87,7 +87,7 @@ def test_models_that_cannot_serve_are_refused_before_any_weights_load(configure,
     refusing = reward_model(template="{{ raise_exception('no such role') }}")
     for flags, message in (
         ({"reward_model": [str(model)]}, "--reward_model .* has no scalar head"),
-        ({"reward_model": [str(refusing)]}, "--reward_model .* refuses dataset row 0: no such role"),
+        ({"reward_model": [str(refusing)]}, "--reward_model .* refuses .*jsonl, line 1: no such role"),
         ({"critic_model": str(reward_model(other_tokenizer=True))}, "--critic_model .* has another tokenizer"),
     ):
         assert_refused_before_weights_load(configure("ppo", **flags), ModelError, message)

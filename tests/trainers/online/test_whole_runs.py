@@ -62,5 +62,9 @@ def test_a_reward_that_raises_on_rank_1_ends_every_rank_with_its_error(model, da
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=240)
     message = " ".join(result.stderr.split())
     assert result.returncode == 1
-    assert "The reward raises_on_rank_1 failed on dataset row" in message and "no grader here" in message
+    assert (
+        "The reward raises_on_rank_1 failed on " in message
+        and ".jsonl, line " in message
+        and "no grader here" in message
+    )
     assert "Traceback" not in message
