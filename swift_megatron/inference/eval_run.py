@@ -10,7 +10,7 @@ from swift_megatron.checkpoint.run_folder import RunFolder
 from swift_megatron.config import TrainConfig
 from swift_megatron.config.dataset_names import dataset_names, split_key
 from swift_megatron.config.train_config import with_plugins
-from swift_megatron.errors import ConfigError, RunError
+from swift_megatron.errors import ConfigError, DataError, RunError
 from swift_megatron.inference.eval_flags import EvalCommand
 from swift_megatron.inference.loading import joined_ranks, load_frozen, prepare
 from swift_megatron.parallel.collectives import from_main_rank
@@ -27,7 +27,12 @@ def run_evaluation(command: EvalCommand) -> Path:
     """Returns the folder of the results."""
     config = with_plugins(command.config)
     results = _results_folder(config)
-    setup = prepare(config)
+    try:
+        setup = prepare(config)
+    except DataError as error:
+        if command.generates or "no completion" not in str(error):
+            raise
+        raise DataError(f"{error}\nA loss needs answers. To sample from prompts, give --reward_funcs.") from None
     with joined_ranks(setup) as topology, contextlib.ExitStack() as lock:
         from swift_megatron.inference.evaluation import Evaluation
 

@@ -9,6 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from swift_megatron.cli.command import read_flags
+from swift_megatron.errors import DataError
 from swift_megatron.inference.eval_flags import EvalCommand
 from tests.inference.support import files_of, train
 from tests.support.models import make_rows, write_rows
@@ -108,6 +109,12 @@ def test_without_a_reward_greedy_completions_are_saved_and_equal_generate(tiny_m
         assert saved["completion"] == tokenizer.decode(tokens[0, len(inputs["input_ids"][0]) :], True)
     assert not any(re.search("reward|pass", key) for key in figures(results))
     assert samples(again) == samples(results)
+
+
+def test_prompts_without_a_reward_are_refused_with_the_way_out(tiny_model, dataset, evaluate, tmp_path):
+    with pytest.raises(DataError, match="To sample from prompts, give --reward_funcs"):
+        evaluate(["--model", tiny_model(), "--val_dataset", dataset("grpo", 3)])
+    assert not (tmp_path / "eval").exists()
 
 
 @pytest.mark.gpu
