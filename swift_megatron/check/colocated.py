@@ -24,11 +24,13 @@ class Engine:
 
     Attributes:
         least_cache: Without the cache of one sequence of `context` tokens, and room for a pass, vLLM does not start.
+        sequence: The cache of each such sequence.
         sync: The whole tensors that a sync holds at once.
     """
 
     weights: int
     least_cache: int
+    sequence: int
     sync: int
     context: int
 
@@ -53,9 +55,11 @@ class Engine:
         sizes = [(each.experts, list(map(math.prod, each.shapes.values()))) for each in maps]
         # A layer's experts may travel as one tensor.
         tensors = sorted(experts * sum(elements) if experts else max(elements) for experts, elements in sizes)
+        sequence = itemsize * keys + sum(spec.nbytes(tp, itemsize) for spec in states)
         return cls(
             weights=itemsize * sum(each.elements for each in parameters if not each.lora),
-            least_cache=int(itemsize * (keys + working)) + sum(spec.nbytes(tp, itemsize) for spec in states),
+            least_cache=sequence + int(itemsize * working),
+            sequence=sequence,
             sync=itemsize * sum(tensors[-2:]),
             context=context,
         )
@@ -88,6 +92,7 @@ class SharedMemory:
         training, syncing, sampling: The whole rank's peak in each phase.
         offloaded: What goes to the host and back for each rollout.
         default_share: What the engine will take, if that is left to the run and the GPU's size is known.
+        sequences: How many of the longest length the engine's cache will hold at once.
         shortage: Why the engine cannot start, as a clause.
     """
 
@@ -98,6 +103,7 @@ class SharedMemory:
     sampling: int
     offloaded: int
     default_share: int | None
+    sequences: int
     shortage: str | None
 
     @classmethod
@@ -135,5 +141,6 @@ class SharedMemory:
             sampling=beside_sampling + share,
             offloaded=saved + engine.weights * (sleeps and config.sleep_level == 1),
             default_share=default_share,
+            sequences=1 + max(0, (default_share or share) - least) // max(engine.sequence, 1),
             shortage=shortage,
         )

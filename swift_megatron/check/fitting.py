@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from swift_megatron.check.colocated import colocates
 from swift_megatron.check.memory import MemoryEstimator
@@ -15,6 +15,8 @@ from swift_megatron.errors import ConfigError
 from swift_megatron.parallel.layout import EVEN_STAGES, Layout, divisors
 
 MOST_SUGGESTIONS = 5
+# The estimate leaves out sampling, which crawls in an engine that holds neither its part of a rollout nor this many.
+_ENOUGH_SEQUENCES = 64
 Flags = dict[str, Any]
 _SAVINGS: tuple[Flags, ...] = ({"tuner_type": "lora"}, {"optimizer_cpu_offload": True}, {"micro_batch_size": 1})
 
@@ -27,6 +29,14 @@ class Fit:
     flags: Flags
     peak: int
     seconds: float
+    vllm_sequences: int | None
+
+
+class _Trial(NamedTuple):
+    seconds: float
+    layout: Layout
+    config: TrainConfig
+    flags: Flags
 
 
 def fitting_layouts(config: TrainConfig, estimator: MemoryEstimator, gpus: int) -> list[Fit]:
@@ -39,15 +49,24 @@ def fitting_layouts(config: TrainConfig, estimator: MemoryEstimator, gpus: int) 
             estimator.models.check_layout(layout)
             for recompute in _recompute_settings(config):
                 changed = plain.replace(**recompute) if recompute else plain
-                trials.append((timer.step(changed, layout).total, layout, changed, sizes | recompute))
+                flags = _changes(config, sizes | recompute)
+                trials.append(_Trial(timer.step(changed, layout).total, layout, changed, flags))
+    trials.sort(key=lambda trial: trial.seconds)
+    roomy = _fastest(trials, estimator, _ENOUGH_SEQUENCES) if colocates(config) else []
+    return roomy or _fastest(trials, estimator, 1)
+
+
+def _fastest(trials: list[_Trial], estimator: MemoryEstimator, sequences: int) -> list[Fit]:
+    """A trial's time, by which they are sorted, grows if the setting of vLLM with which it fits offloads anything."""
     fits: list[Fit] = []
-    for seconds, layout, changed, flags in sorted(trials, key=lambda trial: trial[0]):
+    for trial in trials:
+        seconds, layout = trial.seconds, trial.layout
         if len(fits) == MOST_SUGGESTIONS and seconds >= fits[-1].seconds:
             break
         earlier = next((each for each in fits if each.layout == layout), None)
         if earlier and earlier.seconds <= seconds:
             continue
-        fit = _fit(changed, estimator, layout, _changes(config, flags), seconds)
+        fit = _fit(trial, estimator, sequences)
         if fit and not (earlier and earlier.seconds <= fit.seconds):
             others = [each for each in fits if each is not earlier]
             fits = sorted([*others, fit], key=lambda each: each.seconds)[:MOST_SUGGESTIONS]
@@ -66,7 +85,8 @@ def savings(config: TrainConfig) -> list[Flags]:
     return found
 
 
-def _fit(config: TrainConfig, estimator: MemoryEstimator, layout: Layout, flags: Flags, seconds: float) -> Fit | None:
+def _fit(trial: _Trial, estimator: MemoryEstimator, sequences: int) -> Fit | None:
+    seconds, layout, config, flags = trial
     trainer = (estimator.stage(config, layout, stage) for stage in range(layout.pp))
     within = list(itertools.takewhile(lambda stage: estimator.fits([stage]), trainer))
     if len(within) < layout.pp:
@@ -74,10 +94,15 @@ def _fit(config: TrainConfig, estimator: MemoryEstimator, layout: Layout, flags:
     share_with = estimator.beside_vllm(config, layout, within)
     for settings in _vllm_settings(config, estimator.models, layout.world):
         stages = share_with(config.model_copy(update=settings))
-        if estimator.fits(stages):
-            moved = max(stage.vllm.offloaded if stage.vllm else 0 for stage in stages)
+        engines = [stage.vllm for stage in stages if stage.vllm]
+        held = min((each.sequences for each in engines), default=None)
+        rollout = config.generation_batch_size * settings.get("vllm_tensor_parallel_size", 1) / layout.world
+        if estimator.fits(stages) and (held is None or held >= min(sequences, rollout)):
+            moved = max((each.offloaded for each in engines), default=0)
             seconds += config.student_samples * host_trip_seconds(moved) / config.steps_per_rollout
-            return Fit(layout, flags | _changes(config, settings), max(stage.peak for stage in stages), seconds)
+            # A share of 0 is the default, but reads as if the engine were to get nothing.
+            changes = {name: value or None for name, value in _changes(config, settings).items()}
+            return Fit(layout, flags | changes, max(stage.peak for stage in stages), seconds, held)
     return None
 
 

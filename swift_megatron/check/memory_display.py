@@ -45,6 +45,7 @@ class MemoryDisplay(Printer):
             Column("Layout", no_wrap=True),
             Column("Peak GiB", justify="right", no_wrap=True),
             Column("Estimated s", justify="right", no_wrap=True),
+            *[Column("vLLM's sequences", justify="right", no_wrap=True)] * colocates(self.config),
             Column("Flags to change", overflow="fold"),
             box=box.SIMPLE_HEAD,
             pad_edge=False,
@@ -52,7 +53,8 @@ class MemoryDisplay(Printer):
         )
         for fit in fits:
             seconds = f"{fit.seconds:,.{0 if fit.seconds >= 100 else 1 if fit.seconds >= 10 else 2}f}"
-            table.add_row(str(fit.layout), f"{fit.peak / GIB:,.1f}", seconds, _as_typed(fit.flags) or "none")
+            held = [f"{fit.vllm_sequences:,}"] if fit.vllm_sequences else []
+            table.add_row(str(fit.layout), f"{fit.peak / GIB:,.1f}", seconds, *held, _as_typed(fit.flags) or "none")
         self._indented(table)
 
     @property
@@ -96,6 +98,9 @@ class MemoryDisplay(Printer):
         if share := min((each.default_share or 0 for each in engines), default=0):
             cache = (share - engines[0].weights) / GIB
             yield f"vLLM's cache is the least with which it starts. It will take what is free, about {cache:.1f} GiB."
+        if engines:
+            held = min(each.sequences for each in engines)
+            yield f"The engine has room for {held:,} sequence(s) of the longest length."
 
     def _at_limit(self, layout: Layout) -> Iterator[str]:
         workload, memory = self.plan.memory.workload, self.plan.memory.at_limit(self.config)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from swift_megatron.check.fitting import fitting_layouts
 from swift_megatron.engine.activation_bound import activation_bound
 from swift_megatron.errors import ConfigError
 from swift_megatron.rollout.engines.vllm.memory import GpuMemory, choose_share
@@ -40,6 +41,16 @@ def test_a_share_below_the_engines_weights_does_not_fit_however_small_the_traine
     assert "not fit in 80 GiB: --vllm_gpu_memory_utilization 0.3 gives vLLM 24.0 GiB, and it needs 61.0 GiB" in shown
     shown = shown_by_check(f"{command} --vllm_tensor_parallel_size 4", model, capsys)
     assert "This fits in 80 GiB" in shown and "vLLM's weights 15.26" in shown and "vLLM's cache 8.74" in shown
+
+
+@pytest.mark.medium
+def test_a_suggested_engine_holds_its_part_of_a_rollout_and_drops_a_share_that_is_too_small(model):
+    plan = plan_of(f"{GRPO} --tuner_type lora --vllm_gpu_memory_utilization 0.05", model)
+    fits = fitting_layouts(plan.config, plan.memory, 8)
+    assert len(fits) == 5
+    for fit in fits:
+        assert fit.flags["vllm_gpu_memory_utilization"] is None
+        assert fit.vllm_sequences >= 8 * fit.flags.get("vllm_tensor_parallel_size", 1)
 
 
 def test_each_phase_holds_what_is_awake_and_not_offloaded(tmp_path):

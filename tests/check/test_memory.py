@@ -12,6 +12,7 @@ from swift_megatron.check.plan import Plan
 from swift_megatron.check.state import item_size, trained_state
 from swift_megatron.config import TrainConfig, parse_train_args
 from swift_megatron.cpu.attention import Tile, TiledAttention
+from swift_megatron.errors import UserError
 from swift_megatron.models.activations import Activations
 from swift_megatron.models.blocks.base import ActivationSettings
 from swift_megatron.parallel.layout import Layout
@@ -166,3 +167,19 @@ def test_an_evaluation_by_generation_counts_its_cache_or_its_engine(tmp_path):
     assert stage("--sampler_max_sequences 512").activations >= 512 * 2000 * 4 * 2 * 1024 * 2
     with_vllm = stage("--use_vllm true")
     assert with_vllm.vllm.weights == with_vllm.weights and with_vllm.activations < 4 * 2**30
+
+
+def test_the_usual_row_of_a_mix_follows_its_weights(tiny_model, tmp_path):
+    short, long = (write_rows(tmp_path / f"{n}.jsonl", [{"text": "1" * (n - 1)}] * 10) for n in (10, 110))
+    plan = plan_of(f"pt --dataset {short} {long} --interleave_prob 0.9 0.1 --micro_batch_size 2", tiny_model(), 1)
+    assert plan.memory.workload.load(plan.config, plan.layout).largest == pytest.approx(110 + 20, abs=2)
+
+
+def test_an_evaluations_reward_that_lacks_its_column_is_refused(tiny_model, dataset, tmp_path):
+    """An undesirable completion is no solution."""
+    held_out = write_rows(tmp_path / "val.jsonl", [{"prompt": "q", "completion": "a", "label": False}])
+    rows = f"--dataset {dataset('kto')} --val_dataset {held_out} --predict_with_generate true"
+    command = f"rlhf --rlhf_type kto {rows} --max_completion_length 8 --reward_funcs"
+    assert plan_of(f"{command} format", tiny_model(), 1).memory.workload.validation[0] == 1
+    with pytest.raises(UserError, match="`solution` column"):
+        plan_of(f"{command} accuracy", tiny_model(), 1)
