@@ -13,6 +13,7 @@ from swift_megatron.cli.options import OptionParser, positive
 from swift_megatron.config import TrainConfig
 from swift_megatron.errors import ConfigError
 from swift_megatron.launch.cluster import Cluster, wants_torchrun
+from swift_megatron.launch.schedulers import leaves_to_first_task
 from swift_megatron.reporting.startup import waiting_for
 from swift_megatron.utils.system import may_have_gpu
 
@@ -39,6 +40,8 @@ def build_parser() -> OptionParser:
 
 def main(argv: list[str]) -> int:
     options, command = build_parser().parse_known_args(argv)
+    if leaves_to_first_task("check"):
+        return 0
     parsed = parse_training_command(command, needs_dataset=False)
     config = parsed.config
     if config.print_config:

@@ -15,6 +15,7 @@ from swift_megatron.config import TrainConfig
 from swift_megatron.config.groups.training import LayoutFlags
 from swift_megatron.config.wording import nearest_flag
 from swift_megatron.errors import ConfigError, ModelError, RunError
+from swift_megatron.launch.schedulers import leaves_to_first_task
 from swift_megatron.reporting.startup import waiting_for
 from swift_megatron.utils.quiet import ignore_megatron_warnings
 
@@ -76,7 +77,7 @@ def main(argv: Sequence[str]) -> int:
     if args.merge_lora and not args.adapters and not args.to_hf:
         raise ConfigError("--merge_lora true needs an adapter. Give --adapters or --mcore_adapter.")
     # Under the user's own torchrun, one rank does the work.
-    if int(os.environ.get("RANK", 0)):
+    if leaves_to_first_task("export") or int(os.environ.get("RANK", 0)):
         return 0
     if given := [f"--{name}" for name in _LAYOUT if getattr(args, name)]:
         print(f"Note: {', '.join(given)}: no effect: an export runs on one process and loads in any layout.")

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from swift_megatron.errors import UserError, printable
+from swift_megatron.launch.schedulers import leaves_to_first_task
 from swift_megatron.reporting.html.attention import findings
 from swift_megatron.reporting.html.page import render_report
 from swift_megatron.reporting.html.runs import Run, load_runs
@@ -29,6 +30,8 @@ def main(argv: Sequence[str]) -> int:
     # A slip of the shell must not replace a log or a checkpoint file.
     if args.output.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--output {args.output} is not an HTML file. Give a name that ends in .html.")
+    if leaves_to_first_task("report"):
+        return 0
     runs = load_runs(args.runs)
     page = render_report(runs)
     try:

@@ -9,8 +9,10 @@ import torch.distributed as dist
 
 from swift_megatron.checkpoint.adapter_origin import AdapterOrigin
 from swift_megatron.config import TrainConfig
+from swift_megatron.parallel.same_command import command_of
 from swift_megatron.reporting.startup import waiting_for
 from swift_megatron.tasks.setup import Setup
+from swift_megatron.training.agreement import require_same_rows
 from swift_megatron.utils.quiet import ignore_megatron_warnings
 
 if TYPE_CHECKING:
@@ -35,7 +37,10 @@ def joined_ranks(setup: Setup) -> Iterator["Topology"]:
     from swift_megatron.parallel.topology import join_ranks
 
     started_here = not dist.is_initialized()
-    yield join_ranks(setup.layout, setup.config.ddp_timeout)
+    command = command_of(setup.config, None, [files.paths for files in setup.source.tensor_files()])
+    topology = join_ranks(setup.layout, setup.config.ddp_timeout, command)
+    require_same_rows(setup.data)
+    yield topology
     if started_here:
         dist.destroy_process_group()
 

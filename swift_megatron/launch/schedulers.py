@@ -30,6 +30,14 @@ def parallel_tasks() -> Tasks | None:
     return None if _switched_off() else _mpi_tasks() or slurm_tasks()
 
 
+def leaves_to_first_task(command: str) -> bool:
+    """For a command that is the work of one process. The other tasks would write the same files at the same time."""
+    tasks = parallel_tasks()
+    if tasks and tasks.index == 1:
+        print(f"Only the first of {tasks.scheduler}'s {tasks.count} tasks runs `megatron {command}`. {SEPARATE_RUNS}")
+    return bool(tasks and tasks.index)
+
+
 def refuse_traces_of_others() -> None:
     """For a process that is about to train on one node, without having been told to."""
     for name, least in {} if _switched_off() else _TRACES.items():
@@ -69,7 +77,7 @@ def _mpi_tasks() -> Tasks | None:
 
 def _kubeflow_tasks() -> Tasks | None:
     """Kubeflow gives each pod torchrun's options, as variables."""
-    if not is_set("PET_NNODES") or is_set("NNODES"):
+    if not is_set("PET_NNODES") or number("NNODES", COUNTS) not in (None, 1):
         return None
     if is_set("PET_RDZV_ENDPOINT"):
         raise ConfigError(

@@ -153,7 +153,8 @@ class Layout:
             given = " x ".join(f"--{name}_parallel_size {size}" for name, size in sizes.items() if size > 1)
             raise ConfigError(
                 f"{given} needs a multiple of {needed} processes, but there are {self.world}. "
-                f"Set NPROC_PER_NODE={needed}, or choose sizes whose product is one of {listed(divisors(self.world))}."
+                f"Set NPROC_PER_NODE={needed} (under a scheduler, ask it for {needed} ranks), or choose sizes whose "
+                f"product is one of {listed(divisors(self.world))}."
             )
 
     def _check_batch(self, config: TrainConfig) -> None:

@@ -114,7 +114,8 @@ def _train(
 
     if trainer.setup.layout.world > 1:
         waiting_for(f"Waiting for all {trainer.setup.layout.world} ranks")
-    command = command_of(trainer.config, saved.step if saved else None)
+    weights = [files.paths for files in trainer.setup.source.tensor_files()]
+    command = command_of(trainer.config, saved.step if saved else None, weights)
     topology = join_ranks(trainer.setup.layout, trainer.config.ddp_timeout, command)
     require_same_rows(trainer.setup.data)
     events = open_events(callbacks, topology.host)

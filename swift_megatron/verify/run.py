@@ -13,6 +13,7 @@ import torch.distributed as dist
 from swift_megatron.config import TrainConfig
 from swift_megatron.config.train_config import with_plugins
 from swift_megatron.parallel.layout import Layout
+from swift_megatron.parallel.same_command import command_of
 from swift_megatron.reporting.startup import waiting_for
 from swift_megatron.utils.quiet import ignore_megatron_warnings
 from swift_megatron.verify.differences import TOLERANCES, Difference
@@ -30,11 +31,11 @@ def verify(
     with tempfile.TemporaryDirectory(prefix="swift-megatron-verify-") as folder:
         waiting_for(f"Reading {config.model} and tokenising the data")
         setup = TrialSetup.of(config, world, steps, layers, Path(folder))
-        verdict = _compare(setup, slack, say)
+        verdict = _compare(setup, command_of(config, None), slack, say)
     return verdict and dataclasses.replace(verdict, notes=describe_changes(config, layers) + verdict.notes)
 
 
-def _compare(setup: TrialSetup, slack: float, say: Callable[[str], None]) -> Verdict | None:
+def _compare(setup: TrialSetup, command: dict[str, str], slack: float, say: Callable[[str], None]) -> Verdict | None:
     waiting_for("Importing Megatron-Core")
     # Megatron takes seconds to import, which a mistake in the flags or the data should not wait for.
     from swift_megatron.parallel.topology import join_ranks
@@ -44,7 +45,7 @@ def _compare(setup: TrialSetup, slack: float, say: Callable[[str], None]) -> Ver
 
     config, shape, recording = setup.config, setup.source.architecture, Recording(Path(setup.config.output_dir))
     requested = RequestedLayout(setup, recording)
-    topology = join_ranks(setup.layout, config.ddp_timeout)
+    topology = join_ranks(setup.layout, config.ddp_timeout, command)
     is_main = topology.is_main
     if is_main:
         layers = f"{shape.num_layers} of {shape.num_layers + len(shape.cut_layers)} layers"

@@ -9,6 +9,7 @@ from unittest import mock
 
 import pytest
 
+from swift_megatron.cli.main import main
 from swift_megatron.errors import ConfigError
 from swift_megatron.launch.cluster import LAUNCH_ID, Cluster, become_rank, take_place_on_node, wants_torchrun
 from swift_megatron.launch.script_tasks import as_rank
@@ -55,6 +56,10 @@ JOINED = {
     "Kubeflow": (
         "PET_NNODES=2 PET_NODE_RANK=1 PET_NPROC_PER_NODE=8 PET_MASTER_ADDR=a PET_MASTER_PORT=9 WORLD_SIZE=16 RANK=1",
         (8, 2, 1, "a", 9),
+    ),
+    "one pod, counted by hand": (
+        "PET_NNODES=1 WORLD_SIZE=8 RANK=0 NNODES=1 NPROC_PER_NODE=8 MASTER_PORT=9",
+        (8, 1, 0, "127.0.0.1", 9),
     ),
     "counted pods": ("WORLD_SIZE=2 RANK=1 MASTER_ADDR=a MASTER_PORT=9 NPROC_PER_NODE=8", (8, 2, 1, "a", 9)),
     "counted ranks": ("WORLD_SIZE=8 NPROC_PER_NODE=8 MASTER_PORT=9", (8, 1, 0, "127.0.0.1", 9)),
@@ -111,6 +116,7 @@ def test_a_process_alone_or_a_ready_made_rank_starts_nothing(given, variables):
         ("WORLD_SIZE=2", "RANK is not"),
         ("WORLD_SIZE=2 RANK=0", "Set MASTER_ADDR"),
         ("WORLD_SIZE=2 RANK=0 MASTER_ADDR=a NNODES=1", "but NNODES=1"),
+        ("PET_NNODES=2 PET_NODE_RANK=0 NNODES=1", "Kubeflow started 2 tasks.*but NNODES=1"),
         ("PET_NNODES=1:4 PET_RDZV_ENDPOINT=a:9", "only torchrun can find"),
         ("SWIFT_MEGATRON_SCHEDULER=slurm", "give auto or none"),
     ],
@@ -119,6 +125,18 @@ def test_what_would_train_apart_is_refused(given, variables, message):
     given(variables)
     with pytest.raises(ConfigError, match=message):
         Cluster.from_environment() if wants_torchrun() else become_rank()
+
+
+@pytest.mark.parametrize("command", ["export --to_mcore true --model", "report", "check sft --model"])
+def test_only_the_first_task_runs_a_command_of_one_process(given, command, tmp_path, capsys):
+    """The folder is missing, so a task that sets to work ends with status 2."""
+    argv = [*command.split(), str(tmp_path / "missing")]
+    given(srun("2", 0, 0))
+    assert main(argv) == 2
+    given(srun("2", 0, 1))
+    assert main(argv) == 0 and "Only the first of srun's 2 tasks" in capsys.readouterr().out
+    given("SWIFT_MEGATRON_SCHEDULER=none")
+    assert main(argv) == 2
 
 
 def test_a_script_is_refused_where_its_task_has_several_gpus(given):
