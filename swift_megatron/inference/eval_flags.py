@@ -28,6 +28,7 @@ from swift_megatron.utils.run_names import checkpoints_in
 
 _PLAYERS = {"tools", "environment_factory", "gym_env", "use_gym_env", "multi_turn_scheduler", "agent"}
 _REWARDS = {"reward_funcs", "reward_model", *_PLAYERS}
+_VLLM_CHOICES = {"use_vllm", "vllm_server_base_url", "vllm_server_host"}
 # What else decides an evaluation's numbers, in a run whose objective is kept.
 _OBJECTIVE = training_flags(
     "beta loss_type loss_weights label_smoothing simpo_gamma cpo_alpha center_rewards_coefficient calculate_KL "
@@ -109,7 +110,7 @@ class EvalCommand:
         trained = find_trained(flags) if flags.keys() & {"model", "adapters"} or not run else _of_run(run, argv[0])
         other_rows = "val_dataset" in flags
         if run:
-            flags = _repeated(run, trained, flags)
+            flags = _repeated(run, trained, flags, notes)
         generates = _generates(flags)
         # Other rows may have no answers, which only an online task does without.
         task = _task(None if generates and other_rows else run, trained, flags, generates)
@@ -156,7 +157,7 @@ def _changed(run: TrainConfig, names: list[str]) -> Words:
     return {name: ["none"] if value is None else as_words(value) for name, value in values.items()}
 
 
-def _repeated(run: TrainConfig, trained: TrainedModel, typed: Words) -> Words:
+def _repeated(run: TrainConfig, trained: TrainedModel, typed: Words, notes: list[str]) -> Words:
     """The run's flags that shape an evaluation, under those of the command."""
     flags = _changed(run, [name for name, _ in run if name in EVAL_FLAGS and name not in _NOT_REPEATED])
     if run.task_spec.online or run.predict_with_generate:
@@ -165,12 +166,16 @@ def _repeated(run: TrainConfig, trained: TrainedModel, typed: Words) -> Words:
             flags["num_generations_eval"] = as_words(run.num_generations_eval)
         else:
             flags.pop("num_generations_eval", None)
-    # The place of a validation file among all files seeds its `#N`. Otherwise no training row is needed.
-    draws_rows = any("#" in name for name in run.val_dataset)
+    # The place of a validation file among all stored files seeds its `#N`. Otherwise no training row is needed.
+    draws_rows = run.dataset_shuffle and not run.streaming and any("#" in name for name in run.val_dataset)
     unwanted = ["dataset", "split_dataset_ratio"] * bool("val_dataset" in typed or run.val_dataset and not draws_rows)
     unwanted += ["val_dataset"] * ("dataset" in typed) + ["reward_weights"] * bool(typed.keys() & _REWARDS)
     unwanted += ["eval_iters"] * (run.eval_iters == 0) + ["torch_dtype"] * bool(typed.keys() & {"bf16", "fp16"})
     unwanted += ["loss_scale"] * run.task_spec.online
+    if run.use_vllm and run.vllm_mode == "server" and not typed.keys() & _VLLM_CHOICES:
+        # The run may still be sampling from it.
+        unwanted += EVAL_FLAGS.sections["vLLM"]
+        notes.append("The run's vLLM server is left alone. --use_vllm true samples there, and replaces its weights.")
     if trained.task:
         # A checkpoint has them applied.
         unwanted += ["rope_scaling", "max_model_len", "chat_template"]

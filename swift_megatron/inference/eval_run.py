@@ -53,6 +53,13 @@ def run_evaluation(command: EvalCommand) -> Path:
                 append_records(folder / LOG_FILE, [step | {f"eval_{key}": value for key, value in values.items()}])
             report_console().print(_table(values, dataset_names(config.val_dataset)))
             Terminal().say(f"Wrote {folder / LOG_FILE}" + f" and {EVAL_COMPLETIONS_FILE}" * bool(completions))
+    # Only the main rank has the rows.
+    rewards = completions[0].get("rewards") if completions else None
+    if rewards and "reward" not in values:
+        raise RunError(
+            "No reward scored any completion, so there is no eval_reward or pass rate. Check the columns that "
+            f"{' and '.join(rewards)} reads."
+        )
     return folder
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from swift_megatron.data.stream import open_stream
 from swift_megatron.data.validation import ValidationRows
 from swift_megatron.engine.pipeline import Pipeline
 from swift_megatron.engine.stopwatch import Stopwatch
@@ -21,6 +22,7 @@ from swift_megatron.rollout.multi_turn import MultiTurnSource
 from swift_megatron.rollout.source import TrainerResources
 from swift_megatron.rollout.synchronous import SynchronousSource
 from swift_megatron.tasks.setup import Setup
+from swift_megatron.tasks.steps import evaluation_limit
 from swift_megatron.trainers.base import BaseMegatronTrainer
 from swift_megatron.trainers.dataset_metrics import evaluation_values
 from swift_megatron.trainers.generation import GenerationEvaluator
@@ -50,16 +52,13 @@ class Evaluation:
         self._trainer: BaseMegatronTrainer | None = None
         self._generation: GenerationEvaluator | None = None
         config = setup.config
-        limit = None if config.eval_iters < 0 else config.eval_iters * config.global_batch_size
-        if limit and config.task_spec.online:
-            # There, batch sizes count completions.
-            limit = -(-limit // config.num_generations_eval)
-        self.validation = ValidationRows.of(setup.data, limit)
+        self.validation = ValidationRows.of(setup.data, evaluation_limit(config))
         if command.measures_loss:
             loss_alone = config.model_copy(update={"predict_with_generate": False})
             self._trainer = config.task_spec.trainer_class()(replace(setup, config=loss_alone, val_prompts=()))
         if command.generates:
-            source = (MultiTurnSource if config.plays_episodes else SynchronousSource)(setup, None, max(1, self._step))
+            kind = MultiTurnSource if config.plays_episodes else SynchronousSource
+            source = kind(setup, open_stream(config, setup.data), max(1, self._step))
             prompts = list(setup.data.val or ()) if config.task_spec.online else setup.val_prompts
             self._generation = GenerationEvaluator(setup, source, prompts)
 

@@ -10,3 +10,7 @@ def add(a: int, b: int) -> int:
         b: The other.
     """
     return a + b
+
+
+def silent(completions, **_):
+    return [None] * len(completions)

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from swift_megatron.cli.command import read_flags
-from swift_megatron.errors import DataError
+from swift_megatron.errors import DataError, RunError
 from swift_megatron.inference.eval_flags import EvalCommand
 from tests.inference.support import files_of, train
 from tests.support.models import make_rows, write_rows
@@ -197,6 +197,15 @@ def test_preference_rows_get_the_loss_of_their_good_answers(tiny_model, evaluate
     files = write_rows(tmp_path / "own.jsonl", rows), write_rows(tmp_path / "good.jsonl", good)
     own, plain = evaluate(*(["--model", tiny_model(), "--val_dataset", file] for file in files))
     assert figures(own) == pytest.approx(figures(plain), **EXACT)
+
+
+@pytest.mark.slow
+def test_a_reward_that_scores_nothing_is_a_failure_that_keeps_the_samples(tiny_model, dataset, evaluate, tmp_path):
+    flags = ["--model", tiny_model(), "--val_dataset", dataset("grpo", 3), "--max_new_tokens", 3]
+    with pytest.raises(RunError, match="No reward scored any completion"):
+        evaluate([*flags, "--external_plugins", PLUGIN, "--reward_funcs", "silent"])
+    [results] = (tmp_path / "eval").iterdir()
+    assert [row["reward"] for row in samples(results)] == [None] * 3
 
 
 def _on_colocated_mock(argv):

@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 
@@ -107,6 +108,26 @@ def test_an_evaluation_says_what_it_leaves_out(run):
     assert (command.config.task, command.config.dataset, command.trained.step) == ("sft", [], 3)
     notes = "\n".join(command.notes)
     assert "so eval_loss is that of sft" in notes and "--top_p: no effect: nothing is sampled" in notes
+
+
+def repeated(flags, *typed):
+    Path("run/args.json").write_text(json.dumps({"task": "sft", "model": "base", "dataset": ["a.jsonl"]} | flags))
+    argv = ["run/args.json", *typed]
+    return EvalCommand.parse(argv, read_flags(argv))
+
+
+@pytest.mark.parametrize(("streaming", "read"), [(False, ["a.jsonl"]), (True, [])])
+def test_only_stored_training_files_decide_which_validation_rows_are_drawn(run, streaming, read):
+    assert repeated({"val_dataset": ["b.jsonl#4"], "streaming": streaming, "train_iters": 2}).config.dataset == read
+
+
+def test_a_runs_vllm_server_gets_other_weights_only_when_asked(run):
+    flags = {"task": "grpo", "val_dataset": ["b.jsonl"], "reward_funcs": ["format"], "use_vllm": True}
+    flags["vllm_server_base_url"] = ["http://127.0.0.1:1"]
+    command = repeated(flags)
+    assert not command.config.use_vllm and any("server is left alone" in note for note in command.notes)
+    asked = repeated(flags, "--use_vllm").config
+    assert asked.use_vllm and asked.vllm_server_base_url == flags["vllm_server_base_url"]
 
 
 @pytest.mark.parametrize(("command", "own"), [("infer", "max_new_tokens"), ("eval", "reward_funcs")])
