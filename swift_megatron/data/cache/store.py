@@ -139,7 +139,10 @@ class SampleSet:
         row = range(len(self))[row]
         entry = self._store.index[self._members[row]]
         sample = from_record(self._store.samples, int(entry["offset"]), row)
-        return replace(sample, origin=Origin(*self.files[entry["file"]], int(entry["line"]))) if self.files else sample
+        if not self.files:
+            return sample
+        dataset, file = self.files[int(entry["file"])]
+        return replace(sample, origin=Origin(dataset, file, int(entry["line"])))
 
     def __iter__(self) -> Iterator[Sample]:
         return map(self.__getitem__, range(len(self)))

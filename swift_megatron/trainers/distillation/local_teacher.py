@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from swift_megatron.engine.batching.replica_batch import ReplicaBatch
-from swift_megatron.engine.learner import Learner
 from swift_megatron.engine.offload import HostOffload
 from swift_megatron.engine.pipeline import Pipeline
 from swift_megatron.engine.teacher_states import TeacherStates
 from swift_megatron.models.model import ShardedModel
 from swift_megatron.rollout.engines.create import built_in_sampler
-from swift_megatron.rollout.engines.interface import Request, Sampler, SamplingParams
+from swift_megatron.rollout.engines.interface import Policy, Request, Sampler, SamplingParams
 from swift_megatron.rollout.source import TrainerResources
 from swift_megatron.tasks.setup import Setup, teacher_layout
 from swift_megatron.trainers.distillation.teacher import TEACHER, Teacher
@@ -39,7 +38,7 @@ class LocalTeacher(Teacher):
             )
         self.attach(trainer.pipeline, trainer.policy, model)
 
-    def attach(self, pipeline: Pipeline, policy: Learner, model: ShardedModel | None) -> None:
+    def attach(self, pipeline: Pipeline, policy: Policy, model: ShardedModel | None) -> None:
         """All of `load` but the model, for a caller that brings its own."""
         self._pipeline, self._policy, self._model = pipeline, policy, model
         self._offload()
