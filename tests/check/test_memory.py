@@ -93,7 +93,8 @@ def test_a_pack_is_sized_as_a_pack_whether_or_not_prompts_are_shared(tiny_model,
 def test_the_peak_is_within_15_percent_of_a_real_run(tiny_model, tmp_path):
     """Activations are about half of this peak, so the process's own size cannot carry the estimate."""
     sizes = {"hidden_size": 128, "intermediate_size": 1024, "num_hidden_layers": 24}
-    rows = write_rows(tmp_path / "rows.jsonl", [{"text": "abcdefgh" * 60}] * 4)
+    # Rows that start alike would share their tokens.
+    rows = write_rows(tmp_path / "rows.jsonl", [{"text": f"{index}bcdefgh" * 60} for index in range(4)])
     flags = ["--model", str(tiny_model(**sizes)), "--dataset", str(rows), "--output_dir", str(tmp_path / "run")]
     flags += ["--micro_batch_size=4", "--global_batch_size=4", "--train_iters=2"]
     flags += ["--add_version=false", "--save_strategy=no"]
