@@ -10,7 +10,7 @@ NEWEST_PYTHON ?= 3.13
 # SFT, DPO and GRPO on both branches, the CUDA branch's counts, transformers as the oracle, and stored checkpoints.
 VERSION_TESTS ?= $(addprefix tests/cuda/test_,$(addsuffix .py,training counts compiled transformer_engine)) \
 	tests/ops/test_attention.py tests/models/test_families.py tests/checkpoint/test_format.py \
-	tests/layouts/test_matrix.py::test_a_few_layouts_match_one_rank \
+	tests/layouts/test_matrix.py::test_a_few_layouts_match_one_rank tests/api/test_host_program.py \
 	tests/rollout/built_in/test_built_in_on_cuda.py::test_inductor_builds_each_function_for_an_h100_and_top_p_copies_no_probabilities
 
 .PHONY: install demo test test-medium test-all test-layouts test-families test-promises test-slurm test-gpu test-versions resolve-extras lint benchmark
