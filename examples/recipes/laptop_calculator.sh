@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # GRPO with a tool on two CPU cores: learn to hand a word problem to a calculator, and to answer with its result.
-# Compare eval_reward, the accuracy on 96 held-out problems, at step 0 and at the last step. See docs/recipes.md.
+# It ends by printing the accuracy on 96 held-out problems, before and after. See docs/recipes.md.
 set -euo pipefail
 
 MODEL="${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}"
@@ -34,3 +34,5 @@ megatron rlhf \
     --no_save_optim true \
     --output_dir "$OUT/grpo" \
     "$@"
+
+python3 examples/recipes/show_gain.py "$OUT/grpo"

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# SFT, then DPO from its checkpoint, on a CPU or one GPU.
+# SFT on answers of which half ramble, then DPO towards the short ones, on a CPU or one GPU. It ends by printing the
+# share of held-out answers that stop within 12 tokens, before and after DPO. See docs/recipes.md.
 set -euo pipefail
 
 MODEL="${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}"
@@ -9,8 +10,12 @@ COMMON=(
     --torch_dtype float32 --micro_batch_size 8 --global_batch_size 8 --logging_steps 1 --no_save_optim true
 )
 
-megatron sft --model "$MODEL" --dataset examples/data/sft.jsonl "${COMMON[@]}" \
-    --lr 3e-5 --output_dir "$OUT/sft" "$@"
+megatron sft --model "$MODEL" --dataset examples/data/mixed.jsonl "${COMMON[@]}" \
+    --lr 2e-4 --num_train_epochs 2 --output_dir "$OUT/sft" "$@"
 
 megatron rlhf --rlhf_type dpo --model "$OUT/sft" --dataset examples/data/pairs.jsonl "${COMMON[@]}" \
+    --predict_with_generate true --external_plugins examples/grpo/rewards.py --reward_funcs finished \
+    --num_generations_eval 4 --max_completion_length 12 \
     --lr 5e-6 --output_dir "$OUT/dpo" "$@"
+
+python3 examples/recipes/show_gain.py "$OUT/dpo"

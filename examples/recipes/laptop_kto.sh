@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# KTO from completions marked good or bad, on a CPU or one GPU.
+# KTO from completions marked good or bad, on a CPU or one GPU. It ends by printing the share of held-out answers that
+# stop within 12 tokens, before and after. See docs/recipes.md.
 set -euo pipefail
 
 MODEL="${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}"
@@ -10,4 +11,8 @@ COMMON=(
 )
 
 megatron rlhf --rlhf_type kto --model "$MODEL" --dataset examples/data/labelled.jsonl "${COMMON[@]}" \
+    --predict_with_generate true --external_plugins examples/grpo/rewards.py --reward_funcs finished \
+    --num_generations_eval 4 --max_completion_length 12 \
     --lr 1e-5 --output_dir "$OUT/kto" "$@"
+
+python3 examples/recipes/show_gain.py "$OUT/kto"
