@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# KTO from completions marked good or bad, on a CPU or one GPU. It ends by printing the share of held-out answers that
-# stop within 12 tokens, before and after. See docs/recipes.md.
+# SFT on answers of which half ramble, then KTO on their labels, on a CPU or one GPU. It ends by printing the
+# share of held-out answers that stop within 12 tokens, before and after KTO. See docs/recipes.md.
 set -euo pipefail
 
 MODEL="${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}"
@@ -10,7 +10,10 @@ COMMON=(
     --torch_dtype float32 --micro_batch_size 8 --global_batch_size 8 --logging_steps 1 --no_save_optim true
 )
 
-megatron rlhf --rlhf_type kto --model "$MODEL" --dataset examples/data/labelled.jsonl "${COMMON[@]}" \
+megatron sft --model "$MODEL" --dataset examples/data/mixed.jsonl "${COMMON[@]}" \
+    --lr 2e-4 --num_train_epochs 2 --output_dir "$OUT/sft" "$@"
+
+megatron rlhf --rlhf_type kto --model "$OUT/sft" --dataset examples/data/labelled.jsonl "${COMMON[@]}" \
     --predict_with_generate true --external_plugins examples/grpo/rewards.py --reward_funcs finished \
     --num_generations_eval 4 --max_completion_length 12 \
     --lr 1e-5 --output_dir "$OUT/kto" "$@"
