@@ -23,7 +23,12 @@ RUNS: dict[str, dict[str, Any]] = {
     "PPO, `--num_ppo_epochs 1 --kl_coef 0`": {"task": "ppo", "num_ppo_epochs": 1, "kl_coef": 0},
     "PPO, `--train_iters 160`": {"task": "ppo", "train_iters": 160},
 }
-SHARED: dict[str, Any] = {"train_iters": 40, "global_batch_size": 16, "micro_batch_size": 16, "max_completion_length": 8}
+SHARED: dict[str, Any] = {
+    "train_iters": 40,
+    "global_batch_size": 16,
+    "micro_batch_size": 16,
+    "max_completion_length": 8,
+}
 SHARED |= {"lr": 1e-2, "lr_decay_style": "constant", "torch_dtype": "float32", "num_generations_eval": 4}
 
 

@@ -16,6 +16,6 @@ megatron sft --model "$MODEL" --dataset examples/data/mixed.jsonl "${COMMON[@]}"
 megatron rlhf --rlhf_type dpo --model "$OUT/sft" --dataset examples/data/pairs.jsonl "${COMMON[@]}" \
     --predict_with_generate true --external_plugins examples/grpo/rewards.py --reward_funcs finished \
     --num_generations_eval 4 --max_completion_length 12 \
-    --lr 5e-6 --output_dir "$OUT/dpo" "$@"
+    --lr 2e-5 --lr_decay_style constant --output_dir "$OUT/dpo" "$@"
 
 python3 examples/recipes/show_gain.py "$OUT/dpo"

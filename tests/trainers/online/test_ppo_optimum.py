@@ -34,5 +34,4 @@ def test_ppo_settles_at_the_reward_of_the_optimum(kl_coef, tiny_model, tmp_path)
     expected = reward_at_the_optimum(model, kl_coef)
     # The last 20 steps hold 2,560 completions, so their mean has a standard error of 0.007.
     reached = sum(line["reward"] for line in lines[-20:]) / 20
-    print(lines[0]["reward"], reached, expected)
     assert reached == pytest.approx(expected, abs=0.03)

@@ -55,7 +55,7 @@ def test_equal_rewards_give_no_gradient(configure):
 
 
 def test_a_list_of_the_wrong_length_names_the_reward(configure):
-    with pytest.raises(RunError, match="The reward one_short .* row"):
+    with pytest.raises(RunError, match=r"The reward one_short .* on .*grpo.jsonl, line 1\."):
         run(configure(reward_funcs=["one_short"]))
 
 
